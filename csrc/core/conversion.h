@@ -1,0 +1,84 @@
+// Casts and quantisation, as kernel libraries see them.
+#pragma once
+
+#include "core/matrix.h"
+
+namespace fp8 {
+
+// out = in / scale to FP8, and in * scale from it. `out` has contiguous rows.
+struct Cast {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  Batch batch;
+  Matrix in;
+  Matrix out;
+  Matrix scale;
+  const int64_t* seed = nullptr;  // If given, rounding is stochastic.
+  int64_t first_element = 0;      // Where `out` starts in its tensor, which keys the random bits.
+  bool saturate = true;
+
+  // SplitMix64 at a position in the output, so that no split of the work changes the result.
+  FP8_INLINE uint32_t random_bits(uint64_t seed_value, int64_t out_index) const {
+    uint64_t state = seed_value + uint64_t(first_element + out_index + 1) * 0x9e3779b97f4a7c15;
+    state = (state ^ state >> 30) * 0xbf58476d1ce4e5b9;
+    state = (state ^ state >> 27) * 0x94d049bb133111eb;
+    return uint32_t(state >> 32);
+  }
+
+  // The definition of a cast, for one element. Vector paths give the same bits.
+  FP8_INLINE void convert(BatchIndex at, int64_t row, int64_t column, float factor) const {
+    float value = load_value(in.data, in.index(at, row, column), in.type);
+    // Arithmetic on a GPU would lose the sign of a NaN.
+    if (value == value) value = is_fp8(out.type) ? value / factor : value * factor;
+    const int64_t index = out.index(at, row, column);
+    if (seed) {
+      static_cast<uint8_t*>(out.data)[index] =
+          encode_stochastic(value, format_of(out.type), saturate, random_bits(*seed, index));
+    } else {
+      store_value(out.data, index, out.type, value, saturate);
+    }
+  }
+};
+
+enum class Granularity : uint8_t { tensor, row, block_1x128, block_128x128, mx };
+
+// A cast to FP8 that writes its scale instead of reading it.
+struct Quantize : Cast {
+  Granularity granularity = Granularity::row;
+  bool pow2 = false;
+  float max_value = 0;
+
+  // `amax_bits` is the largest magnitude compared as an integer, which ranks NaN above infinity.
+  FP8_INLINE float scale_for(uint32_t amax_bits) const {
+    const uint32_t bits = greater(bits_of(float_from(amax_bits) / max_value), 1u << 23);
+    if (bits >= kInfinityBits) return float_from(kNanBits);
+    return float_from(pow2 ? (bits + 0x7fffff) & kInfinityBits : bits);
+  }
+
+  FP8_INLINE void store_scale(BatchIndex at, int64_t row, int64_t column, float value) const {
+    const int64_t index = scale.index(at, row, column);
+    if (scale.type == Type::e8m0) {
+      static_cast<uint8_t*>(scale.data)[index] = encode_e8m0(value);
+    } else {
+      static_cast<float*>(scale.data)[index] = value;
+    }
+  }
+
+  // The extent of one scale, for every granularity but `tensor`.
+  FP8_INLINE int block_rows() const { return 1 << scale.row_shift; }
+  FP8_INLINE int64_t block_columns() const {
+    return scale.column_shift ? 1 << scale.column_shift : columns;
+  }
+};
+
+// Copies `in` to `out`, whose contiguous rows are padded with zeros up to its row stride.
+// The types are the same, or `out` is fp32.
+struct Pack {
+  int rows = 0;
+  int columns = 0;
+  Batch batch;
+  Matrix in;
+  Matrix out;
+};
+
+}  // namespace fp8

@@ -1,0 +1,90 @@
+// The interface of a kernel library: one exported function that fills in plain structs.
+// Functions that can fail return a message, or null. None throws or waits for the device.
+#pragma once
+
+#include "core/conversion.h"
+#include "core/gemm.h"
+
+namespace fp8 {
+
+// Which operand's tile two neighbouring blocks load together.
+enum class Multicast : uint8_t { none, a, b };
+
+constexpr int kMaxSplit = 64;
+
+// The choices that the tuner makes for a problem.
+struct Config {
+  int kernel = 0;  // An index into Device::kernels.
+  int split_k = 1;
+  int tile_order = 8;  // Tiles are visited in bands of this many along M.
+  Multicast multicast = Multicast::none;
+};
+
+using ParallelBody = void (*)(int64_t begin, int64_t end, void* context);
+
+// Where a call runs.
+struct Context {
+  int device_index = 0;
+  int compute_units = 1;  // On the CPU, threads.
+  void* stream = nullptr;
+  void* workspace = nullptr;
+  int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, ParallelBody, void*) = nullptr;
+};
+
+// Round figures for the cost model. They rank kernels and are never reported as timings.
+struct Rates {
+  float cycles_per_us;
+  float memory_bytes_per_us;
+  float cache_bytes_per_cycle;  // From L2, for one compute unit.
+};
+
+constexpr int kMaxListLength = 32;
+
+struct Kernel {
+  char name[64];
+  const char* symbol;  // The mangled type of a GPU kernel, which finds it in a disassembly.
+  int tile_m, tile_n, tile_k;
+  int threads;
+  int shared_bytes;
+  int resident_blocks;   // On one compute unit.
+  float macs_per_cycle;  // Of one compute unit, in this kernel's main loop.
+
+  // Whether the kernel takes these types and scales. If so, whether it takes the sizes and `Config`.
+  bool (*accepts)(const Problem&);
+  bool (*supports)(const Kernel&, const Problem&, const Config&);
+  float (*estimate_us)(const Kernel&, const Problem&, const Config&, const Rates&, int units);
+  size_t (*workspace_bytes)(const Kernel&, const Problem&, const Config&, int units);
+  // A kernel has one of these. A list's problems have no batch and no epilogue beyond their scales.
+  const char* (*launch)(const Kernel&, const Problem&, const Config&, const Context&);
+  const char* (*launch_list)(const Kernel&, const Problem*, int count, const Context&);
+};
+
+// Bytes of workspace for `quantize` with tensor granularity.
+constexpr int kQuantizeWorkspaceBytes = 4096;
+// GPU kernels read this many elements of K at a time.
+constexpr int kPiece = 16;
+
+struct Device {
+  char target[32];    // Names the tuning file: gfx942, sm_90, avx2.
+  int compute_units;  // 0 for the CPU, where the thread count decides.
+  Type native_type;
+  Rates rates;
+  const Kernel* kernels;
+  int kernel_count;
+
+  const char* (*cast)(const Cast&, const Context&);
+  const char* (*quantize)(const Quantize&, const Context&);
+  // If not null, kernels need operands with 16-byte aligned rows, a K that is a multiple of kPiece
+  // and, for Scaling::block, fp32 scales. This function makes them so.
+  const char* (*pack)(const Pack&, const Context&);
+};
+
+// What fp8_open_device returns, with `target` filled in, for a card that the build left out.
+constexpr const char* kNotBuilt = "this build has no kernels for it";
+
+}  // namespace fp8
+
+// Describes the device with this index or, if `target` is not null, any card of that kind.
+extern "C" __attribute__((visibility("default"))) const char* fp8_open_device(int index,
+                                                                              const char* target,
+                                                                              fp8::Device* device);

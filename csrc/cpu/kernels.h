@@ -1,0 +1,14 @@
+// What the CPU library's entry point hands out.
+#pragma once
+
+#include <span>
+
+#include "core/library.h"
+
+namespace fp8::cpu {
+
+std::span<const Kernel> gemm_kernels();
+const char* cast(const Cast&, const Context&);
+const char* quantize(const Quantize&, const Context&);
+
+}  // namespace fp8::cpu

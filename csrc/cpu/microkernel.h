@@ -1,0 +1,73 @@
+// The innermost loops. Both operands run along K, so vectors do too and nothing is transposed;
+// the lanes are added up once for each block of K.
+#pragma once
+
+#include "cpu/rows.h"
+
+namespace fp8::cpu {
+
+// sums[i][j] += a[i] . b[j], for rows of fp32 that are `stride` apart.
+template <int kRows>
+void multiply_tile(const float* a, const float* b, int stride, int depth, float* sums, int sums_stride) {
+  Floats lanes[kRows][kTileColumns] = {};
+  for (int k = 0; k < depth; k += kLanes) {
+    Floats of_a[kRows];
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) of_a[i] = load<Floats>(a + i * stride + k);
+#pragma GCC unroll 8
+    for (int j = 0; j < kTileColumns; ++j) {
+      Floats of_b = load<Floats>(b + j * stride + k);
+#ifdef __AVX2__
+      asm("" : "+v"(of_b));  // Or the compiler loads it again for each row.
+#endif
+#pragma GCC unroll 8
+      for (int i = 0; i < kRows; ++i) lanes[i][j] += of_a[i] * of_b;
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i) {
+    store(sums + i * sums_stride, load<Four>(sums + i * sums_stride) + sum_lanes(lanes[i]));
+  }
+}
+
+// For a few rows of a, b is widened in registers and never stored. `b` has kTileColumns rows, and
+// `depth` is a multiple of kRun. `scale(j, k)` holds for `span` elements.
+template <Type kType, int kRows, bool kScaled, class Scale>
+void multiply_streaming(const float* a, const char* const* b, int stride, int depth, int span,
+                        Scale scale, int64_t ahead, float* sums, int sums_stride) {
+  Floats lanes[kRows][kTileColumns] = {};
+  for (int first = 0; first < depth; first += span) {
+    float factor[kTileColumns];
+    for (int j = 0; j < (kScaled ? kTileColumns : 0); ++j) factor[j] = scale(j, first) * kGain<kType>;
+    for (int k = first; k < lesser(first + span, depth); k += kRun) {
+#pragma GCC unroll 8
+      for (int j = 0; j < kTileColumns; ++j) {
+        const char* codes = b[j] + k * size_of(kType);
+        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(codes) + ahead), 0, 2);
+        Run run = widen<kType>(codes);
+        if constexpr (kScaled) run.low *= factor[j], run.high *= factor[j];
+#pragma GCC unroll 8
+        for (int i = 0; i < kRows; ++i) {
+          lanes[i][j] += load<Floats>(a + i * stride + k) * run.low;
+          lanes[i][j] += load<Floats>(a + i * stride + k + kLanes) * run.high;
+        }
+      }
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i) {
+    const Four more = sum_lanes(lanes[i]) * (kScaled ? 1 : kGain<kType>);
+    store(sums + i * sums_stride, load<Four>(sums + i * sums_stride) + more);
+  }
+}
+
+// Calls `body.operator()<rows>()` for 1 <= rows <= kMost.
+template <int kMost, class Body>
+FP8_INLINE void with_rows(int rows, Body body) {
+  if constexpr (kMost > 1) {
+    if (rows < kMost) return with_rows<kMost - 1>(rows, body);
+  }
+  body.template operator()<kMost>();
+}
+
+}  // namespace fp8::cpu

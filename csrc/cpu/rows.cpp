@@ -1,0 +1,40 @@
+#include "cpu/rows.h"
+
+namespace fp8::cpu {
+
+void read_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t column, int count,
+              float* values) {
+  const char* source = matrix.address(batch, row, column);
+  const int64_t stride = matrix.column_stride;
+  with_type(matrix.type, [=]<Type kType>() {
+    constexpr int kBytes = size_of(kType);
+    const auto convert = [=](const char* codes, int first) {
+      const Run run = widen<kType>(codes);
+      store(values + first, run.low * kGain<kType>);
+      store(values + first + kLanes, run.high * kGain<kType>);
+    };
+    int first = 0;
+    for (; stride == 1 && first + kRun <= count; first += kRun) convert(source + first * kBytes, first);
+    for (; first < count; first += kRun) {
+      alignas(Floats) char gathered[kRun * kBytes] = {};
+      for (int i = 0; i < lesser(kRun, count - first); ++i) {
+        std::memcpy(gathered + i * kBytes, source + (first + i) * stride * kBytes, kBytes);
+      }
+      convert(gathered, first);
+    }
+  });
+}
+
+void write_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t column, int count,
+               const float* __restrict values, bool saturate) {
+  char* __restrict out = matrix.address(batch, row, column);
+  if (const int64_t stride = matrix.column_stride; stride != 1) {
+    for (int i = 0; i < count; ++i) store_value(out, i * stride, matrix.type, values[i], saturate);
+    return;
+  }
+  with_type(matrix.type, [=]<Type kType>() {
+    for (int i = 0; i < count; ++i) store_value(out, i, kType, values[i], saturate);
+  });
+}
+
+}  // namespace fp8::cpu

@@ -1,0 +1,28 @@
+// Reads and writes parts of a matrix's rows as fp32.
+#pragma once
+
+#include "core/matrix.h"
+#include "cpu/simd.h"
+
+namespace fp8::cpu {
+
+// Fills `values` with `count` elements, and then zeros up to a multiple of kRun.
+void read_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t column, int count,
+              float* values);
+
+// Rounds to nearest even.
+void write_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t column, int count,
+               const float* values, bool saturate);
+
+// Calls `body(first, end, factor)` for each stretch of `count` columns that has one scale.
+template <class Body>
+FP8_INLINE void for_each_scale(const Matrix& scale, BatchIndex batch, int64_t row, int64_t column,
+                               int count, Body body) {
+  const int64_t block = int64_t(1) << scale.column_shift;
+  for (int first = 0, end; first < count; first = end) {
+    end = scale.column_stride ? lesser<int64_t>(first + block - ((column + first) & (block - 1)), count) : count;
+    body(first, end, scale.factor(batch, row, column + first, 1));
+  }
+}
+
+}  // namespace fp8::cpu

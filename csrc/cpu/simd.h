@@ -1,0 +1,143 @@
+// Vectors of fp32, and widening into them. The library is built once for each instruction set.
+#pragma once
+
+#include <cstring>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "core/formats.h"
+
+namespace fp8::cpu {
+
+// kTileRows x kTileColumns sums, with a vector of each row and one of a column, fill the registers.
+#if defined(__AVX512BW__)
+constexpr const char* kTarget = "avx512";
+constexpr int kLanes = 16, kTileRows = 6, kTileColumns = 4;
+#elif defined(__AVX2__)
+constexpr const char* kTarget = "avx2";
+constexpr int kLanes = 8, kTileRows = 3, kTileColumns = 4;
+#else
+constexpr const char* kTarget = "portable";
+constexpr int kLanes = 4, kTileRows = 3, kTileColumns = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Four = float __attribute__((vector_size(16)));
+
+// The elements that are widened at once.
+constexpr int kRun = 2 * kLanes;
+struct Run {
+  Floats low, high;
+};
+
+template <class T>
+FP8_INLINE T load(const void* address) {
+  T value;
+  std::memcpy(&value, address, sizeof(T));
+  return value;
+}
+
+template <class T>
+FP8_INLINE void store(void* address, T value) {
+  std::memcpy(address, &value, sizeof(T));
+}
+
+template <Type kType>
+FP8_INLINE Run widen_portably(const char* source) {
+  float values[kRun];
+  for (int i = 0; i < kRun; ++i) values[i] = load_value(source, i, kType);
+  return {load<Floats>(values), load<Floats>(values + kLanes)};
+}
+
+#ifdef __AVX2__
+
+using Halves = int16_t __attribute__((vector_size(2 * kRun)));
+
+#ifdef __AVX512BW__
+FP8_INLINE Halves sign_extend(const char* bytes) {
+  return Halves(_mm512_cvtepi8_epi16(load<__m256i>(bytes)));
+}
+FP8_INLINE Run from_fp16(Halves codes) {
+  return {_mm512_cvtph_ps(_mm512_castsi512_si256(__m512i(codes))),
+          _mm512_cvtph_ps(_mm512_extracti64x4_epi64(__m512i(codes), 1))};
+}
+FP8_INLINE __m256 fold_to_eight(Floats x) {
+  return _mm512_castps512_ps256(x) + _mm512_extractf32x8_ps(x, 1);
+}
+#else
+FP8_INLINE Halves sign_extend(const char* bytes) {
+  return Halves(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
+}
+FP8_INLINE Run from_fp16(Halves codes) {
+  return {_mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(codes))),
+          _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(codes), 1))};
+}
+FP8_INLINE __m256 fold_to_eight(Floats x) { return x; }
+#endif
+
+// `widen` gives values divided by this: e4m3 bits are read as fp16, whose bias is larger.
+template <Type kType>
+constexpr float kGain = kType == Type::e4m3fn ? 256 : kType == Type::e4m3fnuz ? 128 : 1;
+
+template <Type kType>
+FP8_INLINE Run widen(const char* source) {
+  if constexpr (kType == Type::e4m3fn) {
+    // Bit 14 holds a copy of the sign. The sum clears it, unless a carry from NaN's code sets it.
+    const Halves shifted = sign_extend(source) << 7;
+    return from_fp16(shifted ^ ((shifted + 0x80) & 0x4000));
+  } else if constexpr (kType == Type::e4m3fnuz) {
+    const Halves codes = sign_extend(source);
+    return from_fp16((codes << 7 & int16_t(0xbf80)) | (codes == -128));
+  } else if constexpr (kType == Type::e5m2) {
+    return from_fp16(sign_extend(source) << 8);
+  } else if constexpr (kType == Type::fp16) {
+    return from_fp16(load<Halves>(source));
+  } else {
+    return widen_portably<kType>(source);
+  }
+}
+
+// The sum of the lanes of each of four vectors.
+FP8_INLINE Four sum_lanes(const Floats (&x)[4]) {
+  const __m256 sums = _mm256_hadd_ps(_mm256_hadd_ps(fold_to_eight(x[0]), fold_to_eight(x[1])),
+                                     _mm256_hadd_ps(fold_to_eight(x[2]), fold_to_eight(x[3])));
+  return _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1);
+}
+
+#else
+
+template <Type>
+constexpr float kGain = 1;
+
+template <Type kType>
+FP8_INLINE Run widen(const char* source) {
+  return widen_portably<kType>(source);
+}
+
+FP8_INLINE Four sum_lanes(const Floats (&x)[4]) {
+  Four sums;
+  for (int i = 0; i < 4; ++i) sums[i] = (x[i][0] + x[i][1]) + (x[i][2] + x[i][3]);
+  return sums;
+}
+
+#endif
+
+// Calls `body.operator()<type>()` for an operand type.
+template <class Body>
+FP8_INLINE void with_type(Type type, Body body) {
+  using enum Type;
+  switch (type) {
+    case e4m3fn: return body.template operator()<e4m3fn>();
+    case e5m2: return body.template operator()<e5m2>();
+    case e4m3fnuz: return body.template operator()<e4m3fnuz>();
+    case e5m2fnuz: return body.template operator()<e5m2fnuz>();
+    case int8: return body.template operator()<int8>();
+    case fp16: return body.template operator()<fp16>();
+    case bf16: return body.template operator()<bf16>();
+    default: return body.template operator()<fp32>();
+  }
+}
+
+}  // namespace fp8::cpu

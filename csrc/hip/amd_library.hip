@@ -1,0 +1,72 @@
+// The entry point of the AMD library: finds the table for a card.
+#include <hip/hip_runtime.h>
+
+#include <cstdio>
+#include <string>
+#include <string_view>
+
+#include "core/library.h"
+
+namespace fp8 {
+
+// A family that the build left out is null.
+__attribute__((weak)) void fill_cdna1(Device&), fill_cdna2(Device&), fill_cdna3(Device&),
+    fill_cdna4(Device&), fill_rdna2(Device&), fill_rdna3(Device&), fill_rdna4(Device&);
+
+namespace {
+
+// The build defines FP8_TARGETS without quotes, which hipcc would pass through a shell.
+#define FP8_QUOTE(...) #__VA_ARGS__
+#define FP8_EXPAND_AND_QUOTE(...) FP8_QUOTE(__VA_ARGS__)
+constexpr std::string_view kBuiltTargets = FP8_EXPAND_AND_QUOTE(FP8_TARGETS);
+
+struct Target {
+  std::string_view name;
+  void (*fill)(Device&);
+  Type native_type;
+  int compute_units;  // Of the card named, as HIP counts them. A real card reports its own.
+  Rates rates;
+};
+
+using enum Type;
+const Target kTargets[] = {
+    {"gfx908", fill_cdna1, e4m3fn, 120, {1500, 1.0e6, 20}},    // MI100
+    {"gfx90a", fill_cdna2, e4m3fn, 104, {1700, 1.3e6, 32}},    // MI210, half an MI250
+    {"gfx942", fill_cdna3, e4m3fnuz, 304, {1700, 4.0e6, 40}},  // MI300X
+    {"gfx950", fill_cdna4, e4m3fn, 256, {2000, 6.0e6, 48}},    // MI355X
+    {"gfx1030", fill_rdna2, e4m3fn, 40, {2200, 0.45e6, 40}},   // RX 6900 XT
+    {"gfx1100", fill_rdna3, e4m3fn, 48, {2300, 0.85e6, 48}},   // RX 7900 XTX
+    {"gfx1101", fill_rdna3, e4m3fn, 30, {2300, 0.55e6, 48}},   // RX 7800 XT
+    {"gfx1102", fill_rdna3, e4m3fn, 16, {2400, 0.26e6, 48}},   // RX 7600
+    {"gfx1150", fill_rdna3, e4m3fn, 8, {2600, 0.10e6, 48}},    // Radeon 890M
+    {"gfx1151", fill_rdna3, e4m3fn, 20, {2600, 0.22e6, 48}},   // Radeon 8060S
+    {"gfx1200", fill_rdna4, e4m3fn, 16, {2700, 0.29e6, 64}},   // RX 9060 XT
+    {"gfx1201", fill_rdna4, e4m3fn, 32, {2700, 0.58e6, 64}},   // RX 9070 XT
+};
+
+}  // namespace
+}  // namespace fp8
+
+const char* fp8_open_device(int index, const char* target, fp8::Device* device) {
+  hipDeviceProp_t properties = {};
+  if (!target) {
+    const hipError_t error = hipGetDeviceProperties(&properties, index);
+    if (error != hipSuccess) return hipGetErrorString(error);
+    target = properties.gcnArchName;
+  }
+  // The code is built to run with any setting of the features that follow a colon.
+  const std::string name(std::string_view(target).substr(0, std::string_view(target).find(':')));
+  snprintf(device->target, sizeof(device->target), "%s", name.c_str());
+
+  for (const fp8::Target& known : fp8::kTargets) {
+    if (known.name != name) continue;
+    if (fp8::kBuiltTargets.find(name) == std::string_view::npos) return fp8::kNotBuilt;
+    device->compute_units =
+        properties.multiProcessorCount ? properties.multiProcessorCount : known.compute_units;
+    device->native_type = known.native_type;
+    device->rates = known.rates;
+    known.fill(*device);
+    return nullptr;
+  }
+  return "it is not one of the supported AMD targets";
+}

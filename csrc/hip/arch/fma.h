@@ -1,0 +1,82 @@
+// Stand-ins for a matrix instruction, made of fp32 FMAs on 16-bit operands.
+#pragma once
+
+#include "hip/arch/fragment.h"
+
+namespace fp8 {
+
+template <class Family, Type kType>
+struct FmaBase {
+  static constexpr const char* kName = "fma";
+  static constexpr Type kTypeA = kType, kTypeB = kType;
+  static constexpr int kLaneChunks = 1, kInstructions = 0, kMacsPerCycle = 128;
+
+  // These FMAs keep subnormals, whatever the family's matrix unit does.
+  struct Arch : Family {
+    static constexpr bool multiplies_exactly(Type, Type) { return true; }
+  };
+
+  static FP8_DEVICE Float2 unpack(uint32_t pair) {
+    if constexpr (kType == Type::fp16) return unpack_fp16(pair);
+    return {float_from(pair << 16), float_from(pair & 0xffff0000)};
+  }
+
+  static FP8_DEVICE float dot(const Chunk& a, const Chunk& b, float sum) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Float2 x = unpack(a.word[i]), y = unpack(b.word[i]);
+      sum = fmaf(x.y, y.y, fmaf(x.x, y.x, sum));
+    }
+    return sum;
+  }
+};
+
+// For the tiled kernel: each lane has a few rows and four columns of a 16x16 tile.
+template <class Family, Type kType>
+struct FmaTile : FmaBase<Family, kType> {
+  static constexpr int kRowLanes = Family::kWave / 4;
+  static constexpr int kM = 16, kN = 16, kGroups = 1;
+  static constexpr int kLaneRowsA = kM / kRowLanes, kLaneRowsB = 4;
+  static constexpr int kLaneRowsOut = kLaneRowsA, kResults = kLaneRowsA * kLaneRowsB;
+
+  static FP8_DEVICE int group(int) { return 0; }
+  static FP8_DEVICE int a_row(int lane, int i) { return lane % kRowLanes + i * kRowLanes; }
+  static FP8_DEVICE int b_row(int lane, int i) { return lane / kRowLanes + i * 4; }
+  static FP8_DEVICE int out_row(int lane, int r) { return a_row(lane, r % kLaneRowsA); }
+  static FP8_DEVICE int out_column(int lane, int r) { return b_row(lane, r / kLaneRowsA); }
+
+  static FP8_DEVICE void multiply(const Fragment<kLaneRowsA, 1>& a, const Fragment<4, 1>& b,
+                                  float (&sums)[kResults]) {
+#pragma unroll
+    for (int r = 0; r < kResults; ++r) {
+      sums[r] = FmaTile::dot(a.chunk[r % kLaneRowsA][0], b.chunk[r / kLaneRowsA][0], sums[r]);
+    }
+  }
+};
+
+// For the skinny kernel: eight lanes share a row of b, so that loads are coalesced and no element
+// of b is converted twice. Each keeps the sum of its own part of K until `total`.
+template <class Family, Type kType>
+struct FmaDot : FmaBase<Family, kType> {
+  static constexpr int kM = 1, kGroups = 8, kN = Family::kWave / kGroups;
+  static constexpr int kLaneRowsA = 1, kLaneRowsB = 1, kLaneRowsOut = 1, kResults = 1;
+
+  static FP8_DEVICE int group(int lane) { return lane % kGroups; }
+  static FP8_DEVICE int a_row(int, int) { return 0; }
+  static FP8_DEVICE int b_row(int lane, int) { return lane / kGroups; }
+  static FP8_DEVICE int out_row(int, int) { return 0; }
+  static FP8_DEVICE int out_column(int lane, int) { return lane / kGroups; }
+
+  static FP8_DEVICE void multiply(const Fragment<1, 1>& a, const Fragment<1, 1>& b,
+                                  float (&sums)[1]) {
+    sums[0] = FmaDot::dot(a.chunk[0][0], b.chunk[0][0], sums[0]);
+  }
+
+  static FP8_DEVICE float total(float sum) {
+#pragma unroll
+    for (int mask = 1; mask < kGroups; mask *= 2) sum += float_from(shuffle_xor(bits_of(sum), mask));
+    return sum;
+  }
+};
+
+}  // namespace fp8

@@ -1,0 +1,112 @@
+// NVIDIA cards from sm_80 on, through mma.sync.
+#pragma once
+
+#include "hip/arch/fragment.h"
+#include "hip/arch/software_fp8.h"
+
+namespace fp8 {
+
+struct Nvidia {
+  static constexpr int kWave = 32;
+  static constexpr int kChiplets = 1;
+#if __CUDA_ARCH__ >= 890
+  static constexpr bool converts(Type type) { return type == Type::e4m3fn || type == Type::e5m2; }
+#else
+  static constexpr bool converts(Type) { return false; }
+#endif
+  static constexpr bool kRoundsStochastically = false;
+  static constexpr bool multiplies_exactly(Type, Type) { return true; }
+
+  // A 16-byte load serves 8 lanes at once: four chunks from each of two rows.
+  template <int kRowChunks>
+  static FP8_DEVICE int swizzle(int row) {
+    return kRowChunks >= 8 ? row % 2 * 5 : 0;
+  }
+
+  template <int kMatrixOps, int kSharedStores, int kGlobalLoads>
+  static FP8_DEVICE void interleave() {}
+
+  template <Type kType, bool kHigh>
+  static FP8_DEVICE uint32_t to_fp16(uint32_t codes) {
+    if constexpr (kType == Type::e4m3fn && converts(kType)) {
+      uint32_t pair;
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16_t(codes >> 16 * kHigh)));
+      return pair;
+    } else {
+      return software_to_fp16<kType, kHigh>(codes);
+    }
+  }
+
+  template <Type kType, bool kHigh>
+  static FP8_DEVICE Float2 to_fp32(uint32_t codes) {
+    return unpack_fp16(to_fp16<kType, kHigh>(codes));
+  }
+
+  // Rounds four finite values to nearest, saturating.
+  template <Type kType>
+  static FP8_DEVICE uint32_t from_fp32(const float* x) {
+    uint16_t pair[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if constexpr (kType == Type::e4m3fn) {
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair[i]) : "f"(x[2 * i]), "f"(x[2 * i + 1]));
+      } else {
+        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair[i]) : "f"(x[2 * i]), "f"(x[2 * i + 1]));
+      }
+    }
+    return pair[0] | uint32_t(pair[1]) << 16;
+  }
+};
+
+// m16n8k16. FP8 fragments are widened to fp16 first, as sm_90 does for its own FP8 mma.sync, so
+// sums keep fp32's precision on every card.
+template <Type kA, Type kB = kA>
+struct MmaSync {
+  using Arch = Nvidia;
+  static constexpr const char* kName = "mma";
+  static constexpr Type kTypeA = kA, kTypeB = kB;
+  static constexpr int kM = 8, kN = 16, kGroups = 4, kLaneChunks = 1;
+  static constexpr int kLaneRowsA = 1, kLaneRowsB = 2, kLaneRowsOut = 2, kResults = 4;
+  static constexpr int kMacsPerCycle = 1280, kInstructions = 4 / size_of(kA);
+
+  static FP8_DEVICE int group(int lane) { return lane % 4; }
+  static FP8_DEVICE int a_row(int lane, int) { return lane / 4; }
+  static FP8_DEVICE int b_row(int lane, int i) { return lane / 4 + 8 * i; }
+  static FP8_DEVICE int out_row(int lane, int r) { return lane % 4 * 2 + r % 2; }
+  static FP8_DEVICE int out_column(int lane, int r) { return lane / 4 + r / 2 * 8; }
+
+  static FP8_DEVICE void multiply(const Fragment<1, 1>& a, const Fragment<2, 1>& b,
+                                  float (&sums)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4 / size_of(kA); ++i) {
+      const HalfChunk x = four<kA>(a.chunk[0][0], i);
+      const HalfChunk top = four<kB>(b.chunk[0][0], i), bottom = four<kB>(b.chunk[1][0], i);
+#define FP8_MMA_SYNC(type)                                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                           \
+      : "r"(top.word[0]), "r"(bottom.word[0]), "r"(top.word[1]), "r"(bottom.word[1]),        \
+        "r"(x.word[0]), "r"(x.word[1]))
+      if constexpr (kA == Type::bf16) {
+        FP8_MMA_SYNC("bf16");
+      } else {
+        FP8_MMA_SYNC("f16");
+      }
+#undef FP8_MMA_SYNC
+    }
+  }
+
+ private:
+  // The i-th four elements of a chunk, 16 bits each.
+  template <Type kType>
+  static FP8_DEVICE HalfChunk four(const Chunk& chunk, int i) {
+    if constexpr (is_half(kType)) {
+      return {chunk.word[2 * i], chunk.word[2 * i + 1]};
+    } else {
+      return {Nvidia::to_fp16<kType, false>(chunk.word[i]),
+              Nvidia::to_fp16<kType, true>(chunk.word[i])};
+    }
+  }
+};
+
+}  // namespace fp8

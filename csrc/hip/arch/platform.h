@@ -1,0 +1,42 @@
+// What differs between HIP and CUDA whatever the card: the runtime, barriers, loads and launches.
+#pragma once
+
+#ifdef __CUDACC__
+#include <cuda_runtime.h>
+#else
+#include <hip/hip_runtime.h>
+#endif
+
+#include "core/library.h"
+
+#define FP8_DEVICE __device__ __forceinline__
+
+namespace fp8 {
+
+// The unit of every load that matters: 16 bytes.
+struct alignas(16) Chunk {
+  uint32_t word[4];
+};
+
+struct alignas(8) HalfChunk {
+  uint32_t word[2];
+};
+
+struct alignas(16) Float4 {
+  float value[4];
+};
+
+struct Float2 {
+  float x, y;
+};
+
+// A kernel's shared memory, or LDS. `launch` sizes it by the kernel's `kSharedBytes`.
+extern __shared__ __attribute__((aligned(1024))) char shared_memory[];
+
+}  // namespace fp8
+
+#ifdef __CUDACC__
+#include "hip/arch/platform_cuda.h"
+#else
+#include "hip/arch/platform_hip.h"
+#endif

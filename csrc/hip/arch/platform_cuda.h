@@ -1,0 +1,122 @@
+// The CUDA half of platform.h.
+#pragma once
+
+#include <atomic>
+
+namespace fp8 {
+
+FP8_DEVICE void barrier() { __syncthreads(); }
+FP8_DEVICE void wave_barrier() { __syncwarp(); }
+FP8_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) {
+  return __shfl_xor_sync(~0u, value, mask);
+}
+FP8_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+FP8_DEVICE Chunk load_chunk(const void* address) {
+  const uint4 words = *static_cast<const uint4*>(address);
+  return {{words.x, words.y, words.z, words.w}};
+}
+
+FP8_DEVICE Chunk stream_chunk(const void* address) {
+  Chunk chunk;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(chunk.word[0]), "=r"(chunk.word[1]), "=r"(chunk.word[2]), "=r"(chunk.word[3])
+               : "l"(address));
+  return chunk;
+}
+
+FP8_DEVICE void store_chunk(void* address, Chunk chunk) {
+  *static_cast<uint4*>(address) = {chunk.word[0], chunk.word[1], chunk.word[2], chunk.word[3]};
+}
+
+template <uint32_t kSelector>
+FP8_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high) {
+  return __byte_perm(low, high, kSelector);
+}
+
+FP8_DEVICE Float2 unpack_fp16(uint32_t pair) {
+  Float2 values;
+  asm("{.reg .f16 x, y; mov.b32 {x, y}, %2; cvt.f32.f16 %0, x; cvt.f32.f16 %1, y;}"
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(pair));
+  return values;
+}
+
+FP8_DEVICE uint32_t pack_fp16(float x, float y) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(x), "f"(y));
+  return pair;
+}
+
+FP8_DEVICE uint32_t pack_exact_fp16(float x, float y) { return pack_fp16(x, y); }
+
+FP8_DEVICE uint32_t pack_bf16(float x, float y) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(x), "f"(y));
+  return pair;
+}
+
+FP8_DEVICE uint32_t multiply_fp16(uint32_t x, uint32_t y) {
+  asm("mul.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  return x;
+}
+
+// From sm_90 on, a kernel may start while the one before it runs. Until this call returns it must
+// not read or write global memory, though it may prefetch: L2 is coherent.
+constexpr bool kOverlapsLaunches = true;
+FP8_DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// The address and the size are multiples of 16.
+FP8_DEVICE void prefetch_to_cache(const void* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
+template <class K>
+__global__ void __launch_bounds__(K::kThreads, K::kResident)
+    entry(const __grid_constant__ typename K::Arguments arguments) {
+  K::run(arguments);
+}
+
+inline const char* describe(cudaError_t error) {
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}
+
+constexpr int kMaxDevices = 64;
+
+template <class K>
+const char* launch(const typename K::Arguments& arguments, uint32_t blocks, const Context& context,
+                   int threads = K::kThreads, uint32_t cluster = 1) {
+  // The PTX version that the kernel was built for. It is 0 until the first launch on a device.
+  static std::atomic<int> versions[kMaxDevices];
+  std::atomic<int>& version = versions[context.device_index];
+  if (version == 0) {
+    cudaFuncAttributes built;
+    if (auto error = describe(cudaFuncGetAttributes(&built, entry<K>))) return error;
+    if (auto error = describe(cudaFuncSetAttribute(
+            entry<K>, cudaFuncAttributeMaxDynamicSharedMemorySize, K::kSharedBytes)))
+      return error;
+    version = built.ptxVersion;
+  }
+
+  cudaLaunchAttribute attributes[2];
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {cluster, 1, 1};
+  const cudaLaunchConfig_t config = {.gridDim = dim3(blocks),
+                                     .blockDim = dim3(threads),
+                                     .dynamicSmemBytes = K::kSharedBytes,
+                                     .stream = cudaStream_t(context.stream),
+                                     .attrs = attributes,
+                                     .numAttrs = version < 90 ? 0u : cluster > 1 ? 2u : 1u};
+  void* pointers[] = {const_cast<typename K::Arguments*>(&arguments)};
+  return describe(cudaLaunchKernelExC(&config, reinterpret_cast<void*>(entry<K>), pointers));
+}
+
+}  // namespace fp8

@@ -1,0 +1,94 @@
+// The HIP half of platform.h.
+#pragma once
+
+namespace fp8 {
+
+// The compiler's own vector types, which its builtins take.
+template <class T, int kCount>
+using Vector __attribute__((vector_size(kCount * sizeof(T)))) = T;
+
+FP8_DEVICE void barrier() { __syncthreads(); }
+
+// Orders one wave's shared-memory accesses across its lanes.
+FP8_DEVICE void wave_barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+FP8_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) { return __shfl_xor(value, mask); }
+
+// Tells the compiler that all lanes agree, so that the value can live in a scalar register.
+FP8_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+
+FP8_DEVICE Chunk load_chunk(const void* address) {
+  return bit_cast<Chunk>(*static_cast<const Vector<uint32_t, 4>*>(address));
+}
+
+// For data that is read once.
+FP8_DEVICE Chunk stream_chunk(const void* address) {
+  return bit_cast<Chunk>(
+      __builtin_nontemporal_load(static_cast<const Vector<uint32_t, 4>*>(address)));
+}
+
+FP8_DEVICE void store_chunk(void* address, Chunk chunk) {
+  *static_cast<Vector<uint32_t, 4>*>(address) = bit_cast<Vector<uint32_t, 4>>(chunk);
+}
+
+// Byte i of the result is byte `selector` nibble i of (high, low).
+template <uint32_t kSelector>
+FP8_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high) {
+  constexpr uint32_t kBytes = (kSelector & 0xf) | (kSelector & 0xf0) << 4 |
+                              (kSelector & 0xf00) << 8 | (kSelector & 0xf000) << 12;
+  return __builtin_amdgcn_perm(high, low, kBytes);
+}
+
+FP8_DEVICE Float2 unpack_fp16(uint32_t pair) {
+  const auto halves = bit_cast<Vector<_Float16, 2>>(pair);
+  return {float(halves[0]), float(halves[1])};
+}
+
+FP8_DEVICE uint32_t pack_fp16(float x, float y) {
+  return bit_cast<uint32_t>(Vector<_Float16, 2>{_Float16(x), _Float16(y)});
+}
+
+// Cheaper than pack_fp16, for values that need no rounding.
+FP8_DEVICE uint32_t pack_exact_fp16(float x, float y) {
+  return bit_cast<uint32_t>(__builtin_amdgcn_cvt_pkrtz(x, y));
+}
+
+FP8_DEVICE uint32_t pack_bf16(float x, float y) { return encode_bf16(x) | encode_bf16(y) << 16; }
+
+FP8_DEVICE uint32_t multiply_fp16(uint32_t x, uint32_t y) {
+  using Pair = Vector<_Float16, 2>;
+  return bit_cast<uint32_t>(bit_cast<Pair>(x) * bit_cast<Pair>(y));
+}
+
+// HIP starts a kernel only when the one before it has ended.
+constexpr bool kOverlapsLaunches = false;
+FP8_DEVICE void await_previous_kernel() {}
+FP8_DEVICE void prefetch_to_cache(const void*, int) {}
+
+// Every code object of a library holds every kernel, so that the runtime finds code for each card
+// in each. The kernels of other families are empty.
+template <class K>
+__global__ void __launch_bounds__(K::kThreads, K::Arch::waves_per_simd(K::kThreads, K::kResident))
+    entry(const typename K::Arguments) {
+  // Read in place. A copy would load every field on entry, and spill the epilogue's.
+  if constexpr (K::Arch::kCompiling) {
+    K::run(*(const typename K::Arguments*)__builtin_amdgcn_kernarg_segment_ptr());
+  }
+}
+
+template <class K>
+const char* launch(const typename K::Arguments& arguments, uint32_t blocks, const Context& context,
+                   int threads = K::kThreads) {
+  void* pointers[] = {const_cast<typename K::Arguments*>(&arguments)};
+  const hipError_t error = hipLaunchKernel(reinterpret_cast<const void*>(&entry<K>), dim3(blocks), dim3(threads), pointers,
+                                           K::kSharedBytes, hipStream_t(context.stream));
+  if (error == hipSuccess) return nullptr;
+  (void)hipGetLastError();  // The runtime is torch's, which would report the error again.
+  return hipGetErrorString(error);
+}
+
+}  // namespace fp8

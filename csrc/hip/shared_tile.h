@@ -1,0 +1,164 @@
+// Tiles in shared memory, and the registers through which they are filled.
+#pragma once
+
+#include "hip/accumulator.h"
+#include "hip/operand.h"
+
+namespace fp8 {
+
+// Rows of chunks, swizzled so that neither filling them nor reading fragments has bank conflicts.
+template <class Mma, int kRows, int kTileK>
+struct SharedTile {
+  static constexpr int kRowChunks = kTileK * size_of(Mma::kTypeA) / sizeof(Chunk);
+  static_assert(kTileK % kDepth<Mma> == 0);
+
+  Chunk chunks[kRows * kRowChunks];
+
+  static FP8_DEVICE int swizzled(int row, int chunk) {
+    return chunk ^ Mma::Arch::template swizzle<kRowChunks>(row);
+  }
+
+  // `aligned_row` is a multiple of the swizzle's period, so it becomes an instruction's offset.
+  FP8_DEVICE Chunk* at(int aligned_row, int row, int chunk) {
+    return chunks + (row * kRowChunks + swizzled(row, chunk)) + aligned_row * kRowChunks;
+  }
+
+  // Reads the fragments of the `slice`-th multiply of a step, from `first_row` on.
+  template <bool kIsA, int kTiles, int kLaneRows>
+  FP8_DEVICE void read(Fragment<kLaneRows, Mma::kLaneChunks> (&fragments)[kTiles], int first_row,
+                       int slice, int lane) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+#pragma unroll
+      for (int i = 0; i < kLaneRows; ++i) {
+        const int row = kIsA ? Mma::a_row(lane, i) : Mma::b_row(lane, i);
+#pragma unroll
+        for (int c = 0; c < Mma::kLaneChunks; ++c) {
+          const int chunk = (slice * Mma::kLaneChunks + c) * Mma::kGroups + Mma::group(lane);
+          fragments[tile].chunk[i][c] =
+              load_chunk(at(first_row + tile * (kIsA ? Mma::kM : Mma::kN), row, chunk));
+        }
+      }
+    }
+  }
+};
+
+// One thread's share of an operand's next tile. Rows past the edge repeat the last row: their
+// results are never stored, so the loop needs no test for them.
+template <class Mma, class Source, int kRows, int kTileK, int kThreads>
+class StagedTile {
+  static constexpr int kRowPieces = kTileK / kPiece;
+  static constexpr int kPassRows = kThreads / kRowPieces;
+  static constexpr int kPasses = ceil_div(kRows, kPassRows);
+  static_assert(kThreads % kRowPieces == 0 && kPassRows % 16 == 0);
+
+ public:
+  using Shared = SharedTile<Mma, kPasses * kPassRows, kTileK>;
+  static constexpr int kLoads = kPasses * Source::kLoads, kStores = kPasses * Source::kChunks;
+
+  // Offsets within a tile have 32 bits.
+  static bool reaches(const Matrix& matrix, int rows) {
+    return (lesser(rows, kRows) - 1) * matrix.row_stride * size_of(matrix.type) < INT32_MAX;
+  }
+
+  FP8_DEVICE StagedTile(const Matrix& matrix, BatchIndex batch, int first_row, int row_end, int k)
+      : source_{matrix.type}, origin_(matrix.address(batch, first_row, 0)) {
+    const int column = piece() * kPiece < k ? piece() * kPiece : 0;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = lesser(pass * kPassRows + pass_row(), lesser(row_end - first_row, kRows) - 1);
+      offsets_[pass] = (row * uint32_t(matrix.row_stride) + column) * source_.element_bytes();
+    }
+  }
+
+  FP8_DEVICE void load(int step) {
+    const char* origin = origin_ + int64_t(step) * (kTileK * source_.element_bytes());
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) raw_[pass] = source_.load(origin + offsets_[pass]);
+  }
+
+  // For the step that may run past K.
+  FP8_DEVICE void load_ragged(int step, int k) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) raw_[pass] = {};
+    if (step * kTileK + piece() * kPiece < k) load(step);
+  }
+
+  FP8_DEVICE void store(Shared& tile) const {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const auto converted = source_.convert(raw_[pass]);
+#pragma unroll
+      for (int c = 0; c < Source::kChunks; ++c) {
+        store_chunk(tile.at(pass * kPassRows, pass_row(), piece() * Source::kChunks + c),
+                    converted.chunk[c]);
+      }
+    }
+  }
+
+ private:
+  static FP8_DEVICE int piece() { return threadIdx.x % kRowPieces; }
+  static FP8_DEVICE int pass_row() { return threadIdx.x / kRowPieces; }
+
+  Source source_;
+  const char* origin_;
+  uint32_t offsets_[kPasses];
+  typename Source::Raw raw_[kPasses];
+};
+
+// One thread's share of the scales of an operand's next tile: kSpans along K for each row.
+template <Scaling kScaling, int kRows, int kTileK, int kThreads>
+class StagedScales {
+ public:
+  static constexpr int kSpan = lesser(kTileK, kScaling == Scaling::block ? kScaleBlock : kMxBlock);
+  static constexpr int kSpans = kTileK / kSpan;
+  static constexpr int kLoads = ceil_div(kRows * kSpans, kThreads);
+
+  struct Shared {
+    float values[kLoads * kThreads];
+    FP8_DEVICE float at(int row, int span) const { return values[span * kRows + row]; }
+  };
+
+  FP8_DEVICE StagedScales(const Matrix& scale, const Matrix& operand, BatchIndex batch,
+                          int first_row, int row_end, int k)
+      : scale_(scale, operand, batch), last_k_(k - 1) {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      row_index_[i] = scale_.row_index(lesser(first_row + slot(i) % kRows, row_end - 1));
+    }
+  }
+
+  FP8_DEVICE void load(int step) {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const int k = step * kTileK + slot(i) / kRows % kSpans * kSpan;
+      values_[i] = scale_.load(row_index_[i], lesser(k, last_k_));
+    }
+  }
+
+  FP8_DEVICE void store(Shared& shared) const {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) shared.values[slot(i)] = scale_.finish(values_[i]);
+  }
+
+ private:
+  static FP8_DEVICE int slot(int i) { return i * kThreads + threadIdx.x; }
+
+  LoopScale<kScaling> scale_;
+  int last_k_;
+  int64_t row_index_[kLoads];
+  float values_[kLoads];
+};
+
+template <int kRows, int kTileK, int kThreads>
+class StagedScales<Scaling::outer, kRows, kTileK, kThreads> {
+ public:
+  static constexpr int kSpan = kTileK, kLoads = 0;
+  struct Shared {};
+
+  FP8_DEVICE StagedScales(const Matrix&, const Matrix&, BatchIndex, int, int, int) {}
+  FP8_DEVICE void load(int) {}
+  FP8_DEVICE void store(Shared&) const {}
+};
+
+}  // namespace fp8

@@ -1,0 +1,223 @@
+// The skinny GEMM, for small M, where the time is that of reading b once. Every wave computes the
+// block's whole tile over its own steps of K, loading fragments straight from memory.
+#pragma once
+
+#include "core/cost.h"
+#include "hip/accumulator.h"
+#include "hip/operand.h"
+#include "hip/split_k.h"
+
+namespace fp8 {
+
+// A block's tile, its waves, the steps that a wave loads at once, and the blocks to leave room for.
+template <int kM, int kN, int kWaveCount, int kStepsAtOnce, int kBlocks = 2>
+struct SkinnyShape {
+  static constexpr int kTileM = kM, kTileN = kN, kWaves = kWaveCount;
+  static constexpr int kBurst = kStepsAtOnce, kResident = kBlocks;
+};
+
+// One lane's part of one operand: the pieces of its rows, for one step of K at a time.
+template <class Mma, class Source, bool kIsA, int kRows, int kStepK>
+class DirectOperand {
+  static constexpr int kTileRows = kIsA ? Mma::kM : Mma::kN, kTiles = kRows / kTileRows;
+  static constexpr int kLaneRows = kIsA ? Mma::kLaneRowsA : Mma::kLaneRowsB;
+  static constexpr int kPieceStride = Mma::kGroups * kPiece, kPieces = kStepK / kPieceStride;
+
+ public:
+  // A round converts whole pieces into the fragments of whole multiplies.
+  static constexpr int kRoundPieces = ceil_div(Mma::kLaneChunks, Source::kChunks);
+  static constexpr int kRounds = kPieces / kRoundPieces;
+  static constexpr int kRoundSlices = kRoundPieces * Source::kChunks / Mma::kLaneChunks;
+  using Fragments = Fragment<kLaneRows, Mma::kLaneChunks>[kTiles];
+
+  struct Step {
+    typename Source::Raw raw[kTiles][kLaneRows][kPieces];
+  };
+
+  FP8_DEVICE DirectOperand(const Matrix& matrix, BatchIndex batch, int first_row, int row_end,
+                           int lane)
+      : source_{matrix.type}, column_(Mma::group(lane) * kPiece) {
+    const char* origin = matrix.address(batch, 0, 0);
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+#pragma unroll
+      for (int i = 0; i < kLaneRows; ++i) {
+        const int row =
+            first_row + tile * kTileRows + (kIsA ? Mma::a_row(lane, i) : Mma::b_row(lane, i));
+        rows_[tile][i] = origin + (lesser(row, row_end - 1) * matrix.row_stride + column_) *
+                                      source_.element_bytes();
+      }
+    }
+  }
+
+  FP8_DEVICE void load(Step& step, int first_k, int end_k) const {
+    step = {};
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const int k = first_k + piece * kPieceStride;
+      if (k + column_ >= end_k) continue;
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+#pragma unroll
+        for (int i = 0; i < kLaneRows; ++i) {
+          // b bypasses the cache if a load takes at least 64 bytes of each row.
+          step.raw[tile][i][piece] = source_.template load<!kIsA && Mma::kGroups >= 4>(
+              rows_[tile][i] + int64_t(k) * source_.element_bytes());
+        }
+      }
+    }
+  }
+
+  // `of_slice(s)` gives the fragments to fill for the round's s-th multiply.
+  template <class OfSlice>
+  FP8_DEVICE void convert(const Step& step, int round, OfSlice of_slice) const {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+#pragma unroll
+      for (int i = 0; i < kLaneRows; ++i) {
+#pragma unroll
+        for (int piece = 0; piece < kRoundPieces; ++piece) {
+          const auto converted = source_.convert(step.raw[tile][i][round * kRoundPieces + piece]);
+#pragma unroll
+          for (int c = 0; c < Source::kChunks; ++c) {
+            const int chunk = piece * Source::kChunks + c;
+            of_slice(chunk / Mma::kLaneChunks)[tile].chunk[i][chunk % Mma::kLaneChunks] =
+                converted.chunk[c];
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  Source source_;
+  int column_;
+  const char* rows_[kTiles][kLaneRows];
+};
+
+template <class MathType, class Shape, Scaling kLoopScaling>
+struct SkinnyGemm {
+  using Math = MathType;
+  using Mma = typename Math::Mma;
+  using Arch = typename Math::Arch;
+  using Arguments = GemmArguments;
+  static constexpr const char* kName = "skinny";
+  static constexpr Scaling kScaling = kLoopScaling;
+  static constexpr int kTileM = Shape::kTileM, kTileN = Shape::kTileN;
+  static constexpr int kWaves = Shape::kWaves, kBurst = Shape::kBurst;
+  static constexpr int kThreads = kWaves * Arch::kWave, kResident = Shape::kResident;
+  static constexpr int kStepK = lesser(kScaleBlock, 2 * Mma::kGroups * kPiece);
+  static constexpr int kTileK = kStepK * kWaves * kBurst;
+  static constexpr Overheads kOverheads = {.step = 1500, .tile = 2000, .per_output = .3f, .split = 4000};
+  static_assert(kScaling != Scaling::fine, "A piece of each group would span several scales.");
+
+  using Sums = Accumulator<Mma, kTileM, kTileN, kScaling>;
+  using A = DirectOperand<Mma, typename Math::A, true, kTileM, kStepK>;
+  using B = DirectOperand<Mma, typename Math::B, false, kTileN, kStepK>;
+
+  static constexpr int kStride = kTileN + 4;
+  struct alignas(16) WaveSums {
+    float rows[kTileM * kStride];
+  };
+  static constexpr int kSharedBytes = kWaves * sizeof(WaveSums);
+  static constexpr int kRowThreads = kTileN / 4;
+  static_assert(kThreads % kRowThreads == 0);
+
+  static bool reaches(const Problem&) { return true; }
+
+  static FP8_DEVICE void main_loop(const Problem& problem, const Tile& tile, StepRange steps,
+                                   int wave, int lane, Sums& sums) {
+    const A a(problem.a, tile.batch, tile.row, tile.row_end, lane);
+    const B b(problem.b, tile.batch, tile.column, problem.n, lane);
+    const LoopScale<kScaling> scale_a(problem.scale_a, problem.a, tile.batch);
+    const LoopScale<kScaling> scale_b(problem.scale_b, problem.b, tile.batch);
+    const int end_k = lesser(steps.end * kStepK, problem.k);
+
+#pragma unroll 1
+    for (int first_k = (steps.first + wave) * kStepK; first_k < end_k; first_k += kTileK) {
+      const auto k_of = [&](int step) { return first_k + step * kWaves * kStepK; };
+      typename A::Step a_steps[kBurst];
+      typename B::Step b_steps[kBurst];
+      typename Sums::Scales scales[kBurst];
+#pragma unroll
+      for (int step = 0; step < kBurst; ++step) b.load(b_steps[step], k_of(step), end_k);
+#pragma unroll
+      for (int step = 0; step < kBurst; ++step) {
+        a.load(a_steps[step], k_of(step), end_k);
+        if constexpr (kScaling != Scaling::outer) {
+          const int k = lesser(k_of(step) + (kScaling == Scaling::mx ? Mma::group(lane) * kMxBlock : 0), end_k - 1);
+          const auto scale = [k](const auto& of, int row, int row_end) {
+            return of.finish(of.load(of.row_index(lesser(row, row_end - 1)), k));
+          };
+          scales[step].read(
+              lane, [&](int i) { return scale(scale_a, tile.row + i, tile.row_end); },
+              [&](int j) { return scale(scale_b, tile.column + j, problem.n); });
+        }
+      }
+
+#pragma unroll
+      for (int step = 0; step < kBurst; ++step) {
+#pragma unroll
+        for (int round = 0; round < A::kRounds; ++round) {
+          typename Sums::Slice slices[A::kRoundSlices];
+          a.convert(a_steps[step], round, [&](int s) { return slices[s].a; });
+          b.convert(b_steps[step], round, [&](int s) { return slices[s].b; });
+#pragma unroll
+          for (int s = 0; s < A::kRoundSlices; ++s) sums.multiply(slices[s], scales[step]);
+        }
+        sums.promote(scales[step]);
+      }
+    }
+  }
+
+  // Starts the first of b on its way while the previous kernel is still running.
+  static FP8_DEVICE void prefetch(const Problem& problem, const Tile& tile, StepRange steps) {
+    constexpr int kBytes = 48 * 1024 / kTileN;
+    const int row = tile.column + threadIdx.x, first_k = steps.first * kStepK;
+    const int bytes = (lesser(steps.end * kStepK, problem.k) - first_k) * size_of(problem.b.type);
+    if (threadIdx.x < kTileN && row < problem.n && bytes > 0) {
+      prefetch_to_cache(problem.b.address(tile.batch, row, first_k), lesser(bytes, kBytes));
+    }
+  }
+
+  static FP8_DEVICE void run(const Arguments& arguments) {
+    const Problem& problem = arguments.problem;
+    if (problem.groups) await_previous_kernel();
+    const Tile tile = arguments.grid.template locate<kTileM, kTileN>(problem, blockIdx.x);
+    if (tile.row >= tile.row_end) return;
+    const StepRange steps =
+        steps_of_split(ceil_div(problem.k, kStepK), tile.split, arguments.grid.splits);
+    if (kOverlapsLaunches && !problem.groups) {
+      prefetch(problem, tile, steps);
+      await_previous_kernel();
+    }
+
+    const int wave = uniform(threadIdx.x / Arch::kWave), lane = threadIdx.x % Arch::kWave;
+    Sums sums;
+    if (!tile.is_filler) main_loop(problem, tile, steps, wave, lane, sums);
+
+    WaveSums* of_wave = reinterpret_cast<WaveSums*>(shared_memory);
+#pragma unroll
+    for (int i = 0; i < Sums::kTilesM; ++i) {
+      sums.template write<kStride>(i, lane, of_wave[wave].rows + i * Mma::kM * kStride);
+    }
+    const int offset = threadIdx.x % kRowThreads * 4, column = tile.column + offset;
+    const int rows = column < problem.n ? lesser(tile.row_end - tile.row, kTileM) : 0;
+    int row = threadIdx.x / kRowThreads;
+    Columns columns;
+    if (row < rows) columns = Columns::load(problem, tile.batch, column);
+    barrier();
+#pragma unroll 1
+    for (; row < rows; row += kThreads / kRowThreads) {
+      const float row_factor = problem.row_factor(tile.batch, tile.row + row);
+      Float4 total = {};
+#pragma unroll
+      for (int w = 0; w < kWaves; ++w) {
+        add_to(total, bit_cast<Float4>(load_chunk(of_wave[w].rows + row * kStride + offset)));
+      }
+      arguments.deliver(tile, tile.row + row, column, total, row_factor, columns);
+    }
+  }
+};
+
+}  // namespace fp8

@@ -1,0 +1,43 @@
+// The kernels for gfx120x.
+#include "hip/arch/rdna.h"
+#include "hip/kernel_table.h"
+
+namespace fp8 {
+namespace {
+
+KernelTable make_table() {
+  using enum Type;
+  using enum Scaling;
+  KernelTable table;
+  struct Shapes {
+    using Large = TileShape<128, 128, 64, 4, 2>;
+    using Medium = TileShape<64, 64, 64, 2, 2, 4>;
+    using Small = TileShape<16, 64, 128, 1, 4, 3>;
+    using Skinny = SkinnyShape<16, 16, 8, 4>;
+    using SkinnyAny = SkinnyShape<16, 16, 8, 1>;
+  };
+  using Square = TileShape<128, 128, 128, 4, 2>;
+  using Medium = TileShape<64, 64, 128, 2, 2, 4>;
+  using SkinnyWide = SkinnyShape<16, 32, 8, 2>;
+
+  using Native = Math<WmmaRdna4<e4m3fn>>;
+  table.tiled<Native, outer, TileShape<128, 256, 128, 2, 4>, Square, Medium>();
+  table.tiled<Native, block, Square, Medium, TileShape<32, 64, 256, 2, 2, 4>>();
+  table.skinny<Native, outer, Shapes::Skinny, SkinnyWide>();
+  table.skinny<Native, block, Shapes::Skinny, SkinnyWide>();
+  table.list<Native, block, Medium>();
+
+  table.gradient_pairs<WmmaRdna4<e5m2, e4m3fn>, WmmaRdna4<e4m3fn, e5m2>, Square, Shapes::Skinny>();
+  table.sixteen_bit<WmmaRdna4<fp16>, e4m3fn, Shapes>();
+  table.sixteen_bit<WmmaRdna4<bf16>, e4m3fn, Shapes>();
+  return table;
+}
+
+}  // namespace
+
+void fill_rdna4(Device& device) {
+  static const KernelTable table = make_table();
+  table.fill<Rdna4>(device);
+}
+
+}  // namespace fp8

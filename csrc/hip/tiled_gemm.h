@@ -1,0 +1,167 @@
+// The tiled GEMM: operands pass through registers, where they are converted, into one swizzled tile
+// of shared memory. Loads run two steps ahead of the matrix instructions.
+#pragma once
+
+#include "core/cost.h"
+#include "hip/shared_tile.h"
+#include "hip/wave_output.h"
+
+namespace fp8 {
+
+// A block's tile, its waves, and how many blocks the registers must leave room for.
+template <int kM, int kN, int kK, int kWavesAlongM, int kWavesAlongN, int kBlocks = 2>
+struct TileShape {
+  static constexpr int kTileM = kM, kTileN = kN, kTileK = kK;
+  static constexpr int kWavesM = kWavesAlongM, kWavesN = kWavesAlongN, kResident = kBlocks;
+};
+
+template <class MathType, class Shape, Scaling kLoopScaling>
+struct TiledGemm {
+  using Math = MathType;
+  using Mma = typename Math::Mma;
+  using Arch = typename Math::Arch;
+  using Arguments = GemmArguments;
+  static constexpr const char* kName = "tiled";
+  static constexpr Scaling kScaling = kLoopScaling;
+  static constexpr int kTileM = Shape::kTileM, kTileN = Shape::kTileN, kTileK = Shape::kTileK;
+  static constexpr int kWaves = Shape::kWavesM * Shape::kWavesN;
+  static constexpr int kThreads = kWaves * Arch::kWave, kResident = Shape::kResident;
+  static constexpr int kWaveM = kTileM / Shape::kWavesM, kWaveN = kTileN / Shape::kWavesN;
+  static constexpr Overheads kOverheads = {.step = 1000, .tile = 4000, .per_output = .2f, .split = 4000};
+  static constexpr int kSlices = kTileK / kDepth<Mma>;
+
+  using Sums = Accumulator<Mma, kWaveM, kWaveN, kScaling>;
+  using StagedA = StagedTile<Mma, typename Math::A, kTileM, kTileK, kThreads>;
+  using StagedB = StagedTile<Mma, typename Math::B, kTileN, kTileK, kThreads>;
+  using ScalesA = StagedScales<kScaling, kTileM, kTileK, kThreads>;
+  using ScalesB = StagedScales<kScaling, kTileN, kTileK, kThreads>;
+  static constexpr int kSpan = ScalesA::kSpan;
+  static_assert(kScaling == Scaling::mx || kSpan % kDepth<Mma> == 0,
+                "One multiply must not straddle two scales.");
+
+  struct Tiles {
+    typename StagedA::Shared a;
+    typename StagedB::Shared b;
+    [[no_unique_address]] typename ScalesA::Shared scale_a;
+    [[no_unique_address]] typename ScalesB::Shared scale_b;
+  };
+  using Output = WaveOutput<Mma, kWaveN>;
+  static constexpr int kSharedBytes = greater(sizeof(Tiles), kWaves * sizeof(Output));
+
+  static bool reaches(const Problem& problem) {
+    return StagedA::reaches(problem.a, problem.m) && StagedB::reaches(problem.b, problem.n);
+  }
+
+  class Staged {
+   public:
+    static constexpr int kScaleLoads = ScalesA::kLoads + ScalesB::kLoads;
+    static constexpr int kLoads = StagedA::kLoads + StagedB::kLoads + kScaleLoads;
+    static constexpr int kStores = StagedA::kStores + StagedB::kStores + kScaleLoads;
+
+    FP8_DEVICE Staged(const Problem& p, const Tile& tile)
+        : a_(p.a, tile.batch, tile.row, tile.row_end, p.k),
+          b_(p.b, tile.batch, tile.column, p.n, p.k),
+          scale_a_(p.scale_a, p.a, tile.batch, tile.row, tile.row_end, p.k),
+          scale_b_(p.scale_b, p.b, tile.batch, tile.column, p.n, p.k) {}
+
+    FP8_DEVICE void load(int step) {
+      a_.load(step), b_.load(step), scale_a_.load(step), scale_b_.load(step);
+    }
+    FP8_DEVICE void load_ragged(int step, int k) {
+      a_.load_ragged(step, k), b_.load_ragged(step, k), scale_a_.load(step), scale_b_.load(step);
+    }
+    FP8_DEVICE void store(Tiles& tiles) const {
+      a_.store(tiles.a), b_.store(tiles.b);
+      scale_a_.store(tiles.scale_a), scale_b_.store(tiles.scale_b);
+    }
+
+   private:
+    StagedA a_;
+    StagedB b_;
+    ScalesA scale_a_;
+    ScalesB scale_b_;
+  };
+
+  // One wave's part of the tile.
+  struct Wave {
+    int lane, row, column;
+    Sums sums;
+    typename Sums::Slice slice;
+    typename Sums::Scales scales;
+
+    static constexpr bool ends_span(int index) { return (index + 1) * kDepth<Mma> % kSpan == 0; }
+
+    FP8_DEVICE void read(Tiles& tiles, int index) {
+      tiles.a.template read<true>(slice.a, row, index, lane);
+      tiles.b.template read<false>(slice.b, column, index, lane);
+      if constexpr (kScaling != Scaling::outer) {
+        if (!ends_span(index)) return;
+        // An MX instruction takes the scale of its g-th 32 elements from the lanes of group g.
+        const int span =
+            index * kDepth<Mma> / kSpan + (kScaling == Scaling::mx ? Mma::group(lane) : 0);
+        scales.read(
+            lane, [&](int i) { return tiles.scale_a.at(row + i, span); },
+            [&](int j) { return tiles.scale_b.at(column + j, span); });
+      }
+    }
+
+    FP8_DEVICE void multiply(int index) {
+      sums.multiply(slice, scales);
+      if (ends_span(index)) sums.promote(scales);
+    }
+  };
+
+  // K is walked from its end, so the one ragged step is loaded before the loop.
+  static FP8_DEVICE void main_loop(const Problem& problem, const Tile& tile, StepRange steps,
+                                   Wave& wave) {
+    Tiles& tiles = *reinterpret_cast<Tiles*>(shared_memory);
+    Staged staged(problem, tile);
+    // When no step is left to prefetch, a whole one is loaded again and never used.
+    const int spare = lesser(steps.first, greater(problem.k / kTileK - 1, 0));
+    staged.load_ragged(steps.end - 1, problem.k);
+    staged.store(tiles);
+    staged.load(greater(steps.end - 2, spare));
+    barrier();
+
+#pragma unroll 1
+    for (int step = steps.end - 1; step >= steps.first; --step) {
+#pragma unroll
+      for (int index = 0; index < kSlices - 1; ++index) {
+        wave.read(tiles, index);
+        wave.multiply(index);
+      }
+      wave.read(tiles, kSlices - 1);
+      barrier();
+      // The last slice is in registers, so the tile is refilled while it is multiplied.
+      staged.store(tiles);
+      staged.load(greater(step - 2, spare));
+      wave.multiply(kSlices - 1);
+      Arch::template interleave<Sums::kTilesM * Sums::kTilesN * Mma::kInstructions,
+                                Staged::kStores, Staged::kLoads>();
+      barrier();
+    }
+  }
+
+  static FP8_DEVICE void compute(const Arguments& arguments, uint32_t block) {
+    const Problem& problem = arguments.problem;
+    const Tile tile = arguments.grid.template locate<kTileM, kTileN>(problem, block);
+    if (tile.row >= tile.row_end) return;
+
+    const int index = uniform(threadIdx.x / Arch::kWave);
+    Wave wave = {.lane = int(threadIdx.x % Arch::kWave),
+                 .row = index / Shape::kWavesN * kWaveM,
+                 .column = index % Shape::kWavesN * kWaveN};
+    const StepRange steps =
+        steps_of_split(ceil_div(problem.k, kTileK), tile.split, arguments.grid.splits);
+    if (steps.first < steps.end && !tile.is_filler) main_loop(problem, tile, steps, wave);
+    reinterpret_cast<Output*>(shared_memory)[index].deliver(
+        arguments, tile, wave.sums, tile.row + wave.row, tile.column + wave.column, wave.lane);
+  }
+
+  static FP8_DEVICE void run(const Arguments& arguments) {
+    await_previous_kernel();
+    compute(arguments, gather_by_chiplet<Arch::kChiplets>(blockIdx.x, gridDim.x));
+  }
+};
+
+}  // namespace fp8

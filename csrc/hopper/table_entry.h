@@ -1,0 +1,134 @@
+// The host side of the Hopper kernel: what it supports, its tensor maps and its launch.
+#pragma once
+
+#include <cstdio>
+#include <cstdlib>
+#include <typeinfo>
+#include <vector>
+
+#include "core/cost.h"
+#include "hopper/gemm.h"
+
+namespace fp8::hopper {
+
+// Describes `matrix` to the copy engine, in boxes whose rows are swizzled over their own length.
+inline const char* make_map(CUtensorMap& map, const Matrix& matrix, int rows, int columns,
+                            Batch batch, int box_rows, int box_bytes) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  if (!encode) return "the driver lacks cuTensorMapEncodeTiled";
+  const cuuint64_t bytes = size_of(matrix.type);
+  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows),
+                              cuuint64_t(matrix.inner_stride ? batch.inner : 1),
+                              cuuint64_t(matrix.outer_stride ? batch.outer : 1)};
+  const cuuint64_t strides[] = {matrix.row_stride * bytes, matrix.inner_stride * bytes,
+                                matrix.outer_stride * bytes};
+  const cuuint32_t box[] = {cuuint32_t(box_bytes / bytes), cuuint32_t(box_rows), 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
+  const auto call = [&] {
+    return encode(&map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
+                  matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                  box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                  : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                    : CU_TENSOR_MAP_SWIZZLE_32B,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  return call() == CUDA_SUCCESS ? nullptr : "the driver refused a tensor map";
+}
+
+template <class L>
+struct TableEntry {
+  static constexpr int kMaxCluster = 8;
+  static constexpr Scaling kScaling = L::kPromotion == Promotion::scale ? Scaling::block : Scaling::outer;
+  // 16-bit wgmma sums in full fp32, so it needs no promotion.
+  static constexpr bool kLossy = L::kPromotion == Promotion::none && is_fp8(L::kTypeY);
+
+  static bool accepts(const Problem& problem) {
+    return problem.a.type == L::kTypeA && problem.b.type == L::kTypeB &&
+           covers(kScaling, problem.scaling()) && (problem.fast_accum || !kLossy);
+  }
+
+  static Arguments plan(const Config& config) {
+    return {.splits = config.split_k,
+            .band = config.tile_order,
+            .pair_m = config.multicast == Multicast::b ? 2 : 1,
+            .pair_n = config.multicast == Multicast::a ? 2 : 1};
+  }
+
+  // With groups, an upper bound.
+  static int64_t clusters(const Problem& problem, const Config& config) {
+    const int pair_m = config.multicast == Multicast::b ? 2 : 1, pair_n = config.multicast == Multicast::a ? 2 : 1;
+    return TileGrid::cover(problem, L::kTileM * pair_m, L::kTileN * pair_n, 1, 1).blocks(problem);
+  }
+
+  static bool supports(const Kernel&, const Problem& problem, const Config& config) {
+    const int cluster = config.split_k * (config.multicast == Multicast::none ? 1 : 2);
+    return problem.k > 0 && cluster <= kMaxCluster && config.split_k <= ceil_div(problem.k, kStepK) &&
+           (config.multicast != Multicast::b || problem.m > L::kTileM) &&
+           (config.multicast != Multicast::a || problem.n > L::kTileN) &&
+           clusters(problem, config) * cluster < INT32_MAX / 2;
+  }
+
+  static float estimate_us(const Kernel& kernel, const Problem& problem, const Config& config,
+                           const Rates& rates, int units) {
+    constexpr Overheads kOverheads = {.step = 250, .tile = 1500, .per_output = .04f, .split = 1500};
+    return model_us(kernel, problem, config, rates, units, kOverheads);
+  }
+
+  static const char* start(const Kernel&, const Problem& problem, const Config& config,
+                           const Context& context) {
+    // Encoding a map needs a current context, which a new thread does not have yet.
+    if (auto error = describe(cudaSetDevice(context.device_index))) return error;
+    Arguments arguments = plan(config);
+    arguments.problem = problem;
+    static const int prefetch = getenv("FP8_PREFETCH") ? atoi(getenv("FP8_PREFETCH")) : 65536;
+    arguments.prefetch_bytes = getenv("FP8_PREFETCH") ? atoi(getenv("FP8_PREFETCH")) : prefetch;
+    arguments.plain_output = is_half(problem.out.type) && problem.out.rows_aligned(16) &&
+                             problem.n % 8 == 0 && !problem.has_extras();
+    const Batch batch = problem.groups ? Batch{1, problem.groups} : problem.batch;
+    const char* error = make_map(arguments.a, problem.a, problem.m, problem.k, batch, L::kTileM / arguments.pair_n, 128);
+    if (!error) error = make_map(arguments.b, problem.b, problem.n, problem.k, batch, L::kTileN / arguments.pair_m, 128);
+    if (!error && arguments.plain_output && !L::kSwapped) {
+      error = make_map(arguments.out, problem.out, problem.m, problem.n, batch, 16, 2 * Output<L>::kBoxColumns);
+    }
+    if (error) return error;
+
+    int64_t count = clusters(problem, config);
+    if (config.split_k == 1) count = lesser<int64_t>(count, context.compute_units * L::kResident / arguments.pair());
+    return launch<Gemm<L>>(arguments, count * arguments.cluster(), context, L::kThreads, arguments.cluster());
+  }
+
+  static Kernel make() {
+    // wgmma reads 64 rows of x for every kWidth rows of y, and promotion leaves gaps between them.
+    const float peak = 4096 / size_of(L::kTypeY);
+    const float efficiency = lesser(1.f, 2.f * L::kWidth / (L::kWidth + 96)) *
+                             (L::kPromotion == Promotion::none ? .95f : L::kPromotion == Promotion::add ? .9f : .86f);
+    Kernel kernel = {.symbol = typeid(Gemm<L>).name(),
+                     .tile_m = L::kTileM,
+                     .tile_n = L::kTileN,
+                     .tile_k = kStepK,
+                     .threads = L::kThreads,
+                     .shared_bytes = L::kSharedBytes,
+                     .resident_blocks = L::kResident,
+                     .macs_per_cycle = peak * efficiency,
+                     .accepts = accepts,
+                     .supports = supports,
+                     .estimate_us = estimate_us,
+                     .workspace_bytes = [](const Kernel&, const Problem&, const Config&, int) { return size_t(0); },
+                     .launch = start};
+    snprintf(kernel.name, sizeof(kernel.name), "%s_%dx%dx%d_n%ds%d%s_%s_%s_%s",
+             L::kSwapped ? "swapped" : "hopper", L::kTileM, L::kTileN, kStepK, L::kWidth, L::kStages, L::kRegisters ? "r" : "",
+             name_of(L::kTypeA), name_of(L::kTypeB), kLossy ? "fast" : name_of(kScaling));
+    return kernel;
+  }
+};
+
+template <Promotion kPromotion, Type kA, Type kB, class... Shapes>
+void add_kernels(std::vector<Kernel>& kernels) {
+  (kernels.push_back(TableEntry<Layout<Shapes, kPromotion, kA, kB>>::make()), ...);
+}
+
+}  // namespace fp8::hopper

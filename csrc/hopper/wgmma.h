@@ -1,0 +1,112 @@
+// Warpgroup matrix instructions. Each multiplies 64 rows of x by kWidth rows of y over 32 bytes of K.
+#pragma once
+
+#include "hip/arch/platform.h"
+
+namespace fp8::hopper {
+
+// Describes rows of 128 bytes in shared memory, swizzled as the copy engine leaves them. Adding 2
+// moves it 32 bytes along K.
+FP8_DEVICE uint64_t tile_descriptor(uint32_t address) {
+  constexpr uint64_t kEightRows = 1024 >> 4, kSwizzle128 = 1;
+  return address >> 4 | kEightRows << 32 | kSwizzle128 << 62;
+}
+
+FP8_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+FP8_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+FP8_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving uses of asynchronously written registers across this point.
+template <int kCount>
+FP8_DEVICE void pin(float (&sums)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+// multiply<x's type, y's type>(sums, x, y, add): x is a descriptor, or four registers of y's type.
+template <int kWidth>
+struct Wgmma;
+
+// Inline assembly must spell out every register, so the lists are built up by macros.
+#define FP8_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define FP8_SUMS_32 FP8_SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define FP8_SUMS_48 FP8_SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define FP8_SUMS_64 FP8_SUMS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define FP8_SUMS_80 FP8_SUMS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define FP8_SUMS_96 FP8_SUMS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define FP8_SUMS_112 FP8_SUMS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define FP8_SUMS_128 FP8_SUMS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define FP8_SUMS_144 FP8_SUMS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define FP8_SUMS_160 FP8_SUMS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define FP8_SUMS_176 FP8_SUMS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define FP8_SUMS_192 FP8_SUMS_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define FP8_SUMS_208 FP8_SUMS_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define FP8_SUMS_224 FP8_SUMS_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define FP8_SUMS_240 FP8_SUMS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define FP8_SUMS_256 FP8_SUMS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
+
+#define FP8_BIND(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define FP8_BIND_16 FP8_BIND(0)
+#define FP8_BIND_32 FP8_BIND_16, FP8_BIND(8)
+#define FP8_BIND_48 FP8_BIND_32, FP8_BIND(16)
+#define FP8_BIND_64 FP8_BIND_48, FP8_BIND(24)
+#define FP8_BIND_80 FP8_BIND_64, FP8_BIND(32)
+#define FP8_BIND_96 FP8_BIND_80, FP8_BIND(40)
+#define FP8_BIND_112 FP8_BIND_96, FP8_BIND(48)
+#define FP8_BIND_128 FP8_BIND_112, FP8_BIND(56)
+#define FP8_BIND_144 FP8_BIND_128, FP8_BIND(64)
+#define FP8_BIND_160 FP8_BIND_144, FP8_BIND(72)
+#define FP8_BIND_176 FP8_BIND_160, FP8_BIND(80)
+#define FP8_BIND_192 FP8_BIND_176, FP8_BIND(88)
+#define FP8_BIND_208 FP8_BIND_192, FP8_BIND(96)
+#define FP8_BIND_224 FP8_BIND_208, FP8_BIND(104)
+#define FP8_BIND_240 FP8_BIND_224, FP8_BIND(112)
+#define FP8_BIND_256 FP8_BIND_240, FP8_BIND(120)
+
+#define FP8_WGMMA(width, types, add, operands, ...) \
+  asm volatile("{.reg .pred add; setp.ne.b32 add, %" #add ", 0;" \
+               "wgmma.mma_async.sync.aligned.m64n" #width types " {" FP8_SUMS_##width "}, " operands ";}" \
+               : FP8_BIND_##width : __VA_ARGS__)
+
+#define FP8_FROM_SHARED(width, types, i0, i1, i2) \
+  FP8_WGMMA(width, "k32.f32." types, i0, "%" #i2 ", %" #i1 ", add, 1, 1", "r"(int(add)), "l"(y), "l"(x))
+
+#define FP8_FROM_REGISTERS(width, types, tail, i0, i1, i2, i3, i4, i5) \
+  FP8_WGMMA(width, types, i0, "{%" #i2 ", %" #i3 ", %" #i4 ", %" #i5 "}, %" #i1 ", add, 1, 1" tail, \
+            "r"(int(add)), "l"(y), "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3]))
+
+// The numbers are those of the operands that follow the sums.
+#define FP8_DEFINE_WGMMA(width, i0, i1, i2, i3, i4, i5) \
+  template <> struct Wgmma<width> { \
+    template <Type kX, Type kY> \
+    static FP8_DEVICE void multiply(float (&d)[width / 2], uint64_t x, uint64_t y, bool add) { \
+      static_assert(kX == Type::e4m3fn || kY == Type::e4m3fn); \
+      if constexpr (kX == Type::e5m2) { FP8_FROM_SHARED(width, "e5m2.e4m3", i0, i1, i2); } \
+      else if constexpr (kY == Type::e5m2) { FP8_FROM_SHARED(width, "e4m3.e5m2", i0, i1, i2); } \
+      else { FP8_FROM_SHARED(width, "e4m3.e4m3", i0, i1, i2); } \
+    } \
+    template <Type kX, Type kY> \
+    static FP8_DEVICE void multiply(float (&d)[width / 2], const Chunk& x, uint64_t y, bool add) { \
+      if constexpr (kY == Type::bf16) { FP8_FROM_REGISTERS(width, "k16.f32.bf16.bf16", ", 0", i0, i1, i2, i3, i4, i5); } \
+      else if constexpr (kY == Type::fp16) { FP8_FROM_REGISTERS(width, "k16.f32.f16.f16", ", 0", i0, i1, i2, i3, i4, i5); } \
+      else { static_assert(kX == Type::e4m3fn && kY == Type::e4m3fn); FP8_FROM_REGISTERS(width, "k32.f32.e4m3.e4m3", "", i0, i1, i2, i3, i4, i5); } \
+    } \
+  };
+
+FP8_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13)
+FP8_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21)
+FP8_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37)
+FP8_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53)
+FP8_DEFINE_WGMMA(112, 56, 57, 58, 59, 60, 61)
+FP8_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69)
+FP8_DEFINE_WGMMA(144, 72, 73, 74, 75, 76, 77)
+FP8_DEFINE_WGMMA(176, 88, 89, 90, 91, 92, 93)
+FP8_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101)
+FP8_DEFINE_WGMMA(224, 112, 113, 114, 115, 116, 117)
+FP8_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133)
+
+}  // namespace fp8::hopper

@@ -1,0 +1,102 @@
+#include "torch/choice.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "torch/error.h"
+
+namespace fp8::torch {
+namespace {
+
+Config modelled_best(const Request& request) {
+  std::optional<Config> best;
+  float best_us = 0;
+  for (const Config& config : request.candidates()) {
+    const float us = request.estimate_us(config);
+    if (!best || us < best_us) best = config, best_us = us;
+  }
+  if (!best) {
+    fail("no ", request.device.target, " kernel can run ", request.problem.batch.count(), " products of ",
+         request.key.m, "x", request.key.n, "x", request.key.k, " in one launch. Split the call into smaller ones.");
+  }
+  return *best;
+}
+
+Choice choose_afresh(const Request& request) {
+  // A configuration tuned for another M or card may be far off for this one.
+  constexpr float kMostModelledLoss = 1.3f;
+  const auto source_of = [&](const Entry& entry) {
+    if (entry.origin == Origin::estimated) return Source::estimated;
+    const bool same = entry.key.m == request.key.m && entry.compute_units == request.compute_units;
+    return same ? Source::measured : Source::nearest;
+  };
+  std::vector<Entry> entries = entries_near(request.device.target, request.key);
+  std::ranges::sort(entries, {}, [&](const Entry& entry) {
+    return std::tuple(source_of(entry), entry.compute_units != request.compute_units,
+                      std::abs(std::log(double(entry.key.m) / request.key.m)), entry.origin, entry.time_us);
+  });
+
+  std::optional<Config> fallback;
+  for (const Entry& entry : entries) {
+    const std::optional<Config> config = request.resolve(entry.kernel, entry.config);
+    if (!config) continue;
+    if (entry.key.m != request.key.m || entry.compute_units != request.compute_units) {
+      if (!fallback) fallback = modelled_best(request);
+      if (request.estimate_us(*config) > kMostModelledLoss * request.estimate_us(*fallback)) continue;
+    }
+    return {*config, source_of(entry)};
+  }
+  return {fallback ? *fallback : modelled_best(request), Source::built_in};
+}
+
+}  // namespace
+
+bool Request::supports(const Config& config) const {
+  const Kernel& kernel = device.kernels[config.kernel];
+  return kernel.launch && config.split_k >= 1 && config.tile_order >= 1 && config.split_k <= kMaxSplit &&
+         kernel.accepts(problem) && kernel.supports(kernel, problem, config);
+}
+
+float Request::estimate_us(const Config& config) const {
+  const Kernel& kernel = device.kernels[config.kernel];
+  return kernel.estimate_us(kernel, problem, config, device.rates, compute_units);
+}
+
+std::optional<Config> Request::resolve(std::string_view kernel, Config config) const {
+  for (config.kernel = 0; config.kernel < device.kernel_count; ++config.kernel) {
+    if (device.kernels[config.kernel].name == kernel && supports(config)) return config;
+  }
+  return std::nullopt;
+}
+
+std::vector<Config> Request::candidates() const {
+  std::vector<Config> configs;
+  for (int kernel = 0; kernel < device.kernel_count; ++kernel) {
+    if (!device.kernels[kernel].accepts(problem)) continue;
+    for (int split_k : {1, 2, 3, 4, 6, 8, 12, 16, 32, kMaxSplit}) {
+      for (Multicast multicast : {Multicast::none, Multicast::b, Multicast::a}) {
+        const Config config = {.kernel = kernel, .split_k = split_k, .multicast = multicast};
+        if (supports(config)) configs.push_back(config);
+      }
+    }
+  }
+  return configs;
+}
+
+Choice choose(const Request& request) {
+  constexpr size_t kMostRemembered = 1 << 16;
+  thread_local std::map<std::tuple<ProblemKey, const Device*, int>, Choice> remembered;
+  thread_local uint64_t generation = 0;
+  if (const uint64_t current = tuning_generation(); current != generation || remembered.size() > kMostRemembered) {
+    remembered.clear();
+    generation = current;
+  }
+  const std::tuple key(request.key, &request.device, request.compute_units);
+  const auto found = remembered.find(key);
+  if (found == remembered.end()) return remembered.emplace(key, choose_afresh(request)).first->second;
+  // Strides are not part of the key, and a kernel may refuse unusual ones.
+  return request.supports(found->second.config) ? found->second : choose_afresh(request);
+}
+
+}  // namespace fp8::torch

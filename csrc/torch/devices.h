@@ -1,0 +1,44 @@
+// The loaded kernel libraries, and the devices that they serve.
+#pragma once
+
+#include "core/library.h"
+#include "torch/tensor.h"
+
+namespace fp8::torch {
+
+// Makes the library at `path` serve CPU tensors or GPU tensors.
+void use_cpu_library(const std::string& path);
+void use_gpu_library(const std::string& path);
+// The error for GPU tensors when no library serves them.
+void set_missing_gpu_message(const std::string& message);
+
+// The result lives as long as the process.
+const Device& device_at(DeviceIndex index);
+// Describes a kind of card, which need not be present.
+Device describe_target(const std::string& library_path, const std::string& target);
+
+// While one lives, its device is the current one.
+class Call {
+  struct Guard {
+    explicit Guard(DeviceIndex index);
+    Guard(const Guard&) = delete;
+    ~Guard();
+    DeviceGuardOpaque* handle = nullptr;
+  } guard_;
+
+ public:
+  explicit Call(DeviceIndex index);
+
+  // Memory that stays valid for the kernels that this call starts. The allocator orders its reuse
+  // after them on the stream.
+  void* allocate(int64_t bytes);
+
+  const DeviceIndex index;
+  const Device& device;
+  Context context;
+
+ private:
+  std::vector<Tensor> temporaries_;
+};
+
+}  // namespace fp8::torch

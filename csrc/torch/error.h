@@ -1,0 +1,39 @@
+// Errors, which reach Python as RuntimeError.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+namespace fp8::torch {
+
+using Sizes = std::span<const int64_t>;
+
+inline std::string text(std::string_view part) { return std::string(part); }
+
+template <class Number>
+  requires std::is_arithmetic_v<Number>
+std::string text(Number number) {
+  return std::to_string(number);
+}
+
+inline std::string text(Sizes sizes) {
+  std::string list;
+  for (int64_t size : sizes) list += (list.empty() ? "" : ", ") + text(size);
+  return "[" + list + "]";
+}
+
+template <class... Parts>
+[[noreturn]] __attribute__((cold, noinline)) void fail(const Parts&... parts) {
+  throw std::runtime_error((text(parts) + ...));
+}
+
+// Checks the result of a kernel library's function.
+inline void check(const char* error) {
+  if (error) fail(error);
+}
+
+}  // namespace fp8::torch

@@ -1,0 +1,120 @@
+// The Python module: start-up, the kernel list, the tuning table and steering.
+// Problems and configurations cross as tuples, in the field order of their Python classes.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "torch/dispatch.h"
+#include "torch/operators.h"
+
+namespace fp8::torch {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+
+constexpr const char* kScalings[] = {"tensor", "row", "block", "fine", "mx"};
+constexpr const char* kMulticasts[] = {"none", "a", "b"};
+constexpr const char* kOrigins[] = {"user", "shipped", "estimated"};
+constexpr const char* kSources[] = {"measured", "nearest", "estimated", "default", "forced"};
+
+template <class Enum, size_t kCount>
+Enum parse(const char* const (&names)[kCount], std::string_view name) {
+  const auto* found = std::ranges::find(names, name);
+  if (found == std::end(names)) throw py::value_error("unknown name '" + text(name) + "'");
+  return Enum(found - names);
+}
+
+using Text = std::string_view;
+using ProblemTuple = std::tuple<int, int, int, Text, Text, Text, Text, bool, int, int>;
+using ConfigTuple = std::tuple<Text, int, int, Text>;
+using EntryTuple = std::tuple<Text, Text, int, float, ProblemTuple, ConfigTuple>;
+
+ProblemKey key_from(const ProblemTuple& tuple) {
+  const auto& [m, n, k, a, b, out, scaling, fast_accum, batch, groups] = tuple;
+  return {n, k, batch, groups, parse<Type>(kTypeNames, a), parse<Type>(kTypeNames, b), parse<Type>(kTypeNames, out),
+          parse<ScalingKind>(kScalings, scaling), fast_accum, m};
+}
+
+ProblemTuple tuple_of(const ProblemKey& key) {
+  return {key.m, key.n, key.k, name_of(key.a), name_of(key.b), name_of(key.out), kScalings[int(key.scaling)], key.fast_accum, key.batch, key.groups};
+}
+
+Config config_from(const ConfigTuple& tuple) {
+  const auto& [kernel, split_k, tile_order, multicast] = tuple;
+  return {.split_k = split_k, .tile_order = tile_order, .multicast = parse<Multicast>(kMulticasts, multicast)};
+}
+
+ConfigTuple tuple_of(const Config& config, const Device& device) {
+  return {device.kernels[config.kernel].name, config.split_k, config.tile_order, kMulticasts[int(config.multicast)]};
+}
+
+py::dict describe(const Device& device, int compute_units) {
+  py::list kernels;
+  for (const Kernel& kernel : std::span(device.kernels, device.kernel_count)) {
+    kernels.append(py::dict("name"_a = Text(kernel.name), "symbol"_a = kernel.symbol ? kernel.symbol : "",
+                            "tile"_a = py::make_tuple(kernel.tile_m, kernel.tile_n, kernel.tile_k),
+                            "threads"_a = kernel.threads, "shared_bytes"_a = kernel.shared_bytes));
+  }
+  return py::dict("target"_a = Text(device.target), "compute_units"_a = compute_units,
+                  "native_type"_a = name_of(device.native_type), "kernels"_a = kernels);
+}
+
+void set_entries(const std::vector<EntryTuple>& tuples) {
+  std::vector<Entry> entries;
+  entries.reserve(tuples.size());
+  for (const auto& [target, origin, units, time_us, problem, config] : tuples) {
+    entries.push_back({text(target), key_from(problem), parse<Origin>(kOrigins, origin), units, time_us,
+                       text(std::get<0>(config)), config_from(config)});
+  }
+  set_tuning_entries(std::move(entries));
+}
+
+// Calls `action`, in which GEMMs start no kernel, and returns what each would have done.
+py::list observe(const py::function& action) {
+  py::list reports;
+  steering().observer = [&](const Request& request, const Choice& choice) {
+    const py::gil_scoped_acquire lock;
+    py::list candidates;
+    for (const Config& config : request.candidates()) {
+      candidates.append(py::make_tuple(tuple_of(config, request.device), request.estimate_us(config)));
+    }
+    reports.append(py::make_tuple(tuple_of(request.key), tuple_of(choice.config, request.device),
+                                  kSources[int(choice.source)], candidates));
+  };
+  const std::unique_ptr<Steering, void (*)(Steering*)> reset(&steering(), [](Steering* state) { state->observer = nullptr; });
+  action();
+  return reports;
+}
+
+void force(const std::optional<ConfigTuple>& config) {
+  steering().forced_config = config ? config_from(*config) : Config();
+  steering().forced_kernel = config ? std::get<0>(*config) : "";
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  module.def("register_operators", [](bool with_kernels) {
+    find_functions("libtorch_cpu.so");
+    register_operators(with_kernels);
+  });
+  module.def("use_cpu_library", use_cpu_library);
+  module.def("use_gpu_library", [](const std::string& path, const std::string& torch_library) {
+    find_gpu_functions(torch_library.c_str());
+    use_gpu_library(path);
+  });
+  module.def("set_missing_gpu_message", set_missing_gpu_message);
+  module.def("describe_device", [](DeviceIndex index) {
+    const Call call(index);
+    return describe(call.device, call.context.compute_units);
+  });
+  module.def("describe_target", [](const std::string& library, const std::string& target) {
+    const Device device = describe_target(library, target);
+    return describe(device, device.compute_units);
+  });
+  module.def("set_tuning_entries", set_entries);
+  module.def("observe", observe);
+  module.def("force", force);
+}
+
+}  // namespace fp8::torch

@@ -1,0 +1,86 @@
+// The operators' schemas, and their registration with torch's dispatcher.
+#include "torch/operators.h"
+
+namespace fp8::torch {
+namespace {
+
+// An operator whose last parameter is `out` serves two overloads. It returns nothing if given one.
+template <auto kFunction, class = decltype(kFunction)>
+struct Overloads;
+
+template <auto kFunction, class Result, class... Parameters>
+struct Overloads<kFunction, Result (*)(Parameters...)> {
+  static constexpr size_t kCount = sizeof...(Parameters);
+
+  static void into(Parameters... arguments) {
+    if (!std::get<kCount - 1>(std::tie(arguments...))) fail("the out overload needs out.");
+    kFunction(arguments...);
+  }
+
+  template <size_t... kIndex>
+  static auto without_out(std::index_sequence<kIndex...>) {
+    return +[](std::tuple_element_t<kIndex, std::tuple<Parameters...>>... arguments) {
+      return kFunction(arguments..., {});
+    };
+  }
+  static auto allocating() { return without_out(std::make_index_sequence<kCount - 1>()); }
+};
+
+struct Operator {
+  std::string name, signature;
+  BoxedFunction kernel;
+};
+
+#define FP8_BOXED(name, function) \
+  [](Value* stack, uint64_t, uint64_t) { call_boxed(name, function, stack); }
+
+std::vector<Operator> operators() {
+  const std::string dense =
+      "(Tensor a, Tensor b, Tensor? scale_a=None, Tensor? scale_b=None, Tensor? bias=None, "
+      "ScalarType? out_dtype=None, str activation=\"none\", Tensor? addend=None, float alpha=1.0, "
+      "float beta=1.0, Tensor? scale_out=None, bool fast_accum=False";
+  const std::string grouped =
+      "(Tensor a, Tensor b, Tensor offsets, Tensor? scale_a=None, Tensor? scale_b=None, "
+      "Tensor? bias=None, ScalarType? out_dtype=None, str activation=\"none\", bool fast_accum=False";
+  const std::string list =
+      "(Tensor[] a, Tensor[] b, Tensor?[] scale_a, Tensor?[] scale_b, ScalarType? out_dtype=None";
+  // `out` has a default only so that it can follow other defaults without being keyword-only.
+  const std::string out = ", Tensor(a!)? out=None) -> ()";
+  return {
+      {"gemm", dense + ") -> Tensor", FP8_BOXED("gemm", Overloads<gemm>::allocating())},
+      {"gemm.out", dense + out, FP8_BOXED("gemm", Overloads<gemm>::into)},
+      {"grouped_gemm", grouped + ") -> Tensor", FP8_BOXED("grouped_gemm", Overloads<grouped_gemm>::allocating())},
+      {"grouped_gemm.out", grouped + out, FP8_BOXED("grouped_gemm", Overloads<grouped_gemm>::into)},
+      {"gemm_list", list + ") -> Tensor[]", FP8_BOXED("gemm_list", Overloads<gemm_list>::allocating())},
+      {"gemm_list.out", list + ", Tensor(a!)[]? out=None) -> ()", FP8_BOXED("gemm_list", Overloads<gemm_list>::into)},
+      {"cast",
+       "(Tensor x, ScalarType dtype, Tensor? scale=None, bool saturate=True, Tensor? seed=None) -> Tensor",
+       FP8_BOXED("cast", cast)},
+      {"quantize",
+       "(Tensor x, ScalarType dtype, str scaling=\"row\", bool pow2=False, float? max_value=None, "
+       "Tensor? seed=None) -> (Tensor, Tensor)",
+       FP8_BOXED("quantize", quantize)},
+  };
+}
+
+}  // namespace
+
+// The libraries are never deleted, since that would take the operators away.
+void register_operators(bool with_kernels) {
+  TorchLibraryOpaque* library;
+  bool failed = aoti_torch_library_init_def("fp8", __FILE__, __LINE__, &library);
+  if (failed) fail("torch_fp8: another extension has already defined torch.ops.fp8");
+  for (const Operator& op : operators()) {
+    failed |= aoti_torch_library_def(library, (op.name + op.signature).c_str());
+  }
+  for (const char* key : {"CPU", "CUDA"}) {
+    if (!with_kernels) break;
+    failed |= aoti_torch_library_init_impl("fp8", key, __FILE__, __LINE__, &library);
+    for (const Operator& op : operators()) {
+      failed = failed || torch_library_impl(library, op.name.c_str(), op.kernel, kAbiVersion);
+    }
+  }
+  if (failed) fail("torch_fp8: torch refused an operator");
+}
+
+}  // namespace fp8::torch

@@ -1,0 +1,90 @@
+// An owned torch tensor, with its metadata read once.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/matrix.h"
+#include "torch/abi.h"
+#include "torch/error.h"
+
+namespace fp8::torch {
+
+// A torch dtype, which need not be one that the kernels know.
+struct Dtype {
+  int32_t code = -1;
+  Type type = Type::other;
+
+  static Dtype from_code(int32_t code);
+  static Dtype of(Type type);
+  const char* name() const;
+};
+
+// A GPU's index, or kCpu.
+using DeviceIndex = int;
+constexpr DeviceIndex kCpu = -1;
+
+class Tensor {
+ public:
+  Tensor() = default;  // Stands for None.
+  explicit Tensor(AtenTensorOpaque* owned);
+  static Tensor empty(Sizes sizes, Type type, DeviceIndex device);
+  static Tensor empty_bytes(int64_t bytes, DeviceIndex device) {
+    return empty({&bytes, 1}, Type::int8, device);
+  }
+
+  explicit operator bool() const { return bool(handle_); }
+  AtenTensorOpaque* get() const { return handle_.get(); }
+  AtenTensorOpaque* release() { return handle_.release(); }
+
+  Type type() const { return dtype_.type; }
+  const char* type_name() const { return dtype_.name(); }
+  DeviceIndex device() const { return device_; }
+  std::string device_name() const { return device_ == kCpu ? "cpu" : "cuda:" + text(device_); }
+
+  int dim() const { return sizes_.size(); }
+  Sizes sizes() const { return sizes_; }
+  // Dimensions count from the end, as in broadcasting: 1 is the last. Missing ones have size 1.
+  int64_t size(int from_end) const { return from_end <= dim() ? sizes_[dim() - from_end] : 1; }
+  // 0 wherever the size is 1.
+  int64_t stride(int from_end) const { return size(from_end) == 1 ? 0 : strides_[dim() - from_end]; }
+  int64_t numel() const;
+  // The dimensions before the last two.
+  Sizes leading() const { return sizes_.first(dim() > 2 ? dim() - 2 : 0); }
+
+  void* data() const;
+  void* mutable_data() const;
+  // The last two dimensions. An absent tensor gives an absent matrix.
+  Matrix matrix() const;
+
+  Tensor contiguous_copy() const;
+
+ private:
+  struct Deleter {
+    void operator()(AtenTensorOpaque* handle) const { aoti_torch_delete_tensor_object(handle); }
+  };
+
+  std::unique_ptr<AtenTensorOpaque, Deleter> handle_;
+  Sizes sizes_, strides_;
+  Dtype dtype_;
+  DeviceIndex device_ = kCpu;
+};
+
+inline Matrix transposed(Matrix matrix) {
+  std::swap(matrix.row_stride, matrix.column_stride);
+  std::swap(matrix.row_shift, matrix.column_shift);
+  return matrix;
+}
+
+// An argument with the name that errors call it by.
+struct Named {
+  std::string_view name;
+  const Tensor& tensor;
+
+  const Tensor* operator->() const { return &tensor; }
+};
+
+// Absent tensors pass.
+void require_same_device(Named first, std::initializer_list<Named> others);
+
+}  // namespace fp8::torch

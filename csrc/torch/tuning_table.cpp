@@ -1,0 +1,54 @@
+#include "torch/tuning_table.h"
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <tuple>
+
+namespace fp8::torch {
+namespace {
+
+std::mutex mutex;
+std::vector<Entry> table;  // Sorted by target and key.
+std::atomic<uint64_t> generation = 1;
+
+using Position = std::tuple<std::string_view, ProblemKey>;
+Position position_of(const Entry& entry) { return {entry.target, entry.key}; }
+
+ScalingKind scaling_kind(const Problem& problem) {
+  switch (problem.scaling()) {
+    case Scaling::block: return ScalingKind::block;
+    case Scaling::fine: return ScalingKind::fine;
+    case Scaling::mx: return ScalingKind::mx;
+    default: return problem.scale_a.row_stride || problem.scale_b.row_stride ? ScalingKind::row : ScalingKind::tensor;
+  }
+}
+
+}  // namespace
+
+ProblemKey ProblemKey::of(const Problem& p) {
+  return {p.n, p.k, int(p.batch.count()), p.groups, p.a.type, p.b.type, p.out.type, scaling_kind(p), p.fast_accum, p.m};
+}
+
+void set_tuning_entries(std::vector<Entry> entries) {
+  std::ranges::sort(entries, {}, position_of);
+  const std::lock_guard lock(mutex);
+  table.swap(entries);
+  ++generation;
+}
+
+uint64_t tuning_generation() { return generation; }
+
+std::vector<Entry> entries_near(std::string_view target, const ProblemKey& key) {
+  // Enough to get past estimates and other cards' entries to a measured neighbour.
+  constexpr ptrdiff_t kReach = 16;
+  ProblemKey lowest = key, highest = key;
+  lowest.m = 0, highest.m = INT32_MAX;
+  const std::lock_guard lock(mutex);
+  const auto from = [&](const ProblemKey& at) { return std::ranges::lower_bound(table, Position{target, at}, {}, position_of); };
+  const auto first = from(lowest), last = from(highest);
+  const auto exact = std::ranges::equal_range(table, Position{target, key}, {}, position_of);
+  return {exact.begin() - std::min(kReach, exact.begin() - first), exact.end() + std::min(kReach, last - exact.end())};
+}
+
+}  // namespace fp8::torch

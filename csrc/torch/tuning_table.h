@@ -1,0 +1,46 @@
+// Tuned configurations. Python reads the files and hands their entries over.
+#pragma once
+
+#include <compare>
+#include <string>
+#include <vector>
+
+#include "core/library.h"
+
+namespace fp8::torch {
+
+// How a problem is scaled, as far as its speed can depend on it.
+enum class ScalingKind : uint8_t { tensor, row, block, fine, mx };
+
+// What identifies a problem for tuning. M is last, so that neighbours in M sort together.
+struct ProblemKey {
+  int n, k, batch, groups;
+  Type a, b, out;
+  ScalingKind scaling;
+  bool fast_accum;
+  int m;
+
+  static ProblemKey of(const Problem& problem);
+  auto operator<=>(const ProblemKey&) const = default;
+};
+
+enum class Origin : uint8_t { user, shipped, estimated };  // From the most trusted.
+
+struct Entry {
+  std::string target;
+  ProblemKey key;
+  Origin origin;
+  int compute_units;
+  float time_us;
+  std::string kernel;
+  Config config;  // Apart from its kernel index, which only a device can give.
+};
+
+void set_tuning_entries(std::vector<Entry> entries);
+// Changes whenever the entries do.
+uint64_t tuning_generation();
+
+// The entries for this problem, and for the nearest tuned values of M on either side.
+std::vector<Entry> entries_near(std::string_view target, const ProblemKey& key);
+
+}  // namespace fp8::torch

@@ -1,0 +1,61 @@
+import os
+import tempfile
+
+# Tests neither read nor write the user's own database.
+_DATABASE = tempfile.TemporaryDirectory(prefix="torch_fp8_tests_")
+os.environ["TORCH_FP8_TUNING_DB"] = _DATABASE.name
+
+import pytest  # noqa: E402
+import simulator  # noqa: E402
+import torch  # noqa: E402
+
+from torch_fp8 import _C, libraries  # noqa: E402
+from torch_fp8.tuning import database  # noqa: E402
+
+_CPU_TARGETS = ["portable", "avx2", "avx512"]
+CPUS = _CPU_TARGETS[: _CPU_TARGETS.index(libraries.cpu_target()) + 1]
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+GPU = pytest.param("gpu", marks=NEEDS_GPU)
+SIMULATED = [pytest.param(target, marks=pytest.mark.simulated) for target in simulator.TARGETS]
+
+
+def serve_cpu_tensors_with(target):
+    path = libraries.path_of(target) if target in CPUS else simulator.library_of(target)
+    _C.use_cpu_library(str(path))
+
+
+def _select(name):
+    if name != "gpu":
+        serve_cpu_tensors_with(name)
+    return torch.device("cuda" if name == "gpu" else "cpu")
+
+
+@pytest.fixture(params=[*CPUS, *SIMULATED, GPU])
+def device(request):
+    """Every back end: each CPU library, each simulated AMD family, and the GPU."""
+    return _select(request.param)
+
+
+@pytest.fixture(params=[CPUS[-1], GPU])
+def real_device(request):
+    return _select(request.param)
+
+
+@pytest.fixture(params=[GPU])
+def gpu(request):
+    return _select(request.param)
+
+
+@pytest.fixture
+def tuning_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_FP8_TUNING_DB", str(tmp_path / "db"))
+    yield tmp_path / "db"
+    monkeypatch.undo()
+    database.activate()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    yield
+    serve_cpu_tensors_with(CPUS[-1])

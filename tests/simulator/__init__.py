@@ -1,0 +1,63 @@
+"""Builds an AMD family's kernels for the host, as a kernel library that serves CPU tensors."""
+
+import functools
+from pathlib import Path
+
+from filelock import FileLock
+
+from build_support import compilers, libraries, ninja
+from build_support.targets import AMD_FAMILIES
+
+HERE = Path(__file__).parent
+BUILD = HERE.parent.parent / "build" / "simulator"
+
+# One target of each family, and the macro by which hipcc announces it.
+TARGETS = {
+    "gfx908": "__gfx908__",
+    "gfx90a": "__gfx90a__",
+    "gfx942": "__gfx942__",
+    "gfx950": "__gfx950__",
+    "gfx1030": "__gfx1030__",
+    "gfx1100": "__GFX11__",
+    "gfx1201": "__GFX12__",
+}
+
+
+def describe(target, name=None, table=None, overrides=None):
+    """`table` replaces the family's table, and headers under `overrides` replace those of csrc."""
+    checked = ["-xc++", "-O1", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
+    sources = {source: ["-O3"] for source in sorted(HERE.glob("*.cpp"))}
+    sources[table or libraries.CSRC / f"hip/tables/{AMD_FAMILIES[target]}.hip"] = checked
+    sources[libraries.CSRC / "hip/amd_library.hip"] = [
+        "-xc++",
+        f"-DFP8_TARGETS={target}",
+        "-Dfp8_open_device=open_amd_device",
+    ]
+    flags = [
+        *([f"-I{overrides}"] if overrides else []),
+        *libraries.LANGUAGE,
+        *libraries.HIDDEN,
+        f"-I{HERE}",
+        f"-I{HERE.parent}",
+        f"-D{TARGETS[target]}",
+        f'-DSIMULATOR_TARGET="{target}"',
+        "-U_FORTIFY_SOURCE",  # It forbids _longjmp between stacks.
+        "-fno-strict-aliasing",
+        "-Wno-attributes",
+        "-Wno-psabi",
+    ]
+    host = compilers.host()
+    link = [*host, "-shared", "-Wl,-Bsymbolic,-z,defs"]
+    return ninja.Library(f"lib{name or target}.so", host + flags, sources, link)
+
+
+def build(library):
+    folder = BUILD / Path(library.file_name).stem
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        return str(ninja.build([library], folder)[0])
+
+
+@functools.cache
+def library_of(target):
+    return build(describe(target))

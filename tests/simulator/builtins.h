@@ -1,0 +1,118 @@
+// The AMD compiler's builtins, as functions on the simulated machine.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "simulator/instructions.h"
+#include "simulator/machine.h"
+#include "simulator/memory.h"
+
+#define __bf16 uint16_t
+
+namespace simulator {
+
+uint32_t shuffle(uint32_t value, int lane);
+int read_first_lane(int value);
+void wave_barrier();
+uint32_t permute(uint32_t high, uint32_t low, uint32_t selector);
+uint32_t pack_fp16_toward_zero(float x, float y);
+
+template <class A, class B, class Sums>
+Sums multiply(MatrixInstruction instruction, A a, B b, Sums sums, int scale_a = 127, int scale_b = 127) {
+  MatrixLane lane = {instruction, &a, &b, reinterpret_cast<float*>(&sums), scale_a, scale_b};
+  wave_operation(multiply_matrices, &lane);
+  return sums;
+}
+
+struct Pair {
+  float x, y;
+};
+
+inline Pair unpack(uint32_t codes, bool high, Element element) {
+  return {value_of(codes >> 16 * high & 255, element), value_of(codes >> 16 * high >> 8 & 255, element)};
+}
+
+inline uint32_t with_byte(uint32_t word, int index, uint32_t byte) {
+  return (word & ~(255u << 8 * index)) | byte << 8 * index;
+}
+
+inline uint32_t pack(float x, float y, uint32_t old, bool high, Element element) {
+  return with_byte(with_byte(old, 2 * high, code_of(x, element)), 2 * high + 1, code_of(y, element));
+}
+
+inline uint32_t pack_stochastic(float x, uint32_t random, uint32_t old, int byte, Element element) {
+  return with_byte(old, byte, code_of(x, element, &random));
+}
+
+}  // namespace simulator
+
+// clang-format off
+#define __syncthreads() simulator::block_barrier()
+#define __shfl_xor(value, mask) simulator::shuffle(value, simulator::thread_index() ^ (mask))
+#define __builtin_nontemporal_load(...) (*(__VA_ARGS__))
+#define __builtin_amdgcn_kernarg_segment_ptr() simulator::kernel_arguments()
+#define __builtin_amdgcn_s_barrier() simulator::block_barrier()
+#define __builtin_amdgcn_wave_barrier() simulator::wave_barrier()
+#define __builtin_amdgcn_readfirstlane(value) simulator::read_first_lane(value)
+#define __builtin_amdgcn_fence(...)
+#define __builtin_amdgcn_sched_barrier(...)
+#define __builtin_amdgcn_sched_group_barrier(...)
+#define __builtin_amdgcn_s_setprio(...)
+#define __builtin_amdgcn_perm(...) simulator::permute(__VA_ARGS__)
+#define __builtin_amdgcn_fmed3f(x, high, low) std::fmin(std::fmax(x, low), high)
+#define __builtin_amdgcn_cvt_pkrtz(x, y) simulator::pack_fp16_toward_zero(x, y)
+#define __builtin_amdgcn_cvt_pk_f32_fp8(...) simulator::unpack(__VA_ARGS__, simulator::kfp8)
+#define __builtin_amdgcn_cvt_pk_f32_bf8(...) simulator::unpack(__VA_ARGS__, simulator::kbf8)
+#define __builtin_amdgcn_cvt_pk_fp8_f32(...) simulator::pack(__VA_ARGS__, simulator::kfp8)
+#define __builtin_amdgcn_cvt_pk_bf8_f32(...) simulator::pack(__VA_ARGS__, simulator::kbf8)
+#define __builtin_amdgcn_cvt_sr_fp8_f32(...) simulator::pack_stochastic(__VA_ARGS__, simulator::kfp8)
+#define __builtin_amdgcn_cvt_sr_bf8_f32(...) simulator::pack_stochastic(__VA_ARGS__, simulator::kbf8)
+
+// vmcnt is in bits 0-3 and 14-15. Only a count of 0 is modelled.
+#define __builtin_amdgcn_s_waitcnt(counts) ((counts) & 0xc00f ? void() : simulator::finish_copies())
+#define __builtin_amdgcn_make_buffer_rsrc(base, ...) (base)
+#define __builtin_amdgcn_raw_ptr_buffer_load_lds(base, lds, bytes, lane_offset, offset, ...) \
+  simulator::start_copy(static_cast<char*>(lds) + simulator::thread_index() % 64 * bytes, base + lane_offset + offset, bytes)
+
+#define SIMULATOR_MATRIX(name, layout, tile, depth, a_element, b_element) \
+  template <class A, class Sums> \
+  Sums __builtin_amdgcn_##name(A a, A b, Sums sums, int = 0, int = 0, int = 0) { \
+    using namespace simulator; \
+    using enum Element; \
+    static_assert(sizeof(Sums) * kWave == tile * tile * sizeof(float)); \
+    return multiply({Layout::layout, tile, depth, a_element, b_element}, a, b, sums); \
+  }
+#define SIMULATOR_FP8_MATRIX(prefix, suffix, ...) \
+  SIMULATOR_MATRIX(prefix##fp8_fp8##suffix, __VA_ARGS__, kfp8, kfp8) \
+  SIMULATOR_MATRIX(prefix##fp8_bf8##suffix, __VA_ARGS__, kfp8, kbf8) \
+  SIMULATOR_MATRIX(prefix##bf8_fp8##suffix, __VA_ARGS__, kbf8, kfp8) \
+  SIMULATOR_MATRIX(prefix##bf8_bf8##suffix, __VA_ARGS__, kbf8, kbf8)
+#define SIMULATOR_SCALED_MATRIX(tile, depth) \
+  template <class A, class Sums> \
+  Sums __builtin_amdgcn_mfma_scale_f32_##tile##x##tile##x##depth##_f8f6f4(A a, A b, Sums sums, int a_format, int b_format, int, int scale_a, int, int scale_b) { \
+    using namespace simulator; \
+    return multiply({Layout::scaled_mfma, tile, depth, Element(a_format), Element(b_format)}, a, b, sums, scale_a, scale_b); \
+  }
+
+// Every matrix instruction that is modelled.
+#define SIMULATOR_INSTRUCTIONS \
+  SIMULATOR_MATRIX(mfma_f32_16x16x8bf16, mfma, 16, 8, bf16, bf16) \
+  SIMULATOR_MATRIX(mfma_f32_16x16x16f16, mfma, 16, 16, fp16, fp16) \
+  SIMULATOR_MATRIX(mfma_f32_16x16x16bf16_1k, mfma, 16, 16, bf16, bf16) \
+  SIMULATOR_MATRIX(mfma_f32_32x32x8f16, mfma, 32, 8, fp16, fp16) \
+  SIMULATOR_MATRIX(mfma_f32_32x32x8bf16_1k, mfma, 32, 8, bf16, bf16) \
+  SIMULATOR_MATRIX(mfma_f32_16x16x32_f16, mfma, 16, 32, fp16, fp16) \
+  SIMULATOR_MATRIX(mfma_f32_16x16x32_bf16, mfma, 16, 32, bf16, bf16) \
+  SIMULATOR_FP8_MATRIX(mfma_f32_16x16x32_, , mfma, 16, 32) \
+  SIMULATOR_FP8_MATRIX(mfma_f32_32x32x16_, , mfma, 32, 16) \
+  SIMULATOR_SCALED_MATRIX(16, 128) \
+  SIMULATOR_SCALED_MATRIX(32, 64) \
+  SIMULATOR_MATRIX(wmma_f32_16x16x16_f16_w32, wmma_rdna3, 16, 16, fp16, fp16) \
+  SIMULATOR_MATRIX(wmma_f32_16x16x16_bf16_w32, wmma_rdna3, 16, 16, bf16, bf16) \
+  SIMULATOR_MATRIX(wmma_f32_16x16x16_f16_w32_gfx12, wmma_rdna4, 16, 16, fp16, fp16) \
+  SIMULATOR_MATRIX(wmma_f32_16x16x16_bf16_w32_gfx12, wmma_rdna4, 16, 16, bf16, bf16) \
+  SIMULATOR_FP8_MATRIX(wmma_f32_16x16x16_, _w32_gfx12, wmma_rdna4, 16, 16)
+SIMULATOR_INSTRUCTIONS
+// clang-format on

@@ -1,0 +1,108 @@
+// The AMD library's device, with each launch told which memory belongs to its arguments.
+#include "core/library.h"
+
+#include <hip/hip_runtime.h>
+
+#include <cstdio>
+#include <mutex>
+#include <vector>
+
+// amd_library.hip's fp8_open_device, renamed by the build.
+extern "C" const char* open_amd_device(int index, const char* target, fp8::Device* device);
+
+namespace simulator {
+namespace {
+
+using namespace fp8;
+
+Device amd;
+std::vector<Kernel> kernels;
+std::mutex machine;
+
+void allow(const Matrix& matrix, Batch batch, int64_t rows, int64_t columns, bool writable = false) {
+  if (!matrix.data || rows == 0 || columns == 0) return;
+  const int64_t last = matrix.index({batch.outer - 1, batch.inner - 1}, rows - 1, columns - 1);
+  simulator::allow(matrix.data, (last + 1) * size_of(matrix.type), writable);
+}
+
+void allow(const Problem& p) {
+  const Batch batch = p.groups ? Batch{1, p.groups} : p.batch;
+  allow(p.a, batch, p.m, p.k), allow(p.scale_a, batch, p.m, greater(p.k, 1));
+  allow(p.b, batch, p.n, p.k), allow(p.scale_b, batch, p.n, greater(p.k, 1));
+  allow(p.bias, batch, 1, p.n), allow(p.addend, batch, p.m, p.n), allow(p.scale_out, {}, 1, 1);
+  allow(p.offsets, {}, 1, p.groups), allow(p.out, batch, p.m, p.n, true);
+}
+
+void allow(const Cast& job, bool writes_scale) {
+  allow(job.in, job.batch, job.rows, job.columns);
+  allow(job.out, job.batch, job.rows, job.columns, true);
+  allow(job.scale, job.batch, job.rows, job.columns, writes_scale);
+  if (job.seed) simulator::allow(job.seed, sizeof(*job.seed), false);
+}
+
+std::unique_lock<std::mutex> take_machine() {
+  std::unique_lock lock(machine);
+  forget_allowed();
+  return lock;
+}
+
+const char* run_gemm(const Kernel& kernel, const Problem& problem, const Config& config, const Context& context) {
+  const auto lock = take_machine();
+  allow(problem);
+  simulator::allow(context.workspace, kernel.workspace_bytes(kernel, problem, config, context.compute_units), true);
+  return amd.kernels[config.kernel].launch(kernel, problem, config, context);
+}
+
+const char* run_list(const Kernel& kernel, const Problem* problems, int count, const Context& context) {
+  const auto lock = take_machine();
+  for (int i = 0; i < count; ++i) allow(problems[i]);
+  return amd.kernels[&kernel - kernels.data()].launch_list(kernel, problems, count, context);
+}
+
+const char* run_cast(const Cast& job, const Context& context) {
+  const auto lock = take_machine();
+  allow(job, false);
+  return amd.cast(job, context);
+}
+
+const char* run_quantize(const Quantize& job, const Context& context) {
+  const auto lock = take_machine();
+  allow(job, true);
+  if (context.workspace) simulator::allow(context.workspace, kQuantizeWorkspaceBytes, true);
+  return amd.quantize(job, context);
+}
+
+const char* run_pack(const Pack& job, const Context& context) {
+  const auto lock = take_machine();
+  allow(job.in, job.batch, job.rows, job.columns);
+  allow(job.out, job.batch, job.rows, job.out.row_stride, true);
+  return amd.pack(job, context);
+}
+
+}  // namespace
+}  // namespace simulator
+
+hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int) {
+  *properties = {SIMULATOR_TARGET ":sramecc+:xnack-"};
+  return hipSuccess;
+}
+
+const char* fp8_open_device(int index, const char* target, fp8::Device* device) {
+  using namespace simulator;
+  if (auto error = open_amd_device(index, target, device)) return error;
+  if (kernels.empty()) {
+    amd = *device;
+    kernels.assign(amd.kernels, amd.kernels + amd.kernel_count);
+    for (Kernel& kernel : kernels) {
+      if (kernel.launch) kernel.launch = run_gemm;
+      if (kernel.launch_list) kernel.launch_list = run_list;
+    }
+  }
+  device->kernels = kernels.data();
+  device->cast = run_cast, device->quantize = run_quantize, device->pack = run_pack;
+  return nullptr;
+}
+
+extern "C" __attribute__((visibility("default"))) simulator::LdsCounts* simulator_lds_counts() {
+  return &simulator::lds_counts;
+}

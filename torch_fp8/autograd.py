@@ -1,0 +1,148 @@
+"""Gradients. They reach 16-bit operands, `bias` and `addend`; asking for another one raises."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_fp8.formats import FP8_DTYPES, HALF_DTYPES
+from torch_fp8.reference import ACTIVATIONS, dequantize, expand_scale
+
+_ops = torch.ops.fp8
+_Gradients = tuple[Any, ...]
+
+
+def _refuse(operator: str, what: str) -> RuntimeError:
+    return RuntimeError(
+        f"fp8::{operator} offers no gradient for {what}. Detach it, or use torch_fp8.nn.Linear, "
+        "which passes gradients through quantisation."
+    )
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    ctx.others = [None if isinstance(value, Tensor) else value for value in inputs]
+    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
+
+
+def _saved(ctx: Any) -> list[Any]:
+    pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
+    return [other if tensor is None else tensor for tensor, other in pairs]
+
+
+def _wants(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad
+
+
+def _require_offered(operator: str, a: Tensor, b: Tensor, **scales: Tensor | None) -> None:
+    narrow = {name: x for name, x in (("a", a), ("b", b)) if x.dtype not in HALF_DTYPES}
+    for name, tensor in {**narrow, **scales}.items():
+        if _wants(tensor):
+            raise _refuse(operator, name)
+
+
+def _before_activation(operator: str, grad: Tensor, activation: str, inputs: Callable[[], Tensor]) -> Tensor:
+    """The activation's input is computed again, as the forward pass never stores it."""
+    if grad.dtype in FP8_DTYPES:
+        raise _refuse(operator, "an FP8 output")
+    if activation == "none":
+        return grad.float()
+    return torch.func.vjp(ACTIVATIONS[activation], inputs())[1](grad.float())[0]
+
+
+def _reduced_like(grad: Tensor, tensor: Tensor) -> Tensor:
+    return grad.sum_to_size(tensor.shape).to(tensor.dtype)
+
+
+def _operand_gradients(
+    grad: Tensor, a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    grad_a = grad_b = None
+    if _wants(a):
+        grad_a = _reduced_like(grad @ dequantize(b, scale_b).mT * expand_scale(scale_a, a, -2), a)
+    if _wants(b):
+        grad_b = _reduced_like(dequantize(a, scale_a, -2).mT @ grad * expand_scale(scale_b, b), b)
+    return grad_a, grad_b
+
+
+def _gemm(ctx: Any, grad: Tensor) -> _Gradients:
+    a, b, scale_a, scale_b, bias, _, activation, addend, alpha, beta, scale_out, fast = _saved(ctx)
+    _require_offered("gemm", a, b, scale_a=scale_a, scale_b=scale_b, scale_out=scale_out)
+    linear = (a, b, scale_a, scale_b, bias, torch.float32, "none", addend, alpha, beta, None, fast)
+    grad = _before_activation("gemm", grad, activation, lambda: _ops.gemm.default(*linear))
+    grad = grad / expand_scale(scale_out, grad)
+    grads: list[Tensor | None] = [None] * 12
+    grads[:2] = _operand_gradients(alpha * grad, a, b, scale_a, scale_b)
+    grads[4] = _reduced_like(grad, bias) if _wants(bias) else None
+    grads[7] = _reduced_like(beta * grad, addend) if _wants(addend) else None
+    return tuple(grads[: len(ctx.needs_input_grad)])
+
+
+def _grouped_gemm(ctx: Any, grad: Tensor) -> _Gradients:
+    a, b, offsets, scale_a, scale_b, bias, _, activation, fast = _saved(ctx)
+    _require_offered("grouped_gemm", a, b, scale_a=scale_a, scale_b=scale_b)
+    linear = (a, b, offsets, scale_a, scale_b, bias, torch.float32, "none", fast)
+    grad = _before_activation("grouped_gemm", grad, activation, lambda: _ops.grouped_gemm.default(*linear))
+
+    # The host never reads the offsets, so each group's rows are picked by a mask.
+    rows = torch.arange(a.shape[0], device=a.device)
+    group = torch.searchsorted(offsets.long(), rows, right=True)[:, None]
+    grads: list[Tensor | None] = [None] * 9
+    if _wants(a):
+        weights = dequantize(b, scale_b).mT.bfloat16()
+        back = _ops.grouped_gemm.default(grad.bfloat16(), weights, offsets, None, None, None, torch.float32)
+        grads[0] = _reduced_like(back * expand_scale(scale_a, a, -2), a)
+    if _wants(b):
+        inputs = dequantize(a, scale_a, -2).mT
+        each = [inputs @ grad.where(group == index, 0) for index in range(b.shape[0])]
+        grads[1] = _reduced_like(torch.stack(each) * expand_scale(scale_b, b), b)
+    if _wants(bias):
+        sums = grad.new_zeros(b.shape[0] + 1, b.shape[2]).index_add(0, group[:, 0], grad)
+        grads[5] = sums[:-1].to(bias.dtype)
+    return tuple(grads[: len(ctx.needs_input_grad)])
+
+
+def _save_lists(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    ctx.save_for_backward(*(tensor for problem in zip(*inputs[:4], strict=True) for tensor in problem))
+
+
+def _gemm_list(ctx: Any, grads: list[Tensor]) -> _Gradients:
+    saved, pairs = ctx.saved_tensors, []
+    for index, grad in enumerate(grads):
+        a, b, scale_a, scale_b = saved[4 * index : 4 * index + 4]
+        _require_offered("gemm_list", a, b, scale_a=scale_a, scale_b=scale_b)
+        grad = _before_activation("gemm_list", grad, "none", Tensor)
+        pairs.append(_operand_gradients(grad, a, b, scale_a, scale_b))
+    rest = [[None] * len(needs) if isinstance(needs, list) else None for needs in ctx.needs_input_grad[2:]]
+    return ([a for a, _ in pairs], [b for _, b in pairs], *rest)
+
+
+def _refusing(operator: str) -> Callable[..., _Gradients]:
+    def backward(ctx: Any, *grads: Tensor) -> _Gradients:
+        raise _refuse(operator, "x")
+
+    return backward
+
+
+def _guard_out(operator: str) -> None:
+    """Like torch's own `out` forms, these refuse gradients and mark `out` as changed."""
+    overload = getattr(_ops, operator).out
+
+    def guarded(*arguments: Any) -> None:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            raise RuntimeError(f"fp8::{operator}: out offers no gradients, but an argument requires one.")
+        with torch._C._AutoDispatchBelowAutograd():
+            overload(*arguments)
+        torch.autograd.graph.increment_version(arguments[-1])
+
+    torch.library.impl(f"fp8::{operator}.out", "Autograd", guarded)
+
+
+def register() -> None:
+    torch.library.register_autograd("fp8::gemm", _gemm, setup_context=_save)
+    torch.library.register_autograd("fp8::grouped_gemm", _grouped_gemm, setup_context=_save)
+    torch.library.register_autograd("fp8::gemm_list", _gemm_list, setup_context=_save_lists)
+    for operator in ("cast", "quantize"):
+        torch.library.register_autograd(f"fp8::{operator}", _refusing(operator))
+    for operator in ("gemm", "grouped_gemm", "gemm_list"):
+        _guard_out(operator)

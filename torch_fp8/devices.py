@@ -1,0 +1,63 @@
+"""What the kernel libraries know about a device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_fp8 import _C
+
+DeviceLike = torch.device | str | int | None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    symbol: str
+    tile: tuple[int, int, int]
+    threads: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Target:
+    """A kind of device, such as gfx942, sm_90 or avx2. A CPU's compute units are threads."""
+
+    name: str
+    compute_units: int
+    native_type: str
+    kernels: tuple[Kernel, ...]
+
+    @classmethod
+    def from_description(cls, fields: dict[str, Any]) -> "Target":
+        kernels = tuple(Kernel(**kernel) for kernel in fields["kernels"])
+        return cls(fields["target"], fields["compute_units"], fields["native_type"], kernels)
+
+
+def resolve(device: DeviceLike = None) -> torch.device:
+    """None is the current GPU if there is one, and else the CPU."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if device.type == "cpu":
+        return device
+    if device.type != "cuda":
+        raise ValueError(f"torch_fp8 runs on cpu and cuda devices (ROCm's too), not on {device}.")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"there is no {device}: torch sees {torch.cuda.device_count()} GPUs.")
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
+def target_of(device: DeviceLike = None) -> Target:
+    device = resolve(device)
+    return Target.from_description(_C.describe_device(-1 if device.type == "cpu" else device.index))
+
+
+def native_dtype(device: DeviceLike = None) -> torch.dtype:
+    """The e4m3 type that a device multiplies natively: FNUZ on gfx942, and OCP elsewhere."""
+    if torch.version.hip is None or (isinstance(device, torch.device) and device.type != "cuda"):
+        return torch.float8_e4m3fn
+    # torch keeps the properties, and torch.compile takes them as constants.
+    device = resolve(device)
+    is_fnuz = device.type == "cuda" and torch.cuda.get_device_properties(device).gcnArchName.startswith("gfx942")
+    return torch.float8_e4m3fnuz if is_fnuz else torch.float8_e4m3fn

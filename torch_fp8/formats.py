@@ -1,0 +1,42 @@
+"""The element types, and their short names."""
+
+import torch
+
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+DTYPES = {
+    "e4m3fn": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "e4m3fnuz": torch.float8_e4m3fnuz,
+    "e5m2fnuz": torch.float8_e5m2fnuz,
+    "int8": torch.int8,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp32": torch.float32,
+}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+# The rows and columns that one scale covers, for each blocked scaling of `quantize`.
+BLOCKS = {"1x128": (1, 128), "128x128": (128, 128), "mx": (1, 32)}
+
+# For each scaling of `convert`, those of `quantize` for the input and for the weight.
+LAYER_SCALINGS = {
+    "tensor": ("tensor", "tensor"),
+    "row": ("row", "row"),
+    "block": ("1x128", "128x128"),
+    "mx": ("mx", "mx"),
+}
+
+
+def short_name(text: str) -> str:
+    """Accepts `e4m3fn`, `float8_e4m3fn` and `torch.float8_e4m3fn`, in any case."""
+    wanted = text.strip().lower().removeprefix("torch.")
+    for name, dtype in DTYPES.items():
+        if wanted in (name, str(dtype).removeprefix("torch.")):
+            return name
+    raise ValueError(f"{text!r} is not a type. The types are {', '.join(DTYPES)}.")
+
+
+def default_out_dtype(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+    return a if a in HALF_DTYPES else b if b in HALF_DTYPES else torch.bfloat16

@@ -1,0 +1,136 @@
+"""Typed, documented forms of the operators in `torch.ops.fp8`.
+
+A scale is a multiplier: real value = stored value * scale. Its shape says what it covers. Along a
+dimension of size d it has size 1 (the whole dimension), d (each row of `a` or column of `b`),
+ceil(d / 128) (blocks), or ceil(K / 32) with dtype float8_e8m0fnu (MX blocks along K).
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torch_fp8.devices import native_dtype
+
+_ops = torch.ops.fp8
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    activation: str = "none",
+    addend: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    scale_out: Tensor | None = None,
+    fast_accum: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """activation(alpha * (a * scale_a) @ (b * scale_b) + bias + beta * addend) / scale_out
+
+    Args:
+        a: [..., M, K], with any strides.
+        b: [K, N] or [..., K, N]. For a weight w[N, K], pass w.t() and its scale's .t(). Both
+            operands are FP8, or one is fp16 or bf16 and the other FP8, int8 or the same type.
+        bias: [N].
+        out_dtype: bf16, fp16, fp32 or an FP8 type, which saturates. The default is the 16-bit
+            operand's type, or else bf16.
+        activation: none, relu, gelu, gelu_tanh or silu.
+        addend: broadcasts to the output. It is not read if beta is 0.
+        scale_out: one element.
+        fast_accum: lets the matrix unit sum all of K at its own precision.
+        out: receives the result, which is otherwise allocated.
+    """
+    arguments = (a, b, scale_a, scale_b, bias, out_dtype, activation, addend, alpha, beta, scale_out, fast_accum)
+    if out is None:
+        return _ops.gemm.default(*arguments)
+    _ops.gemm.out(*arguments, out)
+    return out
+
+
+def grouped_gemm(
+    a: Tensor,
+    b: Tensor,
+    offsets: Tensor,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    activation: str = "none",
+    fast_accum: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Multiplies each group of the rows of `a` by its own matrix, in one launch.
+
+    Args:
+        a: [rows, K]. `scale_a` covers it as a whole, whatever the groups.
+        b: [G, K, N]. `scale_b` has one element, or is 3-D with a leading G or 1.
+        offsets: each group's end row, int32 or int64. The host never reads it. Groups may be
+            empty, and rows past the last offset come out as zeros.
+        bias: [G, N].
+    """
+    arguments = (a, b, offsets, scale_a, scale_b, bias, out_dtype, activation, fast_accum)
+    if out is None:
+        return _ops.grouped_gemm.default(*arguments)
+    _ops.grouped_gemm.out(*arguments, out)
+    return out
+
+
+def gemm_list(
+    a: Sequence[Tensor],
+    b: Sequence[Tensor],
+    scale_a: Sequence[Tensor | None] | None = None,
+    scale_b: Sequence[Tensor | None] | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Sequence[Tensor] | None = None,
+) -> list[Tensor]:
+    """Multiplies matrices that differ in size and strides, up to 32 pairs in a launch."""
+    scales = [[None] * len(a) if given is None else list(given) for given in (scale_a, scale_b)]
+    if not (a or b or out or scales[0] or scales[1]):
+        return []  # torch cannot dispatch a call that has no tensors.
+    if out is None:
+        return _ops.gemm_list.default(list(a), list(b), *scales, out_dtype)
+    _ops.gemm_list.out(list(a), list(b), *scales, out_dtype, list(out))
+    return list(out)
+
+
+def cast(
+    x: Tensor,
+    dtype: torch.dtype,
+    scale: Tensor | None = None,
+    saturate: bool = True,
+    seed: Tensor | None = None,
+) -> Tensor:
+    """Stores x / scale as FP8, or reads FP8 as x * scale. Between FP8 types it takes no scale.
+
+    Args:
+        scale: one element, or at least 2-D with any size of scale along either dimension.
+        saturate: overflow and infinity become the largest finite value. Otherwise they become
+            infinity in e5m2 and NaN in the other types.
+        seed: one int64 on the device, which makes rounding stochastic instead of to nearest even.
+    """
+    return _ops.cast.default(x, dtype, scale, saturate, seed)
+
+
+def quantize(
+    x: Tensor,
+    dtype: torch.dtype | None = None,
+    scaling: str = "row",
+    pow2: bool = False,
+    max_value: float | None = None,
+    seed: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns FP8 data and its scale, amax / max_value.
+
+    Args:
+        dtype: by default, the device's native type.
+        scaling: what one scale covers: tensor, row, 1x128, 128x128, or mx (32 columns, e8m0).
+        pow2: rounds scales up to powers of two, as mx always does.
+        max_value: by default, the type's largest value.
+        seed: as for `cast`.
+    """
+    return _ops.quantize.default(x, dtype or native_dtype(x.device), scaling, pow2, max_value, seed)

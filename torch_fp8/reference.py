@@ -1,0 +1,168 @@
+"""The operators in plain torch. This defines what they compute, and checks no arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_fp8.formats import BLOCKS, FP8_DTYPES, default_out_dtype
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+}
+
+
+def expand_scale(scale: Tensor | None, x: Tensor, vector_dim: int = -1) -> Tensor | float:
+    """A scale in fp32 that broadcasts to `x`. A 1-D scale runs along `vector_dim`."""
+    if scale is None:
+        return 1.0
+    scale = scale.float()
+    if scale.numel() == 1:
+        return scale.reshape(())
+    if scale.dim() == 1:
+        return scale[:, None] if vector_dim == -2 else scale
+    for dim, size in zip((-2, -1), torch.atleast_2d(x).shape[-2:], strict=True):
+        if scale.shape[dim] not in (1, size):
+            block = 128 if scale.shape[dim] == (size + 127) // 128 else 32
+            scale = scale.repeat_interleave(block, dim).narrow(dim, 0, size)
+    return scale
+
+
+def dequantize(x: Tensor, scale: Tensor | None, vector_dim: int = -1) -> Tensor:
+    return x.float() * expand_scale(scale, x, vector_dim)
+
+
+def round_to(x: Tensor, dtype: torch.dtype, saturate: bool = True, seed: Tensor | None = None) -> Tensor:
+    """Rounds fp32. torch's own casts differ between releases only where they overflow."""
+    if dtype not in FP8_DTYPES:
+        return x.to(dtype)
+    info = torch.finfo(dtype)
+    mantissa_bits = 3 if info.max < 1000 else 2
+    exponent = torch.frexp(x.abs().clamp(info.smallest_normal, 2 * info.max)).exponent
+    step = torch.ldexp(torch.ones_like(x), exponent - 1 - mantissa_bits)
+    if seed is None:
+        x = (x / step).round() * step
+    else:
+        generator = torch.Generator(x.device).manual_seed(int(seed))
+        up = torch.rand(x.shape, generator=generator, device=x.device) < (x.abs() / step).frac()
+        x = (((x.abs() / step).floor() + up) * step).copysign(x)
+    overflow = info.max if saturate else torch.inf if dtype == torch.float8_e5m2 else torch.nan
+    return torch.where(x.abs() > info.max, torch.full_like(x, overflow).copysign(x), x).to(dtype)
+
+
+def cast(
+    x: Tensor, dtype: torch.dtype, scale: Tensor | None = None, saturate: bool = True, seed: Tensor | None = None
+) -> Tensor:
+    factor = expand_scale(scale, x)
+    values = x.float() / factor if dtype in FP8_DTYPES else x.float() * factor
+    return round_to(values, dtype, saturate, seed).reshape(x.shape).contiguous()
+
+
+def quantize(
+    x: Tensor,
+    dtype: torch.dtype,
+    scaling: str = "row",
+    pow2: bool = False,
+    max_value: float | None = None,
+    seed: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    magnitudes = x.reshape(1, -1) if scaling == "tensor" else torch.atleast_2d(x)
+    magnitudes = magnitudes.float().abs()
+    rows, columns = magnitudes.shape[-2:]
+    height, width = BLOCKS.get(scaling, (1, columns + 1))
+    padded = F.pad(magnitudes, (0, -columns % width if scaling in BLOCKS else 1, 0, -rows % height))
+    blocks = padded.unflatten(-1, (padded.shape[-1] // width, width)).amax(-1)
+    amax = blocks.unflatten(-2, (blocks.shape[-2] // height, height)).amax(-2)
+
+    # A GPU would multiply by the reciprocal of a Python number.
+    largest = torch.full_like(amax, max_value or torch.finfo(dtype).max)
+    scale = (amax / largest).clamp(min=2.0**-126).nan_to_num(torch.nan, torch.nan)
+    if pow2 or scaling == "mx":
+        bits = (scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000
+        scale = torch.where(scale.isnan(), scale, bits.view(torch.float32))
+    if scaling == "mx":
+        scale = scale.to(torch.float8_e8m0fnu)
+    return cast(x, dtype, scale, True, seed), scale.contiguous()
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    activation: str = "none",
+    addend: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    scale_out: Tensor | None = None,
+    fast_accum: bool = False,
+) -> Tensor:
+    with torch.autocast(a.device.type, enabled=False):
+        y = alpha * (dequantize(a, scale_a, -2) @ dequantize(b, scale_b))
+    if bias is not None:
+        y = y + bias.float()
+    if addend is not None and beta != 0:
+        y = y + beta * addend.float()
+    y = ACTIVATIONS[activation](y) / expand_scale(scale_out, y)
+    return round_to(y, out_dtype or default_out_dtype(a.dtype, b.dtype))
+
+
+def grouped_gemm(
+    a: Tensor,
+    b: Tensor,
+    offsets: Tensor,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    activation: str = "none",
+    fast_accum: bool = False,
+) -> Tensor:
+    rows = dequantize(a, scale_a, -2)
+    y = rows.new_zeros(a.shape[0], b.shape[2])
+    ends = offsets.tolist()
+    for group, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+        scale = scale_b[group] if scale_b is not None and scale_b.dim() == 3 and len(scale_b) > 1 else scale_b
+        own_bias = None if bias is None else bias[group]
+        y[start:end] = gemm(rows[start:end], b[group], None, scale, own_bias, torch.float32, activation)
+    return round_to(y, out_dtype or default_out_dtype(a.dtype, b.dtype))
+
+
+def gemm_list(
+    a: list[Tensor],
+    b: list[Tensor],
+    scale_a: list[Tensor | None],
+    scale_b: list[Tensor | None],
+    out_dtype: torch.dtype | None = None,
+) -> list[Tensor]:
+    return [gemm(*problem, out_dtype=out_dtype) for problem in zip(a, b, scale_a, scale_b, strict=True)]
+
+
+def _writing_to_out(function: Callable[..., Any], dtype_position: int) -> Callable[..., None]:
+    def write(*arguments: Any) -> None:
+        *inputs, out = arguments
+        outs = out if isinstance(out, list) else [out]
+        inputs[dtype_position] = outs[0].dtype
+        results = function(*inputs)
+        for target, result in zip(outs, results if outs is out else [results], strict=True):
+            target.copy_(result)
+
+    return write
+
+
+def register() -> None:
+    """Makes these functions the operators' kernels."""
+    kernels: dict[str, Callable[..., Any]] = {"cast": cast, "quantize": quantize}
+    for function, dtype_position in ((gemm, 5), (grouped_gemm, 6), (gemm_list, 4)):
+        kernels[function.__name__] = function
+        kernels[f"{function.__name__}.out"] = _writing_to_out(function, dtype_position)
+    for name, kernel in kernels.items():
+        torch.library.impl(f"fp8::{name}", ("cpu", "cuda"), kernel)

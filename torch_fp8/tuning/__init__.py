@@ -1,0 +1,1 @@
+"""Finding, storing and inspecting the best configuration for each problem."""

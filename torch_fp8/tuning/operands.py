@@ -1,0 +1,99 @@
+"""Tensors for a problem, and calls on them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_fp8 import ops, reference
+from torch_fp8.formats import DTYPES, FP8_DTYPES
+from torch_fp8.tuning.problem import Problem
+
+# The rows and the K that one scale covers, for a and for b's transpose. 0 is all of them.
+_COVERS = {
+    "tensor": ((0, 0), (0, 0)),
+    "row": ((1, 0), (1, 0)),
+    "block": ((1, 128), (128, 128)),
+    "fine": ((1, 128), (1, 128)),
+    "mx": ((1, 32), (1, 32)),
+}
+
+# Each fills an fp32 tensor. Sums of the integers are exact in any order and on any matrix unit.
+FILLS: dict[str, Callable[[Tensor, torch.Generator], Tensor]] = {
+    "normal": lambda x, generator: x.normal_(generator=generator),
+    "uniform": lambda x, generator: x.uniform_(generator=generator),
+    "integers": lambda x, generator: x.random_(-1, 2, generator=generator),
+    "ones": lambda x, _: x.fill_(1),
+    "zeros": lambda x, _: x.zero_(),
+}
+
+
+@dataclass(frozen=True)
+class Operands:
+    problem: Problem
+    a: Tensor
+    b: Tensor
+    scale_a: Tensor | None
+    scale_b: Tensor | None
+    offsets: Tensor | None
+    out: Tensor
+
+    @classmethod
+    def make(cls, problem: Problem, device: torch.device, fill: str = "normal") -> "Operands":
+        """K-contiguous operands with equal groups. Scales are powers of two, and only 8-bit
+        operands have them."""
+        generator = torch.Generator(device).manual_seed(0)
+        batch = (problem.batch,) * (problem.batch > 1)
+
+        def operand(name: str, leading: tuple[int, ...], rows: int, cover: tuple[int, int]) -> tuple[Tensor, Tensor | None]:
+            data = torch.empty(*leading, rows, problem.k, dtype=DTYPES[name], device=device)
+            for matrix in data.view(-1, rows, problem.k) if problem.groups else [data]:
+                matrix.copy_(FILLS[fill](torch.empty(matrix.shape, device=device), generator))
+            if data.itemsize > 1:
+                return data, None
+            sizes = [-(-size // each) if each else 1 for size, each in zip((rows, problem.k), cover, strict=True)]
+            exponents = torch.randint(-1, 2, (*leading, *sizes), generator=generator, device=device)
+            dtype = torch.float8_e8m0fnu if problem.scaling == "mx" else torch.float32
+            return data, exponents.float().exp2().to(dtype)
+
+        cover_a, cover_b = _COVERS[problem.scaling]
+        a, scale_a = operand(problem.a, batch, problem.m, cover_a)
+        b, scale_b = operand(problem.b, (problem.groups,) if problem.groups else batch, problem.n, cover_b)
+        offsets = None
+        if problem.groups:
+            ends = torch.arange(1, problem.groups + 1, device=device) * problem.m // problem.groups
+            offsets = ends.int()
+        out = torch.empty(*batch, problem.m, problem.n, dtype=DTYPES[problem.out], device=device)
+        return cls(problem, a, b.mT, scale_a, None if scale_b is None else scale_b.mT, offsets, out)
+
+    def with_own_weights(self) -> "Operands":
+        """The same values, with b elsewhere in memory."""
+        b = torch.empty_strided(self.b.shape, self.b.stride(), dtype=self.b.dtype, device=self.b.device)
+        return replace(self, b=b.copy_(self.b))
+
+    def _call(self, module: Any, **keywords: Any) -> Tensor:
+        keywords.update(scale_a=self.scale_a, scale_b=self.scale_b, fast_accum=self.problem.fast_accum)
+        if self.offsets is None:
+            return module.gemm(self.a, self.b, **keywords)
+        return module.grouped_gemm(self.a, self.b, self.offsets, **keywords)
+
+    def run(self) -> Tensor:
+        return self._call(ops, out=self.out)
+
+    def run_poisoned(self) -> Tensor:
+        """Runs on an output of NaN, so that an element that is not written shows."""
+        self.out.fill_(torch.nan)
+        return self.run()
+
+    def expected(self, dtype: torch.dtype | None = None) -> Tensor:
+        return self._call(reference, out_dtype=dtype or self.out.dtype)
+
+    def magnitudes(self) -> Tensor:
+        """The sum of the products' magnitudes, which bounds the error of each result."""
+        return replace(self, a=self.a.float().abs(), b=self.b.float().abs()).expected(torch.float32)
+
+    @property
+    def saturates(self) -> bool:
+        return self.out.dtype in FP8_DTYPES

@@ -1,0 +1,56 @@
+"""Shows which configuration a call would use, and makes it use another."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torch_fp8 import _C, ops
+from torch_fp8.tuning.problem import Config, Problem
+
+
+@dataclass(frozen=True)
+class Explanation:
+    problem: Problem
+    config: Config
+    # measured, nearest (measured for another M or number of compute units), estimated or default.
+    source: str
+    # Every configuration that can run the problem, with the cost model's time in microseconds.
+    candidates: dict[Config, float] = field(repr=False, compare=False)
+
+    @property
+    def kernel(self) -> str:
+        return self.config.kernel
+
+    def __str__(self) -> str:
+        return f"{self.problem}: {self.config} ({self.source})"
+
+
+def observe(action: Callable[[], object]) -> list[Explanation]:
+    """Calls `action`, in which GEMMs compute nothing, and explains each of them."""
+    with torch.no_grad():
+        reports = _C.observe(action)
+    return [
+        Explanation(Problem(*problem), Config(*config), source, {Config(*c): us for c, us in others})
+        for problem, config, source, others in reports
+    ]
+
+
+def explain(*arguments: Any, **keywords: Any) -> Explanation:
+    """Says what `gemm` would run for these arguments, and why."""
+    explanations = observe(lambda: ops.gemm(*arguments, **keywords))
+    if not explanations:
+        raise ValueError("no kernel runs: the result is empty, or TORCH_FP8_BACKEND is reference.")
+    return explanations[0]
+
+
+@contextmanager
+def forced(config: Config) -> Iterator[None]:
+    """GEMMs on this thread use `config`, and raise if it cannot run them."""
+    _C.force(config)
+    try:
+        yield
+    finally:
+        _C.force(None)

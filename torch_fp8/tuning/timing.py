@@ -1,0 +1,74 @@
+"""Times calls: by graph replay on a GPU, and by the clock on a CPU."""
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+Call = Callable[[], object]
+
+_MOST_COPIES = 64
+_CPU_CACHE_BYTES = 32 << 20
+
+
+def copies_to_leave_cache(nbytes: int, device: torch.device) -> int:
+    """How many copies of a weight to take turns with, so that each comes from memory."""
+    if device.type == "cpu":
+        cache = _CPU_CACHE_BYTES
+    elif torch.version.hip:
+        cache = 256 << 20  # The largest Infinity Cache, which sits behind the L2 that torch reports.
+    else:
+        cache = torch.cuda.get_device_properties(device).L2_cache_size
+    return min(math.ceil(3 * cache / max(nbytes, 1)), _MOST_COPIES)
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class Timer:
+    """Times passes over `calls`. On a GPU they are captured once, as they are configured now."""
+
+    def __init__(self, calls: Sequence[Call], device: torch.device) -> None:
+        self._calls, self._device = calls, device
+        if device.type == "cpu":
+            calls[-1]()
+            return
+        stream = _capture_stream(device)
+        stream.wait_stream(torch.cuda.current_stream(device))
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(stream):
+            calls[-1]()
+            self._graph.capture_begin()
+            try:
+                for call in calls:
+                    call()
+            finally:
+                self._graph.capture_end()
+        stream.synchronize()
+
+    def sample_us(self) -> float:
+        """The time of one call, averaged over one pass."""
+        if self._device.type == "cpu":
+            began = time.perf_counter()
+            for call in self._calls:
+                call()
+            return (time.perf_counter() - began) * 1e6 / len(self._calls)
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        with torch.cuda.device(self._device):
+            self._graph.replay()  # Keeps the GPU busy while the timed pass is being submitted.
+            start.record()
+            self._graph.replay()
+            end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3 / len(self._calls)
+
+
+def median_times_us(timers: Sequence[Timer], rounds: int, warmup: int = 0) -> list[float]:
+    """The timers take turns, so that a drifting clock favours none of them."""
+    samples = [[timer.sample_us() for timer in timers] for _ in range(warmup + rounds)]
+    return [statistics.median(column) for column in zip(*samples[warmup:], strict=True)]

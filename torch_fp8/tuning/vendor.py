@@ -1,0 +1,38 @@
+"""PyTorch's own ways to compute a problem, as peers to measure against."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torch_fp8.tuning.operands import Operands
+
+
+def fp8_call(operands: Operands) -> Callable[[], Tensor]:
+    """`_scaled_mm` or `_scaled_grouped_mm`, with the scales laid out beforehand as it wants them.
+
+    The call raises if PyTorch does not take the problem.
+    """
+    problem, a, b = operands.problem, operands.a, operands.b
+    scale_a, scale_b = operands.scale_a, operands.scale_b
+    if scale_a is None or scale_b is None:
+        raise ValueError("PyTorch has no FP8 product with a 16-bit operand")
+    dtype, fast = operands.out.dtype, problem.fast_accum
+    if problem.groups:
+        rows, columns = scale_a.flatten(), scale_b.flatten(1).contiguous()
+        return lambda: torch._scaled_grouped_mm(
+            a, b, rows, columns, operands.offsets, out_dtype=dtype, use_fast_accum=fast
+        )
+    if problem.scaling in ("block", "fine"):
+        scale_a = scale_a.t().contiguous().t()
+    if problem.scaling in ("row", "fine"):
+        scale_b = scale_b.contiguous()
+    return lambda: torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=dtype, use_fast_accum=fast)
+
+
+def bf16_call(operands: Operands) -> Callable[[], Tensor]:
+    """The same product on unscaled bf16 copies of the operands."""
+    a, b = operands.a.bfloat16(), operands.b.bfloat16()
+    if operands.offsets is None:
+        return lambda: a @ b
+    return lambda: torch._grouped_mm(a, b, operands.offsets)
