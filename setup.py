@@ -19,7 +19,9 @@ class BuildWithNinja(build_ext):
         try:
             wanted = targets.requested()
             kernels = libraries.kernel_libraries(wanted)
-            built = ninja.build([libraries.binding(module.name), *kernels], ROOT / "build" / "ninja")
+            built = ninja.build(
+                [libraries.binding(module.name), *kernels], ROOT / "build" / "ninja"
+            )
         except targets.BuildError as error:
             sys.exit(f"torch_fp8: {error}")
 

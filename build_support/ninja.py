@@ -43,7 +43,10 @@ def _command(words: Sequence[str]) -> str:
 
 def _statements(library: Library) -> Iterator[str]:
     folder = library.file_name.removesuffix(".so")
-    objects = [f"{folder}.objects/{source.parent.name}_{source.stem}.o" for source in library.sources]
+    objects = [
+        _path(f"{folder}.objects/{source.parent.name}_{source.stem}.o")
+        for source in library.sources
+    ]
     for output, (source, flags) in zip(objects, library.sources.items(), strict=True):
         yield f"build {output}: compile {_path(source)}"
         yield f"  tool = {_command(library.compile + flags)}"

@@ -73,7 +73,9 @@ def spread(scale, shape, vector_dim=-1):
     if values.dim() == 1:
         return values[:, None] if vector_dim == -2 else values
     for dim, size in zip((-2, -1), (1, 1, *shape)[-2:], strict=True):
-        block = next(b for b in (1, max(size, 1), 128, 32) if values.shape[dim] == -(-size // b) or not size)
+        block = next(
+            b for b in (1, max(size, 1), 128, 32) if values.shape[dim] == -(-size // b) or not size
+        )
         values = values.index_select(dim, torch.arange(size) // block)
     return values
 
@@ -106,7 +108,9 @@ def assert_within(actual, expected, error):
         expected = expected.clamp(-info.max, info.max)
     bound = error + step / 2 * (expected.abs() + error).clamp(min=info.smallest_normal)
     wrong = (~((exact(actual) - expected).abs() <= bound)).nonzero()
-    assert len(wrong) == 0, f"{len(wrong)} of {actual.numel()} are off, first at {wrong[0].tolist()}"
+    assert len(wrong) == 0, (
+        f"{len(wrong)} of {actual.numel()} are off, first at {wrong[0].tolist()}"
+    )
 
 
 def sum_error(k, magnitudes, device):

@@ -25,10 +25,16 @@ def scale_for(shape, cover, device, dtype=FP32, pow2=True):
     """A scale for an operand of [..., rows, K]."""
     if cover is None:
         return None
-    sizes = [-(-d // each) if each else 1 for d, each in zip(shape[-2:], COVERS[cover], strict=True)]
+    sizes = [
+        -(-d // each) if each else 1 for d, each in zip(shape[-2:], COVERS[cover], strict=True)
+    ]
     sizes = (*shape[:-2], *sizes)
     dtype = E8M0 if cover == "mx" else dtype
-    values = torch.randint(-1, 2, sizes).float().exp2() if pow2 or dtype == E8M0 else torch.rand(sizes) + 0.5
+    values = (
+        torch.randint(-1, 2, sizes).float().exp2()
+        if pow2 or dtype == E8M0
+        else torch.rand(sizes) + 0.5
+    )
     return rounded(values.numpy(), dtype).to(device)
 
 

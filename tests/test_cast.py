@@ -3,7 +3,21 @@ import oracle
 import pytest
 import samples
 import torch
-from oracle import BF16, E4M3, E4M3Z, E5M2, E8M0, FP8, FP16, FP32, WIDE, assert_equal, assert_same_bits, name, tensor
+from oracle import (
+    BF16,
+    E4M3,
+    E4M3Z,
+    E5M2,
+    E8M0,
+    FP8,
+    FP16,
+    FP32,
+    WIDE,
+    assert_equal,
+    assert_same_bits,
+    name,
+    tensor,
+)
 
 from torch_fp8 import cast
 
@@ -21,7 +35,9 @@ def as_fp32(x):
 def expected_cast(x, dtype, scale, saturate=True):
     factor = oracle.spread(scale, x.shape).float().numpy()
     with np.errstate(all="ignore"):
-        return oracle.rounded(as_fp32(x) / factor if dtype in FP8 else as_fp32(x) * factor, dtype, saturate)
+        return oracle.rounded(
+            as_fp32(x) / factor if dtype in FP8 else as_fp32(x) * factor, dtype, saturate
+        )
 
 
 @pytest.mark.parametrize("saturate", [True, False])
@@ -29,7 +45,9 @@ def expected_cast(x, dtype, scale, saturate=True):
 @pytest.mark.parametrize("source", [FP16, BF16], ids=name)
 def test_every_16_bit_value(device, source, dtype, saturate):
     x = every_code(source)
-    assert_same_bits(cast(x.to(device), dtype, saturate=saturate), oracle.rounded(as_fp32(x), dtype, saturate))
+    assert_same_bits(
+        cast(x.to(device), dtype, saturate=saturate), oracle.rounded(as_fp32(x), dtype, saturate)
+    )
 
 
 @pytest.mark.parametrize("source", FP8, ids=name)
@@ -47,7 +65,9 @@ def test_fp32_beside_every_tie(device, dtype):
     values = np.unique(as_fp32(every_code(dtype)))
     values = values[np.isfinite(values)]
     ties = (values[1:] + values[:-1]) / 2
-    x = np.concatenate([ties, np.nextafter(ties, np.float32(np.inf)), np.nextafter(ties, np.float32(-np.inf))])
+    x = np.concatenate(
+        [ties, np.nextafter(ties, np.float32(np.inf)), np.nextafter(ties, np.float32(-np.inf))]
+    )
     for factor in np.float32([1, 3, 0.0123, 1e-30, 7e28, -5]):
         scaled, scale = torch.from_numpy(x * factor).to(device), tensor(factor, FP32, device)
         assert_same_bits(cast(scaled, dtype, scale), expected_cast(scaled, dtype, scale))
@@ -60,7 +80,9 @@ def test_every_shape_of_scale(device, scale_dtype):
     for rows in sizes:
         for columns in sizes:
             values = torch.rand(1 + (rows != 2), rows or 130, columns or 136) + 0.1
-            scale = samples.embedded(oracle.rounded(values.numpy(), scale_dtype).to(device), "columns")
+            scale = samples.embedded(
+                oracle.rounded(values.numpy(), scale_dtype).to(device), "columns"
+            )
             narrow = cast(x, E4M3, scale)
             assert_same_bits(narrow, expected_cast(x, E4M3, scale))
             assert_same_bits(cast(narrow, FP16, scale), expected_cast(narrow, FP16, scale))

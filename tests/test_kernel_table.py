@@ -39,7 +39,9 @@ def make_call(device, types, covers, shape, dtype, ends=None, batch=()):
     if ends:
         offsets = torch.tensor(ends, device=device)
         expected = expected_groups(a, b.mT, ends, *scales, bias)
-        return lambda: grouped_gemm(a, b.mT, offsets, *scales, bias, fast_accum=True, out=poison.clone()), expected
+        return lambda: grouped_gemm(
+            a, b.mT, offsets, *scales, bias, fast_accum=True, out=poison.clone()
+        ), expected
     expected = oracle.product(a, b.mT, *scales)[0] + oracle.exact(bias)
     return lambda: gemm(a, b.mT, *scales, bias, fast_accum=True, out=poison.clone()), expected
 
@@ -70,7 +72,12 @@ def test_every_kernel(device, case):
         tail = 0 if kernel.name.startswith("alternating") else 48
         shape, dtype, ends, batch = {
             "ragged": ((tile_m + 3, tile_n + 133, tile_k + 128 + tail), FP32, None, ()),
-            "split": ((min(tile_m, 70) - 1 or 1, min(tile_n, 128) + 8, 4 * max(tile_k, 128) + tail), BF16, None, ()),
+            "split": (
+                (min(tile_m, 70) - 1 or 1, min(tile_n, 128) + 8, 4 * max(tile_k, 128) + tail),
+                BF16,
+                None,
+                (),
+            ),
             "grouped": ((tile_m + 30, 24, 2 * tile_k + tail), BF16, [3, 3, tile_m + 25], ()),
             "batched": ((5, 8, tail or 128), FP16, None, (2, 2)),
         }[case]
@@ -78,7 +85,9 @@ def test_every_kernel(device, case):
         configs = candidates(call, kernel)
         if device.type == "cpu":  # The simulator is too slow for them all.
             splitting = [config for config in configs if 1 < config.split_k < 5]
-            configs = [configs[0]] * (case != "split" or not splitting) + splitting[-1:] * (case in ("split", "grouped"))
+            configs = [configs[0]] * (case != "split" or not splitting) + splitting[-1:] * (
+                case in ("split", "grouped")
+            )
         assert configs
         expected = oracle.rounded(expected.float().numpy(), dtype).to(device)
         for config in configs:
@@ -89,7 +98,11 @@ def test_every_kernel(device, case):
 def test_many_tiles_for_each_block(gpu):
     """Persistent kernels go round their pipelines, and their epilogues overlap the next tile."""
     for covers in (COVERS["outer"], COVERS["block"]):
-        for types, ends in [((E4M3, E4M3), None), ((E4M3, E4M3), [700, 700, 2051, 3000]), ((BF16, E4M3), None)]:
+        for types, ends in [
+            ((E4M3, E4M3), None),
+            ((E4M3, E4M3), [700, 700, 2051, 3000]),
+            ((BF16, E4M3), None),
+        ]:
             call, expected = make_call(gpu, types, covers, (3100, 3080, 656), BF16, ends)
             expected = expected.to(gpu, BF16)
             for config in observe(call)[0].candidates:

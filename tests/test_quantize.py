@@ -3,7 +3,20 @@ import oracle
 import pytest
 import samples
 import torch
-from oracle import BF16, E4M3, E4M3Z, E8M0, FP8, FP16, FP32, WIDE, assert_equal, assert_same_bits, name, tensor
+from oracle import (
+    BF16,
+    E4M3,
+    E4M3Z,
+    E8M0,
+    FP8,
+    FP16,
+    FP32,
+    WIDE,
+    assert_equal,
+    assert_same_bits,
+    name,
+    tensor,
+)
 
 from torch_fp8 import cast, native_dtype, quantize, reference
 
@@ -14,8 +27,12 @@ def expected_quantize(x, dtype, scaling, pow2=False, max_value=None):
     values = oracle.to_numpy(x).astype(np.float32)
     amax = np.abs(values.reshape(1, -1) if scaling == "tensor" else np.atleast_2d(values))
     for axis, each in zip((-2, -1), samples.COVERS[scaling], strict=True):
-        amax = np.maximum.reduceat(amax, np.arange(0, amax.shape[axis], each or amax.shape[axis]), axis)
-    scale = np.maximum(amax / np.float32(max_value or torch.finfo(dtype).max), np.float32(2.0**-126))
+        amax = np.maximum.reduceat(
+            amax, np.arange(0, amax.shape[axis], each or amax.shape[axis]), axis
+        )
+    scale = np.maximum(
+        amax / np.float32(max_value or torch.finfo(dtype).max), np.float32(2.0**-126)
+    )
     if pow2 or scaling == "mx":
         scale = np.exp2(np.ceil(np.log2(scale.astype(np.float64)))).astype(np.float32)
     scale = oracle.rounded(scale, E8M0 if scaling == "mx" else FP32)
@@ -25,7 +42,9 @@ def expected_quantize(x, dtype, scaling, pow2=False, max_value=None):
 
 def check(x, dtype, scaling, function=quantize, **options):
     results = function(x, dtype, scaling, **options)
-    for actual, expected in zip(results, expected_quantize(x, dtype, scaling, **options), strict=True):
+    for actual, expected in zip(
+        results, expected_quantize(x, dtype, scaling, **options), strict=True
+    ):
         assert_same_bits(actual, expected)
 
 

@@ -41,7 +41,9 @@ def _require_offered(operator: str, a: Tensor, b: Tensor, **scales: Tensor | Non
             raise _refuse(operator, name)
 
 
-def _before_activation(operator: str, grad: Tensor, activation: str, inputs: Callable[[], Tensor]) -> Tensor:
+def _before_activation(
+    operator: str, grad: Tensor, activation: str, inputs: Callable[[], Tensor]
+) -> Tensor:
     """The activation's input is computed again, as the forward pass never stores it."""
     if grad.dtype in FP8_DTYPES:
         raise _refuse(operator, "an FP8 output")
@@ -82,7 +84,9 @@ def _grouped_gemm(ctx: Any, grad: Tensor) -> _Gradients:
     a, b, offsets, scale_a, scale_b, bias, _, activation, fast = _saved(ctx)
     _require_offered("grouped_gemm", a, b, scale_a=scale_a, scale_b=scale_b)
     linear = (a, b, offsets, scale_a, scale_b, bias, torch.float32, "none", fast)
-    grad = _before_activation("grouped_gemm", grad, activation, lambda: _ops.grouped_gemm.default(*linear))
+    grad = _before_activation(
+        "grouped_gemm", grad, activation, lambda: _ops.grouped_gemm.default(*linear)
+    )
 
     # The host never reads the offsets, so each group's rows are picked by a mask.
     rows = torch.arange(a.shape[0], device=a.device)
@@ -90,7 +94,9 @@ def _grouped_gemm(ctx: Any, grad: Tensor) -> _Gradients:
     grads: list[Tensor | None] = [None] * 9
     if _wants(a):
         weights = dequantize(b, scale_b).mT.bfloat16()
-        back = _ops.grouped_gemm.default(grad.bfloat16(), weights, offsets, None, None, None, torch.float32)
+        back = _ops.grouped_gemm.default(
+            grad.bfloat16(), weights, offsets, None, None, None, torch.float32
+        )
         grads[0] = _reduced_like(back * expand_scale(scale_a, a, -2), a)
     if _wants(b):
         inputs = dequantize(a, scale_a, -2).mT
@@ -103,7 +109,9 @@ def _grouped_gemm(ctx: Any, grad: Tensor) -> _Gradients:
 
 
 def _save_lists(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    ctx.save_for_backward(*(tensor for problem in zip(*inputs[:4], strict=True) for tensor in problem))
+    ctx.save_for_backward(
+        *(tensor for problem in zip(*inputs[:4], strict=True) for tensor in problem)
+    )
 
 
 def _gemm_list(ctx: Any, grads: list[Tensor]) -> _Gradients:
@@ -113,7 +121,10 @@ def _gemm_list(ctx: Any, grads: list[Tensor]) -> _Gradients:
         _require_offered("gemm_list", a, b, scale_a=scale_a, scale_b=scale_b)
         grad = _before_activation("gemm_list", grad, "none", Tensor)
         pairs.append(_operand_gradients(grad, a, b, scale_a, scale_b))
-    rest = [[None] * len(needs) if isinstance(needs, list) else None for needs in ctx.needs_input_grad[2:]]
+    rest = [
+        [None] * len(needs) if isinstance(needs, list) else None
+        for needs in ctx.needs_input_grad[2:]
+    ]
     return ([a for a, _ in pairs], [b for _, b in pairs], *rest)
 
 
@@ -130,7 +141,9 @@ def _guard_out(operator: str) -> None:
 
     def guarded(*arguments: Any) -> None:
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
-            raise RuntimeError(f"fp8::{operator}: out offers no gradients, but an argument requires one.")
+            raise RuntimeError(
+                f"fp8::{operator}: out offers no gradients, but an argument requires one."
+            )
         with torch._C._AutoDispatchBelowAutograd():
             overload(*arguments)
         torch.autograd.graph.increment_version(arguments[-1])

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_fp8 import _C
+from torch_fp8 import _C, libraries
 
 DeviceLike = torch.device | str | int | None
 
@@ -38,7 +38,10 @@ def resolve(device: DeviceLike = None) -> torch.device:
     """None is the current GPU if there is one, and else the CPU."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    try:
+        device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"{device!r} is not a device. Use cpu, cuda or cuda:N.") from error
     if device.type == "cpu":
         return device
     if device.type != "cuda":
@@ -53,11 +56,34 @@ def target_of(device: DeviceLike = None) -> Target:
     return Target.from_description(_C.describe_device(-1 if device.type == "cpu" else device.index))
 
 
+def describe(device: torch.device) -> str:
+    target = target_of(device)
+    if device.type == "cpu":
+        return f"CPU ({target.name}, {target.compute_units} threads)"
+    return f"{torch.cuda.get_device_name(device)} ({target.name})"
+
+
+def absent_amd_target(name: str) -> Target:
+    """Describes a kind of AMD card from the built library, with or without such a card."""
+    name = name.lower().partition(":")[0]
+    if not name.startswith("gfx") or name not in libraries.gpu_targets():
+        built = ", ".join(target for target in libraries.gpu_targets() if target.startswith("gfx"))
+        raise ValueError(
+            f"{name} is not among the AMD targets of this build ({built or 'none'}). "
+            "Name it in TORCH_FP8_ARCHS and install again."
+        )
+    if torch.version.hip is None:
+        libraries.load_hip_runtime()
+    return Target.from_description(_C.describe_target(str(libraries.path_of("amd")), name))
+
+
 def native_dtype(device: DeviceLike = None) -> torch.dtype:
     """The e4m3 type that a device multiplies natively: FNUZ on gfx942, and OCP elsewhere."""
     if torch.version.hip is None or (isinstance(device, torch.device) and device.type != "cuda"):
         return torch.float8_e4m3fn
     # torch keeps the properties, and torch.compile takes them as constants.
     device = resolve(device)
-    is_fnuz = device.type == "cuda" and torch.cuda.get_device_properties(device).gcnArchName.startswith("gfx942")
+    is_fnuz = device.type == "cuda" and torch.cuda.get_device_properties(
+        device
+    ).gcnArchName.startswith("gfx942")
     return torch.float8_e4m3fnuz if is_fnuz else torch.float8_e4m3fn

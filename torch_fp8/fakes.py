@@ -18,21 +18,36 @@ def _product(a: Tensor, b: Tensor, leading: Any, out_dtype: torch.dtype | None) 
 
 
 def _gemm(
-    a: Tensor, b: Tensor, scale_a: Any = None, scale_b: Any = None, bias: Any = None,
-    out_dtype: torch.dtype | None = None, *_: Any
+    a: Tensor,
+    b: Tensor,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    bias: Any = None,
+    out_dtype: torch.dtype | None = None,
+    *_: Any,
 ) -> Tensor:
     return _product(a, b, torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), out_dtype)
 
 
 def _grouped_gemm(
-    a: Tensor, b: Tensor, offsets: Tensor, scale_a: Any = None, scale_b: Any = None, bias: Any = None,
-    out_dtype: torch.dtype | None = None, *_: Any
+    a: Tensor,
+    b: Tensor,
+    offsets: Tensor,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    bias: Any = None,
+    out_dtype: torch.dtype | None = None,
+    *_: Any,
 ) -> Tensor:
     return _product(a, b, (), out_dtype)
 
 
 def _gemm_list(
-    a: list[Tensor], b: list[Tensor], scale_a: Any, scale_b: Any, out_dtype: torch.dtype | None = None
+    a: list[Tensor],
+    b: list[Tensor],
+    scale_a: Any,
+    scale_b: Any,
+    out_dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
     return [_product(x, y, (), out_dtype) for x, y in zip(a, b, strict=True)]
 
@@ -41,7 +56,9 @@ def _cast(x: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
     return x.new_empty(x.shape, dtype=dtype)
 
 
-def _quantize(x: Tensor, dtype: torch.dtype, scaling: str = "row", *_: Any) -> tuple[Tensor, Tensor]:
+def _quantize(
+    x: Tensor, dtype: torch.dtype, scaling: str = "row", *_: Any
+) -> tuple[Tensor, Tensor]:
     *leading, rows, columns = (1, 1) if scaling == "tensor" else torch.atleast_2d(x).shape
     if scaling in BLOCKS:
         height, width = BLOCKS[scaling]

@@ -39,6 +39,15 @@ def share_hip_runtime() -> None:
     ctypes.CDLL(match[1], mode=os.RTLD_NOLOAD | os.RTLD_GLOBAL)
 
 
+def rocm_root() -> Path:
+    return Path(os.getenv("ROCM_PATH") or os.getenv("ROCM_HOME") or "/opt/rocm")
+
+
+def load_hip_runtime() -> None:
+    """Lets a torch without ROCm open the AMD library, to read its kernel tables."""
+    ctypes.CDLL(str(rocm_root() / "lib/libamdhip64.so"), mode=os.RTLD_GLOBAL)
+
+
 def load(is_rocm: bool, is_cuda: bool) -> None:
     _C.use_cpu_library(str(path_of(cpu_target())))
     if not is_rocm and not is_cuda:

@@ -45,7 +45,20 @@ def gemm(
         fast_accum: lets the matrix unit sum all of K at its own precision.
         out: receives the result, which is otherwise allocated.
     """
-    arguments = (a, b, scale_a, scale_b, bias, out_dtype, activation, addend, alpha, beta, scale_out, fast_accum)
+    arguments = (
+        a,
+        b,
+        scale_a,
+        scale_b,
+        bias,
+        out_dtype,
+        activation,
+        addend,
+        alpha,
+        beta,
+        scale_out,
+        fast_accum,
+    )
     if out is None:
         return _ops.gemm.default(*arguments)
     _ops.gemm.out(*arguments, out)

@@ -38,7 +38,9 @@ def dequantize(x: Tensor, scale: Tensor | None, vector_dim: int = -1) -> Tensor:
     return x.float() * expand_scale(scale, x, vector_dim)
 
 
-def round_to(x: Tensor, dtype: torch.dtype, saturate: bool = True, seed: Tensor | None = None) -> Tensor:
+def round_to(
+    x: Tensor, dtype: torch.dtype, saturate: bool = True, seed: Tensor | None = None
+) -> Tensor:
     """Rounds fp32. torch's own casts differ between releases only where they overflow."""
     if dtype not in FP8_DTYPES:
         return x.to(dtype)
@@ -57,7 +59,11 @@ def round_to(x: Tensor, dtype: torch.dtype, saturate: bool = True, seed: Tensor 
 
 
 def cast(
-    x: Tensor, dtype: torch.dtype, scale: Tensor | None = None, saturate: bool = True, seed: Tensor | None = None
+    x: Tensor,
+    dtype: torch.dtype,
+    scale: Tensor | None = None,
+    saturate: bool = True,
+    seed: Tensor | None = None,
 ) -> Tensor:
     factor = expand_scale(scale, x)
     values = x.float() / factor if dtype in FP8_DTYPES else x.float() * factor
@@ -130,9 +136,15 @@ def grouped_gemm(
     y = rows.new_zeros(a.shape[0], b.shape[2])
     ends = offsets.tolist()
     for group, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
-        scale = scale_b[group] if scale_b is not None and scale_b.dim() == 3 and len(scale_b) > 1 else scale_b
+        scale = (
+            scale_b[group]
+            if scale_b is not None and scale_b.dim() == 3 and len(scale_b) > 1
+            else scale_b
+        )
         own_bias = None if bias is None else bias[group]
-        y[start:end] = gemm(rows[start:end], b[group], None, scale, own_bias, torch.float32, activation)
+        y[start:end] = gemm(
+            rows[start:end], b[group], None, scale, own_bias, torch.float32, activation
+        )
     return round_to(y, out_dtype or default_out_dtype(a.dtype, b.dtype))
 
 
@@ -143,7 +155,9 @@ def gemm_list(
     scale_b: list[Tensor | None],
     out_dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
-    return [gemm(*problem, out_dtype=out_dtype) for problem in zip(a, b, scale_a, scale_b, strict=True)]
+    return [
+        gemm(*problem, out_dtype=out_dtype) for problem in zip(a, b, scale_a, scale_b, strict=True)
+    ]
 
 
 def _writing_to_out(function: Callable[..., Any], dtype_position: int) -> Callable[..., None]:

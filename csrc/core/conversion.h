@@ -55,12 +55,11 @@ struct Quantize : Cast {
     return float_from(pow2 ? (bits + 0x7fffff) & kInfinityBits : bits);
   }
 
-  FP8_INLINE void store_scale(BatchIndex at, int64_t row, int64_t column, float value) const {
-    const int64_t index = scale.index(at, row, column);
+  FP8_INLINE void store_scale(void* address, float value) const {
     if (scale.type == Type::e8m0) {
-      static_cast<uint8_t*>(scale.data)[index] = encode_e8m0(value);
+      *static_cast<uint8_t*>(address) = encode_e8m0(value);
     } else {
-      static_cast<float*>(scale.data)[index] = value;
+      *static_cast<float*>(address) = value;
     }
   }
 

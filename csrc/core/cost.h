@@ -8,12 +8,15 @@
 
 namespace fp8 {
 
-// What a main loop costs beyond its arithmetic and its bytes, in cycles.
+// What a main loop costs beyond its arithmetic and its bytes, in cycles. The kernels' figures are
+// fitted to measurements on an H100.
 struct Overheads {
-  float step;        // The latency of one step of K. Other resident blocks hide it.
-  float tile;        // Starting a tile. Other resident blocks hide this too.
-  float per_output;  // Storing one result.
-  float split;       // Adding up the splits of K, apart from their bytes.
+  float step;           // The latency of one step of K. Other resident blocks hide it.
+  float tile;           // Starting a tile. Other resident blocks hide this too.
+  float per_output;     // Storing one result.
+  float reduction = 0;  // A second kernel that adds up the splits of K.
+  float exchange = 0;   // Passing one sum to another block that shares the tile.
+  float per_split = 0;  // Waiting for one such block.
 };
 
 // The offsets are unknown on the host, so this takes groups to be equal.
@@ -23,40 +26,50 @@ inline int64_t active_groups(const Problem& problem) {
 
 inline int64_t expected_tiles(const Kernel& kernel, const Problem& problem) {
   const int64_t groups = active_groups(problem);
-  return problem.batch.count() * groups * ceil_div(ceil_div<int64_t>(problem.m, groups), kernel.tile_m) *
+  return problem.batch.count() * groups *
+         ceil_div(ceil_div<int64_t>(problem.m, groups), kernel.tile_m) *
          ceil_div(problem.n, kernel.tile_n);
 }
 
 // A maximum that still grows with the lesser term: no two resources overlap perfectly.
-inline float soft_max(float x, float y) {
-  const float x2 = x * x, y2 = y * y;
-  return std::sqrt(std::sqrt(x2 * x2 + y2 * y2));
+inline float soft_max(double x, double y) {
+  return std::sqrt(std::sqrt(x * x * x * x + y * y * y * y));
 }
 
+// `slots` is how many blocks the device holds at once.
 inline float model_us(const Kernel& kernel, const Problem& problem, const Config& config,
-                      const Rates& rates, int units, const Overheads& overheads) {
+                      const Rates& rates, int units, int slots, const Overheads& overheads) {
+  constexpr float kLaunchUs = 1.5f;
   const float groups = active_groups(problem), batches = problem.batch.count();
-  const float m = problem.m, n = problem.n, k = problem.k;
-  const float a_bytes = size_of(problem.a.type), b_bytes = size_of(problem.b.type);
-  const float rows = std::min<float>(kernel.tile_m, m / groups);
+  const float m = problem.m, n = problem.n, k = problem.k, splits = config.split_k;
+  const float a_size = size_of(problem.a.type), b_size = size_of(problem.b.type);
+  const float rows = std::min<float>(kernel.tile_m, m / groups),
+              outputs = kernel.tile_m * kernel.tile_n;
   const float steps = ceil_div(ceil_div(problem.k, config.split_k), kernel.tile_k);
-  const float depth = steps * kernel.tile_k;
+  const int64_t blocks = expected_tiles(kernel, problem) * config.split_k,
+                rounds = ceil_div(blocks, slots);
+  const float per_unit =
+      std::max(ceil_div(blocks, units), (rounds - 1) * kernel.resident_blocks + 1);
 
-  const float multiply = depth * kernel.tile_m * kernel.tile_n / kernel.macs_per_cycle;
-  const float step_bytes = rows * a_bytes / (config.multicast == Multicast::a ? 2 : 1) +
-                           kernel.tile_n * b_bytes / (config.multicast == Multicast::b ? 2 : 1);
-  const float feed = k / config.split_k * step_bytes / rates.cache_bytes_per_cycle;
-  const float busy = soft_max(multiply, feed) + rows * kernel.tile_n * overheads.per_output;
+  // One unit alone can draw somewhat more than its share of the cache's bandwidth.
+  const float a_bytes = k / splits * rows * a_size, b_bytes = k / splits * kernel.tile_n * b_size;
+  const float loop = soft_max(steps * kernel.tile_k * outputs / kernel.macs_per_cycle,
+                              (a_bytes + b_bytes) / (1.3f * rates.cache_bytes_per_cycle));
+  const float busy = per_unit * (loop + rows * kernel.tile_n * overheads.per_output +
+                                 (splits > 1) * outputs * overheads.exchange);
+  const float waiting = rounds * (steps * overheads.step + overheads.tile);
+  const float from_cache = a_bytes / (config.multicast == Multicast::a ? 2 : 1) +
+                           b_bytes / (config.multicast == Multicast::b ? 2 : 1);
+  const float cycles =
+      soft_max(soft_max(busy, waiting), blocks * from_cache / units / rates.cache_bytes_per_cycle);
 
-  const int64_t per_unit = ceil_div(expected_tiles(kernel, problem) * config.split_k, units);
-  const float waiting =
-      ceil_div(per_unit, kernel.resident_blocks) * (steps * overheads.step + overheads.tile);
-  const float compute_us = soft_max(per_unit * busy / rates.cycles_per_us, waiting / rates.cycles_per_us);
-  const float bytes = batches * (k * (m * a_bytes + groups * n * b_bytes) + m * n * size_of(problem.out.type));
+  const float from_memory =
+      batches * (k * (m * a_size + groups * n * b_size) + m * n * size_of(problem.out.type));
   const float workspace = kernel.workspace_bytes(kernel, problem, config, units);
-  return soft_max(compute_us, bytes / rates.memory_bytes_per_us) +
+  return kLaunchUs +
+         soft_max(cycles / rates.cycles_per_us, from_memory / rates.memory_bytes_per_us) +
          2 * workspace / rates.memory_bytes_per_us +
-         (config.split_k > 1 ? overheads.split / rates.cycles_per_us : 0);
+         (splits > 1) * (overheads.reduction + splits * overheads.per_split) / rates.cycles_per_us;
 }
 
 }  // namespace fp8

@@ -21,8 +21,9 @@ enum class Type : uint8_t {
   other,
 };
 
-inline constexpr const char* kTypeNames[] = {"e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "int8",  "fp16",
-                                    "bf16",   "fp32", "e8m0",     "int32",    "int64", "other"};
+inline constexpr const char* kTypeNames[] = {"e4m3fn", "e5m2",  "e4m3fnuz", "e5m2fnuz",
+                                             "int8",   "fp16",  "bf16",     "fp32",
+                                             "e8m0",   "int32", "int64",    "other"};
 
 constexpr const char* name_of(Type type) { return kTypeNames[int(type)]; }
 

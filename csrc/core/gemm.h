@@ -78,7 +78,10 @@ struct Problem {
     return scale_a.column_stride ? 1 : scale_a.factor(at, row, 0, 1);
   }
   FP8_INLINE float column_factor(BatchIndex at, int column) const {
-    return alpha * (scale_b.column_stride ? 1 : scale_b.factor(at, column, 0, 1));
+    return alpha * column_scale(at, column);
+  }
+  FP8_INLINE float column_scale(BatchIndex at, int column) const {
+    return scale_b.column_stride ? 1 : scale_b.factor(at, column, 0, 1);
   }
 
   // Whether anything follows the scales and the bias.
@@ -86,7 +89,8 @@ struct Problem {
     return addend.data || scale_out.data || activation != Activation::none;
   }
   FP8_INLINE float apply_extras(BatchIndex at, int row, int column, float value) const {
-    value = activate(activation, value + (addend.data ? beta * addend.factor(at, row, column, 0) : 0));
+    value =
+        activate(activation, value + (addend.data ? beta * addend.factor(at, row, column, 0) : 0));
     return scale_out.data ? value / load_factor(scale_out.data, 0, scale_out.type) : value;
   }
 };

@@ -49,7 +49,8 @@ struct Kernel {
   int resident_blocks;   // On one compute unit.
   float macs_per_cycle;  // Of one compute unit, in this kernel's main loop.
 
-  // Whether the kernel takes these types and scales. If so, whether it takes the sizes and `Config`.
+  // Whether the kernel takes these types and scales. If so, whether it takes the sizes and
+  // `Config`.
   bool (*accepts)(const Problem&);
   bool (*supports)(const Kernel&, const Problem&, const Config&);
   float (*estimate_us)(const Kernel&, const Problem&, const Config&, const Rates&, int units);

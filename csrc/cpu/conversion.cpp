@@ -34,31 +34,35 @@ const char* for_each_region(const Cast& job, const Context& context, int rows, i
                             Body body) {
   const int64_t across = ceil_div(job.columns, columns), down = ceil_div(job.rows, rows);
   const int64_t grain = ceil_div(kGrainElements, rows * lesser(columns, job.columns));
-  return parallel_for(context, job.batch.count() * down * across, grain, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      const int64_t row = i / across % down * rows, column = i % across * columns;
-      body(Region{job.batch.locate(i / across / down), row, lesser(row + rows, job.rows), column,
-                  lesser(column + columns, job.columns)});
-    }
-  });
+  return parallel_for(
+      context, job.batch.count() * down * across, grain, [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; ++i) {
+          const int64_t row = i / across % down * rows, column = i % across * columns;
+          body(Region{job.batch.locate(i / across / down), row, lesser(row + rows, job.rows),
+                      column, lesser(column + columns, job.columns)});
+        }
+      });
 }
 
 void convert(const Cast& job, const Region& region) {
   region.read(job, [&](int64_t row, int64_t column, int count, float* values) {
     // Vector widening leaves payloads in NaNs, which the other back ends do not.
     for (int i = 0; i < (is_fp8(job.in.type) ? count : 0); ++i) {
-      values[i] = values[i] == values[i] ? values[i] : std::copysign(float_from(kNanBits), values[i]);
+      values[i] =
+          values[i] == values[i] ? values[i] : std::copysign(float_from(kNanBits), values[i]);
     }
     if (job.scale.data) {
-      for_each_scale(job.scale, region.batch, row, column, count, [&](int first, int end, float factor) {
-        if (is_fp8(job.out.type)) {
-          for (int i = first; i < end; ++i) values[i] /= factor;
-        } else {
-          for (int i = first; i < end; ++i) values[i] *= factor;
-        }
-      });
+      for_each_scale(job.scale, region.batch, row, column, count,
+                     [&](int first, int end, float factor) {
+                       if (is_fp8(job.out.type)) {
+                         for (int i = first; i < end; ++i) values[i] /= factor;
+                       } else {
+                         for (int i = first; i < end; ++i) values[i] *= factor;
+                       }
+                     });
     }
-    if (!job.seed) return write_row(job.out, region.batch, row, column, count, values, job.saturate);
+    if (!job.seed)
+      return write_row(job.out, region.batch, row, column, count, values, job.saturate);
     const Cast local = job;  // The stores below could otherwise alias it.
     const int64_t index = job.out.index(region.batch, row, column), seed = *job.seed;
     const Format format = format_of(job.out.type);
@@ -86,7 +90,8 @@ uint32_t amax_bits(const Cast& job, const Region& region) {
 }  // namespace
 
 const char* cast(const Cast& job, const Context& context) {
-  return for_each_region(job, context, 1, 16 * kSegment, [&](const Region& region) { convert(job, region); });
+  return for_each_region(job, context, 1, 16 * kSegment,
+                         [&](const Region& region) { convert(job, region); });
 }
 
 const char* quantize(const Quantize& job, const Context& context) {
@@ -96,7 +101,7 @@ const char* quantize(const Quantize& job, const Context& context) {
       const uint32_t own = amax_bits(job, region);
       for (uint32_t seen = amax; seen < own && !amax.compare_exchange_weak(seen, own);) continue;
     });
-    job.store_scale({}, 0, 0, job.scale_for(amax));
+    job.store_scale(job.scale.data, job.scale_for(amax));
     return error ? error : cast(job, context);
   }
   if (job.block_rows() == 1 && job.scale.column_shift) {
@@ -105,16 +110,19 @@ const char* quantize(const Quantize& job, const Context& context) {
       region.read(job, [&](int64_t row, int64_t column, int count, const float* values) {
         for (int first = 0, block = job.block_columns(); first < count; first += block) {
           const uint32_t amax = amax_bits(values + first, lesser(block, count - first));
-          job.store_scale(region.batch, row, column + first, job.scale_for(amax));
+          job.store_scale(job.scale.address(region.batch, row, column + first),
+                          job.scale_for(amax));
         }
       });
       convert(job, region);
     });
   }
-  return for_each_region(job, context, job.block_rows(), job.block_columns(), [&](const Region& region) {
-    job.store_scale(region.batch, region.row, region.column, job.scale_for(amax_bits(job, region)));
-    convert(job, region);
-  });
+  return for_each_region(
+      job, context, job.block_rows(), job.block_columns(), [&](const Region& region) {
+        job.store_scale(job.scale.address(region.batch, region.row, region.column),
+                        job.scale_for(amax_bits(job, region)));
+        convert(job, region);
+      });
 }
 
 }  // namespace fp8::cpu

@@ -29,7 +29,11 @@ class Tiles {
       if (!problem.groups) add({&problem, {}, 0, problem.m, false});
       for (int group = 0, start = 0; problem.groups && group <= problem.groups; ++group) {
         const int end = greater(problem.group_end(group), start);
-        add({&problem, {0, lesser(group, problem.groups - 1)}, start, end, group == problem.groups});
+        add({&problem,
+             {0, lesser(group, problem.groups - 1)},
+             start,
+             end,
+             group == problem.groups});
         start = end;
       }
     }
@@ -60,7 +64,8 @@ class Tiles {
  private:
   void add(const Strip& strip) {
     strips_.push_back(strip);
-    starts_.push_back(count() + strip.problem->batch.count() * ceil_div(strip.row_end - strip.row, kernel_.tile_m) *
+    starts_.push_back(count() + strip.problem->batch.count() *
+                                    ceil_div(strip.row_end - strip.row, kernel_.tile_m) *
                                     ceil_div(strip.problem->n, kernel_.tile_n));
   }
 
@@ -85,7 +90,8 @@ const char* launch_list(const Kernel& kernel, const Problem* problems, int count
   const int64_t threads = lesser<int64_t>(workers(kernel, context.compute_units), tiles.count());
   return parallel_for(context, threads, 1, [&](int64_t worker, int64_t) {
     float* scratch = static_cast<float*>(context.workspace) + worker * scratch_floats(kernel);
-    for (int64_t index; (index = next++) < tiles.count();) compute_tile(kernel, tiles[index], scratch);
+    for (int64_t index; (index = next++) < tiles.count();)
+      compute_tile(kernel, tiles[index], scratch);
   });
 }
 
@@ -96,12 +102,13 @@ float estimate_us(const Kernel& kernel, const Problem& problem, const Config&, c
   const float columns = float(problem.n) / ceil_div(problem.n, kernel.tile_n);
   // In multiply-adds: widening an element, summing a block's lanes, and a tile's bookkeeping.
   const float widen = 6, sum_lanes = 6 * kLanes, start = 2e4;
-  const float tile = problem.k * (rows * columns + widen * (rows + columns * (rows <= streaming_rows() ? .5f : 1))) +
+  const float tile = problem.k * (rows * columns +
+                                  widen * (rows + columns * (rows <= streaming_rows() ? .5f : 1))) +
                      rows * columns * sum_lanes * ceil_div(problem.k, kernel.tile_k) + start;
   // An SMT sibling or a small L2 leaves about this much for the rows of a.
   const bool spills = rows * lesser(problem.k, kernel.tile_k) * sizeof(float) > kLanes * (50 << 10);
-  return ceil_div(expected_tiles(kernel, problem), workers(kernel, threads)) * tile * (spills ? 1.15f : 1) /
-         kernel.macs_per_cycle / rates.cycles_per_us;
+  return ceil_div(expected_tiles(kernel, problem), workers(kernel, threads)) * tile *
+         (spills ? 1.15f : 1) / kernel.macs_per_cycle / rates.cycles_per_us;
 }
 
 Kernel make_kernel(int tile_m, int tile_n, int tile_k) {
@@ -113,16 +120,17 @@ Kernel make_kernel(int tile_m, int tile_n, int tile_k) {
       .resident_blocks = 1,
       .macs_per_cycle = 2 * kLanes,
       .accepts = [](const Problem&) { return true; },
-      .supports = [](const Kernel&, const Problem&, const Config& config) {
-        return config.split_k == 1 && config.multicast == Multicast::none;
-      },
+      .supports =
+          [](const Kernel&, const Problem&, const Config& config) {
+            return config.split_k == 1 && config.multicast == Multicast::none;
+          },
       .estimate_us = estimate_us,
       .workspace_bytes = workspace_bytes,
-      .launch = [](const Kernel& self, const Problem& problem, const Config&, const Context& context) {
-        return launch_list(self, &problem, 1, context);
-      },
+      .launch = [](const Kernel& self, const Problem& problem, const Config&,
+                   const Context& context) { return launch_list(self, &problem, 1, context); },
       .launch_list = launch_list};
-  snprintf(kernel.name, sizeof(kernel.name), "%s_%dx%dx%d", tile_m <= streaming_rows() ? "skinny" : "tiled", tile_m, tile_n, tile_k);
+  snprintf(kernel.name, sizeof(kernel.name), "%s_%dx%dx%d",
+           tile_m <= streaming_rows() ? "skinny" : "tiled", tile_m, tile_n, tile_k);
   return kernel;
 }
 
@@ -131,7 +139,8 @@ Kernel make_kernel(int tile_m, int tile_n, int tile_k) {
 std::span<const Kernel> gemm_kernels() {
   static const std::vector<Kernel> kernels = [] {
     std::vector<Kernel> all;
-    for (int tile_n : {32, 96, 256}) all.push_back(make_kernel(streaming_rows(), tile_n, 8192 / streaming_rows()));
+    for (int tile_n : {32, 96, 256})
+      all.push_back(make_kernel(streaming_rows(), tile_n, 8192 / streaming_rows()));
     for (int tile_m : {24, 96, 192}) {
       for (int tile_n : {64, 192, 512}) {
         for (int tile_k : {512, 1024}) all.push_back(make_kernel(tile_m, tile_n, tile_k));

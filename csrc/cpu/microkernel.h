@@ -8,7 +8,8 @@ namespace fp8::cpu {
 
 // sums[i][j] += a[i] . b[j], for rows of fp32 that are `stride` apart.
 template <int kRows>
-void multiply_tile(const float* a, const float* b, int stride, int depth, float* sums, int sums_stride) {
+void multiply_tile(const float* a, const float* b, int stride, int depth, float* sums,
+                   int sums_stride) {
   Floats lanes[kRows][kTileColumns] = {};
   for (int k = 0; k < depth; k += kLanes) {
     Floats of_a[kRows];
@@ -38,12 +39,14 @@ void multiply_streaming(const float* a, const char* const* b, int stride, int de
   Floats lanes[kRows][kTileColumns] = {};
   for (int first = 0; first < depth; first += span) {
     float factor[kTileColumns];
-    for (int j = 0; j < (kScaled ? kTileColumns : 0); ++j) factor[j] = scale(j, first) * kGain<kType>;
+    for (int j = 0; j < (kScaled ? kTileColumns : 0); ++j)
+      factor[j] = scale(j, first) * kGain<kType>;
     for (int k = first; k < lesser(first + span, depth); k += kRun) {
 #pragma GCC unroll 8
       for (int j = 0; j < kTileColumns; ++j) {
         const char* codes = b[j] + k * size_of(kType);
-        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(codes) + ahead), 0, 2);
+        __builtin_prefetch(
+            reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(codes) + ahead), 0, 2);
         Run run = widen<kType>(codes);
         if constexpr (kScaled) run.low *= factor[j], run.high *= factor[j];
 #pragma GCC unroll 8

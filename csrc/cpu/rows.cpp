@@ -14,7 +14,8 @@ void read_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t colum
       store(values + first + kLanes, run.high * kGain<kType>);
     };
     int first = 0;
-    for (; stride == 1 && first + kRun <= count; first += kRun) convert(source + first * kBytes, first);
+    for (; stride == 1 && first + kRun <= count; first += kRun)
+      convert(source + first * kBytes, first);
     for (; first < count; first += kRun) {
       alignas(Floats) char gathered[kRun * kBytes] = {};
       for (int i = 0; i < lesser(kRun, count - first); ++i) {

@@ -20,7 +20,9 @@ FP8_INLINE void for_each_scale(const Matrix& scale, BatchIndex batch, int64_t ro
                                int count, Body body) {
   const int64_t block = int64_t(1) << scale.column_shift;
   for (int first = 0, end; first < count; first = end) {
-    end = scale.column_stride ? lesser<int64_t>(first + block - ((column + first) & (block - 1)), count) : count;
+    end = scale.column_stride
+              ? lesser<int64_t>(first + block - ((column + first) & (block - 1)), count)
+              : count;
     body(first, end, scale.factor(batch, row, column + first, 1));
   }
 }

@@ -79,7 +79,9 @@ FP8_INLINE __m256 fold_to_eight(Floats x) { return x; }
 
 // `widen` gives values divided by this: e4m3 bits are read as fp16, whose bias is larger.
 template <Type kType>
-constexpr float kGain = kType == Type::e4m3fn ? 256 : kType == Type::e4m3fnuz ? 128 : 1;
+constexpr float kGain = kType == Type::e4m3fn     ? 256
+                        : kType == Type::e4m3fnuz ? 128
+                                                  : 1;
 
 template <Type kType>
 FP8_INLINE Run widen(const char* source) {
@@ -129,14 +131,22 @@ template <class Body>
 FP8_INLINE void with_type(Type type, Body body) {
   using enum Type;
   switch (type) {
-    case e4m3fn: return body.template operator()<e4m3fn>();
-    case e5m2: return body.template operator()<e5m2>();
-    case e4m3fnuz: return body.template operator()<e4m3fnuz>();
-    case e5m2fnuz: return body.template operator()<e5m2fnuz>();
-    case int8: return body.template operator()<int8>();
-    case fp16: return body.template operator()<fp16>();
-    case bf16: return body.template operator()<bf16>();
-    default: return body.template operator()<fp32>();
+    case e4m3fn:
+      return body.template operator()<e4m3fn>();
+    case e5m2:
+      return body.template operator()<e5m2>();
+    case e4m3fnuz:
+      return body.template operator()<e4m3fnuz>();
+    case e5m2fnuz:
+      return body.template operator()<e5m2fnuz>();
+    case int8:
+      return body.template operator()<int8>();
+    case fp16:
+      return body.template operator()<fp16>();
+    case bf16:
+      return body.template operator()<bf16>();
+    default:
+      return body.template operator()<fp32>();
   }
 }
 

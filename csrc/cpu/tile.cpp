@@ -56,8 +56,10 @@ class TileWorker {
   void multiply(int k, int skipped, int depth) {
     for (int j = 0; j < tile_.columns; j += kTileColumns) {
       for (int c = 0; c < kTileColumns; ++c) {
-        read_scaled(problem_.b, problem_.scale_b, b_row(j + c), k + skipped, depth, b_ + c * stride_);
-        const char* next = problem_.b.address(tile_.batch, b_row(j + c + kTileColumns), k + skipped);
+        read_scaled(problem_.b, problem_.scale_b, b_row(j + c), k + skipped, depth,
+                    b_ + c * stride_);
+        const char* next =
+            problem_.b.address(tile_.batch, b_row(j + c + kTileColumns), k + skipped);
         const int bytes = problem_.b.column_stride == 1 ? depth * size_of(problem_.b.type) : 0;
         for (int line = 0; line < bytes; line += 64) __builtin_prefetch(next + line, 0, 2);
       }
@@ -76,11 +78,13 @@ class TileWorker {
     const int64_t ahead = kTileColumns * problem_.b.row_stride * size_of(kType);
     for (int j = 0; j < tile_.columns; j += kTileColumns) {
       const char* rows[kTileColumns];
-      for (int c = 0; c < kTileColumns; ++c) rows[c] = problem_.b.address(tile_.batch, b_row(j + c), k);
+      for (int c = 0; c < kTileColumns; ++c)
+        rows[c] = problem_.b.address(tile_.batch, b_row(j + c), k);
       const auto scale = [&](int c, int first) {
         return problem_.scale_b.factor(tile_.batch, b_row(j + c), k + first, 1);
       };
-      multiply_streaming<kType, kRows, kScaled>(a_, rows, stride_, depth, span, scale, ahead, sums_ + j, sums_stride_);
+      multiply_streaming<kType, kRows, kScaled>(a_, rows, stride_, depth, span, scale, ahead,
+                                                sums_ + j, sums_stride_);
     }
   }
 

@@ -128,9 +128,10 @@ class LoopScale {
   // `finish` is apart from `load` so that nothing waits for a load until its value is needed.
   FP8_DEVICE float load(int64_t row_index, int k) const {
     const int64_t index = row_index + (k >> scale_.column_shift) * scale_.column_stride;
-    return load_factor(data_, index, kScaling == Scaling::block ? Type::fp32
-                                     : kScaling == Scaling::mx  ? Type::e8m0
-                                                                : scale_.type);
+    return load_factor(data_, index,
+                       kScaling == Scaling::block ? Type::fp32
+                       : kScaling == Scaling::mx  ? Type::e8m0
+                                                  : scale_.type);
   }
   FP8_DEVICE float finish(float loaded) const { return scale_.column_stride ? loaded : 1; }
 

@@ -21,8 +21,10 @@ struct AlternatingGemm {
   static constexpr int kTeamWaves = 4, kWaves = 2 * kTeamWaves;
   static constexpr int kThreads = kWaves * Arch::kWave, kResident = 1;
   static constexpr int kWaveM = kTileM / 2, kWaveN = kTileN / kTeamWaves;
-  static constexpr Overheads kOverheads = {.step = 1000, .tile = 4000, .per_output = .2f, .split = 4000};
-  static_assert(kDepth<Mma> == kTileK && Math::kTypeA == Mma::kTypeA && Math::kTypeB == Mma::kTypeB);
+  static constexpr Overheads kOverheads = {
+      .step = 1000, .tile = 3000, .per_output = .2f, .reduction = 3200};
+  static_assert(kDepth<Mma> == kTileK && Math::kTypeA == Mma::kTypeA &&
+                Math::kTypeB == Mma::kTypeB);
 
   using Sums = Accumulator<Mma, kWaveM, kWaveN, kScaling>;
   using Output = WaveOutput<Mma, kWaveN>;
@@ -34,32 +36,36 @@ struct AlternatingGemm {
   static_assert(kTileM == kTileN && kWaves * sizeof(Output) <= kSharedBytes);
 
   static bool reaches(const Problem& problem) {
-    return problem.k % kTileK == 0 && kTileM * greater(problem.a.row_stride, problem.b.row_stride) < INT32_MAX;
+    return problem.k % kTileK == 0 &&
+           kTileM * greater(problem.a.row_stride, problem.b.row_stride) < INT32_MAX;
   }
 
   // A team's copies of kRows rows. LDS is written in lane order, so the swizzle is applied to the
   // addresses that are read. Rows past the edge repeat the last.
   template <int kRows>
   class Copier {
-    static constexpr int kWaveRows = Arch::kWave / Shared::kRowChunks, kPassRows = kTeamWaves * kWaveRows;
+    static constexpr int kWaveRows = Arch::kWave / Shared::kRowChunks,
+                         kPassRows = kTeamWaves * kWaveRows;
 
    public:
-    FP8_DEVICE Copier(const Matrix& matrix, BatchIndex batch, int tile_row, int row_end, int first_row,
-                      int member, int lane)
+    FP8_DEVICE Copier(const Matrix& matrix, BatchIndex batch, int tile_row, int row_end,
+                      int first_row, int member, int lane)
         : origin_(matrix.address(batch, tile_row, 0)), first_row_(first_row + member * kWaveRows) {
       const int row = first_row_ + lane / Shared::kRowChunks;
       const uint32_t column = Shared::swizzled(row, lane % Shared::kRowChunks) * sizeof(Chunk);
 #pragma unroll
       for (int pass = 0; pass < kRows / kPassRows; ++pass) {
-        offsets_[pass] = lesser(row + pass * kPassRows, row_end - tile_row - 1) * uint32_t(matrix.row_stride) + column;
+        offsets_[pass] =
+            lesser(row + pass * kPassRows, row_end - tile_row - 1) * uint32_t(matrix.row_stride) +
+            column;
       }
     }
 
     FP8_DEVICE void start(Shared& tile, int step) const {
 #pragma unroll
       for (int pass = 0; pass < kRows / kPassRows; ++pass) {
-        Arch::copy_to_shared(tile.chunks + (first_row_ + pass * kPassRows) * Shared::kRowChunks, origin_,
-                             offsets_[pass], step * kTileK);
+        Arch::copy_to_shared(tile.chunks + (first_row_ + pass * kPassRows) * Shared::kRowChunks,
+                             origin_, offsets_[pass], step * kTileK);
       }
     }
 
@@ -69,10 +75,11 @@ struct AlternatingGemm {
     uint32_t offsets_[kRows / kPassRows];
   };
 
-  static FP8_DEVICE void main_loop(const Problem& problem, const Tile& tile, StepRange steps, int team,
-                                   int member, int lane, Sums& sums) {
+  static FP8_DEVICE void main_loop(const Problem& problem, const Tile& tile, StepRange steps,
+                                   int team, int member, int lane, Sums& sums) {
     Tiles& tiles = *reinterpret_cast<Tiles*>(shared_memory);
-    const Copier<kWaveM> a(problem.a, tile.batch, tile.row, tile.row_end, team * kWaveM, member, lane);
+    const Copier<kWaveM> a(problem.a, tile.batch, tile.row, tile.row_end, team * kWaveM, member,
+                           lane);
     const Copier<kTileN> b(problem.b, tile.batch, tile.column, problem.n, 0, member, lane);
     // A team copies what it is the first to read, so every copy has a whole step to land in.
     const auto start_copies = [&](int step) {
@@ -112,9 +119,10 @@ struct AlternatingGemm {
     const int team = wave / kTeamWaves, member = wave % kTeamWaves;
     const StepRange steps = steps_of_split(problem.k / kTileK, tile.split, arguments.grid.splits);
     Sums sums;
-    if (steps.first < steps.end && !tile.is_filler) main_loop(problem, tile, steps, team, member, lane, sums);
-    reinterpret_cast<Output*>(shared_memory)[wave].deliver(arguments, tile, sums, tile.row + team * kWaveM,
-                                                           tile.column + member * kWaveN, lane);
+    if (steps.first < steps.end && !tile.is_filler)
+      main_loop(problem, tile, steps, team, member, lane, sums);
+    reinterpret_cast<Output*>(shared_memory)[wave].deliver(
+        arguments, tile, sums, tile.row + team * kWaveM, tile.column + member * kWaveN, lane);
   }
 };
 

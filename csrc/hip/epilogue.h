@@ -21,16 +21,48 @@ struct Columns {
     }
     return columns;
   }
+
+  FP8_DEVICE Float4 apply(Float4 sums, float row_factor) const {
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+      sums.value[j] = sums.value[j] * (row_factor * factor.value[j]) + bias.value[j];
+    return sums;
+  }
 };
 
-// Finishes and stores the sums of four columns from `column`, a multiple of 4 that is below N.
-FP8_DEVICE void store_outputs(const Problem& problem, const Tile& tile, int row, int column,
-                              const Float4& sums, float row_factor, const Columns& columns) {
-  float x[4];
-#pragma unroll
-  for (int j = 0; j < 4; ++j) {
-    x[j] = sums.value[j] * (row_factor * columns.factor.value[j]) + columns.bias.value[j];
+// What the epilogue needs for a whole tile. A kernel whose end is on the critical path fetches this
+// early. `put` is apart from `fetch` so that nothing need wait for a load until then.
+template <int kTileM, int kTileN>
+struct alignas(16) TileFactors {
+  static constexpr int kEntries = 2 * kTileN + kTileM;
+  float column[kTileN];
+  float bias[kTileN];
+  float row[kTileM];
+
+  static FP8_DEVICE float fetch(const Problem& problem, const Tile& tile, int entry) {
+    if (entry >= 2 * kTileN)
+      return problem.row_factor(tile.batch, lesser(tile.row + entry - 2 * kTileN, problem.m - 1));
+    const int n = lesser(tile.column + entry % kTileN, problem.n - 1);
+    return entry < kTileN ? problem.column_scale(tile.batch, n)
+                          : problem.bias.factor(tile.batch, 0, n, 0);
   }
+
+  FP8_DEVICE void put(const Problem& problem, int entry, float value) {
+    if (entry < kEntries)
+      reinterpret_cast<float*>(this)[entry] = entry < kTileN ? problem.alpha * value : value;
+  }
+
+  FP8_DEVICE Columns columns(int first) const {
+    return {bit_cast<Float4>(load_chunk(column + first)),
+            bit_cast<Float4>(load_chunk(bias + first))};
+  }
+};
+
+// Finishes and stores four columns from `column`, a multiple of 4 that is below N. The values have
+// had their scales and bias.
+FP8_DEVICE void store_outputs(const Problem& problem, const Tile& tile, int row, int column,
+                              Float4 values) {
+  float (&x)[4] = values.value;
   const int count = lesser(problem.n - column, 4);
   if (problem.has_extras()) {
     // Rotating the values keeps them in registers with one copy of the activations' code.

@@ -9,7 +9,6 @@
 #include "hip/cast.h"
 #include "hip/list_gemm.h"
 #include "hip/pack.h"
-#include "hip/quantize.h"
 #include "hip/skinny_gemm.h"
 #include "hip/tiled_gemm.h"
 
@@ -40,7 +39,8 @@ struct TableEntry {
 
   static float estimate_us(const Kernel& kernel, const Problem& problem, const Config& config,
                            const Rates& rates, int units) {
-    return model_us(kernel, problem, config, rates, units, K::kOverheads);
+    return model_us(kernel, problem, config, rates, units, units * kernel.resident_blocks,
+                    K::kOverheads);
   }
 
   static const char* start(const Kernel&, const Problem& problem, const Config& config,
@@ -56,8 +56,11 @@ struct TableEntry {
   static constexpr float macs_per_cycle() {
     using Sums = typename K::Sums;
     const float rows = Sums::kTilesM * Mma::kM, columns = Sums::kTilesN * Mma::kN;
-    const float conversion = Math::A::kConversionCost / K::kTileN + Math::B::kConversionCost / K::kTileM;
-    const float promotion = K::kScaling == Scaling::fine ? 1.f : K::kScaling == Scaling::outer ? 0 : .15f;
+    const float conversion =
+        Math::A::kConversionCost / K::kTileN + Math::B::kConversionCost / K::kTileM;
+    const float promotion = K::kScaling == Scaling::fine    ? 1.f
+                            : K::kScaling == Scaling::outer ? 0
+                                                            : .3f;
     return Mma::kMacsPerCycle / (1 + 8 / rows + 8 / columns + conversion + promotion);
   }
 
@@ -127,7 +130,8 @@ class KernelTable {
   template <class Mma, Type kWeights, class Shapes, class SkinnyMma = Mma>
   void sixteen_bit() {
     using enum Scaling;
-    tiled<Math<Mma, Mma::kTypeA, kWeights>, block, typename Shapes::Large, typename Shapes::Small>();
+    tiled<Math<Mma, Mma::kTypeA, kWeights>, block, typename Shapes::Large,
+          typename Shapes::Small>();
     skinny<Math<SkinnyMma, Mma::kTypeA, kWeights>, block, typename Shapes::Skinny>();
 
     using Any = Math<Mma, kAnyType, kAnyType>;

@@ -53,7 +53,7 @@ const char* fp8_open_device(int index, const char* target, fp8::Device* device) 
   device->compute_units = properties.multiProcessorCount;
   device->native_type = Type::e4m3fn;
   // An H100's figures, with memory in proportion to the SMs.
-  device->rates = {1700, 2.8e6f / 132 * properties.multiProcessorCount, 36};
+  device->rates = {1600, 2.64e6f / 132 * properties.multiProcessorCount, 53};
   fill_nvidia(*device);
   if (version == 90 && add_hopper_kernels) add_hopper(*device);
   return nullptr;

@@ -33,7 +33,7 @@ struct Divisor {
 // An octet of a wide type, as it was loaded.
 template <Type kType>
 struct Octet {
-  static constexpr int kChunks = size_of(kType) / 2;
+  static constexpr int kElementBytes = size_of(kType), kChunks = kElementBytes / 2;
   Chunk chunk[kChunks];
 
   static FP8_DEVICE Octet load(const char* address) {
@@ -60,72 +60,118 @@ struct Octet {
     }
   }
 
-  FP8_DEVICE uint32_t amax_bits() const {
-    const Values x = values();
-    uint32_t amax = 0;
+  // Raises a running maximum of magnitudes, which for a 16-bit type is a pair of them.
+  FP8_DEVICE uint32_t raise(uint32_t largest) const {
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) amax = greater(amax, bits_of(x.value[i]) & kMagnitudeMask);
-    return amax;
+    for (int i = 0; i < 4 * kChunks; ++i) {
+      const uint32_t word = chunk[i / 4].word[i % 4];
+      largest = is_half(kType) ? max_of_halves(largest, word & 0x7fff7fff)
+                               : greater(largest, word & kMagnitudeMask);
+    }
+    return largest;
+  }
+
+  // A running maximum as the bits of an fp32.
+  static FP8_DEVICE uint32_t amax_bits(uint32_t largest) {
+    if (kType == Type::fp32) return largest;
+    largest = greater(largest >> 16, largest & 0xffff);
+    return kType == Type::bf16 ? largest << 16 : bits_of(unpack_fp16(largest).x) & kMagnitudeMask;
+  }
+  FP8_DEVICE uint32_t amax_bits() const { return amax_bits(raise(0)); }
+};
+
+// An octet of FP8 codes.
+struct CodeOctet {
+  static constexpr int kElementBytes = 1;
+  HalfChunk codes;
+
+  static FP8_DEVICE CodeOctet load(const char* address) {
+    return {*reinterpret_cast<const HalfChunk*>(address)};
+  }
+
+  template <class Arch>
+  FP8_DEVICE Octet<Type::fp32> decode(Type type) const {
+    if (type == Type::e4m3fn) return decode<Arch, Type::e4m3fn>();
+    if (type == Type::e5m2) return decode<Arch, Type::e5m2>();
+    if (type == Type::e4m3fnuz) return decode<Arch, Type::e4m3fnuz>();
+    return decode<Arch, Type::e5m2fnuz>();
+  }
+
+  template <class Arch, Type kType>
+  FP8_DEVICE Octet<Type::fp32> decode() const {
+    const struct {
+      Float2 pair[4];
+    } pairs = {{Arch::template to_fp32<kType, false>(codes.word[0]),
+                Arch::template to_fp32<kType, true>(codes.word[0]),
+                Arch::template to_fp32<kType, false>(codes.word[1]),
+                Arch::template to_fp32<kType, true>(codes.word[1])}};
+    return bit_cast<Octet<Type::fp32>>(pairs);
   }
 };
 
-template <class Arch, Type kType>
-FP8_DEVICE bool encode_in_hardware(const Cast& cast, const Values& x, const uint32_t* random,
-                                   HalfChunk& codes) {
-  if constexpr (Arch::converts(kType)) {
-    if (cast.out.type != kType || !cast.saturate) return false;
-    if (!random) {
-      codes = {Arch::template from_fp32<kType>(x.value), Arch::template from_fp32<kType>(x.value + 4)};
-      return true;
-    }
-    if constexpr (Arch::kRoundsStochastically) {
-      codes = {Arch::template from_fp32_stochastic<kType>(x.value, random),
-               Arch::template from_fp32_stochastic<kType>(x.value + 4, random + 4)};
-      return true;
-    }
-  }
-  return false;
-}
-
-// Rounds finite values to FP8: stochastically if there are `random` bits.
-template <class Arch>
-FP8_DEVICE HalfChunk encode_octet(const Cast& cast, const Values& x, const uint32_t* random) {
-  HalfChunk codes = {};
-  if (encode_in_hardware<Arch, Type::e4m3fn>(cast, x, random, codes) ||
-      encode_in_hardware<Arch, Type::e5m2>(cast, x, random, codes) ||
-      encode_in_hardware<Arch, Type::e4m3fnuz>(cast, x, random, codes) ||
-      encode_in_hardware<Arch, Type::e5m2fnuz>(cast, x, random, codes)) {
-    return codes;
-  }
-  const Format format = format_of(cast.out.type);
+// Rounds four finite values to FP8: with the card's instruction for kType, or for kAnyType in
+// software. `random` is read only if kStochastic.
+template <class Arch, Type kType, bool kStochastic>
+FP8_DEVICE uint32_t encode_four(const Cast& cast, const float* x, const uint32_t* random) {
+  if constexpr (kType == kAnyType) {
+    const Format format = format_of(cast.out.type);
+    uint32_t codes = 0;
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
-    const uint32_t code = random ? encode_stochastic(x.value[i], format, cast.saturate, random[i])
-                                 : encode(x.value[i], format, cast.saturate);
-    codes.word[i / 4] |= code << i % 4 * 8;
+    for (int i = 0; i < 4; ++i) {
+      codes |= (kStochastic ? encode_stochastic(x[i], format, cast.saturate, random[i])
+                            : encode(x[i], format, cast.saturate))
+               << 8 * i;
+    }
+    return codes;
+  } else if constexpr (kStochastic) {
+    return Arch::template from_fp32_stochastic<kType>(x, random);
+  } else {
+    return Arch::template from_fp32<kType>(x);
   }
-  return codes;
 }
 
-// Divides, rounds and stores the octet that belongs at `index` of the output.
-template <class Arch, bool kStochastic>
-FP8_DEVICE void store_narrowed(const Cast& cast, int64_t index, Values x, const Divisor& divisor) {
+// Divides, rounds and stores an octet. kTo is the type of the output if that saturates, or
+// kAnyType.
+template <class Arch, Type kTo, bool kStochastic>
+FP8_DEVICE void store_narrowed(const Cast& cast, Values x, const Divisor& divisor, char* out) {
+  constexpr bool kInHardware =
+      kTo != kAnyType && Arch::converts(kTo) && (!kStochastic || Arch::kRoundsStochastically);
+  constexpr Type kEncoder = kInHardware ? kTo : kAnyType;
   uint32_t random[kOctet];
 #pragma unroll
   for (int i = 0; i < kOctet; ++i) {
     x.value[i] = divisor.divide(x.value[i]);
-    if constexpr (kStochastic) random[i] = cast.random_bits(*cast.seed, index + i);
+    if constexpr (kStochastic)
+      random[i] = cast.random_bits(*cast.seed, out + i - static_cast<char*>(cast.out.data));
   }
-  *reinterpret_cast<HalfChunk*>(static_cast<char*>(cast.out.data) + index) =
-      encode_octet<Arch>(cast, x, kStochastic ? random : nullptr);
+  *reinterpret_cast<HalfChunk*>(out) = {
+      encode_four<Arch, kEncoder, kStochastic>(cast, x.value, random),
+      encode_four<Arch, kEncoder, kStochastic>(cast, x.value + 4, random + 4)};
 }
 
-// Whether whole octets of the input and of the output can be moved as vectors.
-inline bool moves_octets(const Cast& cast) {
-  const auto aligned = [](const Matrix& matrix) {
-    return matrix.rows_aligned(lesser<int>(kOctet * size_of(matrix.type), sizeof(Chunk)));
-  };
-  return aligned(cast.in) && aligned(cast.out);
+// Multiplies, rounds and stores values that came from FP8.
+template <class Arch>
+FP8_DEVICE void store_widened(const Cast& cast, Values x, float scale, char* out) {
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) x.value[i] *= scale;
+  const Type type = cast.out.type;
+  if (is_fp8(type)) {
+    *reinterpret_cast<HalfChunk*>(out) = {
+        encode_four<Arch, kAnyType, false>(cast, x.value, nullptr),
+        encode_four<Arch, kAnyType, false>(cast, x.value + 4, nullptr)};
+  } else if (type == Type::fp32) {
+    const auto floats = bit_cast<Octet<Type::fp32>>(x);
+    store_chunk(out, floats.chunk[0]);
+    store_chunk(out + sizeof(Chunk), floats.chunk[1]);
+  } else {
+    Chunk halves;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float low = x.value[2 * i], high = x.value[2 * i + 1];
+      halves.word[i] = type == Type::bf16 ? pack_bf16(low, high) : pack_fp16(low, high);
+    }
+    store_chunk(out, halves);
+  }
 }
 
 }  // namespace fp8

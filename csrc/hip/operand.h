@@ -29,7 +29,8 @@ struct Operand {
 
   // What the epilogue multiplies by to undo `convert`.
   static constexpr float kCorrection = kHalves ? 2 : 1;
-  // For the cost model: how many multiply-adds on the matrix unit one element's conversion is worth.
+  // For the cost model: how many multiply-adds on the matrix unit one element's conversion is
+  // worth.
   static constexpr float kConversionCost = kIsAny ? 40 : kFrom == kTo ? 0 : 20;
   static constexpr int kLoads = kIsAny ? 2 : size_of(kFrom);
   static constexpr int kChunks = size_of(kTo);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "hip/patch.h"
+#include "hip/tile_order.h"
 
 namespace fp8 {
 
@@ -35,8 +36,9 @@ struct PackKernel {
       const int row = by_column ? fast : i, column = by_column ? i : fast;
       const int64_t index = job.in.index(batch, lesser(first_row + row, job.rows - 1),
                                          lesser(first_column + column, job.columns - 1));
-      const uint32_t word = sizeof(Word) == 4 ? bits_of(load_factor(job.in.data, index, job.in.type))
-                                              : static_cast<const Word*>(job.in.data)[index];
+      const uint32_t word = sizeof(Word) == 4
+                                ? bits_of(load_factor(job.in.data, index, job.in.type))
+                                : static_cast<const Word*>(job.in.data)[index];
       tile[row][column] = first_column + column < job.columns ? word : 0;
     }
     barrier();
@@ -49,6 +51,7 @@ struct PackKernel {
 
   static FP8_DEVICE void run(const Arguments& arguments) {
     await_previous_kernel();
+    admit_next_kernel();
     const int bytes = size_of(arguments.job.out.type);
     if (bytes == 1) return copy<uint8_t>(arguments);
     if (bytes == 2) return copy<uint16_t>(arguments);

@@ -61,8 +61,9 @@ class DirectOperand {
 #pragma unroll
         for (int i = 0; i < kLaneRows; ++i) {
           // b bypasses the cache if a load takes at least 64 bytes of each row.
-          step.raw[tile][i][piece] = source_.template load<!kIsA && Mma::kGroups >= 4>(
-              rows_[tile][i] + int64_t(k) * source_.element_bytes());
+          step.raw[tile][i][piece] =
+              source_.template load < !kIsA &&
+              Mma::kGroups >= 4 > (rows_[tile][i] + int64_t(k) * source_.element_bytes());
         }
       }
     }
@@ -108,7 +109,8 @@ struct SkinnyGemm {
   static constexpr int kThreads = kWaves * Arch::kWave, kResident = Shape::kResident;
   static constexpr int kStepK = lesser(kScaleBlock, 2 * Mma::kGroups * kPiece);
   static constexpr int kTileK = kStepK * kWaves * kBurst;
-  static constexpr Overheads kOverheads = {.step = 1500, .tile = 2000, .per_output = .3f, .split = 4000};
+  static constexpr Overheads kOverheads = {
+      .step = 1700, .tile = 800, .per_output = .3f, .reduction = 3200};
   static_assert(kScaling != Scaling::fine, "A piece of each group would span several scales.");
 
   using Sums = Accumulator<Mma, kTileM, kTileN, kScaling>;
@@ -119,9 +121,12 @@ struct SkinnyGemm {
   struct alignas(16) WaveSums {
     float rows[kTileM * kStride];
   };
-  static constexpr int kSharedBytes = kWaves * sizeof(WaveSums);
+  using Factors = TileFactors<kTileM, kTileN>;
+  static constexpr int kSharedBytes = kWaves * sizeof(WaveSums) + sizeof(Factors);
   static constexpr int kRowThreads = kTileN / 4;
-  static_assert(kThreads % kRowThreads == 0);
+  static_assert(kTileM * kRowThreads <= kThreads, "A thread stores four results at most.");
+
+  static_assert(Factors::kEntries <= kThreads, "A thread fetches one factor at most.");
 
   static bool reaches(const Problem&) { return true; }
 
@@ -145,7 +150,8 @@ struct SkinnyGemm {
       for (int step = 0; step < kBurst; ++step) {
         a.load(a_steps[step], k_of(step), end_k);
         if constexpr (kScaling != Scaling::outer) {
-          const int k = lesser(k_of(step) + (kScaling == Scaling::mx ? Mma::group(lane) * kMxBlock : 0), end_k - 1);
+          const int k = lesser(
+              k_of(step) + (kScaling == Scaling::mx ? Mma::group(lane) * kMxBlock : 0), end_k - 1);
           const auto scale = [k](const auto& of, int row, int row_end) {
             return of.finish(of.load(of.row_index(lesser(row, row_end - 1)), k));
           };
@@ -172,7 +178,7 @@ struct SkinnyGemm {
 
   // Starts the first of b on its way while the previous kernel is still running.
   static FP8_DEVICE void prefetch(const Problem& problem, const Tile& tile, StepRange steps) {
-    constexpr int kBytes = 48 * 1024 / kTileN;
+    constexpr int kBytes = kPrefetchBytes / kTileN;
     const int row = tile.column + threadIdx.x, first_k = steps.first * kStepK;
     const int bytes = (lesser(steps.end * kStepK, problem.k) - first_k) * size_of(problem.b.type);
     if (threadIdx.x < kTileN && row < problem.n && bytes > 0) {
@@ -193,30 +199,31 @@ struct SkinnyGemm {
     }
 
     const int wave = uniform(threadIdx.x / Arch::kWave), lane = threadIdx.x % Arch::kWave;
+    const float factor =
+        threadIdx.x < Factors::kEntries ? Factors::fetch(problem, tile, threadIdx.x) : 0;
     Sums sums;
     if (!tile.is_filler) main_loop(problem, tile, steps, wave, lane, sums);
 
+    admit_next_kernel();
     WaveSums* of_wave = reinterpret_cast<WaveSums*>(shared_memory);
 #pragma unroll
     for (int i = 0; i < Sums::kTilesM; ++i) {
       sums.template write<kStride>(i, lane, of_wave[wave].rows + i * Mma::kM * kStride);
     }
-    const int offset = threadIdx.x % kRowThreads * 4, column = tile.column + offset;
-    const int rows = column < problem.n ? lesser(tile.row_end - tile.row, kTileM) : 0;
-    int row = threadIdx.x / kRowThreads;
-    Columns columns;
-    if (row < rows) columns = Columns::load(problem, tile.batch, column);
+    Factors& factors = *reinterpret_cast<Factors*>(of_wave + kWaves);
+    factors.put(problem, threadIdx.x, factor);
     barrier();
-#pragma unroll 1
-    for (; row < rows; row += kThreads / kRowThreads) {
-      const float row_factor = problem.row_factor(tile.batch, tile.row + row);
-      Float4 total = {};
+
+    const int offset = threadIdx.x % kRowThreads * 4, column = tile.column + offset;
+    const int row = threadIdx.x / kRowThreads;
+    if (row >= kTileM || !arguments.contains(tile, tile.row + row, column)) return;
+    Float4 total = {};
 #pragma unroll
-      for (int w = 0; w < kWaves; ++w) {
-        add_to(total, bit_cast<Float4>(load_chunk(of_wave[w].rows + row * kStride + offset)));
-      }
-      arguments.deliver(tile, tile.row + row, column, total, row_factor, columns);
+    for (int w = 0; w < kWaves; ++w) {
+      add_to(total, bit_cast<Float4>(load_chunk(of_wave[w].rows + row * kStride + offset)));
     }
+    arguments.deliver(tile, tile.row + row, column, total, factors.row[row],
+                      factors.columns(offset));
   }
 };
 

@@ -26,7 +26,7 @@ struct GemmArguments {
     if (partials) {
       *partial(tile, grid.splits, row, column) = sums;
     } else {
-      store_outputs(problem, tile, row, column, sums, row_factor, columns);
+      store_outputs(problem, tile, row, column, columns.apply(sums, row_factor));
     }
   }
 };
@@ -34,7 +34,8 @@ struct GemmArguments {
 inline size_t split_k_workspace_bytes(const Kernel&, const Problem& problem, const Config& config,
                                       int) {
   if (config.split_k == 1) return 0;
-  return sizeof(Float4) * problem.batch.count() * config.split_k * problem.m * ceil_div(problem.n, 4);
+  return sizeof(Float4) * problem.batch.count() * config.split_k * problem.m *
+         ceil_div(problem.n, 4);
 }
 
 FP8_DEVICE void add_to(Float4& sums, const Float4& more) {
@@ -54,6 +55,7 @@ struct SplitKReduce {
 
   static FP8_DEVICE void run(const Arguments& arguments) {
     await_previous_kernel();
+    admit_next_kernel();
     const Problem& problem = arguments.problem;
     Tile tile = arguments.grid.template locate<kTileM, kTileN>(problem, blockIdx.x);
     const int row = tile.row + threadIdx.x / (kTileN / 4);
@@ -67,7 +69,7 @@ struct SplitKReduce {
     for (tile.split = 0; tile.split < arguments.splits; ++tile.split) {
       add_to(sums, *arguments.partial(tile, arguments.splits, row, column));
     }
-    store_outputs(problem, tile, row, column, sums, row_factor, columns);
+    store_outputs(problem, tile, row, column, columns.apply(sums, row_factor));
   }
 
   static const char* start(const GemmArguments& gemm, const Context& context) {

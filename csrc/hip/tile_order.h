@@ -6,7 +6,9 @@
 namespace fp8 {
 
 // HIP counts a grid's threads in 32 bits.
-constexpr int64_t max_blocks(int threads) { return lesser<int64_t>(UINT32_MAX / threads, INT32_MAX); }
+constexpr int64_t max_blocks(int threads) {
+  return lesser<int64_t>(UINT32_MAX / threads, INT32_MAX);
+}
 
 struct Tile {
   BatchIndex batch;
@@ -44,6 +46,8 @@ FP8_DEVICE uint32_t gather_by_chiplet(uint32_t block, uint32_t blocks) {
 // The steps of K, first to end, that one split sums.
 struct StepRange {
   int first, end;
+
+  FP8_DEVICE int count() const { return end - first; }
 };
 
 FP8_DEVICE StepRange steps_of_split(int steps, int split, int splits) {

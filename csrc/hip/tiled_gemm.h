@@ -27,7 +27,8 @@ struct TiledGemm {
   static constexpr int kWaves = Shape::kWavesM * Shape::kWavesN;
   static constexpr int kThreads = kWaves * Arch::kWave, kResident = Shape::kResident;
   static constexpr int kWaveM = kTileM / Shape::kWavesM, kWaveN = kTileN / Shape::kWavesN;
-  static constexpr Overheads kOverheads = {.step = 1000, .tile = 4000, .per_output = .2f, .split = 4000};
+  static constexpr Overheads kOverheads = {
+      .step = 1000, .tile = 3000, .per_output = .2f, .reduction = 3200};
   static constexpr int kSlices = kTileK / kDepth<Mma>;
 
   using Sums = Accumulator<Mma, kWaveM, kWaveN, kScaling>;
@@ -136,8 +137,8 @@ struct TiledGemm {
       staged.store(tiles);
       staged.load(greater(step - 2, spare));
       wave.multiply(kSlices - 1);
-      Arch::template interleave<Sums::kTilesM * Sums::kTilesN * Mma::kInstructions,
-                                Staged::kStores, Staged::kLoads>();
+      Arch::template interleave<Sums::kTilesM * Sums::kTilesN * Mma::kInstructions, Staged::kStores,
+                                Staged::kLoads>();
       barrier();
     }
   }
@@ -160,6 +161,7 @@ struct TiledGemm {
 
   static FP8_DEVICE void run(const Arguments& arguments) {
     await_previous_kernel();
+    admit_next_kernel();
     compute(arguments, gather_by_chiplet<Arch::kChiplets>(blockIdx.x, gridDim.x));
   }
 };

@@ -24,8 +24,8 @@ struct WaveOutput {
 #pragma unroll 1
     for (int i = 0; i < Sums::kTilesM; ++i, first_row += Mma::kM) {
       // One load for the tile's rows, passed on by shuffles, instead of one wait for each row.
-      const float factor = problem.row_factor(
-          tile.batch, lesser(first_row + lane % Mma::kM, tile.row_end - 1));
+      const float factor =
+          problem.row_factor(tile.batch, lesser(first_row + lane % Mma::kM, tile.row_end - 1));
       sums.template write<kStride>(i, lane, rows);
       wave_barrier();
 #pragma unroll 1

@@ -17,24 +17,10 @@ FP8_DEVICE uint32_t in_block(uint32_t address, uint32_t rank) {
   return address;
 }
 
-FP8_DEVICE Float4 load_remote(uint32_t address) {
-  Float4 x;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(x.value[0]), "=f"(x.value[1]), "=f"(x.value[2]), "=f"(x.value[3])
-               : "r"(address));
-  return x;
-}
-
-FP8_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-// For an arrival that publishes no ordinary writes, and so need not wait for them.
-FP8_DEVICE void cluster_arrive_relaxed() {
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-}
-FP8_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
-template <int kThreads>
-FP8_DEVICE void partial_barrier() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+// Orders no ordinary reads or writes, which would cost a memory fence. Threads that have left the
+// kernel are not waited for.
+FP8_DEVICE void cluster_barrier() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 class Barrier {
@@ -56,25 +42,48 @@ class Barrier {
                  : "memory");
   }
   FP8_DEVICE void arrive_expecting(uint32_t bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
                  : "memory");
   }
   // Arrives once this thread's copy_float calls have landed.
   FP8_DEVICE void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
   }
 
   // Returns once the phase of this parity has ended. Parity 1 has ended on a new barrier.
   FP8_DEVICE void wait(uint32_t parity) {
     asm volatile(
         "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-        "@!done bra retry;}" ::"r"(address()), "r"(parity)
+        "@!done bra retry;}" ::"r"(address()),
+        "r"(parity)
         : "memory");
+  }
+
+  FP8_DEVICE bool has_ended(uint32_t parity) {
+    uint32_t done;
+    asm volatile(
+        "{.reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, "
+        "1, 0, done;}"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done;
   }
 
  private:
   uint64_t state_;
 };
+
+// Writes to another block's shared memory, and counts the bytes at a barrier there.
+FP8_DEVICE void send_four(uint32_t address, float x, float y, float z, float w, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(address),
+      "f"(x), "f"(y), "f"(z), "f"(w), "r"(barrier)
+      : "memory");
+}
 
 // A position in a ring of pipeline stages.
 template <int kStages>
@@ -110,11 +119,13 @@ FP8_DEVICE void prefetch_box(const CUtensorMap& map, Corner at) {
 // With `blocks`, a mask of cluster ranks, the box lands in each of them and signals each barrier.
 FP8_DEVICE void load_box(uint32_t shared, const CUtensorMap& map, Corner at, Barrier& landed,
                          uint16_t blocks) {
-#define FP8_LOAD_BOX(multicast, mask)                                                          \
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"   \
-               multicast " [%0], [%1, {%2, %3, %4, %5}], [%6]" mask ";" ::"r"(shared), "l"(&map), \
-               "r"(at.column), "r"(at.row), "r"(at.inner), "r"(at.outer), "r"(landed.address()), \
-               "h"(blocks) : "memory")
+#define FP8_LOAD_BOX(multicast, mask)                                                              \
+  asm volatile(                                                                                    \
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast      \
+      " [%0], [%1, {%2, %3, %4, %5}], [%6]" mask ";" ::"r"(shared),                                \
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.inner), "r"(at.outer), "r"(landed.address()), \
+      "h"(blocks)                                                                                  \
+      : "memory")
   if (blocks) {
     FP8_LOAD_BOX(".multicast::cluster", ", %7");
   } else {
@@ -130,39 +141,31 @@ FP8_DEVICE void publish_to_copy_engine() {
 
 FP8_DEVICE void store_box(const CUtensorMap& map, Corner at, uint32_t shared) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
-      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
+          &map),
       "r"(at.column), "r"(at.row), "r"(at.inner), "r"(at.outer), "r"(shared)
       : "memory");
 }
 
-// Returns once all but kPending of this thread's stores have read their shared memory.
-template <int kPending>
+// Returns once this thread's stores have read their shared memory.
 FP8_DEVICE void wait_for_stores() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // Four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool kTransposed>
 FP8_DEVICE void store_matrices(uint32_t address, const Chunk& x) {
-#define FP8_STORE_MATRICES(transposed)                                                        \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" transposed ".shared.b16 [%0], {%1, %2, %3, %4};" \
-               ::"r"(address), "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3]) : "memory")
+#define FP8_STORE_MATRICES(transposed)                                        \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" transposed                     \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),          \
+               "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3]) \
+               : "memory")
   if constexpr (kTransposed) {
     FP8_STORE_MATRICES(".trans");
   } else {
     FP8_STORE_MATRICES("");
   }
 #undef FP8_STORE_MATRICES
-}
-
-FP8_DEVICE Chunk load_matrices(uint32_t address) {
-  Chunk x;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x.word[0]), "=r"(x.word[1]), "=r"(x.word[2]), "=r"(x.word[3])
-               : "r"(address)
-               : "memory");
-  return x;
 }
 
 }  // namespace fp8::hopper

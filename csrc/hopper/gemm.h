@@ -15,91 +15,106 @@ struct Gemm : L {
   static constexpr bool kMovesRegisters = L::kGroups == 2 && L::kResident == 1;
 
   // Warp w's rows belong to split w % splits, which adds the others' sums to its own in a fixed
-  // order. A block that splits K has one tile, so its stages are free to hold the sums.
-  static FP8_DEVICE bool reduce(const Arguments& arguments, const typename L::Tiles& tiles,
-                                typename L::Sums& sums, int warp, int lane) {
-    static_assert(L::kRowsX * L::kRowsY * sizeof(float) <= sizeof(L::Shared::stages));
-    constexpr int kFours = L::kSums / 4;
-    Float4* own = reinterpret_cast<Float4*>(shared_memory) + warp * kFours * 32 + lane;
-    const bool owner = warp % arguments.splits == tiles.split();
-    partial_barrier<32 * L::kWarps>();
-    if (!owner) {
-#pragma unroll
-      for (int i = 0; i < kFours; ++i) {
-        own[32 * i] = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
-      }
-    }
-    cluster_arrive();
-    cluster_wait();
-#pragma unroll 1
-    for (int split = 0; owner && split < arguments.splits; ++split) {
-      if (split == tiles.split()) continue;
-      const uint32_t theirs = in_block(shared_address(own), split * arguments.pair() + tiles.place());
-#pragma unroll
-      for (int i = 0; i < kFours; ++i) {
-        const Float4 more = load_remote(theirs + 32 * i * sizeof(Float4));
-#pragma unroll
-        for (int j = 0; j < 4; ++j) sums[4 * i + j] += more.value[j];
-      }
-    }
-    return owner;
-  }
+  // order. A block that splits K has one tile, so after it the stages are free to receive them.
+  struct Exchange {
+    bool owner;
+    uint32_t slot, landed;  // For the owner, its first slot. For the others, where to send.
 
+    FP8_DEVICE Exchange(const Arguments& arguments, const typename L::Tiles& tiles, int warp,
+                        int lane) {
+      const int splits = arguments.splits, home = warp % splits;
+      owner = home == tiles.split();
+      const int index =
+          warp / splits * (splits - 1) + (owner ? 0 : tiles.split() - (tiles.split() > home));
+      slot = index * L::kSlotBytes + lane * sizeof(Float4);
+      if (owner) return;
+      const int rank = home * arguments.pair() + tiles.place();
+      slot = in_block(shared_address(shared_memory) + slot, rank);
+      landed = in_block(L::shared().sums_landed[warp].address(), rank);
+    }
+
+    FP8_DEVICE void run(int splits, typename L::Sums& sums, int warp, int lane) const {
+      constexpr int kFours = L::kSums / 4, kFourBytes = 32 * sizeof(Float4);
+      Barrier& barrier = L::shared().sums_landed[warp];
+      if (owner && lane == 0) barrier.arrive_expecting((splits - 1) * L::kSlotBytes);
+      cluster_barrier();
+      if (!owner) {
+#pragma unroll
+        for (int i = 0; i < kFours; ++i) {
+          send_four(slot + i * kFourBytes, sums[4 * i], sums[4 * i + 1], sums[4 * i + 2],
+                    sums[4 * i + 3], landed);
+        }
+        return;
+      }
+      barrier.wait(0);
+#pragma unroll 1
+      for (int other = 0; other < splits - 1; ++other) {
+#pragma unroll
+        for (int i = 0; i < kFours; ++i) {
+          const auto more = bit_cast<Float4>(
+              load_chunk(shared_memory + slot + other * L::kSlotBytes + i * kFourBytes));
+#pragma unroll
+          for (int j = 0; j < 4; ++j) sums[4 * i + j] += more.value[j];
+        }
+      }
+    }
+  };
+
+  // These warps touch global memory only after their brief has come, which follows the previous
+  // kernel.
   static FP8_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
     auto& shared = L::shared();
     typename L::Tiles tiles(arguments);
     Consumer<L> consumer(warp, lane, arguments.pair(), tiles.rank());
-    uint32_t parity = 0;
-    for (Tile tile; tiles.next(tile); parity ^= 1) {
+    Tile first;
+    int steps = tiles.next(first) ? tiles.steps(first).count() : -1;
+    const Exchange exchange(arguments, tiles, warp, lane);
+    for (uint32_t parity = 0; steps >= 0; parity ^= 1) {
       typename L::Sums sums;
-      consumer.sum_tile(tiles.steps(tile), sums);
-      const bool stores = arguments.splits == 1 || reduce(arguments, tiles, sums, warp, lane);
-      shared.factors_full.wait(parity);
-      if (stores) Output<L>(arguments, tile, warp, lane).store(sums);
+      consumer.sum_tile(steps, sums);
+      if (arguments.splits > 1) exchange.run(arguments.splits, sums, warp, lane);
+      shared.brief.full.wait(parity);
+      steps = uniform(shared.brief.next_steps);
+      if (exchange.owner) Output<L>(arguments, shared.brief.tile, warp, lane).store(sums);
       wave_barrier();
-      if (lane == 0) shared.factors_empty.arrive();
+      if (lane == 0) shared.brief.empty.arrive();
     }
-    if (!L::kSwapped && lane == 0) wait_for_stores<0>();
-    // Other blocks may still read this one's sums, or arrive at its barriers.
-    if (arguments.cluster() > 1) {
-      cluster_arrive_relaxed();
-      cluster_wait();
-    }
+    if (arguments.pair() > 1)
+      cluster_barrier();  // The other block may still arrive at barriers here.
   }
 
-  // These warps leave when done. A cluster barrier does not wait for threads that have left.
   static FP8_DEVICE void produce(const Arguments& arguments, int warp, int lane) {
     if (warp == 0) {
       if (lane == 0) Producer<L>::load_operands(arguments);
     } else if (warp == 1) {
       if constexpr (L::kPromotion == Promotion::scale) Producer<L>::load_scales(arguments, lane);
     } else {
-      Producer<L>::load_factors(arguments, (warp - 2) * 32 + lane);
+      Producer<L>::write_briefs(arguments, (warp - 2) * 32 + lane);
     }
   }
 
   static FP8_DEVICE void init_barriers(const Arguments& arguments, int lane) {
     auto& shared = L::shared();
     if (lane < L::kStages) {
-      shared.full[lane].init(L::kPromotion == Promotion::scale ? 1 + 32 : 1);
+      shared.full[lane].init(1);
       shared.empty[lane].init(L::kWarps * arguments.pair());
-    } else if (lane == L::kStages) {
-      shared.factors_full.init(Producer<L>::kFactorThreads);
-      shared.factors_empty.init(L::kWarps);
     }
+    if constexpr (L::kPromotion == Promotion::scale) {
+      if (lane < 2) shared.scales.full[lane].init(32), shared.scales.empty[lane].init(L::kWarps);
+    }
+    if (lane == 0)
+      shared.brief.full.init(Producer<L>::kBriefThreads), shared.brief.empty.init(L::kWarps);
+    if (lane < L::kWarps) shared.sums_landed[lane].init(1);
     Barrier::publish_inits();
   }
 
   static FP8_DEVICE void run(const Arguments& arguments) {
     const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
     if (warp == 0) init_barriers(arguments, lane);
-    if (warp == L::kWarps && lane == 0) Producer<L>::prefetch(arguments);
+    if (warp == L::kWarps && lane < 3)
+      prefetch_map(lane == 0 ? arguments.a : lane == 1 ? arguments.b : arguments.out);
     barrier();
-    if (arguments.pair() > 1) {
-      cluster_arrive_relaxed();
-      cluster_wait();
-    }
-    await_previous_kernel();
+    if (arguments.pair() > 1) cluster_barrier();
 
     if (warp >= L::kWarps) {
       if constexpr (kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");

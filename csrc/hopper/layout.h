@@ -1,6 +1,9 @@
 // The shape of one Hopper kernel, and its shared memory.
 #pragma once
 
+#include <type_traits>
+
+#include "hip/epilogue.h"
 #include "hopper/schedule.h"
 
 namespace fp8::hopper {
@@ -10,13 +13,11 @@ enum class Promotion { none, add, scale };
 
 // Each of kGroups warpgroups multiplies 64 rows of x by kParts parts of kWidth rows of y. x is a,
 // unless kSwapped: for small M, b takes the 64-row side and a the narrow one.
-template <int kGroupCount, int kPartWidth, int kPartCount, bool kSwap, int kBlocks = 1,
-          int kWarpStaging = 4096, bool kRs = false>
+template <int kGroupCount, int kPartWidth, int kPartCount, bool kSwap, int kBlocks = 1>
 struct Shape {
   static constexpr int kGroups = kGroupCount, kWidth = kPartWidth, kParts = kPartCount;
   static constexpr bool kSwapped = kSwap;
-  static constexpr int kResident = kBlocks, kStagingBytes = kWarpStaging;
-  static constexpr bool kRegisters = kRs;
+  static constexpr int kResident = kBlocks;
 };
 
 template <class Shape, Promotion kPromotionKind, Type kA, Type kB>
@@ -39,38 +40,56 @@ struct Layout : Shape {
     char b[size_of(kB)][kTileN * 128];
   };
 
+  // Block scales come eight steps at a time, which is one sector of a row-major scale. The padding
+  // keeps their copies out of each other's banks.
+  static constexpr int kScaleSteps = 8;
   static constexpr int kScaleColumns = 16;  // Tiles start at multiples of this.
-  struct alignas(8) StageScales {
+  struct alignas(16) StepScales {
     float a[kTileM];
-    float b[kTileN / kScaleColumns];
+    float b[round_up(kTileN / kScaleColumns, 8) + 4];
+  };
+  struct ScaleBuffers {
+    StepScales steps[2][kScaleSteps];
+    Barrier full[2], empty[2];
+  };
+  struct NoScales {};
+  using Scales = std::conditional_t<kPromotion == Promotion::scale, ScaleBuffers, NoScales>;
+
+  // All that the multiplying warps need to know of their tile, so that they compute no schedule.
+  struct Brief {
+    TileFactors<kTileM, kTileN> factors;
+    Tile tile;
+    int next_steps;  // Of the next tile, or -1 if there is none.
+    Barrier full, empty;
   };
 
-  // What the epilogue multiplies by and adds.
-  struct alignas(16) Factors {
-    float row[kTileM];
-    float column[kTileN];
-    float bias[kTileN];
-  };
+  // A warp's results in 16 bits, with room for the general epilogue.
+  static constexpr int kStagingBytes = greater(round_up(16 * kRowsY * 2, 512), 2048);
 
   // An SM has 228 KiB, of which each block loses 1 KiB to the system.
-  static constexpr int kBudget = 228 * 1024 / kResident / 1024 * 1024 - 1024;
-  static constexpr int kScaleBytes = kPromotion == Promotion::scale ? sizeof(StageScales) : 0;
-  static constexpr int kStages = lesser<int>(
-      16, (kBudget - kWarps * Shape::kStagingBytes - sizeof(Factors) - sizeof(StageScales) * !kScaleBytes - 2 * sizeof(Barrier)) /
-              (sizeof(Stage) + kScaleBytes + 2 * sizeof(Barrier)));
+  static constexpr int kBudget = 228 / kResident * 1024 - 1024;
+  static constexpr int kStages =
+      lesser<int>(16, (kBudget - kWarps * kStagingBytes - sizeof(Brief) - sizeof(Scales) - 128) /
+                          (sizeof(Stage) + 2 * sizeof(Barrier)));
   static_assert(kStages >= 3);
 
   struct Shared {
     Stage stages[kStages];
-    char staging[kWarps][Shape::kStagingBytes];
-    Factors factors;
-    StageScales scales[kScaleBytes ? kStages : 1];
+    char staging[kWarps][kStagingBytes];
+    Brief brief;
+    Scales scales;
     Barrier full[kStages], empty[kStages];
-    Barrier factors_full, factors_empty;
+    Barrier sums_landed[kWarps];
   };
   static constexpr int kSharedBytes = sizeof(Shared);
 
   static FP8_DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory); }
+
+  // The same, from an address that the compiler keeps instead of deriving it anew, slowly, in a
+  // loop.
+  static FP8_DEVICE Shared& shared_once() {
+    return *static_cast<Shared*>(__cvta_shared_to_generic(uniform(shared_address(shared_memory))));
+  }
 
   // A thread's sums. Sum 4j + 2h + i of a part is at x row lane / 4 + 8h of the warp's 16, and at
   // y row 8j + 2 (lane % 4) + i of the part.
@@ -79,6 +98,12 @@ struct Layout : Shape {
     FP8_DEVICE float& operator[](int i) { return part[i / (kWidth / 2)][i % (kWidth / 2)]; }
   };
   static constexpr int kSums = kRowsY / 2;
+
+  // With split-K, a block receives other blocks' sums in its stages, a slot for each sending warp.
+  static constexpr int kSlotBytes = 32 * sizeof(Sums);
+  static constexpr bool has_slots_for(int splits) {
+    return ceil_div(kWarps, splits) * (splits - 1) * kSlotBytes <= sizeof(Shared::stages);
+  }
 };
 
 }  // namespace fp8::hopper

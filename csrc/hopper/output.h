@@ -22,89 +22,107 @@ class Output {
     const Problem& problem = arguments_.problem;
     const int first_row = tile_.row + (L::kSwapped ? 0 : warp_ * 16);
     if (first_row >= tile_.row_end) return;
-    if (!L::kSwapped && lane_ == 0) wait_for_stores<0>();
-    wave_barrier();
-    if (!arguments_.plain_output || tile_.is_filler) return store_general(sums);
-    if constexpr (L::kSwapped) {
-      store_transposed(sums);
-    } else if (first_row + 16 <= tile_.row_end || tile_.row_end == problem.m) {
-      store_boxes(sums);  // The copy engine clips at the matrix's edges, but not at a group's.
+    scale_and_bias(sums);
+    if (!is_plain(arguments_, tile_, first_row)) return store_general(sums);
+    if (problem.out.type == Type::bf16) {
+      stage<Type::bf16>(sums);
     } else {
-      store_general(sums);
+      stage<Type::fp16>(sums);
+    }
+    L::kSwapped ? store_squares() : publish_to_copy_engine();
+  }
+
+  // Hands the boxes that `warp` staged to the copy engine. Starting a store can block, so a warp
+  // that does not multiply does it, while the next tile's main loop runs.
+  static FP8_DEVICE void store_boxes(const Arguments& arguments, const Tile& tile, int warp) {
+    const int first_row = tile.row + warp * 16;
+    if (first_row >= tile.row_end || !is_plain(arguments, tile, first_row)) return;
+    Corner corner = corner_of(arguments.problem.out, tile.batch, first_row, tile.column);
+#pragma unroll 1
+    for (int box = 0; box < L::kTileN / kBoxColumns; ++box, corner.column += kBoxColumns) {
+      store_box(arguments.out, corner, shared_address(L::shared().staging[warp]) + box * kBoxBytes);
     }
   }
 
  private:
+  static FP8_DEVICE bool is_plain(const Arguments& arguments, const Tile& tile, int first_row) {
+    // The copy engine clips at the matrix's edges, but not at a group's.
+    const bool clipped =
+        L::kSwapped || first_row + 16 <= tile.row_end || tile.row_end == arguments.problem.m;
+    return arguments.plain_output && !tile.is_filler && clipped;
+  }
+
   FP8_DEVICE char* staging() const { return L::shared().staging[warp_]; }
 
-  // Scales, biases and rounds one square.
-  FP8_DEVICE Chunk finish(Sums& sums, int square) const {
-    const auto& factors = L::shared().factors;
-    const bool is_bf16 = arguments_.problem.out.type == Type::bf16;
-    Chunk halves;
+  // Where sum i lies in the tile.
+  FP8_DEVICE int x_of(int i) const { return warp_ * 16 + lane_ / 4 + i / 2 % 2 * 8; }
+  FP8_DEVICE int y_of(int i) const { return i / 4 * 8 + lane_ % 4 * 2 + i % 2; }
+  FP8_DEVICE int row_of(int i) const { return L::kSwapped ? y_of(i) : x_of(i); }
+  FP8_DEVICE int column_of(int i) const { return L::kSwapped ? x_of(i) : y_of(i); }
+
+  // Reading a value for each column takes longer than the arithmetic, so it is done only if needed.
+  FP8_DEVICE void scale_and_bias(Sums& sums) const {
+    const auto& factors = L::shared().brief.factors;
+    const Matrix& scale_b = arguments_.problem.scale_b;
+    const bool per_column = L::kSwapped || (scale_b.row_stride && !scale_b.column_stride);
+    if (per_column) {
 #pragma unroll
-    for (int w = 0; w < 4; ++w) {
-      const int x = warp_ * 16 + lane_ / 4 + w % 2 * 8, y = square * 16 + w / 2 * 8 + lane_ % 4 * 2;
-      float value[2];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int row = L::kSwapped ? y + i : x, column = L::kSwapped ? x : y + i;
-        value[i] = sums[square * 8 + w * 2 + i] * (factors.row[row] * factors.column[column]) +
-                   factors.bias[column];
-      }
-      halves.word[w] = is_bf16 ? pack_bf16(value[0], value[1]) : pack_fp16(value[0], value[1]);
+      for (int i = 0; i < L::kSums; ++i)
+        sums[i] *= factors.row[row_of(i)] * factors.column[column_of(i)];
     }
-    return halves;
+    if constexpr (!L::kSwapped) {
+      // Not an else: the compiler would merge the two, and hold a factor for every sum.
+      const float whole = factors.column[0];
+      const float of_row[] = {per_column ? 1 : factors.row[row_of(0)] * whole,
+                              per_column ? 1 : factors.row[row_of(2)] * whole};
+      if (of_row[0] != 1 || of_row[1] != 1) {
+#pragma unroll
+        for (int i = 0; i < L::kSums; ++i) sums[i] *= of_row[i / 2 % 2];
+      }
+    }
+    if (!arguments_.problem.bias.data) return;
+#pragma unroll
+    for (int i = 0; i < L::kSums; ++i) sums[i] += factors.bias[column_of(i)];
   }
 
-  // The copy engine drains the last boxes while the next tile's main loop runs.
-  FP8_DEVICE void store_boxes(Sums& sums) const {
-    constexpr int kRowBytes = 2 * kBoxColumns, kBoxBytes = 16 * kRowBytes, kBoxSquares = kBoxColumns / 16;
-    constexpr int kBuffers = L::kStagingBytes / kBoxBytes;
+  static constexpr int kRowBytes = 2 * kBoxColumns, kBoxBytes = 16 * kRowBytes;
+  static constexpr int kSquareBytes = 32 * sizeof(Chunk);
+
+  // Rounds the sums into shared memory: as swizzled boxes, or as transposed squares in lane order.
+  template <Type kOut>
+  FP8_DEVICE void stage(Sums& sums) const {
+    constexpr int kBoxSquares = kBoxColumns / 16;
     const int row = lane_ % 16, swizzle = row * kRowBytes / 128 % (kRowBytes / 16);
-    Corner corner = corner_of(arguments_.problem.out, tile_.batch, tile_.row + warp_ * 16, tile_.column);
+    const uint32_t base = shared_address(staging());
 #pragma unroll
-    for (int box = 0; box < L::kTileN / kBoxColumns; ++box, corner.column += kBoxColumns) {
-      Chunk halves[kBoxSquares];
+    for (int square = 0; square < kSquares; ++square) {
+      Chunk halves;
 #pragma unroll
-      for (int i = 0; i < kBoxSquares; ++i) halves[i] = finish(sums, box * kBoxSquares + i);
-      if (box >= kBuffers) {
-        if (lane_ == 0) wait_for_stores<kBuffers - 1>();
-        wave_barrier();
+      for (int w = 0; w < 4; ++w) {
+        const float low = sums[square * 8 + w * 2], high = sums[square * 8 + w * 2 + 1];
+        halves.word[w] = kOut == Type::bf16 ? pack_bf16(low, high) : pack_fp16(low, high);
       }
-      const uint32_t buffer = shared_address(staging()) + box % kBuffers * kBoxBytes;
-#pragma unroll
-      for (int i = 0; i < kBoxSquares; ++i) {
-        store_matrices<false>(buffer + row * kRowBytes + ((2 * i + lane_ / 16) ^ swizzle) * 16, halves[i]);
-      }
-      publish_to_copy_engine();
-      wave_barrier();
-      if (lane_ == 0) store_box(arguments_.out, corner, buffer);
+      const int chunk = (square % kBoxSquares * 2 + lane_ / 16) ^ swizzle;
+      const int offset =
+          L::kSwapped ? square * kSquareBytes + lane_ * sizeof(Chunk)
+                      : square / kBoxSquares * kBoxBytes + row * kRowBytes + chunk * sizeof(Chunk);
+      store_matrices<L::kSwapped>(base + offset, halves);
     }
   }
 
-  // Each lane ends with eight consecutive columns of one row of each square.
-  FP8_DEVICE void store_transposed(Sums& sums) const {
-    constexpr int kSquareBytes = 512, kBatch = lesser(kSquares, L::kStagingBytes / kSquareBytes);
-    static_assert(kSquares % kBatch == 0);
+  // Each lane finds eight consecutive columns of one row in each square.
+  FP8_DEVICE void store_squares() const {
     const Problem& problem = arguments_.problem;
     const int row = tile_.row + lane_ / 16 * 8 + lane_ % 8;
     const int column = tile_.column + warp_ * 16 + lane_ / 8 % 2 * 8;
-    char* slot = staging() + lane_ * sizeof(Chunk);
-    char* out = problem.out.address(tile_.batch, row, column);
+    char* out =
+        static_cast<char*>(problem.out.data) + 2 * problem.out.index(tile_.batch, row, column);
+    wave_barrier();
 #pragma unroll
-    for (int first = 0; first < kSquares; first += kBatch) {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        store_matrices<true>(shared_address(slot) + i * kSquareBytes, finish(sums, first + i));
-      }
-      wave_barrier();
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (row + (first + i) * 16 >= tile_.row_end || column >= problem.n) continue;
-        store_chunk(out + (first + i) * 32 * problem.out.row_stride, load_chunk(slot + i * kSquareBytes));
-      }
-      wave_barrier();
+    for (int square = 0; square < kSquares; ++square) {
+      if (row + square * 16 >= tile_.row_end || column >= problem.n) continue;
+      store_chunk(out + square * 32 * problem.out.row_stride,
+                  load_chunk(staging() + square * kSquareBytes + lane_ * sizeof(Chunk)));
     }
   }
 
@@ -112,7 +130,6 @@ class Output {
   FP8_DEVICE void store_general(Sums& sums) const {
     constexpr int kStride = 20;
     static_assert(16 * kStride * sizeof(float) <= L::kStagingBytes);
-    const auto& factors = L::shared().factors;
     float* rows = reinterpret_cast<float*>(staging());
 #pragma unroll 1
     for (int square = 0; square < kSquares; ++square) {
@@ -120,29 +137,24 @@ class Output {
       for (int candidate = 0; candidate < kSquares; ++candidate) {
         if (candidate != square) continue;
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          const int x = lane_ / 4 + i / 2 % 2 * 8, y = i / 4 * 8 + lane_ % 4 * 2 + i % 2;
-          rows[L::kSwapped ? y * kStride + x : x * kStride + y] = sums[candidate * 8 + i];
-        }
+        for (int i = 0; i < 8; ++i)
+          rows[row_of(i) % 16 * kStride + column_of(i) % 16] = sums[candidate * 8 + i];
       }
       wave_barrier();
-      const int top = 16 * (L::kSwapped ? square : warp_);
-      const int column = 16 * (L::kSwapped ? warp_ : square) + lane_ % 4 * 4;
-      const Columns columns = {bit_cast<Float4>(load_chunk(factors.column + column)),
-                               bit_cast<Float4>(load_chunk(factors.bias + column))};
+      const int top = tile_.row + 16 * (L::kSwapped ? square : warp_);
+      const int column = tile_.column + 16 * (L::kSwapped ? warp_ : square) + lane_ % 4 * 4;
 #pragma unroll 1
       for (int row = lane_ / 4; row < 16; row += 8) {
-        if (tile_.row + top + row >= tile_.row_end || tile_.column + column >= arguments_.problem.n) continue;
-        store_outputs(arguments_.problem, tile_, tile_.row + top + row, tile_.column + column,
-                      bit_cast<Float4>(load_chunk(rows + row * kStride + lane_ % 4 * 4)),
-                      factors.row[top + row], columns);
+        if (top + row >= tile_.row_end || column >= arguments_.problem.n) continue;
+        store_outputs(arguments_.problem, tile_, top + row, column,
+                      bit_cast<Float4>(load_chunk(rows + row * kStride + lane_ % 4 * 4)));
       }
       wave_barrier();
     }
   }
 
   const Arguments& arguments_;
-  const Tile& tile_;
+  const Tile tile_;
   int warp_, lane_;
 };
 

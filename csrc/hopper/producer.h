@@ -1,7 +1,7 @@
 // The three warps that feed the Hopper kernel: operands, block scales, and the epilogue's factors.
 #pragma once
 
-#include "hopper/layout.h"
+#include "hopper/output.h"
 
 namespace fp8::hopper {
 
@@ -18,11 +18,15 @@ struct Producer {
     uint16_t blocks;
 
     FP8_DEVICE Source(const CUtensorMap& map, const Matrix& matrix, BatchIndex batch, int row,
-                      int tile_rows, bool shared, const typename L::Tiles& tiles)
+                      int rows, int tile_rows, bool shared, const typename L::Tiles& tiles)
         : map(map),
           corner(corner_of(matrix, batch, row + shared * tiles.place() * tile_rows / 2, 0)),
           offset(shared * tiles.place() * tile_rows / 2 * 128),
-          blocks(shared ? 3 << (tiles.rank() & ~1) : 0) {}
+          blocks(shared ? 3 << (tiles.rank() & ~1) : 0) {
+      // The copy engine is slow to fill in what lies past the edge, and those results are not
+      // stored.
+      if (corner.row >= rows) corner.row = 0;
+    }
 
     template <int kBoxes, int kBytes>
     FP8_DEVICE void load(char (&boxes)[kBoxes][kBytes], int step, Barrier& landed) {
@@ -36,19 +40,14 @@ struct Producer {
 
   static FP8_DEVICE Source source_b(const Arguments& arguments, const Tile& tile,
                                     const typename L::Tiles& tiles) {
-    return {arguments.b, arguments.problem.b, tile.batch, tile.column, L::kTileN, arguments.pair_m > 1, tiles};
+    return {arguments.b,         arguments.problem.b, tile.batch,           tile.column,
+            arguments.problem.n, L::kTileN,           arguments.pair_m > 1, tiles};
   }
 
   // Starts the first of b on its way to L2 while the previous kernel is still running.
-  static FP8_DEVICE void prefetch(const Arguments& arguments) {
-    prefetch_map(arguments.a);
-    prefetch_map(arguments.b);
-    typename L::Tiles tiles(arguments);
-    Tile tile;
-    if (arguments.problem.groups || !tiles.next(tile)) return;
-    Source b = source_b(arguments, tile, tiles);
-    const StepRange steps = tiles.steps(tile);
-    const int end = lesser(steps.end, steps.first + arguments.prefetch_bytes / (L::kTileN * 128));
+  static FP8_DEVICE void prefetch(const Arguments& arguments, Source b, StepRange steps) {
+    const int end = lesser(steps.end, steps.first + ceil_div(kPrefetchBytes, L::kTileN * 128));
+#pragma unroll 1
     for (int step = steps.first; step < end; ++step) {
       b.corner.column = step * kStepK;
       prefetch_box(b.map, b.corner);
@@ -60,77 +59,107 @@ struct Producer {
     auto& shared = L::shared();
     typename L::Tiles tiles(arguments);
     Ring<L::kStages> ring;
-    for (Tile tile; tiles.next(tile);) {
-      Source a(arguments.a, arguments.problem.a, tile.batch, tile.row, L::kTileM, arguments.pair_n > 1, tiles);
+    bool first = true;
+    for (Tile tile; tiles.next(tile); first = false) {
+      Source a(arguments.a, arguments.problem.a, tile.batch, tile.row, arguments.problem.m,
+               L::kTileM, arguments.pair_n > 1, tiles);
       Source b = source_b(arguments, tile, tiles);
       const StepRange steps = tiles.steps(tile);
+      if (first) {
+        prefetch(arguments, b, steps);
+        await_previous_kernel();
+        admit_next_kernel();
+      }
 #pragma unroll 1
       for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
         Barrier& full = shared.full[ring.stage];
         shared.empty[ring.stage].wait(ring.parity ^ 1);
-        full.arrive_expecting(sizeof(typename L::Stage));
+        full.arrive_expecting(arguments.step_bytes);
         b.load(shared.stages[ring.stage].b, step, full);
         a.load(shared.stages[ring.stage].a, step, full);
       }
     }
   }
 
-  // Copies four bytes at a time, so that scales may have any strides.
+  // Copies four bytes at a time, so that scales may have any strides. Eight lanes take the steps of
+  // one row.
   static FP8_DEVICE void load_scales(const Arguments& arguments, int lane) {
-    constexpr int kCopiesA = ceil_div(L::kTileM, 32), kLanesB = L::kTileN / L::kScaleColumns;
     const Problem& problem = arguments.problem;
-    auto& shared = L::shared();
+    auto& buffers = L::shared().scales;
     typename L::Tiles tiles(arguments);
-    Ring<L::kStages> ring;
+    Ring<2> ring;
     for (Tile tile; tiles.next(tile);) {
-      const auto row_of = [&](const Matrix& scale, int row) {
-        if (!scale.column_stride) return &kUnitScale;
-        return static_cast<const float*>(scale.data) + scale.index(tile.batch, row, 0);
-      };
-      const float* a[kCopiesA];
-#pragma unroll
-      for (int i = 0; i < kCopiesA; ++i) {
-        a[i] = row_of(problem.scale_a, lesser(tile.row + 32 * i + lane, problem.m - 1));
-      }
-      const float* b = row_of(problem.scale_b, lesser(tile.column + lane * L::kScaleColumns, problem.n - 1));
       const StepRange steps = tiles.steps(tile);
+      await_previous_kernel();
 #pragma unroll 1
-      for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
-        auto& scales = shared.scales[ring.stage];
-        shared.empty[ring.stage].wait(ring.parity ^ 1);
-#pragma unroll
-        for (int i = 0; i < kCopiesA; ++i) {
-          if (32 * i + lane >= L::kTileM) continue;
-          copy_float(scales.a + 32 * i + lane, a[i] + step * problem.scale_a.column_stride);
-        }
-        if (lane < kLanesB) copy_float(scales.b + lane, b + step * problem.scale_b.column_stride);
-        shared.full[ring.stage].arrive_after_copies();
+      for (int first = steps.first; first < steps.end; first += L::kScaleSteps, ring.advance()) {
+        const int step = lesser(first + lane % L::kScaleSteps, steps.end - 1);
+        const auto copy = [&](float* to, int count, const Matrix& scale, int row, int spacing,
+                              int rows) {
+          const bool varies = scale.column_stride;
+          const float* from = varies ? static_cast<const float*>(scale.data) +
+                                           scale.index(tile.batch, 0, step * kStepK)
+                                     : &kUnitScale;
+          const int64_t stride = varies ? scale.row_stride : 0;
+#pragma unroll 4
+          for (int i = lane / L::kScaleSteps; i < count; i += 32 / L::kScaleSteps) {
+            copy_float(to + i,
+                       from + (lesser(row + i * spacing, rows - 1) >> scale.row_shift) * stride);
+          }
+        };
+        auto& scales = buffers.steps[ring.stage][lane % L::kScaleSteps];
+        buffers.empty[ring.stage].wait(ring.parity ^ 1);
+        copy(scales.b, L::kTileN / L::kScaleColumns, problem.scale_b, tile.column, L::kScaleColumns,
+             problem.n);
+        copy(scales.a, L::kTileM, problem.scale_a, tile.row, 1, problem.m);
+        buffers.full[ring.stage].arrive_after_copies();
       }
     }
     wait_for_copies();
   }
 
-  // Runs during the main loop, so that the epilogue waits for no global load.
-  static FP8_DEVICE void load_factors(const Arguments& arguments, int thread) {
-    const Problem& problem = arguments.problem;
-    auto& shared = L::shared();
-    typename L::Tiles tiles(arguments);
-    uint32_t parity = 1;
-    for (Tile tile; tiles.next(tile); parity ^= 1) {
-      shared.factors_empty.wait(parity);
+  static constexpr int kBriefThreads = 64;
+
+  // Once the warps have let go of a brief, stores what they staged for its tile.
+  static FP8_DEVICE void store_staged(const Arguments& arguments, const Tile& tile, int split,
+                                      int thread) {
+    if (thread % 32 != 0) return;
 #pragma unroll 1
-      for (int i = thread; i < greater(L::kTileM, L::kTileN); i += kFactorThreads) {
-        const int column = lesser(tile.column + i, problem.n - 1);
-        const float of_row = problem.row_factor(tile.batch, lesser(tile.row + i, problem.m - 1));
-        const float of_column = problem.column_factor(tile.batch, column);
-        const float bias = problem.bias.factor(tile.batch, 0, column, 0);
-        if (i < L::kTileM) shared.factors.row[i] = of_row;
-        if (i < L::kTileN) shared.factors.column[i] = of_column, shared.factors.bias[i] = bias;
-      }
-      shared.factors_full.arrive();
+    for (int warp = split + thread / 32 * arguments.splits; warp < L::kWarps;
+         warp += kBriefThreads / 32 * arguments.splits) {
+      Output<L>::store_boxes(arguments, tile, warp);
+    }
+    wait_for_stores();
+  }
+
+  // Runs during the main loop, so that the epilogue waits for no global load. A full brief also
+  // says that the staging buffers are free again.
+  static FP8_DEVICE void write_briefs(const Arguments& arguments, unsigned thread) {
+    constexpr int kEach = ceil_div(TileFactors<L::kTileM, L::kTileN>::kEntries, kBriefThreads);
+    thread %= kBriefThreads;  // Tells the compiler which factors each round fetches.
+    auto& brief = L::shared().brief;
+    typename L::Tiles tiles(arguments);
+    Tile tile;
+    bool found = tiles.next(tile);
+    await_previous_kernel();
+    for (uint32_t parity = 0; found; parity ^= 1) {
+      float values[kEach];
+#pragma unroll
+      for (int i = 0; i < kEach; ++i)
+        values[i] = brief.factors.fetch(arguments.problem, tile, i * kBriefThreads + thread);
+#pragma unroll
+      for (int i = 0; i < kEach; ++i)
+        brief.factors.put(arguments.problem, i * kBriefThreads + thread, values[i]);
+      const Tile current = tile;
+      found = tiles.next(tile);
+      if (thread == 0)
+        brief.tile = current, brief.next_steps = found ? tiles.steps(tile).count() : -1;
+      brief.full.arrive();
+      if (arguments.splits > 1) cluster_barrier();  // The one in which the splits meet.
+      brief.empty.wait(parity);
+      if constexpr (!L::kSwapped) store_staged(arguments, current, tiles.split(), thread);
     }
   }
-  static constexpr int kFactorThreads = 64;
 };
 
 }  // namespace fp8::hopper

@@ -13,7 +13,7 @@ struct Arguments {
   Problem problem;
   int splits;
   int band;
-  int prefetch_bytes;
+  int step_bytes;      // Less than a stage holds if a has fewer rows than a tile.
   int pair_m, pair_n;  // 2 along the dimension in which neighbours share a multicast operand.
   bool plain_output;   // Aligned, 16 bits, and with nothing after the scales and the bias.
 
@@ -23,7 +23,8 @@ struct Arguments {
 
 // A tensor map has size 1 along a batch level that broadcasts.
 FP8_DEVICE Corner corner_of(const Matrix& matrix, BatchIndex batch, int row, int column) {
-  return {column, row, matrix.inner_stride ? batch.inner : 0, matrix.outer_stride ? batch.outer : 0};
+  return {column, row, matrix.inner_stride ? batch.inner : 0,
+          matrix.outer_stride ? batch.outer : 0};
 }
 
 // Clusters take turns through the work. In a cluster, rank = split * pair + place in the pair.
@@ -47,10 +48,13 @@ class Schedule {
   FP8_DEVICE bool next(Tile& tile) {
     const Problem& problem = arguments_.problem;
     const uint32_t tiles_n = ceil_div(ceil_div(problem.n, kTileN), arguments_.pair_n);
-    const auto tiles_m = [&] { return uint32_t(ceil_div(ceil_div(end_ - start_, kTileM), arguments_.pair_m)); };
+    const auto tiles_m = [&] {
+      return uint32_t(ceil_div(ceil_div(end_ - start_, kTileM), arguments_.pair_m));
+    };
     tile = {};
     uint32_t within = index_;
     if (problem.groups) {
+      await_previous_kernel();
       while (index_ >= tiles_m() * tiles_n) {
         if (group_ == problem.groups) return false;
         index_ -= tiles_m() * tiles_n;
@@ -69,7 +73,8 @@ class Schedule {
       }
     }
     const TilePosition position = position_in_bands(within, tiles_m(), tiles_n, arguments_.band);
-    tile.row = start_ + (position.m * arguments_.pair_m + (place() & (arguments_.pair_m - 1))) * kTileM;
+    tile.row =
+        start_ + (position.m * arguments_.pair_m + (place() & (arguments_.pair_m - 1))) * kTileM;
     tile.row_end = end_;
     tile.column = (position.n * arguments_.pair_n + (place() & (arguments_.pair_n - 1))) * kTileN;
     index_ += gridDim.x / arguments_.cluster();

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdio>
-#include <cstdlib>
 #include <typeinfo>
 #include <vector>
 
@@ -29,8 +28,8 @@ inline const char* make_map(CUtensorMap& map, const Matrix& matrix, int rows, in
   const cuuint32_t box[] = {cuuint32_t(box_bytes / bytes), cuuint32_t(box_rows), 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   const auto call = [&] {
-    return encode(&map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
-                  matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+    return encode(&map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                  4, matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                   box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                   : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                     : CU_TENSOR_MAP_SWIZZLE_32B,
@@ -42,7 +41,8 @@ inline const char* make_map(CUtensorMap& map, const Matrix& matrix, int rows, in
 template <class L>
 struct TableEntry {
   static constexpr int kMaxCluster = 8;
-  static constexpr Scaling kScaling = L::kPromotion == Promotion::scale ? Scaling::block : Scaling::outer;
+  static constexpr Scaling kScaling =
+      L::kPromotion == Promotion::scale ? Scaling::block : Scaling::outer;
   // 16-bit wgmma sums in full fp32, so it needs no promotion.
   static constexpr bool kLossy = L::kPromotion == Promotion::none && is_fp8(L::kTypeY);
 
@@ -60,13 +60,15 @@ struct TableEntry {
 
   // With groups, an upper bound.
   static int64_t clusters(const Problem& problem, const Config& config) {
-    const int pair_m = config.multicast == Multicast::b ? 2 : 1, pair_n = config.multicast == Multicast::a ? 2 : 1;
+    const int pair_m = config.multicast == Multicast::b ? 2 : 1,
+              pair_n = config.multicast == Multicast::a ? 2 : 1;
     return TileGrid::cover(problem, L::kTileM * pair_m, L::kTileN * pair_n, 1, 1).blocks(problem);
   }
 
   static bool supports(const Kernel&, const Problem& problem, const Config& config) {
     const int cluster = config.split_k * (config.multicast == Multicast::none ? 1 : 2);
-    return problem.k > 0 && cluster <= kMaxCluster && config.split_k <= ceil_div(problem.k, kStepK) &&
+    return problem.k > 0 && cluster <= kMaxCluster && L::has_slots_for(config.split_k) &&
+           config.split_k <= ceil_div(problem.k, kStepK) &&
            (config.multicast != Multicast::b || problem.m > L::kTileM) &&
            (config.multicast != Multicast::a || problem.n > L::kTileN) &&
            clusters(problem, config) * cluster < INT32_MAX / 2;
@@ -74,8 +76,23 @@ struct TableEntry {
 
   static float estimate_us(const Kernel& kernel, const Problem& problem, const Config& config,
                            const Rates& rates, int units) {
-    constexpr Overheads kOverheads = {.step = 250, .tile = 1500, .per_output = .04f, .split = 1500};
-    return model_us(kernel, problem, config, rates, units, kOverheads);
+    constexpr bool kScales = L::kPromotion == Promotion::scale;
+    constexpr Overheads kOverheads = {
+        .step = 110 + L::kRowsY * (kScales ? 2.4f : .7f) + 160 * is_half(L::kTypeY),
+        .tile = 1400,
+        .per_output = L::kSwapped || L::kTileN % 32 == 0 ? .16f : .22f,
+        .exchange = .23f,
+        .per_split = 320};
+    // A cluster lies within one of eight groups of about 16 SMs, so large ones leave some idle.
+    const int cluster = config.split_k * (config.multicast == Multicast::none ? 1 : 2);
+    const int slots = cluster <= 2 ? units * L::kResident
+                                   : lesser(8 * (units / 8 * L::kResident / cluster) * cluster,
+                                            (units - 8) * L::kResident);
+    const float pairing = config.multicast == Multicast::a   ? 400
+                          : config.multicast == Multicast::b ? 200
+                                                             : 0;
+    return model_us(kernel, problem, config, rates, units, greater(slots, cluster), kOverheads) +
+           pairing / rates.cycles_per_us;
   }
 
   static const char* start(const Kernel&, const Problem& problem, const Config& config,
@@ -84,28 +101,41 @@ struct TableEntry {
     if (auto error = describe(cudaSetDevice(context.device_index))) return error;
     Arguments arguments = plan(config);
     arguments.problem = problem;
-    static const int prefetch = getenv("FP8_PREFETCH") ? atoi(getenv("FP8_PREFETCH")) : 65536;
-    arguments.prefetch_bytes = getenv("FP8_PREFETCH") ? atoi(getenv("FP8_PREFETCH")) : prefetch;
     arguments.plain_output = is_half(problem.out.type) && problem.out.rows_aligned(16) &&
                              problem.n % 8 == 0 && !problem.has_extras();
     const Batch batch = problem.groups ? Batch{1, problem.groups} : problem.batch;
-    const char* error = make_map(arguments.a, problem.a, problem.m, problem.k, batch, L::kTileM / arguments.pair_n, 128);
-    if (!error) error = make_map(arguments.b, problem.b, problem.n, problem.k, batch, L::kTileN / arguments.pair_m, 128);
+    const int box_rows = arguments.pair_n == 1 ? lesser(problem.m, L::kTileM) : L::kTileM / 2;
+    arguments.step_bytes = kStepK * (box_rows * arguments.pair_n * size_of(L::kTypeA) +
+                                     L::kTileN * size_of(L::kTypeB));
+    const char* error =
+        make_map(arguments.a, problem.a, problem.m, problem.k, batch, box_rows, 128);
+    if (!error)
+      error = make_map(arguments.b, problem.b, problem.n, problem.k, batch,
+                       L::kTileN / arguments.pair_m, 128);
     if (!error && arguments.plain_output && !L::kSwapped) {
-      error = make_map(arguments.out, problem.out, problem.m, problem.n, batch, 16, 2 * Output<L>::kBoxColumns);
+      error = make_map(arguments.out, problem.out, problem.m, problem.n, batch, 16,
+                       2 * Output<L>::kBoxColumns);
     }
     if (error) return error;
 
     int64_t count = clusters(problem, config);
-    if (config.split_k == 1) count = lesser<int64_t>(count, context.compute_units * L::kResident / arguments.pair());
-    return launch<Gemm<L>>(arguments, count * arguments.cluster(), context, L::kThreads, arguments.cluster());
+    if (config.split_k == 1)
+      count = lesser<int64_t>(count, context.compute_units * L::kResident / arguments.pair());
+    return launch<Gemm<L>>(arguments, count * arguments.cluster(), context, L::kThreads,
+                           arguments.cluster());
   }
 
   static Kernel make() {
-    // wgmma reads 64 rows of x for every kWidth rows of y, and promotion leaves gaps between them.
-    const float peak = 4096 / size_of(L::kTypeY);
-    const float efficiency = lesser(1.f, 2.f * L::kWidth / (L::kWidth + 96)) *
-                             (L::kPromotion == Promotion::none ? .95f : L::kPromotion == Promotion::add ? .9f : .86f);
+    // A step takes the longer of its multiplies and its shared-memory traffic.
+    const float macs = L::kTileM * L::kTileN * kStepK, y_bytes = size_of(L::kTypeY);
+    const float traffic =
+        L::kGroups * L::kParts * kStepK * (64 + L::kWidth * y_bytes) + sizeof(typename L::Stage);
+    const float cycles = greater(macs * y_bytes / 4096, traffic / 144) *
+                         (kLossy                             ? .87f
+                          : L::kPromotion == Promotion::none ? 1.35f
+                          : L::kPromotion == Promotion::add  ? .93f
+                                                             : 1.19f) *
+                         (is_half(L::kTypeY) && L::kPromotion == Promotion::scale ? 1.3f : 1);
     Kernel kernel = {.symbol = typeid(Gemm<L>).name(),
                      .tile_m = L::kTileM,
                      .tile_n = L::kTileN,
@@ -113,15 +143,17 @@ struct TableEntry {
                      .threads = L::kThreads,
                      .shared_bytes = L::kSharedBytes,
                      .resident_blocks = L::kResident,
-                     .macs_per_cycle = peak * efficiency,
+                     .macs_per_cycle = macs / cycles,
                      .accepts = accepts,
                      .supports = supports,
                      .estimate_us = estimate_us,
-                     .workspace_bytes = [](const Kernel&, const Problem&, const Config&, int) { return size_t(0); },
+                     .workspace_bytes = [](const Kernel&, const Problem&, const Config&,
+                                           int) { return size_t(0); },
                      .launch = start};
-    snprintf(kernel.name, sizeof(kernel.name), "%s_%dx%dx%d_n%ds%d%s_%s_%s_%s",
-             L::kSwapped ? "swapped" : "hopper", L::kTileM, L::kTileN, kStepK, L::kWidth, L::kStages, L::kRegisters ? "r" : "",
-             name_of(L::kTypeA), name_of(L::kTypeB), kLossy ? "fast" : name_of(kScaling));
+    snprintf(kernel.name, sizeof(kernel.name), "%s_%dx%dx%d_n%ds%d_%s_%s_%s",
+             L::kSwapped ? "swapped" : "hopper", L::kTileM, L::kTileN, kStepK, L::kWidth,
+             L::kStages, name_of(L::kTypeA), name_of(L::kTypeB),
+             kLossy ? "fast" : name_of(kScaling));
     return kernel;
   }
 };

@@ -1,4 +1,5 @@
-// Warpgroup matrix instructions. Each multiplies 64 rows of x by kWidth rows of y over 32 bytes of K.
+// Warpgroup matrix instructions. Each multiplies 64 rows of x by kWidth rows of y over 32 bytes of
+// K.
 #pragma once
 
 #include "hip/arch/platform.h"
@@ -49,7 +50,9 @@ struct Wgmma;
 #define FP8_SUMS_240 FP8_SUMS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define FP8_SUMS_256 FP8_SUMS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
-#define FP8_BIND(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define FP8_BIND(i)                                                                           \
+  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
+      "+f"(d[i + 6]), "+f"(d[i + 7])
 #define FP8_BIND_16 FP8_BIND(0)
 #define FP8_BIND_32 FP8_BIND_16, FP8_BIND(8)
 #define FP8_BIND_48 FP8_BIND_32, FP8_BIND(16)
@@ -67,34 +70,46 @@ struct Wgmma;
 #define FP8_BIND_240 FP8_BIND_224, FP8_BIND(112)
 #define FP8_BIND_256 FP8_BIND_240, FP8_BIND(120)
 
-#define FP8_WGMMA(width, types, add, operands, ...) \
-  asm volatile("{.reg .pred add; setp.ne.b32 add, %" #add ", 0;" \
-               "wgmma.mma_async.sync.aligned.m64n" #width types " {" FP8_SUMS_##width "}, " operands ";}" \
-               : FP8_BIND_##width : __VA_ARGS__)
+#define FP8_WGMMA(width, types, add, operands, ...)                                   \
+  asm volatile("{.reg .pred add; setp.ne.b32 add, %" #add                             \
+               ", 0;"                                                                 \
+               "wgmma.mma_async.sync.aligned.m64n" #width types " {" FP8_SUMS_##width \
+               "}, " operands ";}"                                                    \
+               : FP8_BIND_##width                                                     \
+               : __VA_ARGS__)
 
-#define FP8_FROM_SHARED(width, types, i0, i1, i2) \
-  FP8_WGMMA(width, "k32.f32." types, i0, "%" #i2 ", %" #i1 ", add, 1, 1", "r"(int(add)), "l"(y), "l"(x))
+#define FP8_FROM_SHARED(width, types, i0, i1, i2)                                                \
+  FP8_WGMMA(width, "k32.f32." types, i0, "%" #i2 ", %" #i1 ", add, 1, 1", "r"(int(add)), "l"(y), \
+            "l"(x))
 
-#define FP8_FROM_REGISTERS(width, types, tail, i0, i1, i2, i3, i4, i5) \
-  FP8_WGMMA(width, types, i0, "{%" #i2 ", %" #i3 ", %" #i4 ", %" #i5 "}, %" #i1 ", add, 1, 1" tail, \
-            "r"(int(add)), "l"(y), "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3]))
+#define FP8_FROM_REGISTERS(width, types, i0, i1, i2, i3, i4, i5)                               \
+  FP8_WGMMA(width, "k16.f32." types, i0,                                                       \
+            "{%" #i2 ", %" #i3 ", %" #i4 ", %" #i5 "}, %" #i1 ", add, 1, 1, 0", "r"(int(add)), \
+            "l"(y), "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3]))
 
 // The numbers are those of the operands that follow the sums.
-#define FP8_DEFINE_WGMMA(width, i0, i1, i2, i3, i4, i5) \
-  template <> struct Wgmma<width> { \
-    template <Type kX, Type kY> \
-    static FP8_DEVICE void multiply(float (&d)[width / 2], uint64_t x, uint64_t y, bool add) { \
-      static_assert(kX == Type::e4m3fn || kY == Type::e4m3fn); \
-      if constexpr (kX == Type::e5m2) { FP8_FROM_SHARED(width, "e5m2.e4m3", i0, i1, i2); } \
-      else if constexpr (kY == Type::e5m2) { FP8_FROM_SHARED(width, "e4m3.e5m2", i0, i1, i2); } \
-      else { FP8_FROM_SHARED(width, "e4m3.e4m3", i0, i1, i2); } \
-    } \
-    template <Type kX, Type kY> \
+#define FP8_DEFINE_WGMMA(width, i0, i1, i2, i3, i4, i5)                                            \
+  template <>                                                                                      \
+  struct Wgmma<width> {                                                                            \
+    template <Type kX, Type kY>                                                                    \
+    static FP8_DEVICE void multiply(float (&d)[width / 2], uint64_t x, uint64_t y, bool add) {     \
+      static_assert(kX == Type::e4m3fn || kY == Type::e4m3fn);                                     \
+      if constexpr (kX == Type::e5m2) {                                                            \
+        FP8_FROM_SHARED(width, "e5m2.e4m3", i0, i1, i2);                                           \
+      } else if constexpr (kY == Type::e5m2) {                                                     \
+        FP8_FROM_SHARED(width, "e4m3.e5m2", i0, i1, i2);                                           \
+      } else {                                                                                     \
+        FP8_FROM_SHARED(width, "e4m3.e4m3", i0, i1, i2);                                           \
+      }                                                                                            \
+    }                                                                                              \
+    template <Type kX, Type kY>                                                                    \
     static FP8_DEVICE void multiply(float (&d)[width / 2], const Chunk& x, uint64_t y, bool add) { \
-      if constexpr (kY == Type::bf16) { FP8_FROM_REGISTERS(width, "k16.f32.bf16.bf16", ", 0", i0, i1, i2, i3, i4, i5); } \
-      else if constexpr (kY == Type::fp16) { FP8_FROM_REGISTERS(width, "k16.f32.f16.f16", ", 0", i0, i1, i2, i3, i4, i5); } \
-      else { static_assert(kX == Type::e4m3fn && kY == Type::e4m3fn); FP8_FROM_REGISTERS(width, "k32.f32.e4m3.e4m3", "", i0, i1, i2, i3, i4, i5); } \
-    } \
+      if constexpr (kY == Type::bf16) {                                                            \
+        FP8_FROM_REGISTERS(width, "bf16.bf16", i0, i1, i2, i3, i4, i5);                            \
+      } else {                                                                                     \
+        FP8_FROM_REGISTERS(width, "f16.f16", i0, i1, i2, i3, i4, i5);                              \
+      }                                                                                            \
+    }                                                                                              \
   };
 
 FP8_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13)
@@ -103,7 +118,6 @@ FP8_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37)
 FP8_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53)
 FP8_DEFINE_WGMMA(112, 56, 57, 58, 59, 60, 61)
 FP8_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69)
-FP8_DEFINE_WGMMA(144, 72, 73, 74, 75, 76, 77)
 FP8_DEFINE_WGMMA(176, 88, 89, 90, 91, 92, 93)
 FP8_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101)
 FP8_DEFINE_WGMMA(224, 112, 113, 114, 115, 116, 117)

@@ -33,7 +33,8 @@ class Batching {
     for (size_t i = 0; i < leading.size(); ++i) {
       if (leading[i] == 1) continue;
       Level level = {leading[i]};
-      for (size_t m = 0; m < kCount; ++m) level.strides[m] = members[m].tensor->stride(leading.size() - i + 2);
+      for (size_t m = 0; m < kCount; ++m)
+        level.strides[m] = members[m].tensor->stride(leading.size() - i + 2);
       if (!levels_.empty() && continues(levels_.back(), level)) {
         level.size *= levels_.back().size;
         levels_.pop_back();
@@ -48,9 +49,10 @@ class Batching {
     const Level& level = levels_.back();
     for (size_t m = 0; m < kCount; ++m) {
       const Matrix& matrix = *members_[m].matrix;
-      const bool follows = members_[m].follows_rows
-                               ? !matrix.row_shift && (rows == 1 || level.strides[m] == rows * matrix.row_stride)
-                               : level.strides[m] == 0;
+      const bool follows =
+          members_[m].follows_rows
+              ? !matrix.row_shift && (rows == 1 || level.strides[m] == rows * matrix.row_stride)
+              : level.strides[m] == 0;
       if (!follows) return rows;
     }
     for (size_t m = 0; m < kCount && rows == 1; ++m) {
@@ -68,7 +70,8 @@ class Batching {
   template <class Body>
   void for_each(Batch& batch, Body body) {
     const Level inner = take_level(), outer = take_level();
-    if (inner.size * outer.size > kMaxExtent) fail("a batch may have at most ", kMaxExtent, " matrices");
+    if (inner.size * outer.size > kMaxExtent)
+      fail("a batch may have at most ", kMaxExtent, " matrices");
     batch = {int(outer.size), int(inner.size)};
     for (size_t m = 0; m < kCount; ++m) {
       members_[m].matrix->outer_stride = outer.strides[m];
@@ -84,7 +87,8 @@ class Batching {
   };
 
   static bool continues(const Level& outer, const Level& inner) {
-    return std::ranges::equal(outer.strides, inner.strides, [&](int64_t x, int64_t y) { return x == y * inner.size; });
+    return std::ranges::equal(outer.strides, inner.strides,
+                              [&](int64_t x, int64_t y) { return x == y * inner.size; });
   }
 
   Level take_level() {
@@ -98,7 +102,8 @@ class Batching {
     for (size_t m = 0; m < kCount; ++m) {
       Matrix& matrix = *members_[m].matrix;
       if (!matrix.data) continue;
-      matrix.data = static_cast<char*>(matrix.data) + steps * level.strides[m] * size_of(matrix.type);
+      matrix.data =
+          static_cast<char*>(matrix.data) + steps * level.strides[m] * size_of(matrix.type);
     }
   }
 

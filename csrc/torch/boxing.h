@@ -86,7 +86,8 @@ inline void box(Value* stack, std::pair<Tensor, Tensor> pair) {
 inline void box(Value* stack, std::vector<Tensor> tensors) {
   StableListOpaque* list;
   torch_new_list_reserve_size(tensors.size(), &list);
-  for (Tensor& tensor : tensors) torch_list_push_back(list, reinterpret_cast<Value>(tensor.release()));
+  for (Tensor& tensor : tensors)
+    torch_list_push_back(list, reinterpret_cast<Value>(tensor.release()));
   *stack = reinterpret_cast<Value>(list);
 }
 
@@ -95,7 +96,8 @@ template <class Result, class... Parameters>
 void call_boxed(const char* name, Result (*function)(Parameters...), Value* stack) {
   try {
     const auto arguments = [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-      return std::tuple<std::decay_t<Parameters>...>{Unbox<std::decay_t<Parameters>>::from(stack[kIndex])...};
+      return std::tuple<std::decay_t<Parameters>...>{
+          Unbox<std::decay_t<Parameters>>::from(stack[kIndex])...};
     }(std::index_sequence_for<Parameters...>());
     if constexpr (std::is_void_v<Result>) {
       std::apply(function, arguments);

@@ -9,23 +9,29 @@
 namespace fp8::torch {
 namespace {
 
-Config modelled_best(const Request& request) {
+std::optional<Config> modelled_best(const Request& request) {
   std::optional<Config> best;
   float best_us = 0;
   for (const Config& config : request.candidates()) {
     const float us = request.estimate_us(config);
     if (!best || us < best_us) best = config, best_us = us;
   }
-  if (!best) {
-    fail("no ", request.device.target, " kernel can run ", request.problem.batch.count(), " products of ",
-         request.key.m, "x", request.key.n, "x", request.key.k, " in one launch. Split the call into smaller ones.");
-  }
-  return *best;
+  return best;
+}
+
+// Whether a configuration tuned for another M or card suits this one about as well. Comparing the
+// model's opinion of it in both places cancels what the model gets wrong about it.
+bool carries_over(const Request& request, const Entry& entry, const Config& config) {
+  constexpr float kMostExtraLoss = 1.2f;
+  const auto loss = [&](const Request& at) {
+    return at.supports(config) ? at.estimate_us(config) / at.estimate_us(*modelled_best(at)) : 1;
+  };
+  Problem tuned = request.problem;
+  tuned.m = entry.key.m;
+  return loss(request) <= kMostExtraLoss * loss({request.device, entry.compute_units, tuned, entry.key});
 }
 
 Choice choose_afresh(const Request& request) {
-  // A configuration tuned for another M or card may be far off for this one.
-  constexpr float kMostModelledLoss = 1.3f;
   const auto source_of = [&](const Entry& entry) {
     if (entry.origin == Origin::estimated) return Source::estimated;
     const bool same = entry.key.m == request.key.m && entry.compute_units == request.compute_units;
@@ -34,28 +40,28 @@ Choice choose_afresh(const Request& request) {
   std::vector<Entry> entries = entries_near(request.device.target, request.key);
   std::ranges::sort(entries, {}, [&](const Entry& entry) {
     return std::tuple(source_of(entry), entry.compute_units != request.compute_units,
-                      std::abs(std::log(double(entry.key.m) / request.key.m)), entry.origin, entry.time_us);
+                      std::abs(std::log(double(entry.key.m) / request.key.m)), entry.origin,
+                      entry.time_us);
   });
 
-  std::optional<Config> fallback;
   for (const Entry& entry : entries) {
     const std::optional<Config> config = request.resolve(entry.kernel, entry.config);
-    if (!config) continue;
-    if (entry.key.m != request.key.m || entry.compute_units != request.compute_units) {
-      if (!fallback) fallback = modelled_best(request);
-      if (request.estimate_us(*config) > kMostModelledLoss * request.estimate_us(*fallback)) continue;
+    if (config && (source_of(entry) == Source::measured || carries_over(request, entry, *config))) {
+      return {*config, source_of(entry)};
     }
-    return {*config, source_of(entry)};
   }
-  return {fallback ? *fallback : modelled_best(request), Source::built_in};
+  if (const std::optional<Config> best = modelled_best(request)) return {*best, Source::built_in};
+  fail("no ", request.device.target, " kernel can run ", request.problem.batch.count(), " products of ",
+       request.key.m, "x", request.key.n, "x", request.key.k, " in one launch. Split the call into smaller ones.");
 }
 
 }  // namespace
 
 bool Request::supports(const Config& config) const {
   const Kernel& kernel = device.kernels[config.kernel];
-  return kernel.launch && config.split_k >= 1 && config.tile_order >= 1 && config.split_k <= kMaxSplit &&
-         kernel.accepts(problem) && kernel.supports(kernel, problem, config);
+  return kernel.launch && config.split_k >= 1 && config.tile_order >= 1 &&
+         config.split_k <= kMaxSplit && kernel.accepts(problem) &&
+         kernel.supports(kernel, problem, config);
 }
 
 float Request::estimate_us(const Config& config) const {
@@ -88,13 +94,15 @@ Choice choose(const Request& request) {
   constexpr size_t kMostRemembered = 1 << 16;
   thread_local std::map<std::tuple<ProblemKey, const Device*, int>, Choice> remembered;
   thread_local uint64_t generation = 0;
-  if (const uint64_t current = tuning_generation(); current != generation || remembered.size() > kMostRemembered) {
+  if (const uint64_t current = tuning_generation();
+      current != generation || remembered.size() > kMostRemembered) {
     remembered.clear();
     generation = current;
   }
   const std::tuple key(request.key, &request.device, request.compute_units);
   const auto found = remembered.find(key);
-  if (found == remembered.end()) return remembered.emplace(key, choose_afresh(request)).first->second;
+  if (found == remembered.end())
+    return remembered.emplace(key, choose_afresh(request)).first->second;
   // Strides are not part of the key, and a kernel may refuse unusual ones.
   return request.supports(found->second.config) ? found->second : choose_afresh(request);
 }

@@ -9,7 +9,8 @@
 namespace fp8::torch {
 namespace {
 
-constexpr std::string_view kFp8Types = "float8_e4m3fn, float8_e5m2, float8_e4m3fnuz or float8_e5m2fnuz";
+constexpr std::string_view kFp8Types =
+    "float8_e4m3fn, float8_e5m2, float8_e4m3fnuz or float8_e5m2fnuz";
 
 const int64_t* seed_of(const Tensor& seed, Type out_type) {
   if (!seed) return nullptr;
@@ -27,7 +28,8 @@ void for_each_batch(Cast& job, const Tensor& x, const Tensor& out, const Tensor&
                     bool keep_rows, Body body) {
   job.in = x.matrix(), job.out = out.matrix();
   job.columns = x.size(1);
-  Batching<3> batching(x.leading(), {{{&x, &job.in, true}, {&out, &job.out, true}, {&scale, &job.scale, true}}});
+  Batching<3> batching(x.leading(),
+                       {{{&x, &job.in, true}, {&out, &job.out, true}, {&scale, &job.scale, true}}});
   job.rows = job.scale.row_shift ? x.size(2) : batching.fold_into_rows(x.size(2), INT64_MAX);
   if (job.columns == 1) job.in.column_stride = job.out.column_stride = 1;
   if (!keep_rows && !job.scale.row_stride && !job.scale.column_stride &&
@@ -71,7 +73,8 @@ Tensor empty_scale(const Tensor& x, const ScalingName& scaling) {
              scaling.column_shift ? ceil_div(x.size(1), 1 << scaling.column_shift) : 1};
     sizes.insert(sizes.begin(), x.leading().begin(), x.leading().end());
   }
-  return Tensor::empty(sizes, scaling.granularity == Granularity::mx ? Type::e8m0 : Type::fp32, x.device());
+  return Tensor::empty(sizes, scaling.granularity == Granularity::mx ? Type::e8m0 : Type::fp32,
+                       x.device());
 }
 
 }  // namespace
@@ -97,8 +100,10 @@ Tensor cast(const Tensor& x, Dtype dtype, const OptionalTensor& scale, bool satu
 }
 
 std::pair<Tensor, Tensor> quantize(const Tensor& x, Dtype dtype, const std::string& scaling_name,
-                                   bool pow2, std::optional<double> max_value, const OptionalTensor& seed) {
-  if (!is_wide(x.type())) fail("x is ", x.type_name(), ", but it must be float32, bfloat16 or float16.");
+                                   bool pow2, std::optional<double> max_value,
+                                   const OptionalTensor& seed) {
+  if (!is_wide(x.type()))
+    fail("x is ", x.type_name(), ", but it must be float32, bfloat16 or float16.");
   if (!is_fp8(dtype.type)) fail("dtype is ", dtype.name(), ", but it must be ", kFp8Types, ".");
   if (max_value && !(*max_value >= FLT_MIN && *max_value <= FLT_MAX)) {
     fail("max_value is ", *max_value, ", but it must be positive and finite.");
@@ -115,16 +120,19 @@ std::pair<Tensor, Tensor> quantize(const Tensor& x, Dtype dtype, const std::stri
   Call call(x.device());
   Tensor out = Tensor::empty(x.sizes(), dtype.type, x.device()), scale = empty_scale(x, scaling);
   if (out.numel() == 0) {
-    if (scale.numel() && aoti_torch_aten_fill__Scalar(scale.get(), job.scale_for(0))) fail("torch could not fill the scale");
+    if (scale.numel() && aoti_torch_aten_fill__Scalar(scale.get(), job.scale_for(0)))
+      fail("torch could not fill the scale");
     return {std::move(out), std::move(scale)};
   }
   job.scale = scale.matrix();
   job.scale.row_shift = scaling.row_shift, job.scale.column_shift = scaling.column_shift;
-  if (per_tensor && call.device.pack) call.context.workspace = call.allocate(kQuantizeWorkspaceBytes);
+  if (per_tensor && call.device.pack)
+    call.context.workspace = call.allocate(kQuantizeWorkspaceBytes);
 
   // One scale needs one batch, which a tensor of many permuted dimensions is not.
   Matrix unused;
-  const bool scattered = per_tensor && !Batching<1>(x.leading(), {{{&x, &unused, true}}}).is_one_batch();
+  const bool scattered =
+      per_tensor && !Batching<1>(x.leading(), {{{&x, &unused, true}}}).is_one_batch();
   const Tensor gathered = scattered ? x.contiguous_copy() : Tensor();
   for_each_batch(job, scattered ? gathered : x, out, scale, !per_tensor,
                  [&] { check(call.device.quantize(job, call.context)); });

@@ -32,8 +32,9 @@ Device open(OpenDevice open_device, int index, const char* target) {
   if (!error) return device;
   const std::string card = target ? target : "GPU " + text(index) + " (" + device.target + ")";
   if (std::strcmp(error, kNotBuilt)) fail("cannot use ", card, ": ", error);
-  fail("cannot use ", card, ": ", error, ". In torch_fp8's source folder, run: TORCH_FP8_ARCHS=",
-       device.target, " pip install --force-reinstall --no-deps .");
+  fail("cannot use ", card, ": ", error,
+       ". In torch_fp8's source folder, run: TORCH_FP8_ARCHS=", device.target,
+       " pip install --force-reinstall --no-deps .");
 }
 
 }  // namespace
@@ -68,7 +69,8 @@ Device describe_target(const std::string& library_path, const std::string& targe
 }
 
 Call::Guard::Guard(DeviceIndex index) {
-  if (index != kCpu && aoti_torch_create_device_guard(index, &handle)) fail("cannot select GPU ", index);
+  if (index != kCpu && aoti_torch_create_device_guard(index, &handle))
+    fail("cannot select GPU ", index);
 }
 
 Call::Guard::~Guard() {
@@ -76,7 +78,9 @@ Call::Guard::~Guard() {
 }
 
 Call::Call(DeviceIndex index) : guard_(index), index(index), device(device_at(index)) {
-  context = {.device_index = index, .compute_units = device.compute_units, .parallel_for = torch_parallel_for};
+  context = {.device_index = index,
+             .compute_units = device.compute_units,
+             .parallel_for = torch_parallel_for};
   if (uint32_t threads; !device.compute_units && !torch_get_num_threads(&threads)) {
     context.compute_units = threads;
   }
@@ -86,7 +90,8 @@ Call::Call(DeviceIndex index) : guard_(index), index(index), device(device_at(in
 }
 
 void* Call::allocate(int64_t bytes) {
-  return bytes ? temporaries_.emplace_back(Tensor::empty_bytes(bytes, index)).mutable_data() : nullptr;
+  return bytes ? temporaries_.emplace_back(Tensor::empty_bytes(bytes, index)).mutable_data()
+               : nullptr;
 }
 
 }  // namespace fp8::torch

@@ -6,9 +6,12 @@ namespace fp8::torch {
 namespace {
 
 // Replaces `matrix` by a copy with contiguous rows of `stride` elements.
-void pack(Matrix& matrix, int rows, int columns, int stride, Type type, const Problem& problem, Call& call) {
-  const Batch batch = {matrix.outer_stride ? problem.batch.outer : 1,
-                       !matrix.inner_stride ? 1 : problem.groups ? problem.groups : problem.batch.inner};
+void pack(Matrix& matrix, int rows, int columns, int stride, Type type, const Problem& problem,
+          Call& call) {
+  const Batch batch = {matrix.outer_stride ? problem.batch.outer : 1, !matrix.inner_stride ? 1
+                                                                      : problem.groups
+                                                                          ? problem.groups
+                                                                          : problem.batch.inner};
   if (!matrix.row_stride) rows = 1;
   const int64_t size = int64_t(rows) * stride;
   Pack job = {rows, columns, batch, matrix};
@@ -48,13 +51,16 @@ Choice choose_or_obey(const Request& request) {
   const Steering& steer = steering();
   if (steer.forced_kernel.empty()) return choose(request);
   const std::optional<Config> config = request.resolve(steer.forced_kernel, steer.forced_config);
-  if (!config) fail("the forced configuration of ", steer.forced_kernel, " cannot run this problem.");
+  if (!config)
+    fail("the forced configuration of ", steer.forced_kernel, " cannot run this problem.");
   return {*config, Source::forced};
 }
 
-Context context_for(const Kernel& kernel, const Problem& problem, const Config& config, Call& call) {
+Context context_for(const Kernel& kernel, const Problem& problem, const Config& config,
+                    Call& call) {
   Context context = call.context;
-  context.workspace = call.allocate(kernel.workspace_bytes(kernel, problem, config, context.compute_units));
+  context.workspace =
+      call.allocate(kernel.workspace_bytes(kernel, problem, config, context.compute_units));
   return context;
 }
 
@@ -72,7 +78,8 @@ const Kernel* choose_for_list(std::span<const Problem> problems, const Call& cal
     for (const Problem& problem : problems) {
       if (!takes_in_list(kernel, problem)) continue;
       score.first -= 1;
-      score.second += kernel.estimate_us(kernel, problem, {}, call.device.rates, call.context.compute_units);
+      score.second +=
+          kernel.estimate_us(kernel, problem, {}, call.device.rates, call.context.compute_units);
     }
     if (!best || score < best_score) best = &kernel, best_score = score;
   }
@@ -87,12 +94,14 @@ Steering& steering() {
 }
 
 void run(Problem problem, Call& call) {
-  const Request request = {call.device, call.context.compute_units, problem, ProblemKey::of(problem)};
+  const Request request = {call.device, call.context.compute_units, problem,
+                           ProblemKey::of(problem)};
   pack_as_needed(problem, call);
   const Choice choice = choose_or_obey(request);
   if (steering().observer) return steering().observer(request, choice);
   const Kernel& kernel = call.device.kernels[choice.config.kernel];
-  check(kernel.launch(kernel, problem, choice.config, context_for(kernel, problem, choice.config, call)));
+  check(kernel.launch(kernel, problem, choice.config,
+                      context_for(kernel, problem, choice.config, call)));
 }
 
 void run_list(std::vector<Problem> problems, Call& call) {
@@ -100,13 +109,17 @@ void run_list(std::vector<Problem> problems, Call& call) {
   for (std::span<Problem> left = problems; !left.empty();) {
     // A launch has one output type, and outputs with contiguous rows.
     const Type out_type = left[0].out.type;
-    const auto fits = [&](const Problem& p) { return p.out.type == out_type && (p.n == 1 || p.out.column_stride == 1); };
+    const auto fits = [&](const Problem& p) {
+      return p.out.type == out_type && (p.n == 1 || p.out.column_stride == 1);
+    };
     const Kernel* kernel = fits(left[0]) ? choose_for_list(left, call) : nullptr;
     size_t count = 1;
     if (kernel) {
-      const auto others = std::ranges::stable_partition(left, [&](const Problem& p) { return fits(p) && takes_in_list(*kernel, p); });
+      const auto others = std::ranges::stable_partition(
+          left, [&](const Problem& p) { return fits(p) && takes_in_list(*kernel, p); });
       count = std::min<size_t>(left.size() - others.size(), kMaxListLength);
-      check(kernel->launch_list(*kernel, left.data(), count, context_for(*kernel, left[0], {}, call)));
+      check(kernel->launch_list(*kernel, left.data(), count,
+                                context_for(*kernel, left[0], {}, call)));
     } else {
       run(left[0], call);
     }

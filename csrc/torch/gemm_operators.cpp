@@ -16,7 +16,8 @@ void check_operand_types(Named a, Named b) {
   };
   if ((is_fp8(x) && is_fp8(y)) || widens(x, y) || widens(y, x)) return;
   fail(a.name, " is ", a->type_name(), " and ", b.name, " is ", b->type_name(),
-       ", but both must be FP8, or one float16 or bfloat16 and the other FP8, int8 or the same type.",
+       ", but both must be FP8, or one float16 or bfloat16 and the other FP8, int8 or the same "
+       "type.",
        x == Type::fp32 || y == Type::fp32 ? " Pass float32 data through quantize first." : "");
 }
 
@@ -25,11 +26,13 @@ Problem product(Named a, Named b, Named scale_a, Named scale_b, Sizes leading_a,
   check_operand_types(a, b);
   require_same_device(a, {b, scale_a, scale_b});
   if (a->size(1) != b->size(2)) {
-    fail(a.name, " is ", a->sizes(), " and ", b.name, " is ", b->sizes(), ", but ", b.name, " needs ", a->size(1), " rows.",
+    fail(a.name, " is ", a->sizes(), " and ", b.name, " is ", b->sizes(), ", but ", b.name,
+         " needs ", a->size(1), " rows.",
          a->size(1) == b->size(1) ? " For a weight w[N, K], pass w.t()." : "");
   }
   if (std::max({a->size(2), a->size(1), b->size(1)}) > kMaxExtent) {
-    fail(a.name, " is ", a->sizes(), " and ", b.name, " is ", b->sizes(), ", but M, N and K may be at most ", kMaxExtent, ".");
+    fail(a.name, " is ", a->sizes(), " and ", b.name, " is ", b->sizes(),
+         ", but M, N and K may be at most ", kMaxExtent, ".");
   }
   return {.m = int(a->size(2)),
           .n = int(b->size(1)),
@@ -43,13 +46,15 @@ Problem product(Named a, Named b, Named scale_a, Named scale_b, Sizes leading_a,
 Activation parse_activation(const std::string& name) {
   constexpr std::string_view kNames[] = {"none", "relu", "gelu", "gelu_tanh", "silu"};
   const auto* found = std::ranges::find(kNames, name);
-  if (found == std::end(kNames)) fail("activation is '", name, "', but it must be none, relu, gelu, gelu_tanh or silu.");
+  if (found == std::end(kNames))
+    fail("activation is '", name, "', but it must be none, relu, gelu, gelu_tanh or silu.");
   return Activation(found - kNames);
 }
 
 Matrix wide_matrix(Named argument) {
   if (argument.tensor && !is_wide(argument->type())) {
-    fail(argument.name, " is ", argument->type_name(), ", but it must be float32, bfloat16 or float16.");
+    fail(argument.name, " is ", argument->type_name(),
+         ", but it must be float32, bfloat16 or float16.");
   }
   return argument->matrix();
 }
@@ -77,15 +82,18 @@ void check_out(Named out, Sizes sizes, std::optional<Dtype> dtype, Named a, Name
     fail(out.name, " is ", out->type_name(), ", but out_dtype is ", dtype->name(), ".");
   }
   for (int i = 1; i <= out->dim() && out->numel(); ++i) {
-    if (out->size(i) > 1 && out->stride(i) == 0) fail(out.name, " is expanded, so its elements share memory.");
+    if (out->size(i) > 1 && out->stride(i) == 0)
+      fail(out.name, " is expanded, so its elements share memory.");
   }
   for (Named operand : {a, b}) {
-    if (spans_overlap(out.tensor, operand.tensor)) fail(out.name, " overlaps ", operand.name, " in memory.");
+    if (spans_overlap(out.tensor, operand.tensor))
+      fail(out.name, " overlaps ", operand.name, " in memory.");
   }
 }
 
 // Points the problem at `out` or, if that is absent, at a new tensor, which is returned.
-Tensor bind_output(Problem& problem, Named out, Sizes sizes, std::optional<Dtype> dtype, Named a, Named b) {
+Tensor bind_output(Problem& problem, Named out, Sizes sizes, std::optional<Dtype> dtype, Named a,
+                   Named b) {
   const Type implied = is_half(a->type()) ? a->type() : is_half(b->type()) ? b->type() : Type::bf16;
   const Type type = out.tensor ? out->type() : dtype ? dtype->type : implied;
   if (!is_wide(type) && !is_fp8(type)) {
@@ -101,12 +109,14 @@ Tensor bind_output(Problem& problem, Named out, Sizes sizes, std::optional<Dtype
 
 std::vector<int64_t> result_sizes(const Tensor& a, const Tensor& b) {
   if (a.dim() < 2 || b.dim() < 2) {
-    fail("a is ", a.sizes(), " and b is ", b.sizes(), ", but each needs at least 2 dimensions. For a vector, pass a[None] or b[:, None].");
+    fail("a is ", a.sizes(), " and b is ", b.sizes(),
+         ", but each needs at least 2 dimensions. For a vector, pass a[None] or b[:, None].");
   }
   std::vector<int64_t> sizes(std::max(a.dim(), b.dim()));
   for (size_t i = 3; i <= sizes.size(); ++i) {
     if (a.size(i) != b.size(i) && a.size(i) != 1 && b.size(i) != 1) {
-      fail("a is ", a.sizes(), " and b is ", b.sizes(), ", but their leading dimensions do not broadcast.");
+      fail("a is ", a.sizes(), " and b is ", b.sizes(),
+           ", but their leading dimensions do not broadcast.");
     }
     sizes[sizes.size() - i] = a.size(i) == 1 ? b.size(i) : a.size(i);
   }
@@ -117,21 +127,25 @@ std::vector<int64_t> result_sizes(const Tensor& a, const Tensor& b) {
 }  // namespace
 
 Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale_a,
-            const OptionalTensor& scale_b, const OptionalTensor& bias, std::optional<Dtype> out_dtype,
-            const std::string& activation, const OptionalTensor& addend, double alpha, double beta,
+            const OptionalTensor& scale_b, const OptionalTensor& bias,
+            std::optional<Dtype> out_dtype, const std::string& activation,
+            const OptionalTensor& addend, double alpha, double beta,
             const OptionalTensor& scale_out, bool fast_accum, const OptionalTensor& out) {
   const std::vector<int64_t> sizes = result_sizes(a, b);
   const Sizes leading = Sizes(sizes).first(sizes.size() - 2);
-  Problem problem = product({"a", a}, {"b", b}, {"scale_a", scale_a}, {"scale_b", scale_b}, leading, leading);
+  Problem problem =
+      product({"a", a}, {"b", b}, {"scale_a", scale_a}, {"scale_b", scale_b}, leading, leading);
   require_same_device({"a", a}, {{"bias", bias}, {"addend", addend}, {"scale_out", scale_out}});
   require_shape({"bias", bias}, Sizes(sizes).last(1));
   problem.bias = wide_matrix({"bias", bias});
   problem.addend = wide_matrix({"addend", addend});
   if (addend && (size_t(addend.dim()) > sizes.size() || !broadcasts_to(addend.sizes(), sizes))) {
-    fail("addend is ", addend.sizes(), ", but it must broadcast to the output, ", Sizes(sizes), ".");
+    fail("addend is ", addend.sizes(), ", but it must broadcast to the output, ", Sizes(sizes),
+         ".");
   }
   if (beta == 0) problem.addend = {};
-  if (scale_out && scale_out.numel() != 1) fail("scale_out is ", scale_out.sizes(), ", but it must have one element.");
+  if (scale_out && scale_out.numel() != 1)
+    fail("scale_out is ", scale_out.sizes(), ", but it must have one element.");
   problem.scale_out = scale_matrix({"scale_out", scale_out}, {"a", a}, Depth::none, {});
   problem.alpha = alpha, problem.beta = beta;
   problem.activation = parse_activation(activation);
@@ -158,20 +172,25 @@ Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets,
                     const std::string& activation, bool fast_accum, const OptionalTensor& out) {
   constexpr int64_t kMaxGroups = 1 << 20;
   if (a.dim() != 2 || b.dim() != 3) {
-    fail("a is ", a.sizes(), " and b is ", b.sizes(), ", but they must be [rows, K] and [G, K, N].");
+    fail("a is ", a.sizes(), " and b is ", b.sizes(),
+         ", but they must be [rows, K] and [G, K, N].");
   }
   const int64_t groups = b.size(3);
-  if (groups > kMaxGroups) fail("b has ", groups, " groups, but it may have at most ", kMaxGroups, ".");
+  if (groups > kMaxGroups)
+    fail("b has ", groups, " groups, but it may have at most ", kMaxGroups, ".");
   if (scale_b && scale_b.numel() != 1 && scale_b.dim() != 3) {
-    fail("scale_b is ", scale_b.sizes(), ", but it must have one element or 3 dimensions, like [G, 1, N].");
+    fail("scale_b is ", scale_b.sizes(),
+         ", but it must have one element or 3 dimensions, like [G, 1, N].");
   }
-  Problem problem = product({"a", a}, {"b", b}, {"scale_a", scale_a}, {"scale_b", scale_b}, {}, b.leading());
+  Problem problem =
+      product({"a", a}, {"b", b}, {"scale_a", scale_a}, {"scale_b", scale_b}, {}, b.leading());
   require_same_device({"a", a}, {{"offsets", offsets}, {"bias", bias}});
   if (offsets.type() != Type::int32 && offsets.type() != Type::int64) {
     fail("offsets is ", offsets.type_name(), ", but it must be int32 or int64.");
   }
   if (offsets.dim() != 1 || offsets.size(1) != groups) {
-    fail("offsets is ", offsets.sizes(), ", but it must be [", groups, "]: the end row of each group, with no leading 0.");
+    fail("offsets is ", offsets.sizes(), ", but it must be [", groups,
+         "]: the end row of each group, with no leading 0.");
   }
   require_shape({"bias", bias}, std::array{groups, b.size(1)});
   problem.groups = groups;
@@ -184,20 +203,24 @@ Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets,
   problem.fast_accum = fast_accum;
 
   Call call(a.device());
-  Tensor fresh = bind_output(problem, {"out", out}, std::array{a.size(2), b.size(1)}, out_dtype, {"a", a}, {"b", b});
+  Tensor fresh = bind_output(problem, {"out", out}, std::array{a.size(2), b.size(1)}, out_dtype,
+                             {"a", a}, {"b", b});
   // With no groups every row is zero, which is also the product over no K.
-  if (groups == 0) problem = {.m = problem.m, .n = problem.n, .a = problem.a, .b = problem.b, .out = problem.out};
+  if (groups == 0)
+    problem = {.m = problem.m, .n = problem.n, .a = problem.a, .b = problem.b, .out = problem.out};
   if (problem.m && problem.n) run(problem, call);
   return fresh;
 }
 
 Tensors gemm_list(const Tensors& a, const Tensors& b, const OptionalTensors& scale_a,
-                  const OptionalTensors& scale_b, std::optional<Dtype> out_dtype, const std::optional<Tensors>& out) {
+                  const OptionalTensors& scale_b, std::optional<Dtype> out_dtype,
+                  const std::optional<Tensors>& out) {
   if (b.size() != a.size() || scale_a.size() != a.size() || scale_b.size() != a.size()) {
     fail("a, b, scale_a and scale_b have ", a.size(), ", ", b.size(), ", ", scale_a.size(), " and ",
          scale_b.size(), " items, but they must have as many. Pass None for a scale of 1.");
   }
-  if (out && out->size() != a.size()) fail("out has ", out->size(), " items, but a has ", a.size(), ".");
+  if (out && out->size() != a.size())
+    fail("out has ", out->size(), " items, but a has ", a.size(), ".");
   Tensors results;
   if (a.empty()) return results;
   Call call(a[0].device());
@@ -207,9 +230,12 @@ Tensors gemm_list(const Tensors& a, const Tensors& b, const OptionalTensors& sca
     try {
       const Named left = {"a", a[i]}, right = {"b", b[i]}, target = {"out", out ? (*out)[i] : none};
       require_same_device({"a[0]", a[0]}, {left});
-      if (a[i].dim() != 2 || b[i].dim() != 2) fail("a is ", a[i].sizes(), " and b is ", b[i].sizes(), ", but both must be 2-D.");
-      Problem problem = product(left, right, {"scale_a", scale_a[i]}, {"scale_b", scale_b[i]}, {}, {});
-      results.push_back(bind_output(problem, target, std::array{a[i].size(2), b[i].size(1)}, out_dtype, left, right));
+      if (a[i].dim() != 2 || b[i].dim() != 2)
+        fail("a is ", a[i].sizes(), " and b is ", b[i].sizes(), ", but both must be 2-D.");
+      Problem problem =
+          product(left, right, {"scale_a", scale_a[i]}, {"scale_b", scale_b[i]}, {}, {});
+      results.push_back(bind_output(problem, target, std::array{a[i].size(2), b[i].size(1)},
+                                    out_dtype, left, right));
       if (problem.m && problem.n) problems.push_back(problem);
     } catch (const std::runtime_error& error) {
       fail("in problem ", i, ", ", error.what());

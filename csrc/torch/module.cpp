@@ -31,27 +31,48 @@ using EntryTuple = std::tuple<Text, Text, int, float, ProblemTuple, ConfigTuple>
 
 ProblemKey key_from(const ProblemTuple& tuple) {
   const auto& [m, n, k, a, b, out, scaling, fast_accum, batch, groups] = tuple;
-  return {n, k, batch, groups, parse<Type>(kTypeNames, a), parse<Type>(kTypeNames, b), parse<Type>(kTypeNames, out),
-          parse<ScalingKind>(kScalings, scaling), fast_accum, m};
+  return {n,
+          k,
+          batch,
+          groups,
+          parse<Type>(kTypeNames, a),
+          parse<Type>(kTypeNames, b),
+          parse<Type>(kTypeNames, out),
+          parse<ScalingKind>(kScalings, scaling),
+          fast_accum,
+          m};
 }
 
 ProblemTuple tuple_of(const ProblemKey& key) {
-  return {key.m, key.n, key.k, name_of(key.a), name_of(key.b), name_of(key.out), kScalings[int(key.scaling)], key.fast_accum, key.batch, key.groups};
+  return {key.m,
+          key.n,
+          key.k,
+          name_of(key.a),
+          name_of(key.b),
+          name_of(key.out),
+          kScalings[int(key.scaling)],
+          key.fast_accum,
+          key.batch,
+          key.groups};
 }
 
 Config config_from(const ConfigTuple& tuple) {
   const auto& [kernel, split_k, tile_order, multicast] = tuple;
-  return {.split_k = split_k, .tile_order = tile_order, .multicast = parse<Multicast>(kMulticasts, multicast)};
+  return {.split_k = split_k,
+          .tile_order = tile_order,
+          .multicast = parse<Multicast>(kMulticasts, multicast)};
 }
 
 ConfigTuple tuple_of(const Config& config, const Device& device) {
-  return {device.kernels[config.kernel].name, config.split_k, config.tile_order, kMulticasts[int(config.multicast)]};
+  return {device.kernels[config.kernel].name, config.split_k, config.tile_order,
+          kMulticasts[int(config.multicast)]};
 }
 
 py::dict describe(const Device& device, int compute_units) {
   py::list kernels;
   for (const Kernel& kernel : std::span(device.kernels, device.kernel_count)) {
-    kernels.append(py::dict("name"_a = Text(kernel.name), "symbol"_a = kernel.symbol ? kernel.symbol : "",
+    kernels.append(py::dict("name"_a = Text(kernel.name),
+                            "symbol"_a = kernel.symbol ? kernel.symbol : "",
                             "tile"_a = py::make_tuple(kernel.tile_m, kernel.tile_n, kernel.tile_k),
                             "threads"_a = kernel.threads, "shared_bytes"_a = kernel.shared_bytes));
   }
@@ -63,10 +84,31 @@ void set_entries(const std::vector<EntryTuple>& tuples) {
   std::vector<Entry> entries;
   entries.reserve(tuples.size());
   for (const auto& [target, origin, units, time_us, problem, config] : tuples) {
-    entries.push_back({text(target), key_from(problem), parse<Origin>(kOrigins, origin), units, time_us,
-                       text(std::get<0>(config)), config_from(config)});
+    entries.push_back({text(target), key_from(problem), parse<Origin>(kOrigins, origin), units,
+                       time_us, text(std::get<0>(config)), config_from(config)});
   }
   set_tuning_entries(std::move(entries));
+}
+
+// Each configuration that can run the request, with its modelled time.
+py::list candidates_of(const Request& request) {
+  py::list candidates;
+  for (const Config& config : request.candidates()) {
+    candidates.append(
+        py::make_tuple(tuple_of(config, request.device), request.estimate_us(config)));
+  }
+  return candidates;
+}
+
+// The same for a card that is not present, given how many blocks of each kernel fit on a unit.
+py::list model_candidates(const std::string& library, const std::string& target,
+                          const ProblemTuple& problem, const std::vector<int>& resident_blocks) {
+  Device device = describe_target(library, target);
+  std::vector<Kernel> kernels(device.kernels, device.kernels + device.kernel_count);
+  for (size_t i = 0; i < kernels.size(); ++i) kernels[i].resident_blocks = resident_blocks.at(i);
+  device.kernels = kernels.data();
+  const ProblemKey key = key_from(problem);
+  return candidates_of({device, device.compute_units, key.example(), key});
 }
 
 // Calls `action`, in which GEMMs start no kernel, and returns what each would have done.
@@ -74,14 +116,11 @@ py::list observe(const py::function& action) {
   py::list reports;
   steering().observer = [&](const Request& request, const Choice& choice) {
     const py::gil_scoped_acquire lock;
-    py::list candidates;
-    for (const Config& config : request.candidates()) {
-      candidates.append(py::make_tuple(tuple_of(config, request.device), request.estimate_us(config)));
-    }
     reports.append(py::make_tuple(tuple_of(request.key), tuple_of(choice.config, request.device),
-                                  kSources[int(choice.source)], candidates));
+                                  kSources[int(choice.source)], candidates_of(request)));
   };
-  const std::unique_ptr<Steering, void (*)(Steering*)> reset(&steering(), [](Steering* state) { state->observer = nullptr; });
+  const std::unique_ptr<Steering, void (*)(Steering*)> reset(
+      &steering(), [](Steering* state) { state->observer = nullptr; });
   action();
   return reports;
 }
@@ -113,6 +152,7 @@ PYBIND11_MODULE(_C, module) {
     return describe(device, device.compute_units);
   });
   module.def("set_tuning_entries", set_entries);
+  module.def("model_candidates", model_candidates);
   module.def("observe", observe);
   module.def("force", force);
 }

@@ -9,8 +9,9 @@ using Tensors = std::vector<Tensor>;
 using OptionalTensors = std::vector<OptionalTensor>;
 
 Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale_a,
-            const OptionalTensor& scale_b, const OptionalTensor& bias, std::optional<Dtype> out_dtype,
-            const std::string& activation, const OptionalTensor& addend, double alpha, double beta,
+            const OptionalTensor& scale_b, const OptionalTensor& bias,
+            std::optional<Dtype> out_dtype, const std::string& activation,
+            const OptionalTensor& addend, double alpha, double beta,
             const OptionalTensor& scale_out, bool fast_accum, const OptionalTensor& out);
 
 Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets,
@@ -19,13 +20,15 @@ Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets,
                     const std::string& activation, bool fast_accum, const OptionalTensor& out);
 
 Tensors gemm_list(const Tensors& a, const Tensors& b, const OptionalTensors& scale_a,
-                  const OptionalTensors& scale_b, std::optional<Dtype> out_dtype, const std::optional<Tensors>& out);
+                  const OptionalTensors& scale_b, std::optional<Dtype> out_dtype,
+                  const std::optional<Tensors>& out);
 
 Tensor cast(const Tensor& x, Dtype dtype, const OptionalTensor& scale, bool saturate,
             const OptionalTensor& seed);
 
-std::pair<Tensor, Tensor> quantize(const Tensor& x, Dtype dtype, const std::string& scaling, bool pow2,
-                                   std::optional<double> max_value, const OptionalTensor& seed);
+std::pair<Tensor, Tensor> quantize(const Tensor& x, Dtype dtype, const std::string& scaling,
+                                   bool pow2, std::optional<double> max_value,
+                                   const OptionalTensor& seed);
 
 // Defines the schemas and, unless Python is to supply them, registers the kernels.
 void register_operators(bool with_kernels);

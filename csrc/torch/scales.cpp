@@ -46,14 +46,16 @@ std::string likely_slip(Named scale, Axis rows, Axis columns, Depth depth) {
 
 Matrix vector_scale(Named scale, Named covered, Depth depth) {
   if (depth == Depth::none) {
-    fail(scale.name, " is ", scale->sizes(), ", but it must have one element or at least 2 dimensions. "
+    fail(scale.name, " is ", scale->sizes(),
+         ", but it must have one element or at least 2 dimensions. "
          "Pass scale[:, None] to scale rows, or scale[None] to scale columns.");
   }
   const bool per_row = depth == Depth::columns;
   const int64_t extent = covered->size(per_row ? 2 : 1);
   if (scale->size(1) != extent) {
     fail(scale.name, " is ", scale->sizes(), ", but ", covered.name, " is ", covered->sizes(),
-         ", so a 1-D scale needs 1 or ", extent, " elements, one for each ", per_row ? "row." : "column.");
+         ", so a 1-D scale needs 1 or ", extent, " elements, one for each ",
+         per_row ? "row." : "column.");
   }
   return per_row ? transposed(scale->matrix()) : scale->matrix();
 }
@@ -64,7 +66,8 @@ Matrix scale_matrix(Named scale, Named covered, Depth depth, Sizes leading) {
   if (!scale.tensor) return {};
   const bool is_e8m0 = scale->type() == Type::e8m0;
   if (!is_wide(scale->type()) && !is_e8m0) {
-    fail(scale.name, " is ", scale->type_name(), ", but a scale must be float32, bfloat16, float16 or float8_e8m0fnu.");
+    fail(scale.name, " is ", scale->type_name(),
+         ", but a scale must be float32, bfloat16, float16 or float8_e8m0fnu.");
   }
   if (scale->numel() == 1) return scale->matrix();
   if (scale->dim() == 1) return vector_scale(scale, covered, depth);
@@ -73,12 +76,14 @@ Matrix scale_matrix(Named scale, Named covered, Depth depth, Sizes leading) {
   const Axis columns = {covered->size(1), depth != Depth::columns, is_e8m0 && depth != Depth::rows};
   const auto row_shift = rows.shift(scale->size(2)), column_shift = columns.shift(scale->size(1));
   if (!row_shift || !column_shift) {
-    fail(scale.name, " is ", scale->sizes(), ", but ", covered.name, " is ", covered->sizes(), ", so ",
-         scale->type() == Type::bf16 ? "a " : "an ", name_of(scale->type()), " scale needs ", rows.choices("row"),
-         " and ", columns.choices("column"), ".", likely_slip(scale, rows, columns, depth));
+    fail(scale.name, " is ", scale->sizes(), ", but ", covered.name, " is ", covered->sizes(),
+         ", so ", scale->type() == Type::bf16 ? "a " : "an ", name_of(scale->type()),
+         " scale needs ", rows.choices("row"), " and ", columns.choices("column"), ".",
+         likely_slip(scale, rows, columns, depth));
   }
   if (!broadcasts_to(scale->leading(), leading)) {
-    fail(scale.name, " is ", scale->sizes(), ", but its leading dimensions must broadcast to ", leading, ".");
+    fail(scale.name, " is ", scale->sizes(), ", but its leading dimensions must broadcast to ",
+         leading, ".");
   }
   if (scale->numel() == 0) return {};
   Matrix matrix = scale->matrix();

@@ -41,7 +41,8 @@ std::vector<Operator> operators() {
       "float beta=1.0, Tensor? scale_out=None, bool fast_accum=False";
   const std::string grouped =
       "(Tensor a, Tensor b, Tensor offsets, Tensor? scale_a=None, Tensor? scale_b=None, "
-      "Tensor? bias=None, ScalarType? out_dtype=None, str activation=\"none\", bool fast_accum=False";
+      "Tensor? bias=None, ScalarType? out_dtype=None, str activation=\"none\", bool "
+      "fast_accum=False";
   const std::string list =
       "(Tensor[] a, Tensor[] b, Tensor?[] scale_a, Tensor?[] scale_b, ScalarType? out_dtype=None";
   // `out` has a default only so that it can follow other defaults without being keyword-only.
@@ -49,12 +50,16 @@ std::vector<Operator> operators() {
   return {
       {"gemm", dense + ") -> Tensor", FP8_BOXED("gemm", Overloads<gemm>::allocating())},
       {"gemm.out", dense + out, FP8_BOXED("gemm", Overloads<gemm>::into)},
-      {"grouped_gemm", grouped + ") -> Tensor", FP8_BOXED("grouped_gemm", Overloads<grouped_gemm>::allocating())},
+      {"grouped_gemm", grouped + ") -> Tensor",
+       FP8_BOXED("grouped_gemm", Overloads<grouped_gemm>::allocating())},
       {"grouped_gemm.out", grouped + out, FP8_BOXED("grouped_gemm", Overloads<grouped_gemm>::into)},
-      {"gemm_list", list + ") -> Tensor[]", FP8_BOXED("gemm_list", Overloads<gemm_list>::allocating())},
-      {"gemm_list.out", list + ", Tensor(a!)[]? out=None) -> ()", FP8_BOXED("gemm_list", Overloads<gemm_list>::into)},
+      {"gemm_list", list + ") -> Tensor[]",
+       FP8_BOXED("gemm_list", Overloads<gemm_list>::allocating())},
+      {"gemm_list.out", list + ", Tensor(a!)[]? out=None) -> ()",
+       FP8_BOXED("gemm_list", Overloads<gemm_list>::into)},
       {"cast",
-       "(Tensor x, ScalarType dtype, Tensor? scale=None, bool saturate=True, Tensor? seed=None) -> Tensor",
+       "(Tensor x, ScalarType dtype, Tensor? scale=None, bool saturate=True, Tensor? seed=None) -> "
+       "Tensor",
        FP8_BOXED("cast", cast)},
       {"quantize",
        "(Tensor x, ScalarType dtype, str scaling=\"row\", bool pow2=False, float? max_value=None, "

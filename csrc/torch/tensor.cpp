@@ -78,9 +78,11 @@ Tensor Tensor::empty(Sizes sizes, Type type, DeviceIndex device) {
     }
   }
   AtenTensorOpaque* handle;
-  const int32_t kind = device == kCpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
+  const int32_t kind =
+      device == kCpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
   // The ABI drops the allocator's own message.
-  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides, Dtype::of(type).code, kind, device, &handle)) {
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides, Dtype::of(type).code, kind,
+                               device, &handle)) {
     fail("out of memory while allocating a ", Dtype::of(type).name(), " tensor of shape ", sizes);
   }
   return Tensor(handle);
@@ -92,7 +94,8 @@ int64_t Tensor::numel() const {
 
 void* Tensor::data() const {
   const void* address;
-  if (torch_get_const_data_ptr(get(), &address) || (!address && numel())) fail("a tensor has no storage");
+  if (torch_get_const_data_ptr(get(), &address) || (!address && numel()))
+    fail("a tensor has no storage");
   return const_cast<void*>(address);
 }
 
@@ -109,7 +112,8 @@ Matrix Tensor::matrix() const {
 
 Tensor Tensor::contiguous_copy() const {
   Tensor copy = empty(sizes(), type(), device());
-  if (aoti_torch_copy_(copy.get(), get(), 0)) fail("torch could not copy a tensor of shape ", sizes());
+  if (aoti_torch_copy_(copy.get(), get(), 0))
+    fail("torch could not copy a tensor of shape ", sizes());
   return copy;
 }
 

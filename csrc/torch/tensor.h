@@ -47,7 +47,9 @@ class Tensor {
   // Dimensions count from the end, as in broadcasting: 1 is the last. Missing ones have size 1.
   int64_t size(int from_end) const { return from_end <= dim() ? sizes_[dim() - from_end] : 1; }
   // 0 wherever the size is 1.
-  int64_t stride(int from_end) const { return size(from_end) == 1 ? 0 : strides_[dim() - from_end]; }
+  int64_t stride(int from_end) const {
+    return size(from_end) == 1 ? 0 : strides_[dim() - from_end];
+  }
   int64_t numel() const;
   // The dimensions before the last two.
   Sizes leading() const { return sizes_.first(dim() > 2 ? dim() - 2 : 0); }

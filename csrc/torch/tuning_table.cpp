@@ -17,17 +17,39 @@ Position position_of(const Entry& entry) { return {entry.target, entry.key}; }
 
 ScalingKind scaling_kind(const Problem& problem) {
   switch (problem.scaling()) {
-    case Scaling::block: return ScalingKind::block;
-    case Scaling::fine: return ScalingKind::fine;
-    case Scaling::mx: return ScalingKind::mx;
-    default: return problem.scale_a.row_stride || problem.scale_b.row_stride ? ScalingKind::row : ScalingKind::tensor;
+    case Scaling::block:
+      return ScalingKind::block;
+    case Scaling::fine:
+      return ScalingKind::fine;
+    case Scaling::mx:
+      return ScalingKind::mx;
+    default:
+      return problem.scale_a.row_stride || problem.scale_b.row_stride ? ScalingKind::row
+                                                                      : ScalingKind::tensor;
   }
 }
 
 }  // namespace
 
 ProblemKey ProblemKey::of(const Problem& p) {
-  return {p.n, p.k, int(p.batch.count()), p.groups, p.a.type, p.b.type, p.out.type, scaling_kind(p), p.fast_accum, p.m};
+  return {p.n,      p.k,        int(p.batch.count()), p.groups,     p.a.type,
+          p.b.type, p.out.type, scaling_kind(p),      p.fast_accum, p.m};
+}
+
+Problem ProblemKey::example() const {
+  Problem problem = {
+      .m = m, .n = n, .k = round_up(k, kPiece), .batch = {1, batch}, .groups = groups};
+  problem.a = {.row_stride = problem.k, .column_stride = 1, .type = a};
+  problem.b = {.row_stride = problem.k, .column_stride = 1, .type = b};
+  problem.out.type = out;
+  problem.fast_accum = fast_accum;
+  const bool is_mx = scaling == ScalingKind::mx;
+  problem.scale_b = {.row_stride = scaling != ScalingKind::tensor,
+                     .column_stride = scaling >= ScalingKind::block,
+                     .type = is_mx ? Type::e8m0 : Type::fp32,
+                     .row_shift = uint8_t(scaling == ScalingKind::block ? kScaleBlockShift : 0),
+                     .column_shift = uint8_t(is_mx ? kMxBlockShift : kScaleBlockShift)};
+  return problem;
 }
 
 void set_tuning_entries(std::vector<Entry> entries) {
@@ -45,10 +67,13 @@ std::vector<Entry> entries_near(std::string_view target, const ProblemKey& key) 
   ProblemKey lowest = key, highest = key;
   lowest.m = 0, highest.m = INT32_MAX;
   const std::lock_guard lock(mutex);
-  const auto from = [&](const ProblemKey& at) { return std::ranges::lower_bound(table, Position{target, at}, {}, position_of); };
+  const auto from = [&](const ProblemKey& at) {
+    return std::ranges::lower_bound(table, Position{target, at}, {}, position_of);
+  };
   const auto first = from(lowest), last = from(highest);
   const auto exact = std::ranges::equal_range(table, Position{target, key}, {}, position_of);
-  return {exact.begin() - std::min(kReach, exact.begin() - first), exact.end() + std::min(kReach, last - exact.end())};
+  return {exact.begin() - std::min(kReach, exact.begin() - first),
+          exact.end() + std::min(kReach, last - exact.end())};
 }
 
 }  // namespace fp8::torch

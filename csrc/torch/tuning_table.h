@@ -21,6 +21,8 @@ struct ProblemKey {
   int m;
 
   static ProblemKey of(const Problem& problem);
+  // A problem of this kind with no data, for the cost model.
+  Problem example() const;
   auto operator<=>(const ProblemKey&) const = default;
 };
 

@@ -23,7 +23,8 @@ uint32_t shuffle(uint32_t value, int lane) {
 }
 
 int read_first_lane(int value) {
-  if (int(shuffle(value, 0)) != value) fault("a value that is taken as uniform differs between lanes");
+  if (int(shuffle(value, 0)) != value)
+    fault("a value that is taken as uniform differs between lanes");
   return value;
 }
 
@@ -56,13 +57,14 @@ uint32_t pack_fp16_toward_zero(float x, float y) {
 #undef SIMULATOR_SCALED_MATRIX
 #define SIMULATOR_MATRIX(builtin, layout, ...) \
   if (name == "__builtin_amdgcn_" #builtin) instruction = {Layout::layout, __VA_ARGS__};
-#define SIMULATOR_SCALED_MATRIX(tile, depth) \
-  SIMULATOR_MATRIX(mfma_scale_f32_##tile##x##tile##x##depth##_f8f6f4, scaled_mfma, tile, depth, Element(formats[0]), Element(formats[1]))
+#define SIMULATOR_SCALED_MATRIX(tile, depth)                                                    \
+  SIMULATOR_MATRIX(mfma_scale_f32_##tile##x##tile##x##depth##_f8f6f4, scaled_mfma, tile, depth, \
+                   Element(formats[0]), Element(formats[1]))
 
 // Runs one matrix builtin on given registers, lane after lane in each array.
 extern "C" __attribute__((visibility("default"))) bool simulator_multiply(
-    const char* builtin, const char* a, const char* b, int lane_bytes, float* sums, const int* formats,
-    const int* scale_a, const int* scale_b) {
+    const char* builtin, const char* a, const char* b, int lane_bytes, float* sums,
+    const int* formats, const int* scale_a, const int* scale_b) {
   using namespace simulator;
   using enum Element;
   const std::string_view name = builtin;
@@ -72,7 +74,9 @@ extern "C" __attribute__((visibility("default"))) bool simulator_multiply(
   MatrixLane lanes[kWave];
   void* data[kWave];
   for (int l = 0; l < kWave; ++l) {
-    lanes[l] = {instruction, a + l * lane_bytes, b + l * lane_bytes, sums + l * instruction.tile * instruction.tile / kWave, scale_a[l], scale_b[l]};
+    lanes[l] = {instruction,        a + l * lane_bytes,
+                b + l * lane_bytes, sums + l * instruction.tile * instruction.tile / kWave,
+                scale_a[l],         scale_b[l]};
     data[l] = lanes + l;
   }
   multiply_matrices(data);

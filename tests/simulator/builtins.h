@@ -20,7 +20,8 @@ uint32_t permute(uint32_t high, uint32_t low, uint32_t selector);
 uint32_t pack_fp16_toward_zero(float x, float y);
 
 template <class A, class B, class Sums>
-Sums multiply(MatrixInstruction instruction, A a, B b, Sums sums, int scale_a = 127, int scale_b = 127) {
+Sums multiply(MatrixInstruction instruction, A a, B b, Sums sums, int scale_a = 127,
+              int scale_b = 127) {
   MatrixLane lane = {instruction, &a, &b, reinterpret_cast<float*>(&sums), scale_a, scale_b};
   wave_operation(multiply_matrices, &lane);
   return sums;
@@ -31,7 +32,8 @@ struct Pair {
 };
 
 inline Pair unpack(uint32_t codes, bool high, Element element) {
-  return {value_of(codes >> 16 * high & 255, element), value_of(codes >> 16 * high >> 8 & 255, element)};
+  return {value_of(codes >> 16 * high & 255, element),
+          value_of(codes >> 16 * high >> 8 & 255, element)};
 }
 
 inline uint32_t with_byte(uint32_t word, int index, uint32_t byte) {
@@ -39,7 +41,8 @@ inline uint32_t with_byte(uint32_t word, int index, uint32_t byte) {
 }
 
 inline uint32_t pack(float x, float y, uint32_t old, bool high, Element element) {
-  return with_byte(with_byte(old, 2 * high, code_of(x, element)), 2 * high + 1, code_of(y, element));
+  return with_byte(with_byte(old, 2 * high, code_of(x, element)), 2 * high + 1,
+                   code_of(y, element));
 }
 
 inline uint32_t pack_stochastic(float x, uint32_t random, uint32_t old, int byte, Element element) {

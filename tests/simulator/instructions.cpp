@@ -10,14 +10,20 @@
 namespace simulator {
 namespace {
 
-bool is_fnuz(Element element) { return element == Element::e4m3fnuz || element == Element::e5m2fnuz; }
-int mantissa_bits(Element element) { return element == Element::e4m3fn || element == Element::e4m3fnuz ? 3 : 2; }
+bool is_fnuz(Element element) {
+  return element == Element::e4m3fnuz || element == Element::e5m2fnuz;
+}
+int mantissa_bits(Element element) {
+  return element == Element::e4m3fn || element == Element::e4m3fnuz ? 3 : 2;
+}
 
 float fp8_value(int code, Element element) {
   const int bits = mantissa_bits(element), bias = (bits == 3 ? 7 : 15) + is_fnuz(element);
   const int exponent = (code & 127) >> bits, mantissa = code & ((1 << bits) - 1);
-  float value = std::ldexp(mantissa + (exponent ? 1 << bits : 0), std::max(exponent, 1) - bias - bits);
-  if (is_fnuz(element) ? code == 128 : element == Element::e4m3fn && (code & 127) == 127) value = NAN;
+  float value =
+      std::ldexp(mantissa + (exponent ? 1 << bits : 0), std::max(exponent, 1) - bias - bits);
+  if (is_fnuz(element) ? code == 128 : element == Element::e4m3fn && (code & 127) == 127)
+    value = NAN;
   if (element == Element::e5m2 && exponent == 31) value = mantissa ? NAN : INFINITY;
   return code & 128 ? -value : value;
 }
@@ -32,7 +38,8 @@ struct Tables {
 } const tables;
 
 float operand(const void* registers, int index, Element element) {
-  if (element < Element::fp16) return value_of(static_cast<const uint8_t*>(registers)[index], element);
+  if (element < Element::fp16)
+    return value_of(static_cast<const uint8_t*>(registers)[index], element);
   uint16_t code;
   std::memcpy(&code, static_cast<const char*>(registers) + 2 * index, 2);
 #ifdef __gfx90a__
@@ -44,9 +51,12 @@ float operand(const void* registers, int index, Element element) {
 
 int k_of(const MatrixInstruction& instruction, int group, int j, int count) {
   switch (instruction.layout) {
-    case Layout::scaled_mfma: return 16 * group + j % 16 + instruction.depth / 2 * (j / 16);
-    case Layout::wmma_rdna3: return j;
-    default: return count * group + j;
+    case Layout::scaled_mfma:
+      return 16 * group + j % 16 + instruction.depth / 2 * (j / 16);
+    case Layout::wmma_rdna3:
+      return j;
+    default:
+      return count * group + j;
   }
 }
 
@@ -69,14 +79,17 @@ uint32_t code_of(float value, Element element, const uint32_t* random) {
   const float* values = tables.fp8[int(element)];
   const float magnitude = std::abs(value);
   int code = std::upper_bound(values, values + count, magnitude) - values - 1;
-  const double gap = code + 1 < count ? values[code + 1] - values[code] : values[code] - values[code - 1];
+  const double gap =
+      code + 1 < count ? values[code + 1] - values[code] : values[code] - values[code - 1];
   const double fraction = (double(magnitude) - values[code]) / gap;
-  code += random ? fraction + *random * 0x1p-32 >= 1 : fraction > 0.5 || (fraction == 0.5 && code % 2);
+  code +=
+      random ? fraction + *random * 0x1p-32 >= 1 : fraction > 0.5 || (fraction == 0.5 && code % 2);
   return is_fnuz(element) && (code == 0 || code == count) ? code : sign | code;
 }
 
 void multiply_matrices(void* const* data) {
-  if (std::find(data, data + kWave, nullptr) != data + kWave) fault("a matrix instruction lacks some lanes");
+  if (std::find(data, data + kWave, nullptr) != data + kWave)
+    fault("a matrix instruction lacks some lanes");
   const auto lane = [&](int l) -> const MatrixLane& { return *static_cast<MatrixLane*>(data[l]); };
   const MatrixInstruction& instruction = lane(0).instruction;
   const int tile = instruction.tile, depth = instruction.depth;
@@ -85,7 +98,8 @@ void multiply_matrices(void* const* data) {
 
   float a[128][32], b[128][32];
   for (int l = 0; l < kWave; ++l) {
-    if (repeats && (std::memcmp(lane(l).a, lane(l % 16).a, 32) || std::memcmp(lane(l).b, lane(l % 16).b, 32))) {
+    if (repeats && (std::memcmp(lane(l).a, lane(l % 16).a, 32) ||
+                    std::memcmp(lane(l).b, lane(l % 16).b, 32))) {
       fault("the halves of a wave give WMMA different operands");
     }
     for (int j = 0; j < count; ++j) {
@@ -95,18 +109,22 @@ void multiply_matrices(void* const* data) {
     }
   }
 
-  const auto e8m0 = [](int code) { return (code & 255) == 255 ? NAN : std::ldexp(1., (code & 255) - 127); };
+  const auto e8m0 = [](int code) {
+    return (code & 255) == 255 ? NAN : std::ldexp(1., (code & 255) - 127);
+  };
   float product[32][32] = {};
   for (int first = 0; first < depth; first += 32) {
     double of_b[32];
-    for (int column = 0; column < tile; ++column) of_b[column] = e8m0(lane(first / 32 * tile + column).scale_b);
+    for (int column = 0; column < tile; ++column)
+      of_b[column] = e8m0(lane(first / 32 * tile + column).scale_b);
     for (int row = 0; row < tile; ++row) {
       float block[32] = {};
       for (int k = first; k < std::min(first + 32, depth); ++k) {
         for (int column = 0; column < tile; ++column) block[column] += a[k][row] * b[k][column];
       }
       const double of_a = e8m0(lane(first / 32 * tile + row).scale_a);
-      for (int column = 0; column < tile; ++column) product[row][column] += block[column] * of_a * of_b[column];
+      for (int column = 0; column < tile; ++column)
+        product[row][column] += block[column] * of_a * of_b[column];
     }
   }
   for (int l = 0; l < kWave; ++l) {

@@ -19,7 +19,8 @@ Device amd;
 std::vector<Kernel> kernels;
 std::mutex machine;
 
-void allow(const Matrix& matrix, Batch batch, int64_t rows, int64_t columns, bool writable = false) {
+void allow(const Matrix& matrix, Batch batch, int64_t rows, int64_t columns,
+           bool writable = false) {
   if (!matrix.data || rows == 0 || columns == 0) return;
   const int64_t last = matrix.index({batch.outer - 1, batch.inner - 1}, rows - 1, columns - 1);
   simulator::allow(matrix.data, (last + 1) * size_of(matrix.type), writable);
@@ -46,14 +47,17 @@ std::unique_lock<std::mutex> take_machine() {
   return lock;
 }
 
-const char* run_gemm(const Kernel& kernel, const Problem& problem, const Config& config, const Context& context) {
+const char* run_gemm(const Kernel& kernel, const Problem& problem, const Config& config,
+                     const Context& context) {
   const auto lock = take_machine();
   allow(problem);
-  simulator::allow(context.workspace, kernel.workspace_bytes(kernel, problem, config, context.compute_units), true);
+  simulator::allow(context.workspace,
+                   kernel.workspace_bytes(kernel, problem, config, context.compute_units), true);
   return amd.kernels[config.kernel].launch(kernel, problem, config, context);
 }
 
-const char* run_list(const Kernel& kernel, const Problem* problems, int count, const Context& context) {
+const char* run_list(const Kernel& kernel, const Problem* problems, int count,
+                     const Context& context) {
   const auto lock = take_machine();
   for (int i = 0; i < count; ++i) allow(problems[i]);
   return amd.kernels[&kernel - kernels.data()].launch_list(kernel, problems, count, context);

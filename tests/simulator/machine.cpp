@@ -82,7 +82,8 @@ bool run_wave(int wave) {
       if (*message) return false;
       if (lane.state == State::done) continue;
       if (!leader) leader = &lane;
-      if (lane.state != leader->state || (lane.state == State::at_operation && lane.operation != leader->operation)) {
+      if (lane.state != leader->state ||
+          (lane.state == State::at_operation && lane.operation != leader->operation)) {
         return fail("the lanes of a wave diverge at an instruction that needs them all");
       }
       data[i] = lane.data;
@@ -103,7 +104,8 @@ void run_block(size_t shared_bytes) {
   for (int waiting = waves; waiting > 0 && !*message; pass_barrier()) {
     waiting = 0;
     for (int wave = 0; wave < waves && !*message; ++wave) waiting += run_wave(wave);
-    if (!*message && waiting != 0 && waiting != waves) fail("some waves left while others wait at a barrier");
+    if (!*message && waiting != 0 && waiting != waves)
+      fail("some waves left while others wait at a barrier");
   }
 }
 
@@ -115,7 +117,8 @@ uint32_t block_count() { return grid.blocks; }
 const void* kernel_arguments() { return grid.arguments; }
 
 bool is_private(const void* address) {
-  return running < 0 || size_t(static_cast<const char*>(address) - stacks[running]) < sizeof(stacks[0]);
+  return running < 0 ||
+         size_t(static_cast<const char*>(address) - stacks[running]) < sizeof(stacks[0]);
 }
 
 void fault(const char* what) {

@@ -21,7 +21,9 @@ struct Range {
   size_t bytes;
   bool writable;
 
-  bool holds(const char* address, size_t size) const { return address >= begin && address + size <= begin + bytes; }
+  bool holds(const char* address, size_t size) const {
+    return address >= begin && address + size <= begin + bytes;
+  }
 };
 std::vector<Range> allowed;
 
@@ -69,14 +71,17 @@ void touch_lds(size_t offset, size_t bytes, bool writes) {
     const bool was_read = word->read.epoch == epoch;
     const bool same_wave_epoch = was_read && word->read.wave_epoch == touch.wave_epoch;
     if (writes) {
-      if (races(word->read, touch) || (was_read && word->read_by_waves) || (same_wave_epoch && word->read_by_lanes)) {
+      if (races(word->read, touch) || (was_read && word->read_by_waves) ||
+          (same_wave_epoch && word->read_by_lanes)) {
         fault("LDS race: no barrier follows a read");
       }
       word->write = touch;
     } else {
       if (word->write.epoch < block_epoch) fault("LDS is read before it is written");
-      word->read_by_waves = was_read && (word->read_by_waves || word->read.thread / kWave != touch.thread / kWave);
-      word->read_by_lanes = same_wave_epoch && (word->read_by_lanes || word->read.thread != touch.thread);
+      word->read_by_waves =
+          was_read && (word->read_by_waves || word->read.thread / kWave != touch.thread / kWave);
+      word->read_by_lanes =
+          same_wave_epoch && (word->read_by_lanes || word->read.thread != touch.thread);
       word->read = touch;
     }
   }
@@ -85,11 +90,15 @@ void touch_lds(size_t offset, size_t bytes, bool writes) {
 void touch_global(const char* address, size_t bytes, bool writes) {
   constexpr size_t kMaxArgumentBytes = 4096;
   const Range arguments = {static_cast<const char*>(kernel_arguments()), kMaxArgumentBytes};
-  if (!writes && (arguments.holds(address, bytes) || (address >= __ehdr_start && address < _end))) return;
-  if (std::ranges::none_of(allowed, [=](const Range& r) { return r.holds(address, bytes) && (r.writable || !writes); })) {
+  if (!writes && (arguments.holds(address, bytes) || (address >= __ehdr_start && address < _end)))
+    return;
+  if (std::ranges::none_of(allowed, [=](const Range& r) {
+        return r.holds(address, bytes) && (r.writable || !writes);
+      })) {
     fault(writes ? "a global write is out of bounds" : "a global read is out of bounds");
   }
-  if (bytes <= 16 && reinterpret_cast<uintptr_t>(address) % bytes) fault("a global access is misaligned");
+  if (bytes <= 16 && reinterpret_cast<uintptr_t>(address) % bytes)
+    fault("a global access is misaligned");
 }
 
 void touch(const void* pointer, size_t bytes, bool writes) {
@@ -149,7 +158,8 @@ void finish_copies() {
   copies[thread_index()].clear();
 }
 
-// Takes each lane's i-th access to belong to one instruction, which holds where lanes do not diverge.
+// Takes each lane's i-th access to belong to one instruction, which holds where lanes do not
+// diverge.
 void count_bank_conflicts() {
   for (size_t i = 0; i < accesses[0].size(); ++i) {
     const Access& first = accesses[0][i];
@@ -176,7 +186,7 @@ void count_bank_conflicts() {
 }  // namespace simulator
 
 extern "C" {
-#define SIMULATOR_HOOKS(suffix, bytes, ...)                                                      \
+#define SIMULATOR_HOOKS(suffix, bytes, ...)                                                        \
   void __tsan_read##suffix(void* address __VA_ARGS__) { simulator::touch(address, bytes, false); } \
   void __tsan_write##suffix(void* address __VA_ARGS__) { simulator::touch(address, bytes, true); }
 SIMULATOR_HOOKS(1, 1)

@@ -60,7 +60,11 @@ def _sharers(model: Module, skipped: set[Module]) -> list[list[Module]]:
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
             owners[id(parameter)].append(module)
-    groups = {id(layer.weight): owners[id(layer.weight)] for layer in model.modules() if _is_convertible(layer)}
+    groups = {
+        id(layer.weight): owners[id(layer.weight)]
+        for layer in model.modules()
+        if _is_convertible(layer)
+    }
     return [
         layers
         for layers in groups.values()

@@ -1,5 +1,6 @@
 """What an FP8 linear layer computes, forwards and backwards."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,11 +16,13 @@ def linear(
     """x @ (weight * scale).T + bias for a 2-D x, which stays wide if `input_scaling` is None."""
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return _FrozenWeight.apply(x, weight, scale, bias, input_scaling)
-    if input_scaling is None:
-        data, x_scale = x if x.dtype in HALF_DTYPES else x.bfloat16(), None
-    else:
-        data, x_scale = ops.quantize(x, None, input_scaling)
-    return ops.gemm(data, weight.t(), x_scale, scale.t(), bias, x.dtype)
+    # No gradient is wanted, and the operators' autograd layer would double their time on the host.
+    with nullcontext() if torch.compiler.is_compiling() else torch._C._AutoDispatchBelowAutograd():
+        if input_scaling is None:
+            data, x_scale = x if x.dtype in HALF_DTYPES else x.bfloat16(), None
+        else:
+            data, x_scale = ops.quantize(x, None, input_scaling)
+        return ops.gemm(data, weight.t(), x_scale, scale.t(), bias, x.dtype)
 
 
 class _FrozenWeight(torch.autograd.Function):
@@ -27,10 +30,17 @@ class _FrozenWeight(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, input_scaling: str | None
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        scale: Tensor,
+        bias: Tensor | None,
+        input_scaling: str | None,
     ) -> Tensor:
         ctx.save_for_backward(weight, scale)
-        return linear(x.detach(), weight, scale, None if bias is None else bias.detach(), input_scaling)
+        return linear(
+            x.detach(), weight, scale, None if bias is None else bias.detach(), input_scaling
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -39,7 +49,9 @@ class _FrozenWeight(torch.autograd.Function):
         return grad_x, None, None, grad.sum(0) if ctx.needs_input_grad[3] else None, None
 
 
-def _product(x: Tensor, y: Tensor, scalings: tuple[str, str], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _product(
+    x: Tensor, y: Tensor, scalings: tuple[str, str], bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
     """x @ y.T, each quantised along the dimension that is summed."""
     a, scale_a = ops.quantize(x, None, scalings[0])
     b, scale_b = ops.quantize(y, None, scalings[1])

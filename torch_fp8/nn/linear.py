@@ -15,7 +15,9 @@ from torch_fp8.nn import functional
 
 def check_options(scaling: str, weight_only: bool, training: bool) -> None:
     if scaling not in LAYER_SCALINGS:
-        raise ValueError(f"scaling is {scaling!r}, but it must be one of {', '.join(LAYER_SCALINGS)}.")
+        raise ValueError(
+            f"scaling is {scaling!r}, but it must be one of {', '.join(LAYER_SCALINGS)}."
+        )
     if weight_only and training:
         raise ValueError("weight_only stores FP8 weights and training keeps wide ones: choose one.")
 
@@ -70,7 +72,11 @@ class Linear(Module):
         weight = source.weight
         if is_conv1d(layer):
             weight = Parameter(weight.detach().t().contiguous(), weight.requires_grad)
-        options: dict[str, Any] = {"scaling": scaling, "weight_only": weight_only, "training": training}
+        options: dict[str, Any] = {
+            "scaling": scaling,
+            "weight_only": weight_only,
+            "training": training,
+        }
         converted = cls(weight.shape[1], weight.shape[0], device="meta", **options)
         converted._adopt(weight, source.bias)
         return converted.train(layer.training)
@@ -113,19 +119,25 @@ class Linear(Module):
 
         return super()._apply(keeping_types, recurse)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *arguments: Any
+    ) -> None:
         """Copying would cast a weight of another type, and so change what its scale means."""
         weight = state_dict.get(prefix + "weight")
         if not self.learns and weight is not None and weight.dtype != self.weight.dtype:
             if weight.dtype in FP8_DTYPES:
                 self.weight.data = self.weight.data.view(weight.dtype)
             else:
-                quantized = ops.quantize(weight.detach(), self.weight.dtype, LAYER_SCALINGS[self.scaling][1])
+                quantized = ops.quantize(
+                    weight.detach(), self.weight.dtype, LAYER_SCALINGS[self.scaling][1]
+                )
                 state_dict[prefix + "weight"], state_dict[prefix + "weight_scale"] = quantized
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def extra_repr(self) -> str:
-        mode = ", training=True" if self.learns else ", weight_only=True" if self.weight_only else ""
+        mode = (
+            ", training=True" if self.learns else ", weight_only=True" if self.weight_only else ""
+        )
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, scaling={self.scaling!r}{mode}"

@@ -51,7 +51,13 @@ def _decode(fields: dict[str, Any]) -> Entry:
     if type(units) is not int or not 1 <= units <= MAX_EXTENT:
         raise ValueError(f"compute_units is {units!r}, but it must be a positive whole number")
     problem, config = Problem(**fields["problem"]).check(), Config(**fields["config"]).check()
-    return Entry(problem, units, config, time_us if origin == "measured" else None, fields.get("versions", ""))
+    return Entry(
+        problem,
+        units,
+        config,
+        time_us if origin == "measured" else None,
+        fields.get("versions", ""),
+    )
 
 
 def _encode(entry: Entry) -> dict[str, Any]:
@@ -74,7 +80,9 @@ def read(path: Path) -> list[Entry]:
             raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
         document = json.loads(path.read_bytes())
         if (version := document["version"]) != FORMAT_VERSION:
-            raise ValueError(f"it has format version {version!r}, and this release reads {FORMAT_VERSION}")
+            raise ValueError(
+                f"it has format version {version!r}, and this release reads {FORMAT_VERSION}"
+            )
         if document["target"] != path.stem:
             raise ValueError(f"it is for target {document['target']!r}")
         for fields in document["entries"]:
@@ -95,10 +103,10 @@ def fastest(entries: Iterable[Entry]) -> dict[tuple[Any, ...], Entry]:
     return {entry.key: entry for entry in ranked}
 
 
-def update(folder: Path, target: str, entries: Iterable[Entry]) -> Path:
+def update(folder: Path, target: str, entries: Iterable[Entry], keep_faster: bool = False) -> Path:
     """Replaces the entries with the same keys, except that an estimate replaces no measurement.
 
-    Other writers wait for the lock, and the file is replaced whole or not at all.
+    With `keep_faster`, nor does a slower measurement. Other writers wait for the lock, and the file is replaced whole or not at all.
     """
     from filelock import FileLock
 
@@ -108,8 +116,9 @@ def update(folder: Path, target: str, entries: Iterable[Entry]) -> Path:
         with FileLock(folder / f".{target}.lock"):
             merged = fastest(read(path))
             for entry in entries:
-                if entry.time_us or entry.key not in merged or not merged[entry.key].time_us:
-                    merged[entry.key] = entry
+                old = merged.get(entry.key, entry)
+                replaces = entry.time_us and not keep_faster
+                merged.update(fastest([entry] if replaces else [old, entry]))
             lines = ",\n".join(f"  {json.dumps(_encode(merged[key]))}" for key in sorted(merged))
             header = f'"version": {FORMAT_VERSION}, "target": {json.dumps(target)}'
             _replace(path, f'{{{header}, "entries": [\n{lines}\n]}}\n')

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_fp8 import ops, reference
-from torch_fp8.formats import DTYPES, FP8_DTYPES
+from torch_fp8.formats import DTYPES
 from torch_fp8.tuning.problem import Problem
 
 # The rows and the K that one scale covers, for a and for b's transpose. 0 is all of them.
@@ -47,20 +47,27 @@ class Operands:
         generator = torch.Generator(device).manual_seed(0)
         batch = (problem.batch,) * (problem.batch > 1)
 
-        def operand(name: str, leading: tuple[int, ...], rows: int, cover: tuple[int, int]) -> tuple[Tensor, Tensor | None]:
+        def operand(
+            name: str, leading: tuple[int, ...], rows: int, cover: tuple[int, int]
+        ) -> tuple[Tensor, Tensor | None]:
             data = torch.empty(*leading, rows, problem.k, dtype=DTYPES[name], device=device)
             for matrix in data.view(-1, rows, problem.k) if problem.groups else [data]:
                 matrix.copy_(FILLS[fill](torch.empty(matrix.shape, device=device), generator))
             if data.itemsize > 1:
                 return data, None
-            sizes = [-(-size // each) if each else 1 for size, each in zip((rows, problem.k), cover, strict=True)]
+            sizes = [
+                -(-size // each) if each else 1
+                for size, each in zip((rows, problem.k), cover, strict=True)
+            ]
             exponents = torch.randint(-1, 2, (*leading, *sizes), generator=generator, device=device)
             dtype = torch.float8_e8m0fnu if problem.scaling == "mx" else torch.float32
             return data, exponents.float().exp2().to(dtype)
 
         cover_a, cover_b = _COVERS[problem.scaling]
         a, scale_a = operand(problem.a, batch, problem.m, cover_a)
-        b, scale_b = operand(problem.b, (problem.groups,) if problem.groups else batch, problem.n, cover_b)
+        b, scale_b = operand(
+            problem.b, (problem.groups,) if problem.groups else batch, problem.n, cover_b
+        )
         offsets = None
         if problem.groups:
             ends = torch.arange(1, problem.groups + 1, device=device) * problem.m // problem.groups
@@ -70,11 +77,15 @@ class Operands:
 
     def with_own_weights(self) -> "Operands":
         """The same values, with b elsewhere in memory."""
-        b = torch.empty_strided(self.b.shape, self.b.stride(), dtype=self.b.dtype, device=self.b.device)
+        b = torch.empty_strided(
+            self.b.shape, self.b.stride(), dtype=self.b.dtype, device=self.b.device
+        )
         return replace(self, b=b.copy_(self.b))
 
     def _call(self, module: Any, **keywords: Any) -> Tensor:
-        keywords.update(scale_a=self.scale_a, scale_b=self.scale_b, fast_accum=self.problem.fast_accum)
+        keywords.update(
+            scale_a=self.scale_a, scale_b=self.scale_b, fast_accum=self.problem.fast_accum
+        )
         if self.offsets is None:
             return module.gemm(self.a, self.b, **keywords)
         return module.grouped_gemm(self.a, self.b, self.offsets, **keywords)
@@ -93,7 +104,3 @@ class Operands:
     def magnitudes(self) -> Tensor:
         """The sum of the products' magnitudes, which bounds the error of each result."""
         return replace(self, a=self.a.float().abs(), b=self.b.float().abs()).expected(torch.float32)
-
-    @property
-    def saturates(self) -> bool:
-        return self.out.dtype in FP8_DTYPES

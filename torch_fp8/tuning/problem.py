@@ -68,9 +68,13 @@ class Config(NamedTuple):
 
 def _check_count(name: str, value: object, least: int) -> None:
     if type(value) is not int or not least <= value <= MAX_EXTENT:
-        raise ValueError(f"{name} is {value!r}, but it must be a whole number from {least} to {MAX_EXTENT}")
+        raise ValueError(
+            f"{name} is {value!r}, but it must be a whole number from {least} to {MAX_EXTENT}"
+        )
 
 
 def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
-        raise ValueError(f"{name} is {value!r}, but it must be one of {', '.join(map(str, choices))}")
+        raise ValueError(
+            f"{name} is {value!r}, but it must be one of {', '.join(map(str, choices))}"
+        )

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from torch_fp8 import _C, ops
 from torch_fp8.tuning.problem import Config, Problem
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,9 @@ def observe(action: Callable[[], object]) -> list[Explanation]:
     with torch.no_grad():
         reports = _C.observe(action)
     return [
-        Explanation(Problem(*problem), Config(*config), source, {Config(*c): us for c, us in others})
+        Explanation(
+            Problem(*problem), Config(*config), source, {Config(*c): us for c, us in others}
+        )
         for problem, config, source, others in reports
     ]
 
@@ -54,3 +58,8 @@ def forced(config: Config) -> Iterator[None]:
         yield
     finally:
         _C.force(None)
+
+
+def pinned(config: Config, call: Callable[[], Result]) -> Callable[[], Result]:
+    """`call`, with `config` forced whenever it runs."""
+    return forced(config)(call)

@@ -19,7 +19,9 @@ def copies_to_leave_cache(nbytes: int, device: torch.device) -> int:
     if device.type == "cpu":
         cache = _CPU_CACHE_BYTES
     elif torch.version.hip:
-        cache = 256 << 20  # The largest Infinity Cache, which sits behind the L2 that torch reports.
+        cache = (
+            256 << 20
+        )  # The largest Infinity Cache, which sits behind the L2 that torch reports.
     else:
         cache = torch.cuda.get_device_properties(device).L2_cache_size
     return min(math.ceil(3 * cache / max(nbytes, 1)), _MOST_COPIES)

@@ -17,6 +17,8 @@ def fp8_call(operands: Operands) -> Callable[[], Tensor]:
     scale_a, scale_b = operands.scale_a, operands.scale_b
     if scale_a is None or scale_b is None:
         raise ValueError("PyTorch has no FP8 product with a 16-bit operand")
+    if not a.is_cuda:
+        raise ValueError("PyTorch has no FP8 kernel for most CPUs, only a slow fallback")
     dtype, fast = operands.out.dtype, problem.fast_accum
     if problem.groups:
         rows, columns = scale_a.flatten(), scale_b.flatten(1).contiguous()

@@ -6,11 +6,12 @@
 
 namespace fp8 {
 
-// kE4m3 and kE5m2 are the encodings that the card converts in hardware, if any.
-template <int kWaveSize, int kBanks, Type kE4m3 = Type::other, Type kE5m2 = Type::other>
+// kOwnE4m3 and kOwnE5m2 are the encodings that the card converts in hardware, if any.
+template <int kWaveSize, int kBanks, Type kOwnE4m3 = Type::other, Type kOwnE5m2 = Type::other>
 struct Amd {
   static constexpr int kWave = kWaveSize;
   static constexpr int kChiplets = 1;
+  static constexpr Type kE4m3 = kOwnE4m3, kE5m2 = kOwnE5m2;
   static constexpr bool converts(Type type) { return type == kE4m3 || type == kE5m2; }
   static constexpr bool kRoundsStochastically = true;
   // Whether the matrix unit keeps every value of an 8-bit type once it is widened to a 16-bit one.
@@ -144,15 +145,15 @@ struct SquareMma {
 constexpr bool is_e4m3(Type type) { return type == Type::e4m3fn || type == Type::e4m3fnuz; }
 
 // Expands to the one of four builtins, named PREFIX{fp8,bf8}_{fp8,bf8}SUFFIX, that takes kB and kA.
-#define FP8_RETURN_BY_FORMATS(PREFIX, SUFFIX, ...)       \
-  if constexpr (is_e4m3(kB) && is_e4m3(kA)) {            \
-    return PREFIX##fp8_fp8##SUFFIX(__VA_ARGS__);         \
-  } else if constexpr (is_e4m3(kB)) {                    \
-    return PREFIX##fp8_bf8##SUFFIX(__VA_ARGS__);         \
-  } else if constexpr (is_e4m3(kA)) {                    \
-    return PREFIX##bf8_fp8##SUFFIX(__VA_ARGS__);         \
-  } else {                                               \
-    return PREFIX##bf8_bf8##SUFFIX(__VA_ARGS__);         \
+#define FP8_RETURN_BY_FORMATS(PREFIX, SUFFIX, ...) \
+  if constexpr (is_e4m3(kB) && is_e4m3(kA)) {      \
+    return PREFIX##fp8_fp8##SUFFIX(__VA_ARGS__);   \
+  } else if constexpr (is_e4m3(kB)) {              \
+    return PREFIX##fp8_bf8##SUFFIX(__VA_ARGS__);   \
+  } else if constexpr (is_e4m3(kA)) {              \
+    return PREFIX##bf8_fp8##SUFFIX(__VA_ARGS__);   \
+  } else {                                         \
+    return PREFIX##bf8_bf8##SUFFIX(__VA_ARGS__);   \
   }
 
 }  // namespace fp8

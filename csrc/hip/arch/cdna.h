@@ -43,9 +43,7 @@ struct Cdna3 : Amd<64, 32, Type::e4m3fnuz, Type::e5m2fnuz> {
 
 template <class Family, int kTile, Type kA, Type kB, int kChunks = 1>
 struct MfmaLayout : SquareMma<Family, kTile, kA, kB, 64 / kTile, kChunks> {
-  static FP8_DEVICE int out_column(int lane, int r) {
-    return lane / kTile * 4 + r % 4 + r / 4 * 8;
-  }
+  static FP8_DEVICE int out_column(int lane, int r) { return lane / kTile * 4 + r % 4 + r / 4 * 8; }
 };
 
 // 16x16 on fp16 or bf16, up to CDNA3.

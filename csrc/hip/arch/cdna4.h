@@ -18,8 +18,10 @@ struct Cdna4 : Amd<64, 64, Type::e4m3fn, Type::e5m2> {
   static FP8_DEVICE void copy_to_shared(Chunk* shared, const char* origin, uint32_t lane_offset,
                                         uint32_t offset) {
     constexpr int kDataFormat32 = 4 << 15;
-    const auto buffer = __builtin_amdgcn_make_buffer_rsrc(const_cast<char*>(origin), 0, UINT32_MAX, kDataFormat32);
-    __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, (__attribute__((address_space(3))) void*)shared,
+    const auto buffer =
+        __builtin_amdgcn_make_buffer_rsrc(const_cast<char*>(origin), 0, UINT32_MAX, kDataFormat32);
+    __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer,
+                                             (__attribute__((address_space(3))) void*)shared,
                                              sizeof(Chunk), lane_offset, offset, 0, 0);
   }
 

@@ -74,7 +74,8 @@ struct FmaDot : FmaBase<Family, kType> {
 
   static FP8_DEVICE float total(float sum) {
 #pragma unroll
-    for (int mask = 1; mask < kGroups; mask *= 2) sum += float_from(shuffle_xor(bits_of(sum), mask));
+    for (int mask = 1; mask < kGroups; mask *= 2)
+      sum += float_from(shuffle_xor(bits_of(sum), mask));
     return sum;
   }
 };

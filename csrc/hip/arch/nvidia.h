@@ -9,6 +9,7 @@ namespace fp8 {
 struct Nvidia {
   static constexpr int kWave = 32;
   static constexpr int kChiplets = 1;
+  static constexpr Type kE4m3 = Type::e4m3fn, kE5m2 = Type::e5m2;
 #if __CUDA_ARCH__ >= 890
   static constexpr bool converts(Type type) { return type == Type::e4m3fn || type == Type::e5m2; }
 #else
@@ -49,9 +50,13 @@ struct Nvidia {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if constexpr (kType == Type::e4m3fn) {
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair[i]) : "f"(x[2 * i]), "f"(x[2 * i + 1]));
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;"
+            : "=h"(pair[i])
+            : "f"(x[2 * i]), "f"(x[2 * i + 1]));
       } else {
-        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair[i]) : "f"(x[2 * i]), "f"(x[2 * i + 1]));
+        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;"
+            : "=h"(pair[i])
+            : "f"(x[2 * i]), "f"(x[2 * i + 1]));
       }
     }
     return pair[0] | uint32_t(pair[1]) << 16;
@@ -67,7 +72,7 @@ struct MmaSync {
   static constexpr Type kTypeA = kA, kTypeB = kB;
   static constexpr int kM = 8, kN = 16, kGroups = 4, kLaneChunks = 1;
   static constexpr int kLaneRowsA = 1, kLaneRowsB = 2, kLaneRowsOut = 2, kResults = 4;
-  static constexpr int kMacsPerCycle = 1280, kInstructions = 4 / size_of(kA);
+  static constexpr int kMacsPerCycle = 1000, kInstructions = 4 / size_of(kA);
 
   static FP8_DEVICE int group(int lane) { return lane % 4; }
   static FP8_DEVICE int a_row(int lane, int) { return lane / 4; }
@@ -81,11 +86,11 @@ struct MmaSync {
     for (int i = 0; i < 4 / size_of(kA); ++i) {
       const HalfChunk x = four<kA>(a.chunk[0][0], i);
       const HalfChunk top = four<kB>(b.chunk[0][0], i), bottom = four<kB>(b.chunk[1][0], i);
-#define FP8_MMA_SYNC(type)                                                                   \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                           \
-      : "r"(top.word[0]), "r"(bottom.word[0]), "r"(top.word[1]), "r"(bottom.word[1]),        \
+#define FP8_MMA_SYNC(type)                                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                          \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"          \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                    \
+      : "r"(top.word[0]), "r"(bottom.word[0]), "r"(top.word[1]), "r"(bottom.word[1]), \
         "r"(x.word[0]), "r"(x.word[1]))
       if constexpr (kA == Type::bf16) {
         FP8_MMA_SYNC("bf16");

@@ -30,6 +30,10 @@ struct Float2 {
   float x, y;
 };
 
+// What a block prefetches while it waits for the previous kernel. That hides its first misses, and
+// more would take bandwidth from the kernel that is running.
+constexpr int kPrefetchBytes = 16 << 10;
+
 // A kernel's shared memory, or LDS. `launch` sizes it by the kernel's `kSharedBytes`.
 extern __shared__ __attribute__((aligned(1024))) char shared_memory[];
 

@@ -12,6 +12,11 @@ FP8_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) {
 }
 FP8_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
+FP8_DEVICE uint32_t opaque(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 FP8_DEVICE Chunk load_chunk(const void* address) {
   const uint4 words = *static_cast<const uint4*>(address);
   return {{words.x, words.y, words.z, words.w}};
@@ -61,12 +66,21 @@ FP8_DEVICE uint32_t multiply_fp16(uint32_t x, uint32_t y) {
   return x;
 }
 
+FP8_DEVICE uint32_t max_of_halves(uint32_t x, uint32_t y) { return __vmaxu2(x, y); }
+
 // From sm_90 on, a kernel may start while the one before it runs. Until this call returns it must
 // not read or write global memory, though it may prefetch: L2 is coherent.
 constexpr bool kOverlapsLaunches = true;
 FP8_DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Once one thread of every block has called this, the next kernel may start.
+FP8_DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -114,7 +128,9 @@ const char* launch(const typename K::Arguments& arguments, uint32_t blocks, cons
                                      .dynamicSmemBytes = K::kSharedBytes,
                                      .stream = cudaStream_t(context.stream),
                                      .attrs = attributes,
-                                     .numAttrs = version < 90 ? 0u : cluster > 1 ? 2u : 1u};
+                                     .numAttrs = version < 90  ? 0u
+                                                 : cluster > 1 ? 2u
+                                                               : 1u};
   void* pointers[] = {const_cast<typename K::Arguments*>(&arguments)};
   return describe(cudaLaunchKernelExC(&config, reinterpret_cast<void*>(entry<K>), pointers));
 }

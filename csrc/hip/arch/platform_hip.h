@@ -21,6 +21,12 @@ FP8_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) { return __shfl_xor(va
 // Tells the compiler that all lanes agree, so that the value can live in a scalar register.
 FP8_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
+// Makes the compiler compute again what follows from a value, instead of holding it in registers.
+FP8_DEVICE uint32_t opaque(uint32_t value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+
 FP8_DEVICE Chunk load_chunk(const void* address) {
   return bit_cast<Chunk>(*static_cast<const Vector<uint32_t, 4>*>(address));
 }
@@ -64,9 +70,16 @@ FP8_DEVICE uint32_t multiply_fp16(uint32_t x, uint32_t y) {
   return bit_cast<uint32_t>(bit_cast<Pair>(x) * bit_cast<Pair>(y));
 }
 
+// The greater of each half, as unsigned integers.
+FP8_DEVICE uint32_t max_of_halves(uint32_t x, uint32_t y) {
+  const auto left = bit_cast<Vector<uint16_t, 2>>(x), right = bit_cast<Vector<uint16_t, 2>>(y);
+  return bit_cast<uint32_t>(left > right ? left : right);
+}
+
 // HIP starts a kernel only when the one before it has ended.
 constexpr bool kOverlapsLaunches = false;
 FP8_DEVICE void await_previous_kernel() {}
+FP8_DEVICE void admit_next_kernel() {}
 FP8_DEVICE void prefetch_to_cache(const void*, int) {}
 
 // Every code object of a library holds every kernel, so that the runtime finds code for each card
@@ -84,8 +97,9 @@ template <class K>
 const char* launch(const typename K::Arguments& arguments, uint32_t blocks, const Context& context,
                    int threads = K::kThreads) {
   void* pointers[] = {const_cast<typename K::Arguments*>(&arguments)};
-  const hipError_t error = hipLaunchKernel(reinterpret_cast<const void*>(&entry<K>), dim3(blocks), dim3(threads), pointers,
-                                           K::kSharedBytes, hipStream_t(context.stream));
+  const hipError_t error =
+      hipLaunchKernel(reinterpret_cast<const void*>(&entry<K>), dim3(blocks), dim3(threads),
+                      pointers, K::kSharedBytes, hipStream_t(context.stream));
   if (error == hipSuccess) return nullptr;
   (void)hipGetLastError();  // The runtime is torch's, which would report the error again.
   return hipGetErrorString(error);

@@ -1,7 +1,7 @@
 // The kernels for gfx942.
 #include "hip/arch/cdna.h"
-#include "hip/tables/cdna_shapes.h"
 #include "hip/kernel_table.h"
+#include "hip/tables/cdna_shapes.h"
 
 namespace fp8 {
 namespace {
@@ -17,8 +17,10 @@ KernelTable make_table() {
   using SkinnyWide = SkinnyShape<16, 64, 4, 2>;
 
   using Native = Math<MfmaFp8<16>>;
-  table.tiled<Native, outer, TileShape<256, 256, 128, 2, 4, 1>, TileShape<256, 128, 128, 4, 2, 1>, Square, Medium>();
-  table.tiled<Native, block, Square, TileShape<64, 128, 128, 2, 2>, Medium, TileShape<32, 64, 256, 2, 2>, Flat>();
+  table.tiled<Native, outer, TileShape<256, 256, 128, 2, 4, 1>, TileShape<256, 128, 128, 4, 2, 1>,
+              Square, Medium>();
+  table.tiled<Native, block, Square, TileShape<64, 128, 128, 2, 2>, Medium,
+              TileShape<32, 64, 256, 2, 2>, Flat>();
   table.tiled<Math<MfmaFp8<32>>, outer, Square>();
   table.tiled<Math<MfmaFp8<32>>, block, Square>();
   table.skinny<Native, outer, Skinny, SkinnyWide, SkinnyShape<32, 32, 4, 2>>();
@@ -34,7 +36,8 @@ KernelTable make_table() {
   table.tiled<Ocp, block, Square>();
   table.skinny<Ocp, block, Skinny>();
 
-  table.gradient_pairs<MfmaFp8<16, e5m2fnuz, e4m3fnuz>, MfmaFp8<16, e4m3fnuz, e5m2fnuz>, Square, Skinny>();
+  table.gradient_pairs<MfmaFp8<16, e5m2fnuz, e4m3fnuz>, MfmaFp8<16, e4m3fnuz, e5m2fnuz>, Square,
+                       Skinny>();
   table.sixteen_bit<MfmaHalf<Cdna3, fp16>, e4m3fn, CdnaHalfShapes>();
   table.sixteen_bit<MfmaHalf<Cdna3, bf16>, e4m3fn, CdnaHalfShapes>();
   return table;

@@ -1,8 +1,8 @@
 // The kernels for gfx950.
 #include "hip/alternating_gemm.h"
 #include "hip/arch/cdna4.h"
-#include "hip/tables/cdna_shapes.h"
 #include "hip/kernel_table.h"
+#include "hip/tables/cdna_shapes.h"
 
 namespace fp8 {
 namespace {
@@ -20,7 +20,8 @@ KernelTable make_table() {
   using Native = Math<MfmaScaled<16>>;
   table.add<AlternatingGemm<Native>>();
   table.tiled<Native, outer, Square, Medium>();
-  table.tiled<Native, block, Square, TileShape<64, 128, 256, 2, 2>, Medium, TileShape<32, 64, 256, 2, 2>, Flat>();
+  table.tiled<Native, block, Square, TileShape<64, 128, 256, 2, 2>, Medium,
+              TileShape<32, 64, 256, 2, 2>, Flat>();
   table.tiled<Native, mx, Square, Medium>();
   table.tiled<Math<MfmaScaled<32>>, outer, Square>();
   table.skinny<Native, outer, Skinny, SkinnyWide, SkinnyShape<32, 32, 4, 2>>();
@@ -28,7 +29,8 @@ KernelTable make_table() {
   table.skinny<Native, mx, Skinny>();
   table.list<Native, block, Medium>();
 
-  table.gradient_pairs<MfmaScaled<16, e5m2, e4m3fn>, MfmaScaled<16, e4m3fn, e5m2>, Square, Skinny>();
+  table
+      .gradient_pairs<MfmaScaled<16, e5m2, e4m3fn>, MfmaScaled<16, e4m3fn, e5m2>, Square, Skinny>();
   table.sixteen_bit<MfmaHalfWide<fp16>, e4m3fn, CdnaHalfShapes>();
   table.sixteen_bit<MfmaHalfWide<bf16>, e4m3fn, CdnaHalfShapes>();
   return table;

@@ -10,20 +10,20 @@ KernelTable make_table() {
   using enum Scaling;
   KernelTable table;
   struct Shapes {
-    using Large = TileShape<128, 128, 64, 2, 4, 1>;
-    using Medium = TileShape<64, 128, 64, 2, 4>;
-    using Small = TileShape<32, 64, 128, 2, 2, 4>;
+    using Large = TileShape<128, 64, 64, 4, 2, 1>;
+    using Medium = TileShape<64, 64, 64, 2, 4>;
+    using Small = TileShape<32, 64, 128, 2, 2>;
     using Skinny = SkinnyShape<8, 16, 8, 2, 3>;
     using SkinnyAny = SkinnyShape<8, 16, 8, 1>;
   };
   using Square = TileShape<128, 128, 128, 2, 4, 1>;
-  using Medium = TileShape<64, 64, 128, 2, 2, 3>;
+  using Medium = TileShape<64, 64, 128, 2, 2>;
 
   using Native = Math<MmaSync<e4m3fn>>;
   table.tiled<Native, outer, Square, Medium>();
   table.tiled<Native, block, Square, Medium>();
-  table.skinny<Native, outer, SkinnyShape<8, 16, 8, 2, 4>, SkinnyShape<8, 16, 4, 4, 4>, SkinnyShape<16, 16, 8, 2, 3>, SkinnyShape<16, 32, 8, 2>>();
-  table.skinny<Native, block, SkinnyShape<8, 16, 8, 2, 3>, SkinnyShape<16, 32, 8, 2>>();
+  table.skinny<Native, outer, SkinnyShape<8, 16, 8, 2, 3>, SkinnyShape<16, 16, 8, 2, 2>>();
+  table.skinny<Native, block, SkinnyShape<8, 16, 8, 2, 3>, SkinnyShape<16, 16, 8, 2>>();
   table.list<Native, block, Medium>();
 
   table.sixteen_bit<MmaSync<fp16>, e4m3fn, Shapes>();

@@ -1,0 +1,114 @@
+"""Converts a language model to FP8, tunes its shapes, and compares it with the original."""
+
+import argparse
+import copy
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.progress import track
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import torch_fp8
+from torch_fp8 import devices
+from torch_fp8.cli.common import print_table
+from torch_fp8.formats import LAYER_SCALINGS
+from torch_fp8.tuning import search, session, workloads
+
+TEXT = Path(__file__).with_name("perplexity_text.txt")
+WINDOW = 512
+
+
+def perplexity(model: Any, tokens: torch.Tensor) -> float:
+    loss, count = 0.0, 0
+    for window in tokens.split(WINDOW):
+        logits = model(window[None], use_cache=False).logits[0, :-1].float()
+        loss += torch.nn.functional.cross_entropy(logits, window[1:], reduction="sum").item()
+        count += len(logits)
+    return math.exp(loss / count)
+
+
+def generate(model: Any, tokenizer: Any, prompt: Any, count: int) -> tuple[str, float]:
+    """The text, and the tokens per second of the faster of two runs."""
+    options = {
+        "do_sample": False,
+        "min_new_tokens": count,
+        "max_new_tokens": count,
+        "pad_token_id": tokenizer.eos_token_id,
+    }
+    seconds = math.inf
+    for _ in range(2):
+        start = time.perf_counter()
+        tokens = model.generate(**prompt, **options)[0, -count:].tolist()
+        seconds = min(seconds, time.perf_counter() - start)
+    return tokenizer.decode(tokens, skip_special_tokens=True), count / seconds
+
+
+def weight_mebibytes(model: torch.nn.Module) -> float:
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) / 2**20
+
+
+def fastest_wide_dtype(device: torch.device) -> torch.dtype:
+    """bf16, unless this is a CPU on which torch multiplies it much more slowly than fp32."""
+    return (
+        torch.bfloat16
+        if device.type != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        else torch.float32
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder"
+    )
+    parser.add_argument("--scaling", default="row", choices=list(LAYER_SCALINGS))
+    parser.add_argument("--device", help="default: the GPU, if there is one")
+    parser.add_argument("--prompt", default="Why is the sky blue?")
+    parser.add_argument("--tokens", type=int, default=48, help="how many to generate")
+    options = parser.parse_args()
+    try:
+        device = devices.resolve(options.device)
+        if options.tokens < 1:
+            raise ValueError("--tokens must be at least 1")
+        dtype = fastest_wide_dtype(device)
+        tokenizer = AutoTokenizer.from_pretrained(options.model)
+        original = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(device)
+    except (ValueError, OSError) as error:
+        parser.exit(2, f"{parser.prog}: {error}\n")
+    print(f"{options.model} on {devices.describe(device)}")
+
+    converted = torch_fp8.convert(copy.deepcopy(original), options.scaling)
+    problems = workloads.of_model(converted, (1, WINDOW), dtype)
+    outcomes = session.tune_all(problems, device, search.Budget(trials=8))
+    for outcome in track(outcomes, "Tuning", len(problems), transient=True):
+        print(f"Tuned {outcome.problem}: {outcome.time_us:.1f} us with {outcome.config.kernel}")
+
+    chat = [{"role": "user", "content": options.prompt}]
+    text = (
+        tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        if tokenizer.chat_template
+        else options.prompt
+    )
+    prompt = tokenizer(text, return_tensors="pt").to(device)
+    tokens = tokenizer(TEXT.read_text(), return_tensors="pt", verbose=False).input_ids[0].to(device)
+    columns = []
+    for name, model in (("Original", original), ("FP8", converted)):
+        with torch.inference_mode():
+            answer, speed = generate(model, tokenizer, prompt, options.tokens)
+            print(f"\n{name}: {answer}", flush=True)
+            columns.append((perplexity(model, tokens), weight_mebibytes(model), speed))
+
+    print()
+    labels = [f"perplexity ({len(tokens)} tokens)", "weight memory, MiB", "tokens per second"]
+    rows = [
+        (label, old, new, f"{new / old - 1:+.1%}")
+        for label, old, new in zip(labels, *columns, strict=True)
+    ]
+    print_table(["", f"original ({str(dtype).removeprefix('torch.')})", "FP8", "change"], rows)
+
+
+if __name__ == "__main__":
+    main()

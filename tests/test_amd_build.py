@@ -1,0 +1,130 @@
+"""What hipcc made of the kernels, and loading them against the real HIP runtime. No card is needed."""
+
+import functools
+import re
+import subprocess
+
+import pytest
+from processes import ROOT, output_of
+
+from torch_fp8 import devices, libraries
+from torch_fp8.cli import kernels, tune
+from torch_fp8.tuning import database, disassembly
+
+BUILT = [target for target in libraries.gpu_targets() if target.startswith("gfx")]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not BUILT, reason="no AMD GPU target was built")]
+
+# For each family, patterns of kernel names, and the instruction that the first match must multiply with.
+INSTRUCTIONS = {
+    "gfx908": {"bf16": "v_mfma_f32_16x16x8bf16", "": "v_mfma_f32_16x16x16f16"},
+    "gfx90a": {
+        "_fma_": "v_fma_mix_f32|v_pk_fma_f32",
+        "bf16": "v_mfma_f32_16x16x16bf16_1k",
+        "": "v_mfma_f32_16x16x16f16",
+    },
+    "gfx942": {
+        "bf16": "v_mfma_f32_16x16x16_bf16",
+        "fp16": "v_mfma_f32_16x16x16_f16",
+        "mfma32": "v_mfma_f32_32x32x16_fp8_fp8",
+        "e5m2fnuz_e4m3": "v_mfma_f32_16x16x32_fp8_bf8",
+        "e5m2": "v_mfma_f32_16x16x32_bf8_fp8",
+        "": "v_mfma_f32_16x16x32_fp8_fp8",
+    },
+    "gfx950": {
+        "bf16": "v_mfma_f32_16x16x32_bf16",
+        "fp16": "v_mfma_f32_16x16x32_f16",
+        "mfma32": "v_mfma_scale_f32_32x32x64_f8f6f4",
+        "": "v_mfma_scale_f32_16x16x128_f8f6f4",
+    },
+    "gfx10": {"": "v_fma(_mix|c)?_f32"},
+    "gfx11": {"bf16": "v_wmma_f32_16x16x16_bf16", "": "v_wmma_f32_16x16x16_f16"},
+    "gfx12": {
+        "bf16": "v_wmma_f32_16x16x16_bf16",
+        "fp16": "v_wmma_f32_16x16x16_f16",
+        "e5m2_e4m3": "v_wmma_f32_16x16x16_fp8_bf8",
+        "e5m2": "v_wmma_f32_16x16x16_bf8_fp8",
+        "": "v_wmma_f32_16x16x16_fp8_fp8",
+    },
+}
+
+
+@functools.cache
+def compiled(target):
+    return disassembly.read(libraries.path_of("amd"), devices.absent_amd_target(target))
+
+
+def uses(instructions, pattern):
+    return any(re.match(pattern, name) for name in instructions)
+
+
+@pytest.mark.parametrize("target", BUILT)
+def test_the_disassembly(target):
+    expected = next(table for family, table in INSTRUCTIONS.items() if target.startswith(family))
+    for name in (kernel.name for kernel in devices.absent_amd_target(target).kernels):
+        loop = compiled(target)[name].main_loop
+        assert uses(loop, next(value for key, value in expected.items() if key in name)), name
+        assert uses(loop, r"(global|buffer)_load_(dwordx4|b128)") and not uses(loop, "flat_"), name
+    assert {name for name, kernel in compiled(target).items() if kernel.scratch_bytes} == set()
+
+    converts = target in ("gfx942", "gfx950") or target.startswith("gfx12")
+    casts = {
+        name
+        for kind, kernel in compiled(target).items()
+        if "Kernel<" in kind
+        for name in kernel.instructions
+    }
+    for instruction in ("pk_fp8_f32", "pk_bf8_f32", "sr_fp8_f32", "sr_bf8_f32", "pk_f32_fp8"):
+        assert uses(casts, f"v_cvt_{instruction}") == converts
+
+    shipped = database.read(database.SHIPPED / f"{target}.json")
+    assert shipped and {entry.config.kernel for entry in shipped} <= compiled(target).keys()
+
+
+def test_the_library_uses_the_runtime_that_is_already_loaded():
+    """The script stands in for a ROCm torch, which loads its runtime without exporting it."""
+    script = f"""
+import ctypes, re, pathlib
+from torch_fp8 import _C, libraries
+library = str(libraries.path_of("amd"))
+ctypes.CDLL(str(libraries.rocm_root() / "lib/libamdhip64.so"))
+libraries.share_hip_runtime()
+print(_C.describe_target(library, "{BUILT[0]}:sramecc+:xnack-")["target"])
+print(len(set(re.findall(r"/\\S*libamdhip64\\S*", pathlib.Path("/proc/self/maps").read_text()))))
+for target in {{"gfx1101", "gfx1150", "gfx803"}} - set(libraries.gpu_targets()):
+    try:
+        _C.describe_target(library, target)
+    except RuntimeError as error:
+        print(error)
+"""
+    target, copies, *errors = output_of("-c", script).splitlines()
+    assert (target, copies) == (BUILT[0], "1")
+    for error in errors:
+        assert re.search(
+            r"gfx803: it is not one of the supported|TORCH_FP8_ARCHS=gfx11\d+ pip install", error
+        )
+    assert b"libamdhip64" not in libraries.path_of("amd").read_bytes()
+
+
+def test_the_report(capsys):
+    assert kernels.main([BUILT[0]]) == 0
+    assert len(capsys.readouterr().out.splitlines()) == 1 + len(
+        devices.absent_amd_target(BUILT[0]).kernels
+    )
+
+
+def test_estimates_carry_no_time(tuning_folder):
+    assert tune.main(["1x4096x4096", "4096x4096x4096", "--estimate", BUILT[0]]) == 0
+    small, large = database.read(tuning_folder / f"{BUILT[0]}.json")
+    assert small.time_us is None and large.time_us is None
+    tiles = {kernel.name: kernel.tile for kernel in devices.absent_amd_target(BUILT[0]).kernels}
+    assert tiles[small.config.kernel][0] <= 32 and tiles[large.config.kernel][0] >= 64
+
+
+def test_the_conformance_program():
+    subprocess.run([ROOT / "scripts/conformance"], check=True)
+    result = subprocess.run(
+        [ROOT / "build/conformance", libraries.path_of("amd")], capture_output=True, text=True
+    )
+    assert (
+        result.returncode == 0 or "cannot open GPU 0 : no ROCm-capable device" in result.stderr
+    ), result.stdout + result.stderr

@@ -1,0 +1,170 @@
+"""The tuning files, and how dispatch reads them."""
+
+import json
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from oracle import assert_equal
+
+from torch_fp8 import explain
+from torch_fp8.devices import target_of
+from torch_fp8.tuning import database
+from torch_fp8.tuning.database import DatabaseError, Entry
+from torch_fp8.tuning.operands import Operands
+from torch_fp8.tuning.problem import Config, Problem
+
+PROBLEM = Problem(48, 64, 256)
+FIRST, SECOND = Config("tiled_96x64x512"), Config("tiled_192x192x1024")
+
+
+def cpu():
+    return target_of("cpu")
+
+
+def entry(config=FIRST, time_us=5.0, units=None, **sizes):
+    return Entry(PROBLEM._replace(**sizes), units or cpu().compute_units, config, time_us)
+
+
+def store(folder, *entries):
+    path = database.update(folder, cpu().name, entries)
+    database.activate()
+    return path
+
+
+def choice(problem=PROBLEM):
+    """What dispatch chooses, which must give the right result."""
+    operands = Operands.make(problem, torch.device("cpu"), "integers")
+    assert_equal(operands.run_poisoned(), operands.expected().double())
+    explanation = explain(operands.a, operands.b, operands.scale_a, operands.scale_b)
+    return explanation.source, explanation.config
+
+
+def test_the_order_of_sources(tuning_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(database, "SHIPPED", tmp_path / "shipped")
+    database.activate()
+    assert choice()[0] == "default"
+    store(database.SHIPPED, entry(SECOND, None))
+    assert choice() == ("estimated", SECOND)
+    store(tuning_folder, entry(FIRST, m=40), entry(SECOND, m=90))
+    assert choice() == ("nearest", FIRST)
+    store(database.SHIPPED, entry(SECOND, 1.0))
+    assert choice() == ("measured", SECOND)
+    store(tuning_folder, entry(FIRST, 9.0))
+    assert choice() == ("measured", FIRST)
+
+
+def test_an_entry_is_for_its_own_kind_of_problem(tuning_folder):
+    store(tuning_folder, entry(scaling="block"), entry(out="fp32"), entry(n=65), entry(a="bf16"))
+    assert choice()[0] == "default"
+
+
+def test_a_neighbour_that_would_be_far_slower_is_passed_over(tuning_folder):
+    store(
+        tuning_folder,
+        entry(Config("skinny_2x32x4096"), m=1),
+        entry(Config("skinny_4x32x2048"), m=2),
+    )
+    assert choice(PROBLEM._replace(m=2000))[0] == "default"
+
+
+def test_another_cards_entry_and_an_unknown_kernel(tuning_folder):
+    store(tuning_folder, entry(Config("retired_kernel")), entry(FIRST._replace(split_k=7), m=47))
+    assert choice()[0] == "default"
+    store(tuning_folder, entry(units=999))
+    assert choice() == ("nearest", FIRST)
+
+
+def test_duplicates_give_the_faster_and_loading_writes_nothing(tuning_folder):
+    path = store(tuning_folder, entry(SECOND, 7.0))
+    document = json.loads(path.read_text())
+    slower = document["entries"][0]
+    document["entries"] = [slower, {**slower, "config": FIRST._asdict(), "time_us": 5}, slower]
+    shutil.rmtree(tuning_folder)
+    tuning_folder.mkdir()
+    path.write_text(json.dumps(document))
+    database.activate()
+    assert choice() == ("measured", FIRST)
+    assert list(tuning_folder.iterdir()) == [path] and json.loads(path.read_text()) == document
+
+
+def test_files_are_sorted_with_an_entry_on_each_line(tuning_folder):
+    path = store(tuning_folder, entry(m=9, n=8), entry(m=100), entry(m=20))
+    assert [(e.problem.n, e.problem.m) for e in database.read(path)] == [
+        (8, 9),
+        (64, 20),
+        (64, 100),
+    ]
+    assert len(path.read_text().splitlines()) == 5
+
+
+def test_a_new_measurement_replaces_an_old_one_but_an_estimate_does_not(tuning_folder):
+    path = store(tuning_folder, entry(FIRST, 1.0))
+    store(tuning_folder, entry(SECOND, 2.0))
+    store(tuning_folder, entry(FIRST, None))
+    assert database.read(path) == [entry(SECOND, 2.0)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("]}", "", "Expecting"),
+        ('"version": 1', '"version": 2', "format version 2"),
+        ('"m": 48', '"m": "48"', "in entry 1, m is '48'"),
+        ('"m": 48', '"m": 99999999999', "in entry 1, m is 99999999999"),
+        ('"origin": "measured", ', "", "'origin' is missing"),
+        ("5.0", "NaN", "time_us is nan"),
+        ('"row"', '"rows"', "scaling is 'rows'"),
+    ],
+)
+def test_a_damaged_file_warns_once_and_is_never_overwritten(tuning_folder, old, new, reason):
+    path = store(tuning_folder, entry())
+    path.write_text(damaged := path.read_text().replace(old, new))
+    with pytest.warns(UserWarning, match=f"{path}.*{reason}") as warnings:
+        database.activate()
+    assert len(warnings) == 1 and choice()[0] == "default"
+    with pytest.raises(DatabaseError, match=reason):
+        database.update(tuning_folder, cpu().name, [entry(m=1)])
+    assert path.read_text() == damaged
+
+
+def test_a_full_disk_leaves_the_old_file_whole(tuning_folder):
+    path = store(tuning_folder, entry())
+    path.with_name(f".{path.name}.new").symlink_to("/dev/full")
+    with pytest.raises(DatabaseError, match="No space left"):
+        database.update(tuning_folder, cpu().name, [entry(m=1)])
+    assert database.read(path) == [entry()]
+
+
+def test_concurrent_writers_lose_nothing(tuning_folder):
+    def write(n):
+        for m in range(1, 11):
+            database.update(tuning_folder, "gfx942", [entry(m=m, n=n, units=304)])
+
+    writers = [threading.Thread(target=write, args=(n,)) for n in range(1, 5)]
+    for action in (threading.Thread.start, threading.Thread.join):
+        for writer in writers:
+            action(writer)
+    assert len(database.read(tuning_folder / "gfx942.json")) == 40
+
+
+def test_version_1_still_opens():
+    measured, estimated = database.read(Path(__file__).parent / "data/version_1/sm_90.json")
+    assert measured == Entry(
+        Problem(16, 64, 256), 132, Config("some_kernel", 2, 4, "b"), 3.5, "an example"
+    )
+    assert estimated == Entry(
+        Problem(8, 64, 256, "bf16", "int8", "fp32", "block", True, 1, 4),
+        132,
+        Config("other_kernel"),
+        None,
+    )
+
+
+def test_shipped_files_say_how_they_were_made():
+    files = {path.stem: database.read(path) for path in database.SHIPPED.glob("*.json")}
+    assert files["sm_90"]
+    for target, entries in files.items():
+        assert {entry.time_us is None for entry in entries} == {target.startswith("gfx")}

@@ -1,0 +1,152 @@
+"""What torch expects of an operator: schemas, fakes, gradients and compilation."""
+
+import oracle
+import pytest
+import torch
+from oracle import BF16, E4M3, FP32
+from samples import integers, normal, scale_for
+from torch.utils._pytree import tree_leaves
+
+from torch_fp8 import cast, gemm, gemm_list, grouped_gemm, quantize
+
+ops = torch.ops.fp8
+
+
+def examples(device):
+    """Each overload's arguments. The inputs come before any `out`."""
+    a, b = integers((5, 32), E4M3, device), integers((2, 8, 32), E4M3, device).mT
+    x = normal((5, 32), BF16, device).requires_grad_()
+    scale, ends = scale_for(a.shape, "row", device), torch.tensor([2, 4], device=device)
+    bias, out = normal((2, 8), FP32, device), torch.zeros(5, 8, device=device)
+    learned = bias.clone().requires_grad_()
+    return [
+        (ops.gemm.default, (a, b, scale), {}),
+        (
+            ops.gemm.default,
+            (x, b[0], scale, None, learned[0].detach().requires_grad_(), FP32, "silu"),
+            {},
+        ),
+        (ops.gemm.out, (a, b[0], scale), {"out": out}),
+        (ops.grouped_gemm.default, (a, b, ends, scale, None, bias), {}),
+        (ops.grouped_gemm.default, (x, b, ends, None, None, learned), {}),
+        (ops.grouped_gemm.out, (a, b, ends), {"out": out}),
+        (ops.gemm_list.default, ([a, x], [b[0], b[1]], [scale, None], [None, None]), {}),
+        (ops.gemm_list.out, ([a], [b[0]], [scale], [None]), {"out": [out]}),
+        (ops.cast.default, (x.detach().t(), E4M3), {}),
+        (ops.cast.default, (a, FP32, scale), {}),
+        *[
+            (ops.quantize.default, (x.detach(), E4M3, s), {})
+            for s in ("tensor", "row", "128x128", "mx")
+        ],
+    ]
+
+
+@pytest.mark.parametrize("index", range(14))
+def test_opcheck(real_device, index):
+    operator, arguments, keywords = examples(real_device)[index]
+    # The schema check cannot compare FP8 tensors. The test below does its job.
+    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    results = torch.library.opcheck(operator, arguments, keywords, test_utils=checks)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_inputs_are_left_unchanged_and_not_aliased(device):
+    for operator, arguments, keywords in examples(device):
+        inputs = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+        before = [x.detach().clone() for x in inputs]
+        results = [
+            leaf for leaf in tree_leaves(operator(*arguments, **keywords)) if leaf is not None
+        ]
+        for x, original in zip(inputs, before, strict=True):
+            oracle.assert_same_bits(x, original)
+            assert all(
+                r.untyped_storage().data_ptr() != x.untyped_storage().data_ptr() for r in results
+            )
+
+
+def test_no_argument_is_keyword_only():
+    schemas = [operator._schema for operator, _, _ in examples("cpu")]
+    assert not any(argument.kwarg_only for schema in schemas for argument in schema.arguments)
+
+
+def wide_copies(*tensors):
+    return [x.detach().double().requires_grad_() for x in tensors]
+
+
+def assert_gradients(tensors, copies, steps=1):
+    """Within the rounding of a few bf16 steps, measured against the largest gradient."""
+    for x, copy in zip(tensors, copies, strict=True):
+        assert x.grad.dtype == x.dtype
+        oracle.assert_within(
+            x.grad, copy.grad.cpu(), steps * 2.0**-9 * copy.grad.abs().max().item()
+        )
+
+
+@pytest.mark.parametrize("activation", oracle.ACTIVATIONS)
+def test_gradients_of_gemm(real_device, activation):
+    shapes = [(2, 5, 48), (48, 7), (7,), (5, 1)]
+    a, b, bias, addend = leaves = [
+        normal(shape, BF16, real_device).requires_grad_() for shape in shapes
+    ]
+    scale, weights = scale_for((5, 48), "row", real_device), normal((2, 5, 7), FP32, real_device)
+    y = gemm(
+        a,
+        b,
+        scale,
+        None,
+        bias,
+        FP32,
+        activation,
+        addend,
+        0.25,
+        -2.0,
+        torch.tensor(2.0, device=real_device),
+    )
+    (y * weights).sum().backward()
+    a, b, bias, addend = copies = wide_copies(*leaves)
+    (
+        oracle.ACTIVATIONS[activation](0.25 * (a * scale) @ b + bias - 2 * addend) / 2 * weights
+    ).sum().backward()
+    assert_gradients(leaves, copies)
+
+
+def test_gradients_of_groups_and_lists(real_device):
+    a, b, bias = leaves = [
+        normal(shape, BF16, real_device).requires_grad_() for shape in [(9, 32), (3, 32, 8), (3, 8)]
+    ]
+    grouped = grouped_gemm(
+        a, b, torch.tensor([3, 3, 7], device=real_device), bias=bias, out_dtype=FP32
+    )
+    (grouped.square().sum() + gemm_list([a], [b[1]], out_dtype=FP32)[0].sum()).backward()
+    a, b, bias = copies = wide_copies(*leaves)
+    (
+        (a[:3] @ b[0] + bias[0]).square().sum()
+        + (a[3:7] @ b[2] + bias[2]).square().sum()
+        + (a @ b[1]).sum()
+    ).backward()
+    assert_gradients(leaves, copies, steps=3)
+
+
+def test_a_gradient_that_is_not_offered_raises():
+    x, w = torch.ones(2, 16, requires_grad=True), integers((16, 4), E4M3, "cpu")
+    scale = torch.ones(1, requires_grad=True)
+    results = {
+        "gemm offers no gradient for scale_b": gemm(x.bfloat16(), w, None, scale),
+        "gemm offers no gradient for a": gemm(x.to(E4M3), w),
+        "gemm offers no gradient for an FP8 output": gemm(x.bfloat16(), w, out_dtype=E4M3),
+        "cast offers no gradient": cast(x, E4M3),
+        "quantize offers no gradient": quantize(x)[1],
+    }
+    for message, result in results.items():
+        with pytest.raises(RuntimeError, match=message):
+            result.float().sum().backward()
+    with pytest.raises(RuntimeError, match="out offers no gradients"):
+        gemm(x.bfloat16(), w, out=torch.empty(2, 4))
+
+
+def test_writing_to_out_is_noticed_by_autograd():
+    x, out = torch.ones(2, 2, requires_grad=True), torch.ones(2, 2)
+    y, ones = (x * out).sum(), torch.ones(2, 2).to(E4M3)
+    gemm(ones, ones, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()

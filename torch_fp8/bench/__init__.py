@@ -1,0 +1,1 @@
+"""The profiler behind torch_fp8-bench."""

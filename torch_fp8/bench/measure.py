@@ -1,0 +1,187 @@
+"""Checks and times one problem, beside PyTorch's own ways to compute it."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor
+
+from torch_fp8.formats import FP8_DTYPES
+from torch_fp8.tuning import timing, vendor
+from torch_fp8.tuning.operands import Operands
+from torch_fp8.tuning.problem import Config, Problem
+from torch_fp8.tuning.steering import Explanation, observe, pinned
+
+PEERS: dict[str, Callable[[Operands], timing.Call]] = {
+    "fp8": vendor.fp8_call,
+    "bf16": vendor.bf16_call,
+}
+_PASS_US = 1000.0  # Long enough that a graph's own launch is lost in it.
+
+
+@dataclass(frozen=True)
+class Settings:
+    fill: str = "normal"
+    # Each operand is `row` (rows are contiguous) or `col`, with a stride, or None for no padding.
+    layouts: tuple[str, str] = ("row", "col")
+    strides: tuple[int | None, int | None, int | None] = (None, None, None)
+    kernels: str | None = None  # A glob pattern. None is what dispatch chooses.
+    splits: Sequence[int] = ()
+    copies: int | None = None  # Of b. None is enough to exceed the cache.
+    warmup: int = 2
+    iterations: int = 9
+    verify: bool = True
+    peers: Sequence[str] = tuple(PEERS)
+
+
+@dataclass(frozen=True)
+class Result:
+    problem: Problem
+    config: Config
+    source: str
+    error: float | None  # The worst error as a share of its bound, if checked. Above 1 is wrong.
+    time_us: float | None  # A wrong result is not timed.
+    peer_us: dict[str, float]  # Only of the peers that take the problem.
+    nbytes: int
+
+    def rate(self, amount: float) -> float | None:
+        """Per microsecond."""
+        return amount / self.time_us if self.time_us else None
+
+    def ratio(self, peer: str) -> float | None:
+        return self.rate(self.peer_us[peer]) if peer in self.peer_us else None
+
+    @property
+    def tflops(self) -> float | None:
+        return self.rate(
+            2e-6 * self.problem.batch * self.problem.m * self.problem.n * self.problem.k
+        )
+
+    @property
+    def gigabytes_per_second(self) -> float | None:
+        return self.rate(1e-3 * self.nbytes)
+
+
+def _laid_out(x: Tensor, name: str, layout: str, stride: int | None) -> Tensor:
+    rows = x.mT if layout == "col" else x
+    width = rows.shape[-1]
+    if stride is not None and stride < width:
+        raise ValueError(f"the stride of {name} is {stride}, but it must be at least {width}")
+    if stride is not None or not rows.is_contiguous():
+        rows = rows.new_empty(*rows.shape[:-1], stride or width)[..., :width].copy_(rows)
+    return rows.mT if layout == "col" else rows
+
+
+def make_operands(problem: Problem, device: torch.device, settings: Settings) -> Operands:
+    plain = Operands.make(problem, device, settings.fill)
+    return replace(
+        plain,
+        a=_laid_out(plain.a, "a", settings.layouts[0], settings.strides[0]),
+        b=_laid_out(plain.b, "b", settings.layouts[1], settings.strides[1]),
+        out=_laid_out(plain.out, "the output", "row", settings.strides[2]),
+    )
+
+
+def error_bound(operands: Operands, expected: Tensor) -> Tensor:
+    """How far each result may lie from the fp32 reference.
+
+    Each of two fp32 sums loses at most 2^-24 of the products' magnitudes for each term. A GPU's
+    matrix unit may keep only 13 bits: over runs short enough for 1e-3 in all, or with fast
+    accumulation over every instruction's 32 terms. Rounding the output adds half a step.
+    """
+    problem, dtype = operands.problem, operands.out.dtype
+    relative = 2 * (problem.k + 8) * 2.0**-24
+    if operands.a.is_cuda:
+        relative = max(relative, 1e-3, problem.fast_accum * problem.k / 32 * 2.0**-13)
+    error, info = relative * operands.magnitudes(), torch.finfo(dtype)
+    step = 0.25 if dtype in FP8_DTYPES and info.max > 1000 else info.eps
+    return error + step / 2 * (expected.abs() + error).clamp(min=info.smallest_normal)
+
+
+def _checker(operands: Operands) -> Callable[[Config], float]:
+    largest = torch.finfo(operands.out.dtype).max
+    expected = operands.expected(torch.float32)
+    if operands.out.dtype in FP8_DTYPES:
+        expected = expected.clamp(-largest, largest)
+    bound = error_bound(operands, expected)
+
+    def worst_error(config: Config) -> float:
+        errors = (pinned(config, operands.run_poisoned)().float() - expected).abs() / bound
+        return errors.nan_to_num(math.inf, math.inf).max().item()
+
+    return worst_error
+
+
+def _configs(explanation: Explanation, settings: Settings) -> list[Config]:
+    chosen = explanation.config
+    if settings.kernels is None and not settings.splits:
+        return [chosen]
+    pattern = {None: chosen.kernel, "all": "*"}.get(settings.kernels, str(settings.kernels))
+    configs = [
+        config
+        for config in explanation.candidates
+        if fnmatchcase(config.kernel, pattern) and config.split_k in (settings.splits or [1])
+    ]
+    if not configs:
+        allowed = sorted(
+            {c.split_k for c in explanation.candidates if fnmatchcase(c.kernel, pattern)}
+        )
+        hint = f"it allows split-K {allowed}" if allowed else "--kernel all shows those that do"
+        raise ValueError(f"no kernel {pattern!r} runs {explanation.problem} as asked: {hint}")
+    return configs
+
+
+def _peer_timers(
+    copies: list[Operands], repeats: int, peers: Sequence[str]
+) -> Iterator[tuple[str, timing.Timer]]:
+    for peer in peers:
+        try:
+            yield (
+                peer,
+                timing.Timer([PEERS[peer](each) for each in copies] * repeats, copies[0].a.device),
+            )
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError):
+            continue  # PyTorch does not take this problem, which the report shows.
+
+
+@torch.inference_mode()
+def measure(operands: Operands, settings: Settings) -> list[Result]:
+    device, explanation = operands.a.device, observe(operands.run)[0]
+    configs = _configs(explanation, settings)
+    errors = (
+        dict(zip(configs, map(_checker(operands), configs), strict=True)) if settings.verify else {}
+    )
+
+    count = settings.copies or timing.copies_to_leave_cache(operands.b.nbytes, device)
+    copies = [operands, *(operands.with_own_weights() for _ in range(count - 1))]
+    repeats = math.ceil(_PASS_US / max(min(explanation.candidates.values()), 5) / count)
+    ours = {
+        config: timing.Timer([pinned(config, each.run) for each in copies] * repeats, device)
+        for config in configs
+        if errors.get(config, 0) <= 1
+    }
+    peers = dict(_peer_timers(copies, repeats, settings.peers))
+    times = timing.median_times_us(
+        [*ours.values(), *peers.values()], settings.iterations, settings.warmup
+    )
+    our_us, peer_us = (
+        dict(zip(ours, times, strict=False)),
+        dict(zip(peers, times[len(ours) :], strict=True)),
+    )
+    nbytes = operands.a.nbytes + operands.b.nbytes + operands.out.nbytes
+    return [
+        Result(
+            operands.problem,
+            config,
+            explanation.source if config == explanation.config else "forced",
+            errors.get(config),
+            our_us.get(config),
+            peer_us,
+            nbytes,
+        )
+        for config in configs
+    ]

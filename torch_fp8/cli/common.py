@@ -1,0 +1,109 @@
+"""What the commands share: arguments that name problems, and the way errors are reported."""
+
+import argparse
+import functools
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import NoReturn
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from torch_fp8.formats import short_name
+from torch_fp8.tuning import workloads
+from torch_fp8.tuning.problem import SCALINGS, Problem
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {' '.join(message.split())}\n")
+
+
+def at_least(least: float, kind: Callable[[str], float] = int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        value = kind(text)
+        if not value >= least:
+            raise argparse.ArgumentTypeError(f"{text} is less than {least}")
+        return value
+
+    return number
+
+
+def add_problem_arguments(parser: Parser) -> None:
+    add = parser.add_argument
+    add(
+        "problems",
+        nargs="*",
+        metavar="MxNxK|FILE",
+        help="a shape, or a file of shapes or CSV with columns M, N, K",
+    )
+    add("--scaling", type=str.lower, choices=SCALINGS, default="row", help="default: row")
+    add("--dtype", metavar="T", help="the operands' type (default: the device's own e4m3)")
+    add("--input-dtype", metavar="T", help="the type of a, if it differs: bf16 for weight-only")
+    add("--out-dtype", metavar="T", help="default: the 16-bit operand's type, or else bf16")
+    add("--fast-accum", action="store_true", help="let the matrix unit sum all of K")
+    add("--batch", type=at_least(1), default=1, metavar="B", help="matrices in a batch")
+    add(
+        "--groups",
+        type=at_least(0),
+        default=0,
+        metavar="G",
+        help="equal groups that the M rows form",
+    )
+    add("--device", metavar="D", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
+
+
+def template_of(options: argparse.Namespace, native_type: str) -> Problem:
+    b = short_name(options.dtype or native_type)
+    a = short_name(options.input_dtype or b)
+    out = short_name(options.out_dtype or ("fp16" if "fp16" in (a, b) else "bf16"))
+    return Problem(
+        1, 1, 1, a, b, out, options.scaling, options.fast_accum, options.batch, options.groups
+    ).check()
+
+
+def named_problems(options: argparse.Namespace, template: Problem) -> list[Problem]:
+    return list(
+        dict.fromkeys(
+            p for argument in options.problems for p in workloads.read(argument, template)
+        )
+    )
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(*header, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(
+            *(
+                Text(
+                    "-" if cell is None else f"{cell:.2f}" if isinstance(cell, float) else str(cell)
+                )
+                for cell in row
+            )
+        )
+    Console(width=400).print(table)  # Lines are never cut, so that they can be copied and searched.
+
+
+def command(
+    make_parser: Callable[[], Parser],
+) -> Callable[[Callable[[argparse.Namespace], int]], Callable[..., int]]:
+    """Bad input ends with status 2 and one line, and a failure on the device with status 1."""
+
+    def decorate(run: Callable[[argparse.Namespace], int]) -> Callable[..., int]:
+        @functools.wraps(run)
+        def main(arguments: Sequence[str] | None = None) -> int:
+            parser = make_parser()
+            try:
+                return run(parser.parse_intermixed_args(arguments))
+            except (ValueError, OSError) as error:
+                parser.error(str(error))
+            except RuntimeError as error:
+                print(f"{parser.prog}: {error}", file=sys.stderr)
+                return 1
+            except KeyboardInterrupt:
+                return 130
+
+        return main
+
+    return decorate

@@ -1,0 +1,156 @@
+"""Reads what hipcc made of each AMD kernel: registers, LDS, occupancy and its main loop."""
+
+import re
+import shutil
+import struct
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch_fp8.devices import Target
+from torch_fp8.libraries import rocm_root
+
+_BUNDLE_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
+
+# For each target: a SIMD's registers for one lane, how they are rounded, its most waves, and the
+# LDS that four SIMDs share. gfx908 has a second file of 256 for sums.
+_LIMITS = {
+    "gfx908": (256, 4, 10, 64 << 10),
+    "gfx90a": (512, 8, 8, 64 << 10),
+    "gfx942": (512, 8, 8, 64 << 10),
+    "gfx950": (512, 8, 8, 160 << 10),
+    **dict.fromkeys(["gfx1030", "gfx1102", "gfx1150"], (1024, 16, 16, 128 << 10)),
+    **dict.fromkeys(
+        ["gfx1100", "gfx1101", "gfx1151", "gfx1200", "gfx1201"], (1536, 24, 16, 128 << 10)
+    ),
+}
+
+_CLASSES = {
+    "matrix": r"v_(mfma|wmma)",
+    "global": r"global_|buffer_(load|store)|flat_|scratch_",
+    "lds": r"ds_",
+    "vector": r"v_",
+    "scalar": r"",
+}
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    registers: int
+    scratch_bytes: int  # Of one lane. Anything but 0 is a spill.
+    shared_bytes: int
+    resident_blocks: int
+    waves_per_simd: int
+    instructions: Counter[str]
+    main_loop: Counter[str]
+
+
+def by_class(instructions: Counter[str]) -> dict[str, int]:
+    counts = dict.fromkeys(_CLASSES, 0)
+    for name, count in instructions.items():
+        counts[next(kind for kind, pattern in _CLASSES.items() if re.match(pattern, name))] += count
+    return counts
+
+
+def _llvm(tool: str, *arguments: str | Path, text: str | None = None) -> str:
+    root = rocm_root()
+    program = shutil.which(tool, path=root / "llvm/bin") or shutil.which(tool)
+    if not program:
+        raise ValueError(
+            f"{tool} is not in {root}/llvm/bin or PATH. Set ROCM_PATH to a ROCm install."
+        )
+    return subprocess.run(
+        [program, *arguments], input=text, capture_output=True, text=True, check=True
+    ).stdout
+
+
+def code_objects(library: Path, target: str) -> Iterator[bytes]:
+    """The ELF files for `target` in a library's offload bundles."""
+    data = library.read_bytes()
+    for bundle in re.finditer(re.escape(_BUNDLE_MAGIC), data):
+        (count,) = struct.unpack_from("<Q", data, bundle.end())
+        position = bundle.end() + 8
+        for _ in range(count):
+            offset, size, name_size = struct.unpack_from("<3Q", data, position)
+            position += 24 + name_size
+            if data.endswith(f"-{target}".encode(), 0, position):
+                yield data[bundle.start() + offset :][:size]
+
+
+def main_loop(listing: str) -> Counter[str]:
+    """In one function's disassembly, the shortest loop with the most multiplies."""
+    lines = re.findall(r"^\s+(\w+)(.*?)// ([0-9A-F]+):", listing, re.MULTILINE)
+    index_of = {int(address, 16): index for index, (_, _, address) in enumerate(lines)}
+    loops = [Counter[str]()]
+    for end, (name, operands, address) in enumerate(lines):
+        # A branch counts words from the next instruction, in 16 signed bits.
+        if re.match(r"s_c?branch", name) and (words := int(operands)) >= 1 << 15:
+            start = index_of[int(address, 16) + 4 + 4 * (words - (1 << 16))]
+            loops.append(Counter(name for name, _, _ in lines[start : end + 1]))
+
+    def multiplies(loop: Counter[str]) -> tuple[int, int, int]:
+        fmas = sum(count for name, count in loop.items() if "fma" in name)
+        matrix = by_class(loop)["matrix"]
+        return matrix, 0 if matrix else fmas, -loop.total()
+
+    return max(loops, key=multiplies)
+
+
+def functions(code_object: bytes) -> Iterator[tuple[str, dict[str, int], str]]:
+    """Each kernel's demangled name, the numbers in its metadata, and its disassembly."""
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(code_object)
+        notes, listing = (
+            _llvm("llvm-readelf", "--notes", file.name),
+            _llvm("llvm-objdump", "-d", file.name),
+        )
+    parts = re.split(r"^[0-9a-f]+ <(\w+)>:$", listing, flags=re.MULTILINE)
+    bodies = dict(zip(parts[1::2], parts[2::2], strict=True))
+    records = [
+        dict(re.findall(r"^    \.(\w+): +(\S+)$", "    " + block, re.MULTILINE))
+        for block in notes.split("\n  - ")
+    ]
+    records = [record for record in records if "symbol" in record]
+    names = _llvm("llvm-cxxfilt", text="\n".join(record["name"] for record in records)).splitlines()
+    for name, record in zip(names, records, strict=True):
+        yield (
+            name,
+            {key: int(value) for key, value in record.items() if value.isdigit()},
+            bodies[record["name"]],
+        )
+
+
+def read(library: Path, target: Target) -> dict[str, CompiledKernel]:
+    """The GEMM kernels by their names in the table, and the others by their types."""
+    types = _llvm(
+        "llvm-cxxfilt", "-t", text="\n".join(kernel.symbol for kernel in target.kernels)
+    ).splitlines()
+    table = dict(zip(types, target.kernels, strict=True))
+    file_size, granule, most_waves, lds = _LIMITS[target.name]
+    compiled = {}
+    for code_object in code_objects(library, target.name):
+        for function, fields, listing in functions(code_object):
+            instructions = Counter(re.findall(r"^\s+(\w+).*//", listing, re.MULTILINE))
+            if not by_class(instructions)["global"]:
+                continue  # Another family's kernel, which is empty here.
+            kind = function.removeprefix("void fp8::entry<").partition(">(")[0].strip()
+            kernel = table.get(kind)
+            shared = kernel.shared_bytes if kernel else 0
+            waves = fields["max_flat_workgroup_size"] // fields["wavefront_size"]
+            by_registers = min(
+                file_size // (-(-fields["vgpr_count"] // granule) * granule), most_waves
+            )
+            blocks = min(4 * by_registers // waves, lds // max(shared, 1))
+            compiled[kernel.name if kernel else kind.replace("fp8::", "")] = CompiledKernel(
+                fields["vgpr_count"],
+                fields["private_segment_fixed_size"],
+                shared,
+                blocks,
+                -(-blocks * waves // 4),
+                instructions,
+                main_loop(listing),
+            )
+    return compiled
