@@ -57,7 +57,8 @@ def plot(path: Path, ratios: dict[str, list[float]], machine: str) -> None:
         label="geometric mean",
     )
     points = [(ratio, row) for row, each in enumerate(ratios.values()) for ratio in each]
-    axes.scatter(*zip(*points, strict=True), s=8, color="#08519c", label="one shape", zorder=3)
+    x, y = zip(*points, strict=True)
+    axes.scatter(x, y, s=8, color="#08519c", label="one shape", zorder=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.set(xlabel="PyTorch's time over ours", title=machine)

@@ -50,11 +50,12 @@ def conversions() -> Iterator[Row]:
 
     x = random(16384, 14336)
     as_many_bytes = torch.empty(x.numel() * 3 // 2, dtype=torch.uint8, device=GPU)
-    calls = {
+    calls: dict[str, timing.Call] = {
         scaling: partial(torch_fp8.quantize, x, FP8, scaling)
         for scaling in ("row", "1x128", "128x128", "mx")
     }
-    for kind, call in {**calls, "cast": partial(torch_fp8.cast, x, FP8)}.items():
+    calls["cast"] = partial(torch_fp8.cast, x, FP8)
+    for kind, call in calls.items():
         yield compare(f"{kind} 16384x14336, beside a copy", [call] * 4, [as_many_bytes.clone] * 4)
 
 
@@ -93,7 +94,7 @@ def host_time() -> Row:
             call()
         return (time.perf_counter() - start) / 300 * 1e6
 
-    calls = [
+    calls: list[timing.Call] = [
         partial(torch.ops.fp8.gemm, small.a, small.b, small.scale_a, small.scale_b),
         vendor.fp8_call(small),
     ]

@@ -62,7 +62,12 @@ def amd_library(targets: list[str]) -> Library:
     offload = [f"--offload-arch={target}" for target in targets]
     compile = [*compilers.hipcc(targets), *LANGUAGE, *HIDDEN, "-O3", *offload]
     # The host's linker leaves the HIP runtime out: it must be the copy that torch has loaded.
-    return Library("libfp8_amd.so", compile, sources, [*compilers.host(), "-shared"])
+    return Library("libfp8_amd.so", compile, sources, [*compilers.host(), "-shared", "-Wl,-z,lazy"])
+
+
+def no_runtime_library() -> Library:
+    host, source = compilers.host(), CSRC / "hip/no_runtime.cpp"
+    return Library("libfp8_no_runtime.so", host + HIDDEN, {source: []}, [*host, "-shared"])
 
 
 def nvidia_library(targets: list[str]) -> Library:
@@ -84,7 +89,7 @@ def kernel_libraries(targets: list[str]) -> list[Library]:
     amd = [target for target in targets if target in AMD_FAMILIES]
     nvidia = [target for target in targets if target not in AMD_FAMILIES]
     return [
-        *([amd_library(amd)] if amd else []),
+        *([amd_library(amd), no_runtime_library()] if amd else []),
         *([nvidia_library(nvidia)] if nvidia else []),
         *cpu_libraries(),
     ]

@@ -1,4 +1,4 @@
-"""What hipcc made of the kernels, and loading them against the real HIP runtime. No card is needed."""
+"""What hipcc made of the kernels, and loading them against the HIP runtime, with no card."""
 
 import functools
 import re
@@ -14,7 +14,7 @@ from torch_fp8.tuning import database, disassembly
 BUILT = [target for target in libraries.gpu_targets() if target.startswith("gfx")]
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not BUILT, reason="no AMD GPU target was built")]
 
-# For each family, patterns of kernel names, and the instruction that the first match must multiply with.
+# For each family, parts of kernel names, and the instruction that the first match must use.
 INSTRUCTIONS = {
     "gfx908": {"bf16": "v_mfma_f32_16x16x8bf16", "": "v_mfma_f32_16x16x16f16"},
     "gfx90a": {
@@ -83,11 +83,12 @@ def test_the_disassembly(target):
 def test_the_library_uses_the_runtime_that_is_already_loaded():
     """The script stands in for a ROCm torch, which loads its runtime without exporting it."""
     script = f"""
-import ctypes, re, pathlib
+import ctypes, os, re, pathlib
 from torch_fp8 import _C, libraries
 library = str(libraries.path_of("amd"))
 ctypes.CDLL(str(libraries.rocm_root() / "lib/libamdhip64.so"))
 libraries.share_hip_runtime()
+ctypes.CDLL(library, mode=os.RTLD_NOW)
 print(_C.describe_target(library, "{BUILT[0]}:sramecc+:xnack-")["target"])
 print(len(set(re.findall(r"/\\S*libamdhip64\\S*", pathlib.Path("/proc/self/maps").read_text()))))
 for target in {{"gfx1101", "gfx1150", "gfx803"}} - set(libraries.gpu_targets()):
@@ -96,7 +97,9 @@ for target in {{"gfx1101", "gfx1150", "gfx803"}} - set(libraries.gpu_targets()):
     except RuntimeError as error:
         print(error)
 """
-    target, copies, *errors = output_of("-c", script).splitlines()
+    target, copies, *errors = output_of(
+        "-c", script, LD_LIBRARY_PATH=str(libraries.rocm_root() / "lib")
+    ).splitlines()
     assert (target, copies) == (BUILT[0], "1")
     for error in errors:
         assert re.search(

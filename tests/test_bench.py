@@ -20,7 +20,8 @@ def run(tmp_path, *arguments, status=0):
         "",
         "--batch 3 --scaling block --init uniform",
         "--groups 4 --input-dtype bf16 --dtype int8 --layout-b row",
-        "--layout-a col --stride-a 77 --stride-b 300 --stride-out 99 --out-dtype e5m2fnuz --fast-accum",
+        "--layout-a col --stride-a 77 --stride-b 300 --stride-out 99",
+        "--out-dtype e5m2fnuz --fast-accum",
     ],
 )
 def test_problems_are_checked_and_timed(real_device, tmp_path, options):

@@ -90,7 +90,8 @@ def test_the_prototypes_are_torchs_own():
         #include <torch/csrc/inductor/aoti_torch/generated/c_shim_aten.h>
         #include <torch/csrc/stable/c/shim.h>
         #include "OWN_HEADER"
-        #define CHECK(name, ...) static_assert(std::is_same_v<decltype(&::name), decltype(fp8::torch::name)>);
+        #define CHECK(name, ...) \\
+            static_assert(std::is_same_v<decltype(&::name), decltype(fp8::torch::name)>);
         FP8_TORCH_FUNCTIONS(CHECK)
         FP8_TORCH_GPU_FUNCTIONS(CHECK)
         static_assert(fp8::torch::kAbiVersion == TORCH_VERSION_2_11_0);
@@ -112,7 +113,7 @@ def test_the_prototypes_are_torchs_own():
 @pytest.mark.slow
 def test_importing_is_light():
     heavy = {"optuna", "rich", "transformers", "matplotlib"}
-    script = "import sys, torch; before = set(sys.modules); import torch_fp8; print(*set(sys.modules) - before)"
+    script = "import sys, torch; a = {*sys.modules}; import torch_fp8; print(*{*sys.modules} - a)"
     assert heavy.isdisjoint(output_of("-c", script).split())
 
 

@@ -1,4 +1,4 @@
-"""The simulator itself: its instructions are the card's, and it catches what a card would punish."""
+"""The simulator itself: its instructions are right, and it catches what a card would punish."""
 
 import ctypes
 import json
@@ -82,8 +82,9 @@ def smallest_e5m2():
     )
 
 
-TILED = "TiledGemm<Math<MfmaFp8<16>, Type::e4m3fn, Type::e4m3fn>, TileShape<64, 64, 128, 2, 2>, Scaling::outer>"
-FP16_MFMA = "TiledGemm<Math<MfmaHalf<Cdna2, Type::fp16>, Type::e5m2, Type::e5m2>, TileShape<64, 64, 64, 2, 2>, Scaling::outer>"
+SHAPE = "TileShape<64, 64, 128, 2, 2>, Scaling::outer"
+TILED = f"TiledGemm<Math<MfmaFp8<16>, e4m3fn, e4m3fn>, {SHAPE}>"
+FP16_MFMA = f"TiledGemm<Math<MfmaHalf<Cdna2, fp16>, e5m2, e5m2>, {SHAPE}>"
 
 # The target, its one kernel, a file, the text to change in it, what to run, and what must be seen.
 FAULTS = {
@@ -148,6 +149,7 @@ def test_a_planted_fault_is_caught(fault, tmp_path):
         #include "hip/kernel_table.h"
         namespace fp8 {{
         void fill_{family}(Device& device) {{
+          using enum Type;
           static KernelTable table;
           table.add<{kernel}>();
           table.fill<{family.title()}>(device);

@@ -41,7 +41,10 @@ def test_dispatch_uses_what_was_tuned(real_device, tuning_folder, capsys, option
 @pytest.mark.slow
 def test_another_process_reads_the_result(tuning_folder, capsys):
     run(capsys, "7x40x64", "--trials", 2, "--device", "cpu", "--scaling", "tensor")
-    script = "import torch, torch_fp8; t = lambda *s: torch.ones(s).to(torch.float8_e4m3fn); print(torch_fp8.explain(t(7, 64), t(64, 40)))"
+    script = """
+import torch, torch_fp8
+a, b = (torch.ones(shape).to(torch.float8_e4m3fn) for shape in [(7, 64), (64, 40)])
+print(torch_fp8.explain(a, b))"""
     assert output_of("-c", script).endswith("(measured)\n")
 
 

@@ -73,7 +73,7 @@ def absent_amd_target(name: str) -> Target:
             "Name it in TORCH_FP8_ARCHS and install again."
         )
     if torch.version.hip is None:
-        libraries.load_hip_runtime()
+        libraries.stand_in_for_hip_runtime()
     return Target.from_description(_C.describe_target(str(libraries.path_of("amd")), name))
 
 

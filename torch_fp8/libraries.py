@@ -43,9 +43,9 @@ def rocm_root() -> Path:
     return Path(os.getenv("ROCM_PATH") or os.getenv("ROCM_HOME") or "/opt/rocm")
 
 
-def load_hip_runtime() -> None:
+def stand_in_for_hip_runtime() -> None:
     """Lets a torch without ROCm open the AMD library, to read its kernel tables."""
-    ctypes.CDLL(str(rocm_root() / "lib/libamdhip64.so"), mode=os.RTLD_GLOBAL)
+    ctypes.CDLL(str(path_of("no_runtime")), mode=os.RTLD_GLOBAL)
 
 
 def load(is_rocm: bool, is_cuda: bool) -> None:

@@ -111,33 +111,4 @@ class Accumulator {
   float unscaled_[kTilesM][kTilesN][Mma::kResults] = {};
 };
 
-// Reads an operand's scales inside a main loop. One that does not change along K reads as 1, since
-// the epilogue applies it.
-template <Scaling kScaling>
-class LoopScale {
- public:
-  FP8_DEVICE LoopScale(const Matrix& scale, const Matrix& operand, BatchIndex batch)
-      : scale_(scale),
-        // Any readable address keeps a branch out of the loop.
-        data_(scale.column_stride ? scale.address(batch, 0, 0) : operand.data) {}
-
-  FP8_DEVICE int64_t row_index(int row) const {
-    return scale_.column_stride ? (row >> scale_.row_shift) * scale_.row_stride : 0;
-  }
-
-  // `finish` is apart from `load` so that nothing waits for a load until its value is needed.
-  FP8_DEVICE float load(int64_t row_index, int k) const {
-    const int64_t index = row_index + (k >> scale_.column_shift) * scale_.column_stride;
-    return load_factor(data_, index,
-                       kScaling == Scaling::block ? Type::fp32
-                       : kScaling == Scaling::mx  ? Type::e8m0
-                                                  : scale_.type);
-  }
-  FP8_DEVICE float finish(float loaded) const { return scale_.column_stride ? loaded : 1; }
-
- private:
-  const Matrix& scale_;
-  const void* data_;
-};
-
 }  // namespace fp8

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "core/cost.h"
+#include "hip/accumulator.h"
 #include "hip/shared_tile.h"
 #include "hip/wave_output.h"
 

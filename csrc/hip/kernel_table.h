@@ -45,8 +45,9 @@ struct TableEntry {
 
   static const char* start(const Kernel&, const Problem& problem, const Config& config,
                            const Context& context) {
-    GemmArguments arguments = {problem, grid_of(problem, config),
-                               static_cast<Float4*>(context.workspace)};
+    GemmArguments arguments = {
+        problem, grid_of(problem, config),
+        static_cast<Float4*>(config.split_k > 1 ? context.workspace : nullptr)};
     arguments.problem.alpha *= Math::A::kCorrection * Math::B::kCorrection;
     if (auto error = launch<K>(arguments, arguments.grid.blocks(problem), context)) return error;
     return config.split_k > 1 ? SplitKReduce<typename K::Arch>::start(arguments, context) : nullptr;

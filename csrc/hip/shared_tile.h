@@ -1,7 +1,6 @@
 // Tiles in shared memory, and the registers through which they are filled.
 #pragma once
 
-#include "hip/accumulator.h"
 #include "hip/operand.h"
 
 namespace fp8 {
@@ -50,7 +49,7 @@ class StagedTile {
   static constexpr int kRowPieces = kTileK / kPiece;
   static constexpr int kPassRows = kThreads / kRowPieces;
   static constexpr int kPasses = ceil_div(kRows, kPassRows);
-  static_assert(kThreads % kRowPieces == 0 && kPassRows % 16 == 0);
+  static_assert(kThreads % kRowPieces == 0 && kPassRows % Mma::Arch::kSwizzlePeriod == 0);
 
  public:
   using Shared = SharedTile<Mma, kPasses * kPassRows, kTileK>;
@@ -104,61 +103,6 @@ class StagedTile {
   const char* origin_;
   uint32_t offsets_[kPasses];
   typename Source::Raw raw_[kPasses];
-};
-
-// One thread's share of the scales of an operand's next tile: kSpans along K for each row.
-template <Scaling kScaling, int kRows, int kTileK, int kThreads>
-class StagedScales {
- public:
-  static constexpr int kSpan = lesser(kTileK, kScaling == Scaling::block ? kScaleBlock : kMxBlock);
-  static constexpr int kSpans = kTileK / kSpan;
-  static constexpr int kLoads = ceil_div(kRows * kSpans, kThreads);
-
-  struct Shared {
-    float values[kLoads * kThreads];
-    FP8_DEVICE float at(int row, int span) const { return values[span * kRows + row]; }
-  };
-
-  FP8_DEVICE StagedScales(const Matrix& scale, const Matrix& operand, BatchIndex batch,
-                          int first_row, int row_end, int k)
-      : scale_(scale, operand, batch), last_k_(k - 1) {
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      row_index_[i] = scale_.row_index(lesser(first_row + slot(i) % kRows, row_end - 1));
-    }
-  }
-
-  FP8_DEVICE void load(int step) {
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const int k = step * kTileK + slot(i) / kRows % kSpans * kSpan;
-      values_[i] = scale_.load(row_index_[i], lesser(k, last_k_));
-    }
-  }
-
-  FP8_DEVICE void store(Shared& shared) const {
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) shared.values[slot(i)] = scale_.finish(values_[i]);
-  }
-
- private:
-  static FP8_DEVICE int slot(int i) { return i * kThreads + threadIdx.x; }
-
-  LoopScale<kScaling> scale_;
-  int last_k_;
-  int64_t row_index_[kLoads];
-  float values_[kLoads];
-};
-
-template <int kRows, int kTileK, int kThreads>
-class StagedScales<Scaling::outer, kRows, kTileK, kThreads> {
- public:
-  static constexpr int kSpan = kTileK, kLoads = 0;
-  struct Shared {};
-
-  FP8_DEVICE StagedScales(const Matrix&, const Matrix&, BatchIndex, int, int, int) {}
-  FP8_DEVICE void load(int) {}
-  FP8_DEVICE void store(Shared&) const {}
 };
 
 }  // namespace fp8

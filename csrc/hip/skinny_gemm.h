@@ -4,6 +4,7 @@
 
 #include "core/cost.h"
 #include "hip/accumulator.h"
+#include "hip/loop_scales.h"
 #include "hip/operand.h"
 #include "hip/split_k.h"
 
@@ -128,14 +129,15 @@ struct SkinnyGemm {
 
   static_assert(Factors::kEntries <= kThreads, "A thread fetches one factor at most.");
 
-  static bool reaches(const Problem&) { return true; }
+  static bool reaches(const Problem& problem) {
+    return LoopScales<Mma, kScaling>::reaches(problem, kTileM, kTileN);
+  }
 
   static FP8_DEVICE void main_loop(const Problem& problem, const Tile& tile, StepRange steps,
                                    int wave, int lane, Sums& sums) {
     const A a(problem.a, tile.batch, tile.row, tile.row_end, lane);
     const B b(problem.b, tile.batch, tile.column, problem.n, lane);
-    const LoopScale<kScaling> scale_a(problem.scale_a, problem.a, tile.batch);
-    const LoopScale<kScaling> scale_b(problem.scale_b, problem.b, tile.batch);
+    const LoopScales<Mma, kScaling> source(problem, tile, 0, 0);
     const int end_k = lesser(steps.end * kStepK, problem.k);
 
 #pragma unroll 1
@@ -149,16 +151,7 @@ struct SkinnyGemm {
 #pragma unroll
       for (int step = 0; step < kBurst; ++step) {
         a.load(a_steps[step], k_of(step), end_k);
-        if constexpr (kScaling != Scaling::outer) {
-          const int k = lesser(
-              k_of(step) + (kScaling == Scaling::mx ? Mma::group(lane) * kMxBlock : 0), end_k - 1);
-          const auto scale = [k](const auto& of, int row, int row_end) {
-            return of.finish(of.load(of.row_index(lesser(row, row_end - 1)), k));
-          };
-          scales[step].read(
-              lane, [&](int i) { return scale(scale_a, tile.row + i, tile.row_end); },
-              [&](int j) { return scale(scale_b, tile.column + j, problem.n); });
-        }
+        source.read(scales[step], lesser(k_of(step), end_k - 1), lane);
       }
 
 #pragma unroll

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "core/cost.h"
+#include "hip/accumulator.h"
+#include "hip/loop_scales.h"
 #include "hip/shared_tile.h"
 #include "hip/wave_output.h"
 
@@ -34,53 +36,36 @@ struct TiledGemm {
   using Sums = Accumulator<Mma, kWaveM, kWaveN, kScaling>;
   using StagedA = StagedTile<Mma, typename Math::A, kTileM, kTileK, kThreads>;
   using StagedB = StagedTile<Mma, typename Math::B, kTileN, kTileK, kThreads>;
-  using ScalesA = StagedScales<kScaling, kTileM, kTileK, kThreads>;
-  using ScalesB = StagedScales<kScaling, kTileN, kTileK, kThreads>;
-  static constexpr int kSpan = ScalesA::kSpan;
-  static_assert(kScaling == Scaling::mx || kSpan % kDepth<Mma> == 0,
-                "One multiply must not straddle two scales.");
+  using Scales = LoopScales<Mma, kScaling>;
+  static constexpr int kSpan = lesser(kTileK, kScaleSpan<kScaling>);
+  static_assert(kSpan % kDepth<Mma> == 0, "One multiply must not straddle two scales.");
+  static_assert(kScaling != Scaling::mx || kSpan == kDepth<Mma>);
 
   struct Tiles {
     typename StagedA::Shared a;
     typename StagedB::Shared b;
-    [[no_unique_address]] typename ScalesA::Shared scale_a;
-    [[no_unique_address]] typename ScalesB::Shared scale_b;
   };
   using Output = WaveOutput<Mma, kWaveN>;
   static constexpr int kSharedBytes = greater(sizeof(Tiles), kWaves * sizeof(Output));
 
   static bool reaches(const Problem& problem) {
-    return StagedA::reaches(problem.a, problem.m) && StagedB::reaches(problem.b, problem.n);
+    return StagedA::reaches(problem.a, problem.m) && StagedB::reaches(problem.b, problem.n) &&
+           Scales::reaches(problem, kTileM, kTileN);
   }
 
-  class Staged {
-   public:
-    static constexpr int kScaleLoads = ScalesA::kLoads + ScalesB::kLoads;
-    static constexpr int kLoads = StagedA::kLoads + StagedB::kLoads + kScaleLoads;
-    static constexpr int kStores = StagedA::kStores + StagedB::kStores + kScaleLoads;
+  struct Staged {
+    static constexpr int kLoads = StagedA::kLoads + StagedB::kLoads;
+    static constexpr int kStores = StagedA::kStores + StagedB::kStores;
+    StagedA a;
+    StagedB b;
 
     FP8_DEVICE Staged(const Problem& p, const Tile& tile)
-        : a_(p.a, tile.batch, tile.row, tile.row_end, p.k),
-          b_(p.b, tile.batch, tile.column, p.n, p.k),
-          scale_a_(p.scale_a, p.a, tile.batch, tile.row, tile.row_end, p.k),
-          scale_b_(p.scale_b, p.b, tile.batch, tile.column, p.n, p.k) {}
+        : a(p.a, tile.batch, tile.row, tile.row_end, p.k),
+          b(p.b, tile.batch, tile.column, p.n, p.k) {}
 
-    FP8_DEVICE void load(int step) {
-      a_.load(step), b_.load(step), scale_a_.load(step), scale_b_.load(step);
-    }
-    FP8_DEVICE void load_ragged(int step, int k) {
-      a_.load_ragged(step, k), b_.load_ragged(step, k), scale_a_.load(step), scale_b_.load(step);
-    }
-    FP8_DEVICE void store(Tiles& tiles) const {
-      a_.store(tiles.a), b_.store(tiles.b);
-      scale_a_.store(tiles.scale_a), scale_b_.store(tiles.scale_b);
-    }
-
-   private:
-    StagedA a_;
-    StagedB b_;
-    ScalesA scale_a_;
-    ScalesB scale_b_;
+    FP8_DEVICE void load(int step) { a.load(step), b.load(step); }
+    FP8_DEVICE void load_ragged(int step, int k) { a.load_ragged(step, k), b.load_ragged(step, k); }
+    FP8_DEVICE void store(Tiles& tiles) const { a.store(tiles.a), b.store(tiles.b); }
   };
 
   // One wave's part of the tile.
@@ -90,25 +75,17 @@ struct TiledGemm {
     typename Sums::Slice slice;
     typename Sums::Scales scales;
 
-    static constexpr bool ends_span(int index) { return (index + 1) * kDepth<Mma> % kSpan == 0; }
-
-    FP8_DEVICE void read(Tiles& tiles, int index) {
+    // Scales are asked for as their span begins, and not needed until it ends.
+    FP8_DEVICE void read(Tiles& tiles, const Scales& source, int step, int index) {
+      if (index * kDepth<Mma> % kSpan == 0)
+        source.read(scales, step * kTileK + index * kDepth<Mma>, lane);
       tiles.a.template read<true>(slice.a, row, index, lane);
       tiles.b.template read<false>(slice.b, column, index, lane);
-      if constexpr (kScaling != Scaling::outer) {
-        if (!ends_span(index)) return;
-        // An MX instruction takes the scale of its g-th 32 elements from the lanes of group g.
-        const int span =
-            index * kDepth<Mma> / kSpan + (kScaling == Scaling::mx ? Mma::group(lane) : 0);
-        scales.read(
-            lane, [&](int i) { return tiles.scale_a.at(row + i, span); },
-            [&](int j) { return tiles.scale_b.at(column + j, span); });
-      }
     }
 
     FP8_DEVICE void multiply(int index) {
       sums.multiply(slice, scales);
-      if (ends_span(index)) sums.promote(scales);
+      if ((index + 1) * kDepth<Mma> % kSpan == 0) sums.promote(scales);
     }
   };
 
@@ -117,6 +94,7 @@ struct TiledGemm {
                                    Wave& wave) {
     Tiles& tiles = *reinterpret_cast<Tiles*>(shared_memory);
     Staged staged(problem, tile);
+    const Scales scales(problem, tile, wave.row, wave.column);
     // When no step is left to prefetch, a whole one is loaded again and never used.
     const int spare = lesser(steps.first, greater(problem.k / kTileK - 1, 0));
     staged.load_ragged(steps.end - 1, problem.k);
@@ -128,10 +106,10 @@ struct TiledGemm {
     for (int step = steps.end - 1; step >= steps.first; --step) {
 #pragma unroll
       for (int index = 0; index < kSlices - 1; ++index) {
-        wave.read(tiles, index);
+        wave.read(tiles, scales, step, index);
         wave.multiply(index);
       }
-      wave.read(tiles, kSlices - 1);
+      wave.read(tiles, scales, step, kSlices - 1);
       barrier();
       // The last slice is in registers, so the tile is refilled while it is multiplied.
       staged.store(tiles);

@@ -37,7 +37,7 @@ class Consumer {
       for (; steps > 0; steps -= L::kScaleSteps) sum_scaled(lesser(steps, L::kScaleSteps), sums);
     } else if constexpr (kPromotes || kWidens) {
 #pragma unroll 1
-      for (; steps > 0; --steps) sum_step(sums, [](int, int) { return 1.f; });
+      for (; steps > 0; --steps) sum_step(sums, [](int, int) { return 1.f; }, [] {});
     } else {
       sum_unbroken(steps, sums);
     }
@@ -113,8 +113,9 @@ class Consumer {
     if (previous >= 0) release(previous);
   }
 
-  template <class Factor>
-  FP8_DEVICE void sum_step(Sums& sums, Factor factor) {
+  // `meanwhile` runs during the step's first multiplies.
+  template <class Factor, class Meanwhile>
+  FP8_DEVICE void sum_step(Sums& sums, Factor factor, Meanwhile meanwhile) {
     const int stage = ring_.stage;
     if (!landed_) shared_.full[stage].wait(ring_.parity);
     const auto x = read_x();
@@ -123,6 +124,7 @@ class Consumer {
       float fresh[kPartSums];
       float (&target)[kPartSums] = kPromotes ? fresh : sums.part[part];
       issue(target, x, part, !kPromotes);
+      if (part == 0) meanwhile();
       if (part == L::kParts - 1) {
         ring_.advance();
         landed_ = shared_.full[ring_.stage].has_ended(ring_.parity);
@@ -169,8 +171,9 @@ class Consumer {
 #pragma unroll 1
     for (int step = 1; step <= steps; ++step) {
       const Scales scales = next;
-      next.read(of_step[step % L::kScaleSteps], warp_, lane_);
-      sum_step(sums, [&](int part, int i) { return scales.of_sum(part * kPartSums + i); });
+      sum_step(
+          sums, [&](int part, int i) { return scales.of_sum(part * kPartSums + i); },
+          [&] { next.read(of_step[step % L::kScaleSteps], warp_, lane_); });
     }
     wave_barrier();
     if (lane_ == 0) buffers.empty[scale_ring_.stage].arrive();

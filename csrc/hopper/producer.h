@@ -81,6 +81,32 @@ struct Producer {
     }
   }
 
+  // One scale for every kSpacing of kRows rows. Those past the edge are left as they were. This
+  // warp shares a scheduler with two that multiply, so the usual case is kept to a few
+  // instructions.
+  template <int kRows, int kSpacing>
+  static FP8_DEVICE void copy_scales(float* to, const Matrix& scale, BatchIndex batch,
+                                     int first_row, int rows, int step, int lane) {
+    constexpr int kAtOnce = 32 / L::kScaleSteps;
+    const bool varies = scale.column_stride;
+    const float* from =
+        varies ? static_cast<const float*>(scale.data) + scale.index(batch, 0, step * kStepK)
+               : &kUnitScale;
+    const int64_t stride = varies ? scale.row_stride : 0;
+    const int own = lane / L::kScaleSteps;
+    if (kSpacing == 1 && scale.row_shift == 0 && first_row + kRows <= rows) {
+      from += (first_row + own) * stride;
+#pragma unroll 8
+      for (int i = 0; i < kRows; i += kAtOnce, from += kAtOnce * stride)
+        copy_float(to + own + i, from);
+    } else {
+#pragma unroll 1
+      for (int i = own; i * kSpacing < lesser(kRows, rows - first_row); i += kAtOnce) {
+        copy_float(to + i, from + ((first_row + i * kSpacing) >> scale.row_shift) * stride);
+      }
+    }
+  }
+
   // Copies four bytes at a time, so that scales may have any strides. Eight lanes take the steps of
   // one row.
   static FP8_DEVICE void load_scales(const Arguments& arguments, int lane) {
@@ -94,24 +120,12 @@ struct Producer {
 #pragma unroll 1
       for (int first = steps.first; first < steps.end; first += L::kScaleSteps, ring.advance()) {
         const int step = lesser(first + lane % L::kScaleSteps, steps.end - 1);
-        const auto copy = [&](float* to, int count, const Matrix& scale, int row, int spacing,
-                              int rows) {
-          const bool varies = scale.column_stride;
-          const float* from = varies ? static_cast<const float*>(scale.data) +
-                                           scale.index(tile.batch, 0, step * kStepK)
-                                     : &kUnitScale;
-          const int64_t stride = varies ? scale.row_stride : 0;
-#pragma unroll 4
-          for (int i = lane / L::kScaleSteps; i < count; i += 32 / L::kScaleSteps) {
-            copy_float(to + i,
-                       from + (lesser(row + i * spacing, rows - 1) >> scale.row_shift) * stride);
-          }
-        };
         auto& scales = buffers.steps[ring.stage][lane % L::kScaleSteps];
         buffers.empty[ring.stage].wait(ring.parity ^ 1);
-        copy(scales.b, L::kTileN / L::kScaleColumns, problem.scale_b, tile.column, L::kScaleColumns,
-             problem.n);
-        copy(scales.a, L::kTileM, problem.scale_a, tile.row, 1, problem.m);
+        copy_scales<L::kTileN, L::kScaleColumns>(scales.b, problem.scale_b, tile.batch, tile.column,
+                                                 problem.n, step, lane);
+        copy_scales<L::kTileM, 1>(scales.a, problem.scale_a, tile.batch, tile.row, problem.m, step,
+                                  lane);
         buffers.full[ring.stage].arrive_after_copies();
       }
     }

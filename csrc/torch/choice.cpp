@@ -28,7 +28,8 @@ bool carries_over(const Request& request, const Entry& entry, const Config& conf
   };
   Problem tuned = request.problem;
   tuned.m = entry.key.m;
-  return loss(request) <= kMostExtraLoss * loss({request.device, entry.compute_units, tuned, entry.key});
+  return loss(request) <=
+         kMostExtraLoss * loss({request.device, entry.compute_units, tuned, entry.key});
 }
 
 Choice choose_afresh(const Request& request) {
@@ -51,8 +52,9 @@ Choice choose_afresh(const Request& request) {
     }
   }
   if (const std::optional<Config> best = modelled_best(request)) return {*best, Source::built_in};
-  fail("no ", request.device.target, " kernel can run ", request.problem.batch.count(), " products of ",
-       request.key.m, "x", request.key.n, "x", request.key.k, " in one launch. Split the call into smaller ones.");
+  fail("no ", request.device.target, " kernel can run ", request.problem.batch.count(),
+       " products of ", request.key.m, "x", request.key.n, "x", request.key.k,
+       " in one launch. Split the call into smaller ones.");
 }
 
 }  // namespace

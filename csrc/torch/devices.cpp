@@ -19,8 +19,8 @@ std::atomic<const Device*> cpu, gpus[kMaxGpus];
 OpenDevice open_gpu;
 std::string missing_gpu_message;
 
-OpenDevice load(const std::string& path) {
-  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+OpenDevice load(const std::string& path, int binding = RTLD_NOW) {
+  void* library = dlopen(path.c_str(), binding | RTLD_LOCAL);
   void* entry = library ? dlsym(library, "fp8_open_device") : nullptr;
   if (!entry) fail("cannot load a kernel library: ", dlerror());
   return reinterpret_cast<OpenDevice>(entry);
@@ -65,7 +65,8 @@ const Device& device_at(DeviceIndex index) {
 }
 
 Device describe_target(const std::string& library_path, const std::string& target) {
-  return open(load(library_path), 0, target.c_str());
+  // A description calls nothing in the GPU's runtime, which may be absent.
+  return open(load(library_path, RTLD_LAZY), 0, target.c_str());
 }
 
 Call::Guard::Guard(DeviceIndex index) {

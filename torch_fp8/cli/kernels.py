@@ -11,8 +11,8 @@ from torch_fp8.tuning import disassembly
 def make_parser() -> common.Parser:
     parser = common.Parser(
         prog="torch_fp8-kernels",
-        description="Prints each kernel's registers, LDS and occupancy, and counts the instructions "
-        "of its main loop. It needs ROCm, but no GPU.",
+        description="Prints each kernel's registers, LDS and occupancy, and counts the "
+        "instructions of its main loop. It needs ROCm, but no GPU.",
     )
     parser.add_argument("target", help="an AMD target that was built, such as gfx942")
     return parser

@@ -78,9 +78,8 @@ def show(folder: Path) -> None:
 
 def merge(source: Path, folder: Path) -> None:
     for target, entries in {path.stem: database.read(path) for path in _files_in(source)}.items():
-        print(
-            f"Merged {len(entries)} entries into {database.update(folder, target, entries, keep_faster=True)}"
-        )
+        path = database.update(folder, target, entries, keep_faster=True)
+        print(f"Merged {len(entries)} entries into {path}")
 
 
 def _with_progress(results: Iterable[Item], problems: list[Problem]) -> Iterable[Item]:

@@ -38,7 +38,7 @@ class Linear(Module):
             `weight_scale` beside it, and gradients reach only the input and the bias.
     """
 
-    weight: Parameter
+    weight: Tensor
     weight_scale: Tensor
     bias: Parameter | None
 
@@ -81,7 +81,7 @@ class Linear(Module):
         converted._adopt(weight, source.bias)
         return converted.train(layer.training)
 
-    def _adopt(self, weight: Parameter, bias: Parameter | None) -> None:
+    def _adopt(self, weight: Tensor, bias: Parameter | None) -> None:
         if not self.learns:
             data, scale = ops.quantize(weight.detach(), None, LAYER_SCALINGS[self.scaling][1])
             weight = Parameter(data, requires_grad=False)

@@ -1,4 +1,4 @@
-"""The tuning database: a folder with one JSON file for each target. docs/tuning.md has the format."""
+"""The tuning database: one JSON file for each target. docs/tuning.md has the format."""
 
 import json
 import math
@@ -106,7 +106,8 @@ def fastest(entries: Iterable[Entry]) -> dict[tuple[Any, ...], Entry]:
 def update(folder: Path, target: str, entries: Iterable[Entry], keep_faster: bool = False) -> Path:
     """Replaces the entries with the same keys, except that an estimate replaces no measurement.
 
-    With `keep_faster`, nor does a slower measurement. Other writers wait for the lock, and the file is replaced whole or not at all.
+    With `keep_faster`, nor does a slower measurement. Other writers wait for the lock, and the
+    file is replaced whole or not at all.
     """
     from filelock import FileLock
 

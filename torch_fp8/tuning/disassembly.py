@@ -5,7 +5,7 @@ import shutil
 import struct
 import subprocess
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,23 +80,36 @@ def code_objects(library: Path, target: str) -> Iterator[bytes]:
                 yield data[bundle.start() + offset :][:size]
 
 
+def _reachable(start: int, edges: dict[int, list[int]]) -> set[int]:
+    seen, pending = set(), list(edges[start])
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += edges[node]
+    return seen
+
+
 def main_loop(listing: str) -> Counter[str]:
-    """In one function's disassembly, the shortest loop with the most multiplies."""
+    """The instructions that share a loop with a function's middle multiply."""
     lines = re.findall(r"^\s+(\w+)(.*?)// ([0-9A-F]+):", listing, re.MULTILINE)
+    names = [name for name, _, _ in lines]
     index_of = {int(address, 16): index for index, (_, _, address) in enumerate(lines)}
-    loops = [Counter[str]()]
-    for end, (name, operands, address) in enumerate(lines):
-        # A branch counts words from the next instruction, in 16 signed bits.
-        if re.match(r"s_c?branch", name) and (words := int(operands)) >= 1 << 15:
-            start = index_of[int(address, 16) + 4 + 4 * (words - (1 << 16))]
-            loops.append(Counter(name for name, _, _ in lines[start : end + 1]))
-
-    def multiplies(loop: Counter[str]) -> tuple[int, int, int]:
-        fmas = sum(count for name, count in loop.items() if "fma" in name)
-        matrix = by_class(loop)["matrix"]
-        return matrix, 0 if matrix else fmas, -loop.total()
-
-    return max(loops, key=multiplies)
+    forward, backward = defaultdict(list), defaultdict(list)
+    for index, (name, operands, address) in enumerate(lines):
+        successors = [] if name in ("s_branch", "s_endpgm") else [index + 1]
+        if re.match(r"s_c?branch", name):
+            # A branch counts words from the next instruction, in 16 signed bits.
+            words = (int(operands) ^ 0x8000) - 0x8000
+            successors.append(index_of[int(address, 16) + 4 + 4 * words])
+        for successor in successors:
+            forward[index].append(successor)
+            backward[successor].append(index)
+    for pattern in (_CLASSES["matrix"], r"v_(pk_)?fma"):
+        if multiplies := [index for index, name in enumerate(names) if re.match(pattern, name)]:
+            middle = multiplies[len(multiplies) // 2]
+            loop = _reachable(middle, forward) & _reachable(middle, backward)
+            return Counter(names[index] for index in loop)
+    return Counter()
 
 
 def functions(code_object: bytes) -> Iterator[tuple[str, dict[str, int], str]]:
@@ -151,6 +164,6 @@ def read(library: Path, target: Target) -> dict[str, CompiledKernel]:
                 blocks,
                 -(-blocks * waves // 4),
                 instructions,
-                main_loop(listing),
+                main_loop(listing) if kernel else Counter(),
             )
     return compiled

@@ -13,7 +13,7 @@ from torch_fp8.tuning.session import versions
 def estimate_all(
     problems: Sequence[Problem], target: Target, budget: search.Budget
 ) -> Iterator[Entry]:
-    """Unlike dispatch's own rule, this knows how many blocks the compiled registers leave room for."""
+    """Unlike the default rule, this knows how many blocks the compiled kernels leave room for."""
     library = libraries.path_of("amd")
     compiled = disassembly.read(library, target)
     resident = [compiled[kernel.name].resident_blocks for kernel in target.kernels]

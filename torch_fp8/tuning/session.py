@@ -25,7 +25,7 @@ def tune_all(
     budget: search.Budget,
     folder: Path | None = None,
 ) -> Iterator[search.Outcome]:
-    """Each outcome is on disk before it is yielded. Afterwards, this process's calls use them all."""
+    """Each outcome is on disk before it is yielded. Afterwards, this process uses them all."""
     folder = folder or database.user_folder()
     target, made_with = target_of(device), versions()
     database.update(folder, target.name, [])  # Fails now, not after the first search.

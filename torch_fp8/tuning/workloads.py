@@ -94,7 +94,7 @@ def _read_lines(lines: Iterable[str], template: Problem) -> Iterator[Problem]:
                 yield _sized(template, (cells[i] if i < len(cells) else "" for i in header[1]))
             elif re.match(r'[\s"]*-?\d+\s*([x,;\t"]|$)', line, re.IGNORECASE):
                 raise ValueError(
-                    f"{line.strip()[:60]!r} is not MxNxK, and no header names the columns M, N and K"
+                    f"{line.strip()[:60]!r} is not MxNxK, and no header names M, N and K"
                 )
         except (ValueError, OverflowError, csv.Error) as error:
             raise ValueError(f"line {number}: {error}") from error

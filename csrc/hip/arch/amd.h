@@ -11,6 +11,7 @@ template <int kWaveSize, int kBanks, Type kOwnE4m3 = Type::other, Type kOwnE5m2 
 struct Amd {
   static constexpr int kWave = kWaveSize;
   static constexpr int kChiplets = 1;
+  static constexpr int kMaxSharedBytes = 64 << 10;
   static constexpr Type kE4m3 = kOwnE4m3, kE5m2 = kOwnE5m2;
   static constexpr bool converts(Type type) { return type == kE4m3 || type == kE5m2; }
   static constexpr bool kRoundsStochastically = true;
@@ -24,6 +25,7 @@ struct Amd {
 
   // Spreads one column of chunks over all banks. Rows that lie side by side in the banks need not
   // differ.
+  static constexpr int kSwizzlePeriod = kBanks / 4;
   template <int kRowChunks>
   static FP8_DEVICE int swizzle(int row) {
     constexpr int kBankChunks = kBanks / 4;

@@ -22,10 +22,12 @@ struct FmaBase {
   }
 
   static FP8_DEVICE float dot(const Chunk& a, const Chunk& b, float sum) {
+    // Or pairs of these become v_dot2, which flushes subnormals on some cards.
+#pragma clang fp contract(off)
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const Float2 x = unpack(a.word[i]), y = unpack(b.word[i]);
-      sum = fmaf(x.y, y.y, fmaf(x.x, y.x, sum));
+      sum = __builtin_fmaf(x.y, y.y, __builtin_fmaf(x.x, y.x, sum));
     }
     return sum;
   }

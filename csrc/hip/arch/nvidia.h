@@ -19,6 +19,7 @@ struct Nvidia {
   static constexpr bool multiplies_exactly(Type, Type) { return true; }
 
   // A 16-byte load serves 8 lanes at once: four chunks from each of two rows.
+  static constexpr int kSwizzlePeriod = 2;
   template <int kRowChunks>
   static FP8_DEVICE int swizzle(int row) {
     return kRowChunks >= 8 ? row % 2 * 5 : 0;

@@ -11,7 +11,12 @@ FP8_DEVICE void barrier() { __syncthreads(); }
 
 // Orders one wave's shared-memory accesses across its lanes.
 FP8_DEVICE void wave_barrier() {
+  // LDS serves a wave in order, so waiting for it only lets race detectors see the order too.
+#if __clang_major__ >= 20
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+#else
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+#endif
   __builtin_amdgcn_wave_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
@@ -85,8 +90,10 @@ FP8_DEVICE void prefetch_to_cache(const void*, int) {}
 // Every code object of a library holds every kernel, so that the runtime finds code for each card
 // in each. The kernels of other families are empty.
 template <class K>
-__global__ void __launch_bounds__(K::kThreads, K::Arch::waves_per_simd(K::kThreads, K::kResident))
-    entry(const typename K::Arguments) {
+__global__ void __launch_bounds__(K::kThreads,
+                                  K::Arch::kCompiling
+                                      ? K::Arch::waves_per_simd(K::kThreads, K::kResident)
+                                      : 1) entry(const typename K::Arguments) {
   // Read in place. A copy would load every field on entry, and spill the epilogue's.
   if constexpr (K::Arch::kCompiling) {
     K::run(*(const typename K::Arguments*)__builtin_amdgcn_kernarg_segment_ptr());
@@ -96,6 +103,7 @@ __global__ void __launch_bounds__(K::kThreads, K::Arch::waves_per_simd(K::kThrea
 template <class K>
 const char* launch(const typename K::Arguments& arguments, uint32_t blocks, const Context& context,
                    int threads = K::kThreads) {
+  static_assert(K::kSharedBytes <= K::Arch::kMaxSharedBytes);
   void* pointers[] = {const_cast<typename K::Arguments*>(&arguments)};
   const hipError_t error =
       hipLaunchKernel(reinterpret_cast<const void*>(&entry<K>), dim3(blocks), dim3(threads),

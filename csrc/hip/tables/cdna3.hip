@@ -21,8 +21,8 @@ KernelTable make_table() {
               Square, Medium>();
   table.tiled<Native, block, Square, TileShape<64, 128, 128, 2, 2>, Medium,
               TileShape<32, 64, 256, 2, 2>, Flat>();
-  table.tiled<Math<MfmaFp8<32>>, outer, Square>();
-  table.tiled<Math<MfmaFp8<32>>, block, Square>();
+  table.tiled<Math<MfmaFp8<32>>, outer, TileShape<256, 128, 128, 2, 4, 1>>();
+  table.tiled<Math<MfmaFp8<32>>, block, TileShape<128, 128, 128, 2, 4, 1>>();
   table.skinny<Native, outer, Skinny, SkinnyWide, SkinnyShape<32, 32, 4, 2>>();
   table.skinny<Native, block, Skinny, SkinnyWide>();
   table.list<Native, block, Medium>();

@@ -6,7 +6,7 @@
 namespace fp8 {
 
 struct CdnaHalfShapes {
-  using Largest = TileShape<256, 128, 64, 4, 2, 1>;
+  using Unscaled = TileShape<256, 128, 64, 4, 2, 1>;
   using Large = TileShape<128, 128, 64, 2, 2>;
   using Medium = TileShape<64, 128, 64, 2, 2>;
   using Small = TileShape<32, 64, 128, 2, 2>;

@@ -6,10 +6,10 @@ namespace fp8 {
 namespace {
 
 struct Shapes {
-  using Largest = TileShape<128, 256, 32, 2, 4>;
+  using Unscaled = TileShape<128, 128, 32, 4, 2>;
   using Large = TileShape<128, 128, 64, 4, 2>;
-  using Medium = TileShape<64, 64, 64, 2, 2, 4>;
-  using Small = TileShape<16, 64, 128, 1, 4, 3>;
+  using Medium = TileShape<64, 64, 32, 2, 2, 4>;
+  using Small = TileShape<16, 64, 64, 1, 4, 3>;
   using Skinny = SkinnyShape<16, 16, 8, 4>;
   using SkinnyWide = SkinnyShape<16, 32, 8, 2>;
   using SkinnyAny = SkinnyShape<16, 16, 8, 1>;

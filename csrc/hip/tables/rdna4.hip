@@ -12,7 +12,7 @@ KernelTable make_table() {
   struct Shapes {
     using Large = TileShape<128, 128, 64, 4, 2>;
     using Medium = TileShape<64, 64, 64, 2, 2, 4>;
-    using Small = TileShape<16, 64, 128, 1, 4, 3>;
+    using Small = TileShape<16, 64, 64, 1, 4, 3>;
     using Skinny = SkinnyShape<16, 16, 8, 4>;
     using SkinnyAny = SkinnyShape<16, 16, 8, 1>;
   };
