@@ -58,7 +58,8 @@ def tritons_loop(target: Target, kernel: Kernel) -> Counter[str]:
 
 def main() -> None:
     rows = []
-    for name in (name for name in libraries.gpu_targets() if name.startswith("gfx")):
+    # Triton does not compile for gfx1030.
+    for name in (name for name in libraries.gpu_targets() if re.match("gfx(9|11|12)", name)):
         target = devices.absent_amd_target(name)
         plain = [
             k
@@ -70,9 +71,7 @@ def main() -> None:
         ours = disassembly.read(libraries.path_of("amd"), target)[kernel.name].main_loop
         counts = []
         for loop in (ours, tritons_loop(target, kernel)):
-            multiplies = disassembly.by_class(loop)["matrix"] or sum(
-                n for op, n in loop.items() if re.search("fma|dot", op)
-            )
+            multiplies = disassembly.by_class(loop)["matrix"]
             counts += [multiplies, loop.total() - multiplies]
         rows.append((name, kernel.name, *counts))
     print_table(

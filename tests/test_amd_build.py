@@ -26,6 +26,7 @@ INSTRUCTIONS = {
         "bf16": "v_mfma_f32_16x16x16_bf16",
         "fp16": "v_mfma_f32_16x16x16_f16",
         "mfma32": "v_mfma_f32_32x32x16_fp8_fp8",
+        "e5m2fnuz_e5m2": "v_mfma_f32_16x16x32_bf8_bf8",
         "e5m2fnuz_e4m3": "v_mfma_f32_16x16x32_fp8_bf8",
         "e5m2": "v_mfma_f32_16x16x32_bf8_fp8",
         "": "v_mfma_f32_16x16x32_fp8_fp8",
@@ -41,6 +42,7 @@ INSTRUCTIONS = {
     "gfx12": {
         "bf16": "v_wmma_f32_16x16x16_bf16",
         "fp16": "v_wmma_f32_16x16x16_f16",
+        "e5m2_e5m2": "v_wmma_f32_16x16x16_bf8_bf8",
         "e5m2_e4m3": "v_wmma_f32_16x16x16_fp8_bf8",
         "e5m2": "v_wmma_f32_16x16x16_bf8_fp8",
         "": "v_wmma_f32_16x16x16_fp8_fp8",
@@ -63,7 +65,9 @@ def test_the_disassembly(target):
     for name in (kernel.name for kernel in devices.absent_amd_target(target).kernels):
         loop = compiled(target)[name].main_loop
         assert uses(loop, next(value for key, value in expected.items() if key in name)), name
-        assert uses(loop, r"(global|buffer)_load_(dwordx4|b128)") and not uses(loop, "flat_"), name
+        assert uses(loop, r"(global|buffer)_load_(dwordx4|b128)") and not uses(
+            loop, "flat_|v_dot"
+        ), name
     assert {name for name, kernel in compiled(target).items() if kernel.scratch_bytes} == set()
 
     converts = target in ("gfx942", "gfx950") or target.startswith("gfx12")

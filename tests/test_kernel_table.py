@@ -15,8 +15,8 @@ from torch_fp8.devices import target_of
 from torch_fp8.tuning.steering import forced, observe
 
 TYPES = [
-    *[(E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2)],
-    *[(E4M3Z, E4M3Z), (E5M2Z, E4M3Z), (E4M3Z, E5M2Z), (E4M3Z, E4M3)],
+    *[(E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2), (E5M2, E5M2)],
+    *[(E4M3Z, E4M3Z), (E5M2Z, E4M3Z), (E4M3Z, E5M2Z), (E5M2Z, E5M2Z), (E4M3Z, E4M3)],
     *itertools.product([FP16, BF16], [E4M3, E5M2, torch.int8]),
     *[(FP16, FP16), (BF16, BF16)],
 ]

@@ -36,8 +36,9 @@ struct Matrix {
   int64_t outer_stride = 0;
   int64_t inner_stride = 0;
   Type type = Type::fp32;
-  uint8_t row_shift = 0;
-  uint8_t column_shift = 0;
+  // Whole words, as most GPUs have no scalar load for a byte of a kernel's arguments.
+  int row_shift = 0;
+  int column_shift = 0;
 
   FP8_INLINE int64_t index(BatchIndex batch, int64_t row, int64_t column) const {
     return batch.outer * outer_stride + batch.inner * inner_stride +

@@ -117,13 +117,11 @@ class KernelTable {
     add<ListGemm<TiledGemm<Math, Shape, kScaling>>>();
   }
 
-  // e5m2 against e4m3, either way round.
-  template <class OneWay, class OtherWay, class Tiled, class Skinny>
-  void gradient_pairs() {
-    tiled<Math<OneWay>, Scaling::block, Tiled>();
-    tiled<Math<OtherWay>, Scaling::block, Tiled>();
-    skinny<Math<OneWay>, Scaling::block, Skinny>();
-    skinny<Math<OtherWay>, Scaling::block, Skinny>();
+  // The pairs of a card's own types that have e5m2 in them.
+  template <class Tiled, class Skinny, class... Mmas>
+  void e5m2_pairs() {
+    (tiled<Math<Mmas>, Scaling::block, Tiled>(), ...);
+    (skinny<Math<Mmas>, Scaling::block, Skinny>(), ...);
   }
 
   // The kernels on a 16-bit instruction: for kWeights against that type, and for any two types that

@@ -32,8 +32,8 @@ struct ListItem {
             .a_type = p.a.type,
             .b_type = p.b.type,
             .scale_type = {of_a.type, of_b.type},
-            .scale_row_shift = {of_a.row_shift, of_b.row_shift},
-            .scale_column_shift = {of_a.column_shift, of_b.column_shift}};
+            .scale_row_shift = {uint8_t(of_a.row_shift), uint8_t(of_b.row_shift)},
+            .scale_column_shift = {uint8_t(of_a.column_shift), uint8_t(of_b.column_shift)}};
   }
 
   FP8_DEVICE Problem problem(Type out_type) const {

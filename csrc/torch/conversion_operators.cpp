@@ -48,7 +48,7 @@ void for_each_batch(Cast& job, const Tensor& x, const Tensor& out, const Tensor&
 struct ScalingName {
   std::string_view name;
   Granularity granularity;
-  uint8_t row_shift, column_shift;
+  int row_shift, column_shift;
 };
 
 const ScalingName& parse_scaling(const std::string& name) {

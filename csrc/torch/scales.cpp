@@ -14,7 +14,7 @@ struct Axis {
   bool each, mx;
 
   // log2 of the elements that one scale covers. A size of 1 needs none, as its stride is 0.
-  std::optional<uint8_t> shift(int64_t size) const {
+  std::optional<int> shift(int64_t size) const {
     if (size == 1 || (each && size == extent)) return 0;
     if (size == ceil_div(extent, kScaleBlock)) return kScaleBlockShift;
     if (mx && size == ceil_div(extent, kMxBlock)) return kMxBlockShift;

@@ -47,8 +47,8 @@ Problem ProblemKey::example() const {
   problem.scale_b = {.row_stride = scaling != ScalingKind::tensor,
                      .column_stride = scaling >= ScalingKind::block,
                      .type = is_mx ? Type::e8m0 : Type::fp32,
-                     .row_shift = uint8_t(scaling == ScalingKind::block ? kScaleBlockShift : 0),
-                     .column_shift = uint8_t(is_mx ? kMxBlockShift : kScaleBlockShift)};
+                     .row_shift = scaling == ScalingKind::block ? kScaleBlockShift : 0,
+                     .column_shift = is_mx ? kMxBlockShift : kScaleBlockShift};
   return problem;
 }
 

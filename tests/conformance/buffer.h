@@ -21,11 +21,12 @@ inline void require(hipError_t error) {
 
 class Buffer {
  public:
-  // Gives `matrix` memory and strides. For a scale, which comes with a stride of 1 or 0 to say whether
-  // it varies along each dimension, the sizes are those of what it covers.
+  // Gives `matrix` memory and strides. For a scale, which comes with a stride of 1 or 0 to say
+  // whether it varies along each dimension, the sizes are those of what it covers.
   Buffer(Matrix& matrix, int rows, int columns, bool is_scale = false) : columns_(columns) {
     is_scale |= matrix.row_stride != 0;
-    const bool one_row = is_scale && !matrix.row_stride, one_column = is_scale && !matrix.column_stride;
+    const bool one_row = is_scale && !matrix.row_stride,
+               one_column = is_scale && !matrix.column_stride;
     const int width = one_column ? 1 : ceil_div(columns, 1 << matrix.column_shift);
     count_ = width * (one_row ? 1 : ceil_div(rows, 1 << matrix.row_shift));
     bytes_.resize(count_ * size_of(matrix.type));
@@ -59,7 +60,8 @@ class Buffer {
 
   std::vector<float> scaled_by(const Buffer& scale) const {
     std::vector<float> values;
-    for (int i = 0; i < count_; ++i) values.push_back(value(i / columns_, i % columns_) * scale.value(i / columns_, i % columns_));
+    for (int i = 0; i < count_; ++i)
+      values.push_back(value(i / columns_, i % columns_) * scale.value(i / columns_, i % columns_));
     return values;
   }
 

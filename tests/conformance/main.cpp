@@ -40,8 +40,11 @@ Problem outline(Kind kind) {
   const Matrix scale = {.row_stride = 1,
                         .column_stride = along_k,
                         .type = is_mx ? e8m0 : fp32,
-                        .column_shift = uint8_t(!along_k ? 0 : is_mx ? kMxBlockShift : kScaleBlockShift)};
-  Problem problem = {.a = {.type = kind.a}, .b = {.type = kind.b}, .scale_a = scale, .scale_b = scale};
+                        .column_shift = !along_k ? 0
+                                        : is_mx  ? kMxBlockShift
+                                                 : kScaleBlockShift};
+  Problem problem = {
+      .a = {.type = kind.a}, .b = {.type = kind.b}, .scale_a = scale, .scale_b = scale};
   problem.scale_b.row_shift = blocked ? kScaleBlockShift : 0;
   return problem;
 }
@@ -65,8 +68,10 @@ void check_gemm(const Device& device, int index, Tally& tally) {
   if (!kind) return tally.report(kernel.name, "it accepts no problem", 0);
   Problem problem = outline(*kind);
   const int m = problem.m = kernel.tile_m + 3, n = problem.n = kernel.tile_n - 3;
-  const int k = problem.k = 2 * std::max(kernel.tile_k, 128) + (strstr(kernel.name, "alternating") ? 128 : 48);
-  Buffer a(problem.a, m, k), b(problem.b, n, k), scale_a(problem.scale_a, m, k), scale_b(problem.scale_b, n, k);
+  const int k = problem.k =
+      2 * std::max(kernel.tile_k, 128) + (strstr(kernel.name, "alternating") ? 128 : 48);
+  Buffer a(problem.a, m, k), b(problem.b, n, k), scale_a(problem.scale_a, m, k),
+      scale_b(problem.scale_b, n, k);
   Buffer out(problem.out, m, n);
   for (Buffer* operand : {&a, &b}) operand->fill([] { return rand() % 5 - 2; });
   for (Buffer* scale : {&scale_a, &scale_b}) scale->fill([] { return 1 << rand() % 2; });
@@ -79,7 +84,8 @@ void check_gemm(const Device& device, int index, Tally& tally) {
     Buffer workspace(scratch, 1, kernel.workspace_bytes(kernel, problem, config, 1) / 4 + 1);
     const Context context = {.compute_units = device.compute_units, .workspace = scratch.data};
     out.fill([] { return NAN; });
-    const char* error = kernel.launch ? kernel.launch(kernel, problem, config, context) : kernel.launch_list(kernel, &problem, 1, context);
+    const char* error = kernel.launch ? kernel.launch(kernel, problem, config, context)
+                                      : kernel.launch_list(kernel, &problem, 1, context);
     out.download();
     int64_t wrong = 0;
     for (int i = 0; i < m * n; ++i) {
@@ -97,16 +103,20 @@ int64_t wrong_codes(const Quantize& job, const Buffer& in, const Buffer& scale, 
   int64_t wrong = 0;
   for (int row = 0; row < job.rows; ++row) {
     for (int column = 0; column < job.columns; ++column) {
-      const float x = in.value(row, column) / scale.value(row, column), stored = out.value(row, column);
+      const float x = in.value(row, column) / scale.value(row, column),
+                  stored = out.value(row, column);
       const auto is = [&](uint32_t code) { return stored == decode(code, format); };
-      wrong += job.seed ? !is(encode_stochastic(x, format, true, 0)) && !is(encode_stochastic(x, format, true, ~0u)) : !is(encode(x, format, true));
+      wrong += job.seed ? !is(encode_stochastic(x, format, true, 0)) &&
+                              !is(encode_stochastic(x, format, true, ~0u))
+                        : !is(encode(x, format, true));
     }
   }
   return wrong;
 }
 
 void check_conversions(const Device& device, Type wide, Type narrow, int columns, Tally& tally) {
-  const std::string name = std::string(name_of(wide)) + " and " + name_of(narrow) + ", " + std::to_string(columns) + " columns";
+  const std::string name = std::string(name_of(wide)) + " and " + name_of(narrow) + ", " +
+                           std::to_string(columns) + " columns";
   Matrix scratch, seed = {.type = int64};
   Buffer workspace(scratch, 1, kQuantizeWorkspaceBytes), seed_buffer(seed, 1, 1);
   const Context context = {.compute_units = device.compute_units, .workspace = scratch.data};
@@ -114,12 +124,15 @@ void check_conversions(const Device& device, Type wide, Type narrow, int columns
   Buffer in(job.in, 3, columns), out(job.out, 3, columns);
   in.fill([] { return std::ldexp(rand() % 2001 - 1000, -rand() % 20); });
 
-  for (Granularity granularity : {Granularity::tensor, Granularity::row, Granularity::block_1x128}) {
+  for (Granularity granularity :
+       {Granularity::tensor, Granularity::row, Granularity::block_1x128}) {
     const bool blocked = granularity == Granularity::block_1x128;
     job.granularity = granularity;
     job.max_value = 2 * largest_value(narrow);  // So that some values saturate.
     job.seed = blocked ? static_cast<int64_t*>(seed.data) : nullptr;
-    job.scale = {.row_stride = granularity != Granularity::tensor, .column_stride = blocked, .column_shift = uint8_t(blocked * kScaleBlockShift)};
+    job.scale = {.row_stride = granularity != Granularity::tensor,
+                 .column_stride = blocked,
+                 .column_shift = blocked * kScaleBlockShift};
     Buffer scale(job.scale, 3, columns, true);
     const char* error = device.quantize(job, context);
     out.download(), scale.download();
@@ -130,8 +143,10 @@ void check_conversions(const Device& device, Type wide, Type narrow, int columns
     if (!error) error = device.cast(back, context);
     restored.download();
     const std::vector<float> expected = out.scaled_by(scale);
-    for (int i = 0; i < 3 * columns; ++i) wrong += restored.value(i / columns, i % columns) != expected[i];
-    tally.report("quantize and cast, " + name + ", granularity " + std::to_string(int(granularity)), error, wrong);
+    for (int i = 0; i < 3 * columns; ++i)
+      wrong += restored.value(i / columns, i % columns) != expected[i];
+    tally.report("quantize and cast, " + name + ", granularity " + std::to_string(int(granularity)),
+                 error, wrong);
   }
 }
 
@@ -143,15 +158,18 @@ void check_pack(const Device& device, Tally& tally) {
   const char* error = device.pack(job, {});
   out.download();
   int64_t wrong = 0;
-  for (int i = 0; i < 70 * 80; ++i) wrong += out.value(i / 80, i % 80) != (i % 80 < 75 ? in.value(i % 80, i / 80) : 0);
+  for (int i = 0; i < 70 * 80; ++i)
+    wrong += out.value(i / 80, i % 80) != (i % 80 < 75 ? in.value(i % 80, i / 80) : 0);
   tally.report("pack", error, wrong);
 }
 
 int run(const char* path, const std::string& filter) {
   void* library = dlopen(path, RTLD_NOW);
-  auto* open_device = reinterpret_cast<decltype(&fp8_open_device)>(library ? dlsym(library, "fp8_open_device") : nullptr);
+  auto* open_device = reinterpret_cast<decltype(&fp8_open_device)>(
+      library ? dlsym(library, "fp8_open_device") : nullptr);
   Device device = {};
-  if (const char* error = open_device ? open_device(0, getenv("CONFORMANCE_TARGET"), &device) : dlerror()) {
+  if (const char* error =
+          open_device ? open_device(0, getenv("CONFORMANCE_TARGET"), &device) : dlerror()) {
     fprintf(stderr, "cannot open GPU 0 %s: %s\n", device.target, error);
     return 2;
   }
@@ -161,7 +179,8 @@ int run(const char* path, const std::string& filter) {
   }
   if (filter.empty() || filter == "cast") {
     for (Type wide : {fp16, bf16, fp32}) {
-      for (Type narrow : {e4m3fn, e5m2, e4m3fnuz, e5m2fnuz}) check_conversions(device, wide, narrow, 4104, tally);
+      for (Type narrow : {e4m3fn, e5m2, e4m3fnuz, e5m2fnuz})
+        check_conversions(device, wide, narrow, 4104, tally);
     }
     check_conversions(device, bf16, device.native_type, 131, tally);
     check_pack(device, tally);
@@ -174,6 +193,7 @@ int run(const char* path, const std::string& filter) {
 }  // namespace conformance
 
 int main(int count, char** arguments) {
-  if (count < 2) return fprintf(stderr, "usage: conformance LIBRARY [PART_OF_A_KERNEL_NAME | cast]\n"), 2;
+  if (count < 2)
+    return fprintf(stderr, "usage: conformance LIBRARY [PART_OF_A_KERNEL_NAME | cast]\n"), 2;
   return conformance::run(arguments[1], count > 2 ? arguments[2] : "");
 }

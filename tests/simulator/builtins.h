@@ -52,7 +52,6 @@ inline uint32_t pack_stochastic(float x, uint32_t random, uint32_t old, int byte
 }  // namespace simulator
 
 // clang-format off
-#define __syncthreads() simulator::block_barrier()
 #define __shfl_xor(value, mask) simulator::shuffle(value, simulator::thread_index() ^ (mask))
 #define __builtin_nontemporal_load(...) (*(__VA_ARGS__))
 #define __builtin_amdgcn_kernarg_segment_ptr() simulator::kernel_arguments()

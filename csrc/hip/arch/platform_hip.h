@@ -7,18 +7,24 @@ namespace fp8 {
 template <class T, int kCount>
 using Vector __attribute__((vector_size(kCount * sizeof(T)))) = T;
 
-FP8_DEVICE void barrier() { __syncthreads(); }
-
-// Orders one wave's shared-memory accesses across its lanes.
-FP8_DEVICE void wave_barrier() {
-  // LDS serves a wave in order, so waiting for it only lets race detectors see the order too.
+// These order shared memory only. On RDNA a full fence would also wait for the prefetches and
+// invalidate the cache. Older compilers have no narrower one.
 #if __clang_major__ >= 20
-  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+#define FP8_SHARED_FENCE(order) __builtin_amdgcn_fence(order, "workgroup", "local")
 #else
-  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+#define FP8_SHARED_FENCE(order) __builtin_amdgcn_fence(order, "workgroup")
 #endif
+
+FP8_DEVICE void barrier() {
+  FP8_SHARED_FENCE(__ATOMIC_RELEASE);
+  __builtin_amdgcn_s_barrier();
+  FP8_SHARED_FENCE(__ATOMIC_ACQUIRE);
+}
+
+FP8_DEVICE void wave_barrier() {
+  FP8_SHARED_FENCE(__ATOMIC_RELEASE);
   __builtin_amdgcn_wave_barrier();
-  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+  FP8_SHARED_FENCE(__ATOMIC_ACQUIRE);
 }
 
 FP8_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) { return __shfl_xor(value, mask); }

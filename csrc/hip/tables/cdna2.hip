@@ -14,8 +14,8 @@ KernelTable make_table() {
   KernelTable table = widening_table<Half, CdnaHalfShapes>();
   // fp16 against e5m2 suits neither MFMA: one flushes the small codes, the other rounds the fp16.
   using Exact = Math<FmaTile<Cdna2, Type::fp16>, kAnyType, kAnyType>;
-  table.tiled<Exact, Scaling::fine, TileShape<32, 64, 64, 2, 2>>();
-  table.list<Exact, Scaling::fine, TileShape<32, 64, 64, 2, 2>>();
+  table.tiled<Exact, Scaling::fine, TileShape<32, 32, 32, 2, 2>>();
+  table.list<Exact, Scaling::fine, TileShape<32, 32, 32, 2, 2>>();
   return table;
 }
 

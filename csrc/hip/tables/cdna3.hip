@@ -36,8 +36,8 @@ KernelTable make_table() {
   table.tiled<Ocp, block, Square>();
   table.skinny<Ocp, block, Skinny>();
 
-  table.gradient_pairs<MfmaFp8<16, e5m2fnuz, e4m3fnuz>, MfmaFp8<16, e4m3fnuz, e5m2fnuz>, Square,
-                       Skinny>();
+  table.e5m2_pairs<Square, Skinny, MfmaFp8<16, e5m2fnuz, e4m3fnuz>, MfmaFp8<16, e4m3fnuz, e5m2fnuz>,
+                   MfmaFp8<16, e5m2fnuz, e5m2fnuz>>();
   table.sixteen_bit<MfmaHalf<Cdna3, fp16>, e4m3fn, CdnaHalfShapes>();
   table.sixteen_bit<MfmaHalf<Cdna3, bf16>, e4m3fn, CdnaHalfShapes>();
   return table;

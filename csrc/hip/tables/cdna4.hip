@@ -29,8 +29,8 @@ KernelTable make_table() {
   table.skinny<Native, mx, Skinny>();
   table.list<Native, block, Medium>();
 
-  table
-      .gradient_pairs<MfmaScaled<16, e5m2, e4m3fn>, MfmaScaled<16, e4m3fn, e5m2>, Square, Skinny>();
+  table.e5m2_pairs<Square, Skinny, MfmaScaled<16, e5m2, e4m3fn>, MfmaScaled<16, e4m3fn, e5m2>,
+                   MfmaScaled<16, e5m2, e5m2>>();
   table.sixteen_bit<MfmaHalfWide<fp16>, e4m3fn, CdnaHalfShapes>();
   table.sixteen_bit<MfmaHalfWide<bf16>, e4m3fn, CdnaHalfShapes>();
   return table;

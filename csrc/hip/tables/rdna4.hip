@@ -17,17 +17,19 @@ KernelTable make_table() {
     using SkinnyAny = SkinnyShape<16, 16, 8, 1>;
   };
   using Square = TileShape<128, 128, 128, 4, 2>;
+  using Scaled = TileShape<128, 64, 128, 4, 2>;
   using Medium = TileShape<64, 64, 128, 2, 2, 4>;
   using SkinnyWide = SkinnyShape<16, 32, 8, 2>;
 
   using Native = Math<WmmaRdna4<e4m3fn>>;
   table.tiled<Native, outer, TileShape<128, 256, 128, 2, 4>, Square, Medium>();
-  table.tiled<Native, block, Square, Medium, TileShape<32, 64, 256, 2, 2, 4>>();
+  table.tiled<Native, block, Scaled, Medium, TileShape<32, 64, 256, 2, 2, 4>>();
   table.skinny<Native, outer, Shapes::Skinny, SkinnyWide>();
   table.skinny<Native, block, Shapes::Skinny, SkinnyWide>();
   table.list<Native, block, Medium>();
 
-  table.gradient_pairs<WmmaRdna4<e5m2, e4m3fn>, WmmaRdna4<e4m3fn, e5m2>, Square, Shapes::Skinny>();
+  table.e5m2_pairs<Scaled, Shapes::Skinny, WmmaRdna4<e5m2, e4m3fn>, WmmaRdna4<e4m3fn, e5m2>,
+                   WmmaRdna4<e5m2, e5m2>>();
   table.sixteen_bit<WmmaRdna4<fp16>, e4m3fn, Shapes>();
   table.sixteen_bit<WmmaRdna4<bf16>, e4m3fn, Shapes>();
   return table;
