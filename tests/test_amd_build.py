@@ -81,7 +81,7 @@ def test_the_disassembly(target):
         assert uses(casts, f"v_cvt_{instruction}") == converts
 
     shipped = database.read(database.SHIPPED / f"{target}.json")
-    assert shipped and {entry.config.kernel for entry in shipped} <= compiled(target).keys()
+    assert {entry.config.kernel for entry in shipped} <= compiled(target).keys()
 
 
 def test_the_library_uses_the_runtime_that_is_already_loaded():

@@ -10,6 +10,9 @@ from samples import embedded, integers, scale_for
 from test_grouped import expected_groups
 
 from torch_fp8 import cast, gemm, gemm_list, grouped_gemm, quantize
+from torch_fp8.tuning.operands import Operands
+from torch_fp8.tuning.problem import Problem
+from torch_fp8.tuning.steering import observe, pinned
 
 
 def captured(function):
@@ -134,3 +137,14 @@ def test_more_than_2_to_the_31_elements(real_device):
         assert_equal(result[-1:], expected)
         assert not result[:-1].any()
     assert_equal(cast(big, torch.float8_e5m2)[-1:], oracle.exact(last))
+
+
+def test_clusters_survive_many_launches(gpu):
+    """A block that leaves before its neighbour's last signal faults, but only rarely."""
+    operands = Operands.make(Problem(32, 28672, 4096), gpu, "integers")
+    for config in observe(operands.run)[0].candidates:
+        if config.kernel.startswith("swapped_32x64") and config[1:] == (1, 8, "a"):
+            graph, _ = captured(pinned(config, lambda: [operands.run() for _ in range(20)]))
+            for _ in range(2000):
+                graph.replay()
+    assert torch.equal(operands.run(), operands.expected())

@@ -8,7 +8,8 @@
 namespace fp8::cpu {
 namespace {
 
-constexpr int kSegment = 1024;
+constexpr int kSegment = 256;
+constexpr int64_t kStretch = 1 << 14;  // Of a row, for one task.
 constexpr int64_t kGrainElements = 1 << 15;
 
 struct Region {
@@ -22,6 +23,11 @@ struct Region {
     for (int64_t r = row; r < row_end; ++r) {
       for (int64_t c = column; c < column_end; c += kSegment) {
         const int count = lesser<int64_t>(kSegment, column_end - c);
+        // The hardware stops prefetching while a segment is being converted.
+        const uintptr_t ahead = reinterpret_cast<uintptr_t>(job.in.address(batch, r, c)) + 4096;
+        for (int line = 0; line < count * size_of(job.in.type); line += 64) {
+          __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
+        }
         read_row(job.in, batch, r, c, count, values);
         body(r, c, count, values);
       }
@@ -90,14 +96,14 @@ uint32_t amax_bits(const Cast& job, const Region& region) {
 }  // namespace
 
 const char* cast(const Cast& job, const Context& context) {
-  return for_each_region(job, context, 1, 16 * kSegment,
+  return for_each_region(job, context, 1, kStretch,
                          [&](const Region& region) { convert(job, region); });
 }
 
 const char* quantize(const Quantize& job, const Context& context) {
   if (job.granularity == Granularity::tensor) {
     std::atomic<uint32_t> amax = 0;
-    const char* error = for_each_region(job, context, 1, 16 * kSegment, [&](const Region& region) {
+    const char* error = for_each_region(job, context, 1, kStretch, [&](const Region& region) {
       const uint32_t own = amax_bits(job, region);
       for (uint32_t seen = amax; seen < own && !amax.compare_exchange_weak(seen, own);) continue;
     });
@@ -106,7 +112,7 @@ const char* quantize(const Quantize& job, const Context& context) {
   }
   if (job.block_rows() == 1 && job.scale.column_shift) {
     // Short blocks are taken a segment at a time.
-    return for_each_region(job, context, 1, kSegment, [&](const Region& region) {
+    return for_each_region(job, context, 1, 4 * kSegment, [&](const Region& region) {
       region.read(job, [&](int64_t row, int64_t column, int count, const float* values) {
         for (int first = 0, block = job.block_columns(); first < count; first += block) {
           const uint32_t amax = amax_bits(values + first, lesser(block, count - first));

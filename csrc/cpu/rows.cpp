@@ -34,7 +34,11 @@ void write_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t colu
     return;
   }
   with_type(matrix.type, [=]<Type kType>() {
-    for (int i = 0; i < count; ++i) store_value(out, i, kType, values[i], saturate);
+    int i = 0;
+    if constexpr (kNarrows<kType>) {
+      for (; i + kRun <= count; i += kRun) narrow<kType>(values + i, out + i, saturate);
+    }
+    for (; i < count; ++i) store_value(out, i, kType, values[i], saturate);
   });
 }
 

@@ -63,6 +63,13 @@ FP8_INLINE Run from_fp16(Halves codes) {
   return {_mm512_cvtph_ps(_mm512_castsi512_si256(__m512i(codes))),
           _mm512_cvtph_ps(_mm512_extracti64x4_epi64(__m512i(codes), 1))};
 }
+FP8_INLINE Halves to_fp16(Floats low, Floats high) {
+  return Halves(_mm512_inserti64x4(_mm512_castsi256_si512(_mm512_cvtps_ph(low, 0)),
+                                   _mm512_cvtps_ph(high, 0), 1));
+}
+FP8_INLINE void store_bytes(char* bytes, Halves codes) {
+  store(bytes, _mm512_cvtepi16_epi8(__m512i(codes)));
+}
 FP8_INLINE __m256 fold_to_eight(Floats x) {
   return _mm512_castps512_ps256(x) + _mm512_extractf32x8_ps(x, 1);
 }
@@ -73,6 +80,13 @@ FP8_INLINE Halves sign_extend(const char* bytes) {
 FP8_INLINE Run from_fp16(Halves codes) {
   return {_mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(codes))),
           _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(codes), 1))};
+}
+FP8_INLINE Halves to_fp16(Floats low, Floats high) {
+  return Halves(_mm256_set_m128i(_mm256_cvtps_ph(high, 0), _mm256_cvtps_ph(low, 0)));
+}
+FP8_INLINE void store_bytes(char* bytes, Halves codes) {
+  store(bytes, _mm_packus_epi16(_mm256_castsi256_si128(__m256i(codes)),
+                                _mm256_extracti128_si256(__m256i(codes), 1)));
 }
 FP8_INLINE __m256 fold_to_eight(Floats x) { return x; }
 #endif
@@ -101,6 +115,33 @@ FP8_INLINE Run widen(const char* source) {
   }
 }
 
+// The types whose codes are the top bits of an fp16, once the value is divided by kGain.
+template <Type kType>
+constexpr bool kNarrows = is_fp8(kType) && kType != Type::e5m2fnuz;
+
+// As `encode`, in 16-bit lanes.
+template <Type kType>
+FP8_INLINE void narrow(const float* values, char* out, bool saturate) {
+  using Words = uint32_t __attribute__((vector_size(sizeof(Floats))));
+  using Codes = uint16_t __attribute__((vector_size(sizeof(Halves))));
+  constexpr Format kFormat = format_of(kType);
+  constexpr uint16_t kDropped = 10 - kFormat.mantissa_bits;
+  // Rounding to odd at five bits first makes the step to fp16 exact, so that the next is the only
+  // one.
+  const auto shorten = [](const float* at) {
+    const Words bits = load<Words>(at);
+    return Floats((bits | ((bits & 0x3ffff) + 0x3ffff)) & ~0x3ffffu) * (1 / kGain<kType>);
+  };
+  const Codes halves = Codes(to_fp16(shorten(values), shorten(values + kLanes)));
+  const Codes magnitude = halves & 0x7fff, limit = Codes{} + uint16_t(kFormat.largest + !saturate);
+  Codes codes =
+      (magnitude + uint16_t((1 << (kDropped - 1)) - 1) + (magnitude >> kDropped & 1)) >> kDropped;
+  codes = codes < limit ? codes : limit;
+  codes = Halves(magnitude) > 0x7c00 ? Codes{} + uint16_t(kFormat.nan) : codes;
+  const Codes sign = halves >> 8 & 0x80;
+  store_bytes(out, Halves(kFormat.is_fnuz() ? codes | (sign & Codes(codes != 0)) : codes | sign));
+}
+
 // The sum of the lanes of each of four vectors.
 FP8_INLINE Four sum_lanes(const Floats (&x)[4]) {
   const __m256 sums = _mm256_hadd_ps(_mm256_hadd_ps(fold_to_eight(x[0]), fold_to_eight(x[1])),
@@ -112,6 +153,11 @@ FP8_INLINE Four sum_lanes(const Floats (&x)[4]) {
 
 template <Type>
 constexpr float kGain = 1;
+
+template <Type>
+constexpr bool kNarrows = false;
+template <Type>
+void narrow(const float* values, char* out, bool saturate);
 
 template <Type kType>
 FP8_INLINE Run widen(const char* source) {

@@ -14,7 +14,7 @@ struct SharedTile {
   Chunk chunks[kRows * kRowChunks];
 
   static FP8_DEVICE int swizzled(int row, int chunk) {
-    return chunk ^ Mma::Arch::template swizzle<kRowChunks>(row);
+    return chunk ^ Mma::Arch::template swizzle<kRowChunks>(row, chunk);
   }
 
   // `aligned_row` is a multiple of the swizzle's period, so it becomes an instruction's offset.

@@ -79,8 +79,6 @@ struct Gemm : L {
       wave_barrier();
       if (lane == 0) shared.brief.empty.arrive();
     }
-    if (arguments.pair() > 1)
-      cluster_barrier();  // The other block may still arrive at barriers here.
   }
 
   static FP8_DEVICE void produce(const Arguments& arguments, int warp, int lane) {

@@ -79,6 +79,12 @@ struct Producer {
         a.load(shared.stages[ring.stage].a, step, full);
       }
     }
+    // A block that leaves while an arrival is on its way to it faults. A cluster barrier would not
+    // do, as it can overtake the arrival.
+#pragma unroll 1
+    for (int i = 0; i < L::kStages && arguments.cluster() > 1; ++i, ring.advance()) {
+      shared.empty[ring.stage].wait(ring.parity ^ 1);
+    }
   }
 
   // One scale for every kSpacing of kRows rows. Those past the edge are left as they were. This

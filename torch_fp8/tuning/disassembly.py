@@ -90,7 +90,7 @@ def _reachable(start: int, edges: dict[int, list[int]]) -> set[int]:
 
 
 def main_loop(listing: str) -> Counter[str]:
-    """The instructions that share a loop with a function's middle multiply."""
+    """The instructions of the loop in a function that has the most multiplies."""
     lines = re.findall(r"^\s+(\w+)(.*?)// ([0-9A-F]+):", listing, re.MULTILINE)
     names = [name for name, _, _ in lines]
     index_of = {int(address, 16): index for index, (_, _, address) in enumerate(lines)}
@@ -106,8 +106,10 @@ def main_loop(listing: str) -> Counter[str]:
             backward[successor].append(index)
     for pattern in (_CLASSES["matrix"], r"v_(pk_)?fma"):
         if multiplies := [index for index, name in enumerate(names) if re.match(pattern, name)]:
-            middle = multiplies[len(multiplies) // 2]
-            loop = _reachable(middle, forward) & _reachable(middle, backward)
+            # A pipelined loop may have a copy of its multiplies before it and after it.
+            probes = multiplies[:: -(-len(multiplies) // 6)]
+            loops = [_reachable(probe, forward) & _reachable(probe, backward) for probe in probes]
+            loop = max(loops, key=lambda nodes: len(nodes.intersection(multiplies)))
             return Counter(names[index] for index in loop)
     return Counter()
 

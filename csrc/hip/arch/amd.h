@@ -23,13 +23,16 @@ struct Amd {
     return ceil_div(threads / kWave * blocks, 4);
   }
 
-  // Spreads one column of chunks over all banks. Rows that lie side by side in the banks need not
-  // differ.
+  // What to XOR a chunk's place in its row with. The first term spreads a column of chunks over all
+  // banks, for reading. The second does the same for the even chunks that widening stores together.
   static constexpr int kSwizzlePeriod = kBanks / 4;
   template <int kRowChunks>
-  static FP8_DEVICE int swizzle(int row) {
-    constexpr int kBankChunks = kBanks / 4;
-    return row / greater(kBankChunks / kRowChunks, 1) % lesser(kRowChunks, kBankChunks);
+  static FP8_DEVICE int swizzle(int row, int chunk) {
+    constexpr int kBankChunks = kBanks / 4, kRowsAbreast = greater(kBankChunks / kRowChunks, 1);
+    const int for_stores = kRowChunks > 8                        ? chunk >> 3 & 1
+                           : kRowChunks == 8 && kRowsAbreast > 1 ? row & 1
+                                                                 : 0;
+    return row / kRowsAbreast % lesser(kRowChunks, kBankChunks) ^ for_stores;
   }
 
   // Asks the scheduler to spread the stores and loads since the last barrier among the matrix

@@ -21,7 +21,7 @@ struct Nvidia {
   // A 16-byte load serves 8 lanes at once: four chunks from each of two rows.
   static constexpr int kSwizzlePeriod = 2;
   template <int kRowChunks>
-  static FP8_DEVICE int swizzle(int row) {
+  static FP8_DEVICE int swizzle(int row, int) {
     return kRowChunks >= 8 ? row % 2 * 5 : 0;
   }
 
