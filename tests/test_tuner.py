@@ -95,7 +95,7 @@ def test_show_and_merge(tuning_folder, tmp_path, capsys):
     "text",
     [
         "1x2x3\n\n# a comment\n4 X 5 X 6\n1x2x3\n",
-        "M,N,K\n1,2,3\n4,5,6",
+        "M,N,K\n1,2,3\n4,5.0E+00,6",
         '\ufeffMy shapes, 2026;;\r\n;;\r\nk; note; n; m\r\n3;"a;b";2;1\r\n;;;\r\n6.0;;5;4\r\n',
         "gfx\tM\tN\tK\ngfx942\t1\t2\t3\ngfx\tM\tN\tK\ngfx942\t4\t5\t6\n",
     ],
@@ -123,6 +123,7 @@ def test_files_of_shapes(tmp_path, capsys, text):
         (["FILE"], "", "it has no line MxNxK"),
         (["FILE"], "1,2,3", "line 1: '1,2,3' is not MxNxK, and no header"),
         (["FILE"], "1x2x3\n4x5", "line 2: '4x5' is not MxNxK"),
+        (["FILE"], "M,N,K\n#REF!,2,3", "line 2: M is '#REF!'"),
         (["FILE"], "M;N;K\n1;4.096;3", "line 2: N is '4.096'"),
     ],
 )

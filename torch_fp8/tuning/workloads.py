@@ -70,7 +70,7 @@ def of_model(model: torch.nn.Module, rows: Iterable[int], dtype: torch.dtype) ->
 def _sized(template: Problem, sizes: Iterable[str]) -> Problem:
     m, n, k = sizes
     for name, text in (("M", m), ("N", n), ("K", k)):
-        if not re.fullmatch(r"-?\d+(\.0)?", text):
+        if not re.fullmatch(r"-?\d+(\.00?|(\.\d+)?[eE]\+?\d\d?)?", text) or float(text) % 1:
             raise ValueError(
                 f"{name} is {text!r}, but it must be a whole number, with no separators"
             )
@@ -82,7 +82,8 @@ def _read_lines(lines: Iterable[str], template: Problem) -> Iterator[Problem]:
     header: tuple[str, list[int]] | None = None
     for number, line in enumerate(lines, 1):
         line = line.rstrip("\r\n")
-        if line.lstrip().startswith("#") or not line.strip(' \t,;|"'):
+        # A spreadsheet's #REF! or #N/A is a bad cell, not a comment.
+        if re.match(r"\s*#(?![A-Z][A-Z/0]+[!?]|N/A)", line) or not line.strip(' \t,;|"'):
             continue
         try:
             if found := _find_header(line):
