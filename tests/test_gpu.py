@@ -142,9 +142,14 @@ def test_more_than_2_to_the_31_elements(real_device):
 def test_clusters_survive_many_launches(gpu):
     """A block that leaves before its neighbour's last signal faults, but only rarely."""
     operands = Operands.make(Problem(32, 28672, 4096), gpu, "integers")
-    for config in observe(operands.run)[0].candidates:
-        if config.kernel.startswith("swapped_32x64") and config[1:] == (1, 8, "a"):
-            graph, _ = captured(pinned(config, lambda: [operands.run() for _ in range(20)]))
-            for _ in range(2000):
-                graph.replay()
-    assert torch.equal(operands.run(), operands.expected())
+    configs = [
+        config
+        for config in observe(operands.run)[0].candidates
+        if config.kernel.startswith("swapped_32x64") and config[1:] == (1, 8, "a")
+    ]
+    assert configs
+    for config in configs:
+        graph, results = captured(pinned(config, lambda: [operands.run() for _ in range(20)]))
+        for _ in range(2000):
+            graph.replay()
+        assert torch.equal(results[-1], operands.expected())
