@@ -55,6 +55,7 @@ def conversions() -> Iterator[Row]:
         for scaling in ("row", "1x128", "128x128", "mx")
     }
     calls["cast"] = partial(torch_fp8.cast, x, FP8)
+    calls["transposing 1x128"] = partial(torch_fp8.quantize, x.t(), FP8, "1x128")
     for kind, call in calls.items():
         yield compare(f"{kind} 16384x14336, beside a copy", [call] * 4, [as_many_bytes.clone] * 4)
 
@@ -83,6 +84,20 @@ def linear_layers() -> Iterator[Row]:
         )
 
 
+def training_steps() -> Iterator[Row]:
+    """The forward and backward passes of 8192 tokens through a 4096x14336 layer."""
+    wide = torch.nn.Linear(4096, 14336, False, GPU, torch.bfloat16)
+    x, upstream = random(8192, 4096).requires_grad_(), random(8192, 14336)
+
+    def step(layer: torch.nn.Linear) -> object:
+        return torch.autograd.grad(layer(x), (x, layer.weight), upstream)
+
+    for scaling in ("tensor", "row", "block"):
+        ours = torch_fp8.nn.Linear.from_float(wide, scaling, training=True)
+        name = f"a training step with {scaling} scaling, beside bf16"
+        yield compare(name, [partial(step, ours)], [partial(step, wide)])
+
+
 def host_time() -> Row:
     name = devices.target_of(GPU).native_type
     small = Operands.make(Problem(16, 256, 256, name, name), GPU)
@@ -107,7 +122,5 @@ def host_time() -> Row:
 if __name__ == "__main__":
     print(f"{devices.describe(GPU)}, torch {torch.__version__}")
     with torch.inference_mode():
-        print_table(
-            ["work", "ours, us", "peer, us", "ratio"],
-            [*conversions(), *linear_layers(), host_time()],
-        )
+        rows = [*conversions(), *linear_layers(), host_time()]
+    print_table(["work", "ours, us", "peer, us", "ratio"], [*rows, *training_steps()])

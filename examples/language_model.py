@@ -81,10 +81,13 @@ def main() -> None:
     print(f"{options.model} on {devices.describe(device)}")
 
     converted = torch_fp8.convert(copy.deepcopy(original), options.scaling)
-    problems = workloads.of_model(converted, (1, WINDOW), dtype)
-    outcomes = session.tune_all(problems, device, search.Budget(trials=8))
+    problems = workloads.costliest_first(workloads.of_model(converted, (1, WINDOW), dtype))
+    outcomes = session.tune_all(problems, [device], session.Settings(search.Budget(trials=8)))
     for outcome in track(outcomes, "Tuning", len(problems), transient=True):
-        print(f"Tuned {outcome.problem}: {outcome.time_us:.1f} us with {outcome.config.kernel}")
+        if entry := outcome.entry:
+            print(f"Tuned {entry.problem}: {entry.time_us:.1f} us with {entry.config.kernel}")
+        else:
+            print(f"{outcome.problem} was not tuned: {outcome.failure}")
 
     chat = [{"role": "user", "content": options.prompt}]
     text = (

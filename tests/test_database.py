@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,8 @@ from oracle import assert_equal
 from torch_fp8 import explain
 from torch_fp8.devices import target_of
 from torch_fp8.tuning import database
-from torch_fp8.tuning.database import DatabaseError, Entry
+from torch_fp8.tuning.database import Entry
+from torch_fp8.tuning.files import FileError
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import Config, Problem
 
@@ -71,9 +73,12 @@ def test_a_neighbour_that_would_be_far_slower_is_passed_over(tuning_folder):
 
 
 def test_another_cards_entry_and_an_unknown_kernel(tuning_folder):
-    store(tuning_folder, entry(Config("retired_kernel")), entry(FIRST._replace(split_k=7), m=47))
-    assert choice()[0] == "default"
-    store(tuning_folder, entry(units=999))
+    gone = [entry(Config("retired_kernel"), m=m) for m in (48, 49)]
+    with pytest.warns(UserWarning, match=f"{tuning_folder}.*lacks: retired_kernel") as warnings:
+        store(tuning_folder, *gone, entry(FIRST._replace(split_k=7), m=47))
+    assert len(warnings) == 1 and choice()[0] == "default"
+    with pytest.warns(UserWarning, match="retired_kernel"):
+        store(tuning_folder, entry(units=999))
     assert choice() == ("nearest", FIRST)
 
 
@@ -125,7 +130,7 @@ def test_a_damaged_file_warns_once_and_is_never_overwritten(tuning_folder, old, 
     with pytest.warns(UserWarning, match=f"{path}.*{reason}") as warnings:
         database.activate()
     assert len(warnings) == 1 and choice()[0] == "default"
-    with pytest.raises(DatabaseError, match=reason):
+    with pytest.raises(FileError, match=reason):
         database.update(tuning_folder, cpu().name, [entry(m=1)])
     assert path.read_text() == damaged
 
@@ -133,7 +138,7 @@ def test_a_damaged_file_warns_once_and_is_never_overwritten(tuning_folder, old, 
 def test_a_full_disk_leaves_the_old_file_whole(tuning_folder):
     path = store(tuning_folder, entry())
     path.with_name(f".{path.name}.new").symlink_to("/dev/full")
-    with pytest.raises(DatabaseError, match="No space left"):
+    with pytest.raises(FileError, match="No space left"):
         database.update(tuning_folder, cpu().name, [entry(m=1)])
     assert database.read(path) == [entry()]
 
@@ -148,6 +153,22 @@ def test_concurrent_writers_lose_nothing(tuning_folder):
         for writer in writers:
             action(writer)
     assert len(database.read(tuning_folder / "gfx942.json")) == 40
+
+
+def test_a_large_database_loads_quickly_and_costs_nothing_in_a_call(tuning_folder):
+    def seconds(action):
+        began = time.process_time()
+        action()
+        return time.process_time() - began
+
+    operands = Operands.make(Problem(1, 8, 16), torch.device("cpu"))
+    calls = [min(seconds(lambda: [operands.run() for _ in range(500)]) for _ in range(5))]
+    entries = [entry(m=m, n=n) for m in range(1, 1001) for n in range(1, 101)]
+    path = database.update(tuning_folder, cpu().name, entries)
+    # Parsing the JSON is the floor, and takes about half a second.
+    assert seconds(database.activate) < 3 * seconds(lambda: json.loads(path.read_bytes()))
+    calls += [min(seconds(lambda: [operands.run() for _ in range(500)]) for _ in range(5))]
+    assert choice() == ("measured", FIRST) and calls[1] < 2 * calls[0]
 
 
 def test_version_1_still_opens():

@@ -12,7 +12,7 @@ from test_grouped import expected_groups
 from torch_fp8 import cast, gemm, gemm_list, grouped_gemm, quantize
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import Problem
-from torch_fp8.tuning.steering import observe, pinned
+from torch_fp8.tuning.steering import forced, observe
 
 
 def captured(function):
@@ -149,7 +149,7 @@ def test_clusters_survive_many_launches(gpu):
     ]
     assert configs
     for config in configs:
-        graph, results = captured(pinned(config, lambda: [operands.run() for _ in range(20)]))
+        graph, results = captured(forced(config)(lambda: [operands.run() for _ in range(20)]))
         for _ in range(2000):
             graph.replay()
         assert torch.equal(results[-1], operands.expected())

@@ -65,6 +65,22 @@ def test_shapes(device, source, scaling):
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)
+@pytest.mark.parametrize("source", WIDE, ids=name)
+def test_transposed_inputs(device, source, scaling):
+    for shape in [(8, 8), (2, 264, 136), (2200, 16)]:
+        x = samples.normal(shape, source, device)
+        x[..., 0], x[..., 1], x[..., 2] = (
+            0,
+            x[..., 1] * 1e-30,
+            x[..., 2] * (torch.finfo(source).max / 8),
+        )
+        for dtype in (E4M3, E4M3Z):
+            check(x.mT, dtype, scaling)
+            data, scale = quantize(x.mT, dtype, scaling)
+            assert_same_bits(cast(x.mT, dtype, scale), data)
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
 def test_layouts(device, scaling):
     for layout in ["columns", "padded", "odd", "sparse"]:
         check(samples.embedded(samples.normal((2, 131, 140), BF16, device), layout), E4M3Z, scaling)

@@ -19,7 +19,7 @@ from build_support.libraries import CSRC
 from build_support.targets import AMD_FAMILIES
 from torch_fp8 import _C, cast, gemm
 from torch_fp8.devices import target_of
-from torch_fp8.tuning.steering import pinned
+from torch_fp8.tuning.steering import forced
 
 pytestmark = pytest.mark.simulated
 CPU = torch.device("cpu")
@@ -58,7 +58,7 @@ def test_main_loops_have_no_bank_conflicts(target):
     def count(kernel, steps):
         call, _ = make_call(CPU, *kinds[kernel.name], (2, 16, steps * kernel.tile[2]), FP32)
         before = np.array(counts_at().contents)
-        pinned(candidates(call, kernel)[0], call)()
+        forced(candidates(call, kernel)[0])(call)()
         return np.array(counts_at().contents) - before
 
     for kernel in target_of(CPU).kernels:

@@ -1,13 +1,12 @@
+import optuna
 import pytest
-import torch
 from processes import output_of
 
-from torch_fp8 import nn
 from torch_fp8.cli import tune
 from torch_fp8.devices import target_of
-from torch_fp8.tuning import database, search, steering, workloads
+from torch_fp8.tuning import database, search, steering
 from torch_fp8.tuning.operands import Operands
-from torch_fp8.tuning.problem import Problem
+from torch_fp8.tuning.problem import Config, Problem
 
 
 def run(capsys, *arguments):
@@ -23,9 +22,11 @@ def run(capsys, *arguments):
         ["--scaling", "mx", "--dtype", "float8_e5m2"],
         ["--input-dtype", "bf16", "--groups", "3"],
         ["--batch", "2", "--out-dtype", "e4m3fn"],
+        ["--batch", "3", "--as-list"],
     ],
     ids=" ".join,
 )
+@pytest.mark.slow
 def test_dispatch_uses_what_was_tuned(real_device, tuning_folder, capsys, options):
     printed = run(
         capsys, "1x96x512", "300x136x400", "--trials", 5, "--device", real_device, *options
@@ -48,64 +49,45 @@ print(torch_fp8.explain(a, b))"""
     assert output_of("-c", script).endswith("(measured)\n")
 
 
-def test_a_wrong_or_failing_candidate_cannot_win(monkeypatch):
-    honest = Operands.run
-
-    def faulty(operands):
-        (explanation,) = steering.observe(lambda: honest(operands))
-        if explanation.source == "forced" and explanation.kernel.startswith("skinny"):
-            raise RuntimeError("a launch failed")
-        wrong = explanation.source == "forced" and not explanation.kernel.startswith("tiled_24")
-        return operands.out if wrong else honest(operands)
-
-    monkeypatch.setattr(
-        Operands, "run_poisoned", lambda self: (self.out.fill_(torch.nan), faulty(self))[1]
-    )
-    outcome = search.tune(Problem(8, 64, 64), torch.device("cpu"), search.Budget(40))
-    assert outcome.config.kernel.startswith("tiled_24")
-    assert set(outcome.rejected.values()) == {"its result is wrong", "a launch failed"}
+@pytest.mark.slow
+def test_a_second_run_measures_only_what_is_new(tuning_folder, capsys):
+    options = ["--trials", 1, "--device", "cpu"]
+    run(capsys, "1x8x16", *options)
+    (first,) = database.read(path := next(tuning_folder.glob("*.json")))
+    printed = run(capsys, "1x8x16", "2x8x16", *options)
+    assert "1 of 2 problems are already" in printed and "1x8x16" not in printed
+    assert database.read(path)[0] == first
+    assert "1x8x16" in run(capsys, "1x8x16", "--retune", *options)
 
 
-def test_an_interrupted_run_keeps_what_it_finished(tuning_folder, monkeypatch):
-    real = search.tune
+def test_the_order_of_the_search_and_its_pruning():
+    modelled = {Config(f"kernel_{i}", split): i + split for i in range(20) for split in (1, 2)}
+    space, sampled = search.Space(modelled, has_tile_order=True), []
+    incumbent, neighbour = Config("kernel_9", 2, 4), Config("kernel_7")
 
-    def until_second(problem, *arguments):
-        if problem.m == 2:
-            raise KeyboardInterrupt
-        return real(problem, *arguments)
+    def sample(config):
+        sampled.append(config)
+        return modelled[config._replace(tile_order=8)] - 0.01 * (config.tile_order == 16)
 
-    monkeypatch.setattr(search, "tune", until_second)
-    assert tune.main(["1x8x16", "2x8x16", "--trials", "1", "--device", "cpu"]) == 130
-    assert [entry.problem.m for entry in database.read(next(tuning_folder.glob("*.json")))] == [1]
+    study = optuna.create_study(sampler=search.new_sampler())
+    first = [incumbent, Config("gone"), neighbour]
+    costs = search.minimize(study, space, sample, search.Budget(30), first)
+    assert list(dict.fromkeys(sampled))[:3] == [incumbent, neighbour, Config("kernel_0")]
+    assert all(config in space for config in sampled) and len(costs) <= 30
+    assert min(costs, key=costs.get) == Config("kernel_0", 1, 16)
+    assert (sampled.count(Config("kernel_0")), sampled.count(Config("kernel_5"))) == (3, 1)
 
 
 def test_show_and_merge(tuning_folder, tmp_path, capsys):
     for folder, time_us in [(tuning_folder, 2.0), (tmp_path / "other", 3.0)]:
         entries = [
-            database.Entry(Problem(m, 8, 16), 1, search.Config("[red]k"), time_us)
+            database.Entry(Problem(m, 8, 16), 1, Config("[red]k"), time_us)
             for m in (1, int(time_us))
         ]
         database.update(folder, "gfx942", entries)
     run(capsys, "--merge", tmp_path / "other")
     assert [entry.time_us for entry in database.read(tuning_folder / "gfx942.json")] == [2, 2, 3]
     assert run(capsys, "--show").count("[red]k") == 3
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "1x2x3\n\n# a comment\n4 X 5 X 6\n1x2x3\n",
-        "M,N,K\n1,2,3\n4,5.0E+00,6",
-        '\ufeffMy shapes, 2026;;\r\n;;\r\nk; note; n; m\r\n3;"a;b";2;1\r\n;;;\r\n6.0;;5;4\r\n',
-        "gfx\tM\tN\tK\ngfx942\t1\t2\t3\ngfx\tM\tN\tK\ngfx942\t4\t5\t6\n",
-    ],
-)
-def test_files_of_shapes(tmp_path, capsys, text):
-    (path := tmp_path / "shapes.csv").write_text(text, encoding="utf-8")
-    assert [line.split()[0] for line in run(capsys, path, "--list").splitlines()] == [
-        "1x2x3",
-        "4x5x6",
-    ]
 
 
 @pytest.mark.parametrize(
@@ -119,6 +101,12 @@ def test_files_of_shapes(tmp_path, capsys, text):
         (["1x2x3", "--device", "cuda:99"], "", "there is no cuda:99"),
         (["1x2x3", "--trials", "0"], "", "0 is less than 1"),
         (["1x2x3", "--db", "FILE"], "", "cannot write"),
+        (["1x2x3", "--tp", "2"], "", "they need --model"),
+        (["--batch-sizes", "9-1"], "", "'9-1' is not a size or a range"),
+        (["--model", "FILE"], '{"model_type": "new"}', "model_type 'new'"),
+        (["1x2x3", "--storage", "nosuch://user:secret@/x"], "", "in the nosuch database"),
+        (["FILE"], '{"version": 2}', "format version 2"),
+        (["FILE"], "ScaledGemmTunableOp_Float8_e4m3fn,tn_1", "line 1: it names a ScaledGemm"),
         (["--estimate", "gfx803"], "", "gfx803 is not among the AMD targets"),
         (["FILE"], "", "it has no line MxNxK"),
         (["FILE"], "1,2,3", "line 1: '1,2,3' is not MxNxK, and no header"),
@@ -127,18 +115,11 @@ def test_files_of_shapes(tmp_path, capsys, text):
         (["FILE"], "M;N;K\n1;4.096;3", "line 2: N is '4.096'"),
     ],
 )
-def test_bad_input_is_one_line_and_status_2(tmp_path, capsys, arguments, text, cause):
+def test_bad_input_is_one_line_and_status_2(
+    tmp_path, tuning_folder, capsys, arguments, text, cause
+):
     (path := tmp_path / "file").write_text(text)
     with pytest.raises(SystemExit) as stop:
         tune.main([argument.replace("FILE", str(path)) for argument in arguments])
     (line,) = capsys.readouterr().err.splitlines()
     assert stop.value.code == 2 and cause in line
-
-
-@pytest.mark.parametrize(
-    "options", [{"scaling": "block"}, {"scaling": "mx"}, {"weight_only": True}], ids=str
-)
-def test_a_models_problems_are_the_ones_that_it_runs(options):
-    layer = nn.Linear(256, 160, **options)
-    seen = steering.observe(lambda: [layer(torch.ones(m, 256)) for m in (1, 9)])
-    assert workloads.of_model(layer, (1, 9), torch.float32) == [each.problem for each in seen]

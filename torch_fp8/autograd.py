@@ -80,6 +80,15 @@ def _gemm(ctx: Any, grad: Tensor) -> _Gradients:
     return tuple(grads[: len(ctx.needs_input_grad)])
 
 
+def _group_of_rows(x: Tensor, offsets: Tensor) -> Tensor:
+    return torch.searchsorted(offsets.long(), torch.arange(len(x), device=x.device), right=True)
+
+
+def sum_by_group(x: Tensor, offsets: Tensor) -> Tensor:
+    sums = x.new_zeros(len(offsets) + 1, x.shape[1], dtype=torch.float32)
+    return sums.index_add(0, _group_of_rows(x, offsets), x.float())[:-1]
+
+
 def _grouped_gemm(ctx: Any, grad: Tensor) -> _Gradients:
     a, b, offsets, scale_a, scale_b, bias, _, activation, fast = _saved(ctx)
     _require_offered("grouped_gemm", a, b, scale_a=scale_a, scale_b=scale_b)
@@ -88,9 +97,6 @@ def _grouped_gemm(ctx: Any, grad: Tensor) -> _Gradients:
         "grouped_gemm", grad, activation, lambda: _ops.grouped_gemm.default(*linear)
     )
 
-    # The host never reads the offsets, so each group's rows are picked by a mask.
-    rows = torch.arange(a.shape[0], device=a.device)
-    group = torch.searchsorted(offsets.long(), rows, right=True)[:, None]
     grads: list[Tensor | None] = [None] * 9
     if _wants(a):
         weights = dequantize(b, scale_b).mT.bfloat16()
@@ -99,12 +105,12 @@ def _grouped_gemm(ctx: Any, grad: Tensor) -> _Gradients:
         )
         grads[0] = _reduced_like(back * expand_scale(scale_a, a, -2), a)
     if _wants(b):
-        inputs = dequantize(a, scale_a, -2).mT
+        # The host never reads the offsets, so each group's rows are picked by a mask.
+        inputs, group = dequantize(a, scale_a, -2).mT, _group_of_rows(a, offsets)[:, None]
         each = [inputs @ grad.where(group == index, 0) for index in range(b.shape[0])]
         grads[1] = _reduced_like(torch.stack(each) * expand_scale(scale_b, b), b)
     if _wants(bias):
-        sums = grad.new_zeros(b.shape[0] + 1, b.shape[2]).index_add(0, group[:, 0], grad)
-        grads[5] = sums[:-1].to(bias.dtype)
+        grads[5] = sum_by_group(grad, offsets).to(bias.dtype)
     return tuple(grads[: len(ctx.needs_input_grad)])
 
 

@@ -1,6 +1,8 @@
 """What the kernel libraries know about a device."""
 
+import re
 from dataclasses import dataclass
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -61,6 +63,26 @@ def describe(device: torch.device) -> str:
     if device.type == "cpu":
         return f"CPU ({target.name}, {target.compute_units} threads)"
     return f"{torch.cuda.get_device_name(device)} ({target.name})"
+
+
+def versions() -> str:
+    try:
+        own = metadata.version("torch_fp8")
+    except metadata.PackageNotFoundError:
+        own = "(not installed)"
+    return f"torch_fp8 {own}, torch {torch.__version__}"
+
+
+def usable_target(name: str) -> Target | None:
+    """Describes a target that this process could run on, without waking any GPU."""
+    if name == (cpu := target_of("cpu")).name:
+        return cpu
+    if libraries.gpu_library is None or not re.fullmatch(r"gfx[0-9a-f]+|sm_[0-9]+", name):
+        return None
+    try:
+        return Target.from_description(_C.describe_target(str(libraries.gpu_library), name))
+    except RuntimeError:  # It is another vendor's, or was not built.
+        return None
 
 
 def absent_amd_target(name: str) -> Target:

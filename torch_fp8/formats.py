@@ -38,5 +38,11 @@ def short_name(text: str) -> str:
     raise ValueError(f"{text!r} is not a type. The types are {', '.join(DTYPES)}.")
 
 
+def e4m3_like(dtype: torch.dtype) -> torch.dtype:
+    """The e4m3 type of the same encoding, OCP or FNUZ."""
+    is_fnuz = dtype in (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+    return torch.float8_e4m3fnuz if is_fnuz else torch.float8_e4m3fn
+
+
 def default_out_dtype(a: torch.dtype, b: torch.dtype) -> torch.dtype:
     return a if a in HALF_DTYPES else b if b in HALF_DTYPES else torch.bfloat16

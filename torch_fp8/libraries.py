@@ -11,6 +11,8 @@ from torch_fp8 import _C
 
 FOLDER = Path(__file__).parent / "lib"
 
+gpu_library: Path | None = None  # The one that `load` has put to use.
+
 
 def path_of(name: str) -> Path:
     return FOLDER / f"libfp8_{name}.so"
@@ -49,6 +51,7 @@ def stand_in_for_hip_runtime() -> None:
 
 
 def load(is_rocm: bool, is_cuda: bool) -> None:
+    global gpu_library
     _C.use_cpu_library(str(path_of(cpu_target())))
     if not is_rocm and not is_cuda:
         return
@@ -60,6 +63,7 @@ def load(is_rocm: bool, is_cuda: bool) -> None:
         if is_rocm:
             share_hip_runtime()
         _C.use_gpu_library(str(path_of(vendor)), f"libtorch_{'hip' if is_rocm else 'cuda'}.so")
+        gpu_library = path_of(vendor)
     except RuntimeError as error:
         _C.set_missing_gpu_message(
             f"{error}. In torch_fp8's source folder, run this with your card's target: "

@@ -63,6 +63,15 @@ struct Quantize : Cast {
     }
   }
 
+  // A GPU gathers a large scale's maxima in a first pass: kTensorMaxima for the tensor, or
+  // kRowMaxima for each row of a transposed input.
+  static constexpr int kTensorMaxima = 1024, kRowMaxima = 16;
+  int64_t workspace_bytes() const {
+    if (granularity == Granularity::tensor) return 4 * kTensorMaxima;
+    const bool by_columns = granularity == Granularity::row && in.row_stride == 1;
+    return by_columns && columns > kScaleBlock ? 4 * kRowMaxima * rows * batch.count() : 0;
+  }
+
   // The extent of one scale, for every granularity but `tensor`.
   FP8_INLINE int block_rows() const { return 1 << scale.row_shift; }
   FP8_INLINE int64_t block_columns() const {

@@ -7,6 +7,9 @@
 
 namespace fp8 {
 
+// GPU kernels read this many elements of K at a time.
+constexpr int kPiece = 16;
+
 enum class Activation : uint8_t { none, relu, gelu, gelu_tanh, silu };
 
 FP8_INLINE float activate(Activation activation, float x) {
@@ -60,6 +63,12 @@ struct Problem {
     const bool all_e8m0 =
         (!along_a || scale_a.type == Type::e8m0) && (!along_b || scale_b.type == Type::e8m0);
     return all_e8m0 ? Scaling::mx : Scaling::fine;
+  }
+
+  // Whether b runs along N, in aligned fours and with 32-bit offsets within a tile.
+  FP8_INLINE bool has_row_major_b() const {
+    return b.transposed().rows_aligned(4 * size_of(b.type)) && n % 4 == 0 && k % kPiece == 0 &&
+           b.column_stride > 1 && b.column_stride <= 1 << 22;
   }
 
   // The row at which a group ends, forced into the matrix. Rows past the last offset form one more

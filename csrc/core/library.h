@@ -46,8 +46,9 @@ struct Kernel {
   int tile_m, tile_n, tile_k;
   int threads;
   int shared_bytes;
-  int resident_blocks;   // On one compute unit.
-  float macs_per_cycle;  // Of one compute unit, in this kernel's main loop.
+  int resident_blocks;     // On one compute unit.
+  float macs_per_cycle;    // Of one compute unit, in this kernel's main loop.
+  bool reads_row_major_b;  // It takes only a b for which Problem::has_row_major_b, unpacked.
 
   // Whether the kernel takes these types and scales. If so, whether it takes the sizes and
   // `Config`.
@@ -59,11 +60,6 @@ struct Kernel {
   const char* (*launch)(const Kernel&, const Problem&, const Config&, const Context&);
   const char* (*launch_list)(const Kernel&, const Problem*, int count, const Context&);
 };
-
-// Bytes of workspace for `quantize` with tensor granularity.
-constexpr int kQuantizeWorkspaceBytes = 4096;
-// GPU kernels read this many elements of K at a time.
-constexpr int kPiece = 16;
 
 struct Device {
   char target[32];    // Names the tuning file: gfx942, sm_90, avx2.
@@ -78,6 +74,8 @@ struct Device {
   // If not null, kernels need operands with 16-byte aligned rows, a K that is a multiple of kPiece
   // and, for Scaling::block, fp32 scales. This function makes them so.
   const char* (*pack)(const Pack&, const Context&);
+  // Whether the context's stream is being captured in a graph. Null on the CPU.
+  bool (*is_capturing)(const Context&);
 };
 
 // What fp8_open_device returns, with `target` filled in, for a card that the build left out.

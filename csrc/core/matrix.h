@@ -53,6 +53,11 @@ struct Matrix {
     return data ? load_factor(data, index(batch, row, column), type) : absent;
   }
 
+  FP8_INLINE Matrix transposed() const {
+    return {data,         column_stride, row_stride,   outer_stride,
+            inner_stride, type,          column_shift, row_shift};
+  }
+
   FP8_INLINE bool varies_by_row() const { return row_stride != 0 && row_shift == 0; }
   FP8_INLINE bool varies_by_column() const { return column_stride != 0 && column_shift == 0; }
 

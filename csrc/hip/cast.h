@@ -2,6 +2,8 @@
 #pragma once
 
 #include "hip/cast_kernels.h"
+#include "hip/tile_order.h"
+#include "hip/transposing_cast.h"
 
 namespace fp8 {
 
@@ -39,8 +41,23 @@ const char* start_conversion(const CastArguments& arguments, const Context& cont
 }
 
 template <class Arch>
+const char* start_transposing(const CastArguments& cast, bool gathers, const Context& context) {
+  const Cast& job = cast.job;
+  const int64_t across = gathers ? Quantize::kRowMaxima : ceil_div(job.columns, kTurnTile);
+  const int64_t down = ceil_div(job.rows, kTurnTile), blocks = across * down * job.batch.count();
+  if (blocks > max_blocks(kSmallBlock)) return kTooManyElements;
+  const TransposingArguments arguments = {cast, uint32_t(across), uint32_t(down), gathers};
+  return with_wide_type(job.in.type, [&]<Type kFrom>() {
+    return job.saturate && job.out.type == Arch::kE4m3
+               ? launch<TransposingKernel<Arch, kFrom, Arch::kE4m3>>(arguments, blocks, context)
+               : launch<TransposingKernel<Arch, kFrom, kAnyType>>(arguments, blocks, context);
+  });
+}
+
+template <class Arch>
 const char* start_cast(const Cast& cast, const Context& context) {
   CastArguments arguments = {.job = {cast}, .source = ScaleSource::given};
+  if (turns_squares(cast)) return start_transposing<Arch>(arguments, false, context);
   const bool blocked = cast.scale.column_stride && cast.scale.column_shift;
   const bool fits = blocked
                         ? arguments.grid.cover(cast, 1, 1 << cast.scale.column_shift, Arch::kWave)
@@ -48,33 +65,74 @@ const char* start_cast(const Cast& cast, const Context& context) {
   return fits ? start_conversion<Arch>(arguments, context) : kTooManyElements;
 }
 
+// Lays out the pass that finds the largest magnitude of a whole tensor.
 template <class Arch>
-const char* start_first_pass(CastArguments& arguments, const Context& context) {
-  const PatchGrid& grid = arguments.grid;
+bool plan_first_pass(CastArguments& arguments, const Context& context) {
+  if (!arguments.grid.cover_rows(arguments.job, Arch::kWave)) return false;
+  const int resident = AmaxKernel<Arch, kAnyType>::kResident * context.compute_units;
   arguments.source = ScaleSource::maxima;
-  arguments.maxima = static_cast<uint32_t*>(context.workspace);
-  arguments.maxima_count = lesser<uint32_t>(
-      grid.blocks(), lesser(4 * context.compute_units, kQuantizeWorkspaceBytes / 4));
+  arguments.maxima_count =
+      lesser<uint32_t>(arguments.grid.blocks(), lesser(resident, Quantize::kTensorMaxima));
+  return true;
+}
+
+template <class Arch>
+const char* start_first_pass(const CastArguments& arguments, const Context& context) {
   const auto start = [&]<Type kType>() {
     return launch<AmaxKernel<Arch, kType>>(arguments, arguments.maxima_count, context,
-                                           grid.threads());
+                                           arguments.grid.threads());
   };
-  if (!moves_octets(arguments.job, grid)) return start.template operator()<kAnyType>();
+  if (!moves_octets(arguments.job, arguments.grid)) return start.template operator()<kAnyType>();
   return with_wide_type(arguments.job.in.type, start);
 }
 
 template <class Arch>
+const char* start_tensor_quantize(CastArguments arguments, const Context& context) {
+  if (!plan_first_pass<Arch>(arguments, context)) return kTooManyElements;
+  const Quantize& job = arguments.job;
+  if constexpr (kHasGridBarrier) {
+    if (moves_octets(job, arguments.grid) && !job.seed && job.out.type == Arch::kE4m3 &&
+        !getenv("TWO")) {
+      return with_wide_type(job.in.type, [&]<Type kFrom>() {
+        return launch<TensorKernel<Arch, kFrom>>(arguments, arguments.maxima_count, context,
+                                                 arguments.grid.threads());
+      });
+    }
+  }
+  if (auto error = start_first_pass<Arch>(arguments, context)) return error;
+  return start_conversion<Arch>(arguments, context);
+}
+
+template <class Arch>
+const char* start_transposing_quantize(CastArguments arguments, const Context& context) {
+  if (arguments.job.granularity == Granularity::tensor) {
+    // A maximum does not depend on the order, so this pass reads the input as it lies.
+    CastArguments along = arguments;
+    std::swap(along.job.rows, along.job.columns);
+    along.job.in = along.job.in.transposed();
+    if (!plan_first_pass<Arch>(along, context)) return kTooManyElements;
+    if (auto error = start_first_pass<Arch>(along, context)) return error;
+    arguments.maxima_count = along.maxima_count;
+  } else if (arguments.job.workspace_bytes()) {
+    arguments.source = ScaleSource::maxima;
+    if (auto error = start_transposing<Arch>(arguments, true, context)) return error;
+  }
+  return start_transposing<Arch>(arguments, false, context);
+}
+
+template <class Arch>
 const char* start_quantize(const Quantize& job, const Context& context) {
-  CastArguments arguments = {.job = job, .source = ScaleSource::patch};
+  CastArguments arguments = {.job = job,
+                             .source = ScaleSource::patch,
+                             .maxima = static_cast<uint32_t*>(context.workspace)};
+  if (turns_squares(job)) return start_transposing_quantize<Arch>(arguments, context);
   const bool one_patch =
       job.rows * job.batch.count() == 1 && job.columns <= kMaxTeam * kThreadOctets * kOctet;
   if (job.granularity == Granularity::tensor && !one_patch) {
-    if (!arguments.grid.cover_rows(job, Arch::kWave)) return kTooManyElements;
-    if (auto error = start_first_pass<Arch>(arguments, context)) return error;
-  } else if (!arguments.grid.cover(job, job.block_rows(), job.block_columns(), Arch::kWave)) {
-    return kTooManyElements;
+    return start_tensor_quantize<Arch>(arguments, context);
   }
-  return start_conversion<Arch>(arguments, context);
+  const bool fits = arguments.grid.cover(job, job.block_rows(), job.block_columns(), Arch::kWave);
+  return fits ? start_conversion<Arch>(arguments, context) : kTooManyElements;
 }
 
 }  // namespace fp8

@@ -26,8 +26,8 @@ struct CastKernel {
   static constexpr int kThreads = kMaxTeam, kResident = 1;
   static constexpr int kSharedBytes = kThreads / Arch::kWave * sizeof(uint32_t);
 
-  // The largest value among `team` threads, which are a power of two or the whole block. A kernel
-  // calls it once.
+  // The largest value among `team` threads, which are a power of two or the whole block. Two calls
+  // need a barrier between them.
   static FP8_DEVICE uint32_t team_max(uint32_t value, int team) {
 #pragma unroll
     for (int mask = 1; mask < Arch::kWave; mask *= 2) {
@@ -69,9 +69,9 @@ struct CastKernel {
   }
 
   // For what a vector path declines: converts a thread's octets by the definition.
-  static FP8_DEVICE void convert_slowly(const Arguments& arguments, float scale) {
+  static FP8_DEVICE void convert_slowly(const Arguments& arguments, uint32_t index, float scale) {
     const PatchGrid& grid = arguments.grid;
-    const Patch patch = grid.locate(arguments.job, opaque(grid.own_patch()));
+    const Patch patch = grid.locate(arguments.job, opaque(index));
 #pragma unroll 1
     for (Walk walk = grid.walk(patch); walk.left > 0; walk.left -= grid.stride) {
 #pragma unroll 1

@@ -26,6 +26,17 @@ struct Round {
     for (int i = 0; i < kThreadOctets; ++i) largest = octets[i].raise(largest);
     return Loaded::amax_bits(largest);
   }
+
+  template <class Arch, Type kTo, bool kStochastic>
+  FP8_DEVICE void store(const Cast& job, const PatchGrid& grid, const Divisor& divisor, char* first,
+                        int left) const {
+#pragma unroll
+    for (int i = 0; i < kThreadOctets; ++i) {
+      if (i * grid.stride >= left) break;
+      store_narrowed<Arch, kTo, kStochastic>(job, octets[i].values(), divisor,
+                                             first + i * grid.out_step);
+    }
+  }
 };
 
 // From a wide type to FP8. A team holds its patch in registers while it agrees on the scale.
@@ -63,15 +74,12 @@ struct NarrowKernel : CastKernel<Arch> {
     }
 
     const Divisor divisor(scale);
-    if (!divisor.is_exact_up_to(amax)) return NarrowKernel::convert_slowly(arguments, scale);
+    if (!divisor.is_exact_up_to(amax))
+      return NarrowKernel::convert_slowly(arguments, grid.own_patch(), scale);
 #pragma unroll 1
     for (int done = 0;;) {
-#pragma unroll
-      for (int i = 0; i < kThreadOctets; ++i) {
-        if (done + i * grid.stride >= walk.left) break;
-        store_narrowed<Arch, kTo, kStochastic>(job, round.octets[i].values(), divisor,
-                                               out + done + i * grid.out_step);
-      }
+      round.template store<Arch, kTo, kStochastic>(job, grid, divisor, out + done,
+                                                   walk.left - done);
       if ((done += span) >= walk.left) return;
       round.load(grid, in + int64_t(done) * size_of(kFrom), walk.left - done);
     }
@@ -100,7 +108,8 @@ struct WidenKernel : CastKernel<Arch> {
     for (int left = walk.left; left > 0;
          left -= grid.stride, out += grid.out_step * size_of(job.out.type)) {
       const Octet<Type::fp32> octet = round.octets[0].template decode<Arch>(job.in.type);
-      if (octet.amax_bits() >= kInfinityBits) return WidenKernel::convert_slowly(arguments, scale);
+      if (octet.amax_bits() >= kInfinityBits)
+        return WidenKernel::convert_slowly(arguments, grid.own_patch(), scale);
       store_widened<Arch>(job, octet.values(), scale, out);
 #pragma unroll
       for (int i = 1; i < kThreadOctets; ++i) round.octets[i - 1] = round.octets[i];
@@ -160,6 +169,35 @@ struct AmaxKernel : CastKernel<Arch> {
     }
     amax = AmaxKernel::team_max(amax, grid.threads());
     if (threadIdx.x == 0) arguments.maxima[blockIdx.x] = amax;
+  }
+};
+
+// Both passes in one launch, where blocks can wait for each other.
+template <class Arch, Type kFrom>
+struct TensorKernel : AmaxKernel<Arch, kFrom> {
+  static constexpr bool kCooperates = true;
+
+  static FP8_DEVICE void run(const CastArguments& arguments) {
+    const Quantize& job = arguments.job;
+    const PatchGrid& grid = arguments.grid;
+    AmaxKernel<Arch, kFrom>::run(arguments);
+    grid_barrier();
+    uint32_t amax = 0;
+    const float scale = TensorKernel::derive_scale(
+        arguments, blockIdx.x + threadIdx.x == 0 ? job.scale.data : nullptr, amax);
+    const Divisor divisor(scale);
+    for (uint64_t index = grid.own_patch(); index < grid.count; index += gridDim.x * grid.teams) {
+      if (!divisor.is_exact_up_to(amax)) {
+        TensorKernel::convert_slowly(arguments, index, scale);
+        continue;
+      }
+      const Patch patch = grid.locate(job, index);
+      const Walk walk = grid.walk(patch);
+      Round<Octet<kFrom>> round;
+      round.load(grid, first_octet<size_of(kFrom)>(job.in, patch, walk), walk.left);
+      round.template store<Arch, Arch::kE4m3, false>(
+          job, grid, divisor, first_octet<1>(job.out, patch, walk), walk.left);
+    }
   }
 };
 

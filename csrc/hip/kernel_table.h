@@ -74,6 +74,7 @@ struct TableEntry {
                      .shared_bytes = K::kSharedBytes,
                      .resident_blocks = K::kResident,
                      .macs_per_cycle = macs_per_cycle(),
+                     .reads_row_major_b = requires { K::kReadsRowMajorB; },
                      .accepts = accepts,
                      .supports = supports,
                      .estimate_us = estimate_us,
@@ -112,9 +113,9 @@ class KernelTable {
     (add<SkinnyGemm<Math, Shapes, kScaling>>(), ...);
   }
 
-  template <class Math, Scaling kScaling, class Shape>
+  template <class Math, Scaling kScaling, class... Shapes>
   void list() {
-    add<ListGemm<TiledGemm<Math, Shape, kScaling>>>();
+    (add<ListGemm<TiledGemm<Math, Shapes, kScaling>>>(), ...);
   }
 
   // The pairs of a card's own types that have e5m2 in them.
@@ -137,7 +138,9 @@ class KernelTable {
     tiled<Any, block, typename Shapes::Medium>();
     tiled<Any, fine, typename Shapes::Small>();
     skinny<Math<SkinnyMma, kAnyType, kAnyType>, block, typename Shapes::SkinnyAny>();
+    skinny<Math<SkinnyMma, kAnyType, kAnyType>, fine, typename Shapes::SkinnyAny>();
     list<Any, fine, typename Shapes::Small>();
+    add<TransposingGemm<Any, typename Shapes::Transposing, fine>>();
   }
 
   // The table must outlive the device.
@@ -148,6 +151,7 @@ class KernelTable {
     device.cast = start_cast<Arch>;
     device.quantize = start_quantize<Arch>;
     device.pack = PackKernel<Arch>::start;
+    device.is_capturing = is_capturing;
   }
 
  private:

@@ -63,12 +63,22 @@ struct Octet {
   // Raises a running maximum of magnitudes, which for a 16-bit type is a pair of them.
   FP8_DEVICE uint32_t raise(uint32_t largest) const {
 #pragma unroll
-    for (int i = 0; i < 4 * kChunks; ++i) {
-      const uint32_t word = chunk[i / 4].word[i % 4];
-      largest = is_half(kType) ? max_of_halves(largest, word & 0x7fff7fff)
-                               : greater(largest, word & kMagnitudeMask);
-    }
+    for (int i = 0; i < 4 * kChunks; ++i) largest = raised(largest, chunk[i / 4].word[i % 4]);
     return largest;
+  }
+
+  // Raises each element to the magnitude of `other`'s.
+  FP8_DEVICE void raise_each(const Octet& other) {
+#pragma unroll
+    for (int i = 0; i < 4 * kChunks; ++i) {
+      uint32_t& own = chunk[i / 4].word[i % 4];
+      own = raised(own, other.chunk[i / 4].word[i % 4]);
+    }
+  }
+
+  static FP8_DEVICE uint32_t raised(uint32_t largest, uint32_t word) {
+    return is_half(kType) ? max_of_halves(largest, word & 0x7fff7fff)
+                          : greater(largest, word & kMagnitudeMask);
   }
 
   // A running maximum as the bits of an fp32.

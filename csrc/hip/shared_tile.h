@@ -73,7 +73,11 @@ class StagedTile {
   FP8_DEVICE void load(int step) {
     const char* origin = origin_ + int64_t(step) * (kTileK * source_.element_bytes());
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) raw_[pass] = source_.load(origin + offsets_[pass]);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      // Widened here and not before the loop, an offset needs no addition to the scalar origin.
+      offsets_[pass] = opaque(offsets_[pass]);
+      raw_[pass] = source_.load(origin + offsets_[pass]);
+    }
   }
 
   // For the step that may run past K.

@@ -112,7 +112,7 @@ struct SkinnyGemm {
   static constexpr int kTileK = kStepK * kWaves * kBurst;
   static constexpr Overheads kOverheads = {
       .step = 1700, .tile = 800, .per_output = .3f, .reduction = 3200};
-  static_assert(kScaling != Scaling::fine, "A piece of each group would span several scales.");
+  static constexpr int kSpans = kScaling == Scaling::fine ? kStepK / kMxBlock : 1;  // In a step.
 
   using Sums = Accumulator<Mma, kTileM, kTileN, kScaling>;
   using A = DirectOperand<Mma, typename Math::A, true, kTileM, kStepK>;
@@ -133,6 +133,28 @@ struct SkinnyGemm {
     return LoopScales<Mma, kScaling>::reaches(problem, kTileM, kTileN);
   }
 
+  // Each two groups of lanes hold their own 32 elements of K, with their own scales. They are
+  // multiplied in turn, with zeros in the other lanes: the matrix unit has the time to spare.
+  static FP8_DEVICE void multiply_by_spans(const typename Sums::Slice (&slices)[A::kRoundSlices],
+                                           const typename Sums::Scales* scales, int lane,
+                                           Sums& sums) {
+    static_assert(A::kRoundPieces == 1);
+    struct Words {
+      uint32_t word[sizeof(slices[0]) / 4];
+    };
+#pragma unroll
+    for (int span = 0; span < ceil_div(Mma::kGroups, 2); ++span) {
+#pragma unroll
+      for (int s = 0; s < A::kRoundSlices; ++s) {
+        auto words = bit_cast<Words>(slices[s]);
+#pragma unroll
+        for (uint32_t& word : words.word) word = Mma::group(lane) / 2 == span ? word : 0;
+        sums.multiply(bit_cast<typename Sums::Slice>(words), scales[span]);
+      }
+      sums.promote(scales[span]);
+    }
+  }
+
   static FP8_DEVICE void main_loop(const Problem& problem, const Tile& tile, StepRange steps,
                                    int wave, int lane, Sums& sums) {
     const A a(problem.a, tile.batch, tile.row, tile.row_end, lane);
@@ -145,13 +167,15 @@ struct SkinnyGemm {
       const auto k_of = [&](int step) { return first_k + step * kWaves * kStepK; };
       typename A::Step a_steps[kBurst];
       typename B::Step b_steps[kBurst];
-      typename Sums::Scales scales[kBurst];
+      typename Sums::Scales scales[kBurst][kSpans];
 #pragma unroll
       for (int step = 0; step < kBurst; ++step) b.load(b_steps[step], k_of(step), end_k);
 #pragma unroll
       for (int step = 0; step < kBurst; ++step) {
         a.load(a_steps[step], k_of(step), end_k);
-        source.read(scales[step], lesser(k_of(step), end_k - 1), lane);
+#pragma unroll
+        for (int span = 0; span < kSpans; ++span)
+          source.read(scales[step][span], lesser(k_of(step) + span * kMxBlock, end_k - 1), lane);
       }
 
 #pragma unroll
@@ -161,10 +185,14 @@ struct SkinnyGemm {
           typename Sums::Slice slices[A::kRoundSlices];
           a.convert(a_steps[step], round, [&](int s) { return slices[s].a; });
           b.convert(b_steps[step], round, [&](int s) { return slices[s].b; });
+          if constexpr (kScaling == Scaling::fine) {
+            multiply_by_spans(slices, scales[step] + round * Mma::kGroups / 2, lane, sums);
+          } else {
 #pragma unroll
-          for (int s = 0; s < A::kRoundSlices; ++s) sums.multiply(slices[s], scales[step]);
+            for (int s = 0; s < A::kRoundSlices; ++s) sums.multiply(slices[s], scales[step][0]);
+          }
         }
-        sums.promote(scales[step]);
+        if (kScaling != Scaling::fine) sums.promote(scales[step][0]);
       }
     }
   }

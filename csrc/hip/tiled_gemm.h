@@ -5,7 +5,7 @@
 #include "core/cost.h"
 #include "hip/accumulator.h"
 #include "hip/loop_scales.h"
-#include "hip/shared_tile.h"
+#include "hip/transposing_tile.h"
 #include "hip/wave_output.h"
 
 namespace fp8 {
@@ -17,7 +17,8 @@ struct TileShape {
   static constexpr int kWavesM = kWavesAlongM, kWavesN = kWavesAlongN, kResident = kBlocks;
 };
 
-template <class MathType, class Shape, Scaling kLoopScaling>
+template <class MathType, class Shape, Scaling kLoopScaling,
+          template <class, class, int, int, int> class StagingOfB = StagedTile>
 struct TiledGemm {
   using Math = MathType;
   using Mma = typename Math::Mma;
@@ -35,7 +36,7 @@ struct TiledGemm {
 
   using Sums = Accumulator<Mma, kWaveM, kWaveN, kScaling>;
   using StagedA = StagedTile<Mma, typename Math::A, kTileM, kTileK, kThreads>;
-  using StagedB = StagedTile<Mma, typename Math::B, kTileN, kTileK, kThreads>;
+  using StagedB = StagingOfB<Mma, typename Math::B, kTileN, kTileK, kThreads>;
   using Scales = LoopScales<Mma, kScaling>;
   static constexpr int kSpan = lesser(kTileK, kScaleSpan<kScaling>);
   static_assert(kSpan % kDepth<Mma> == 0, "One multiply must not straddle two scales.");
@@ -142,6 +143,13 @@ struct TiledGemm {
     admit_next_kernel();
     compute(arguments, gather_by_chiplet<Arch::kChiplets>(blockIdx.x, gridDim.x));
   }
+};
+
+// The same loop on a row-major b, which then needs no packing pass.
+template <class Math, class Shape, Scaling kScaling>
+struct TransposingGemm : TiledGemm<Math, Shape, kScaling, TransposingTile> {
+  static constexpr const char* kName = "transposing";
+  static constexpr bool kReadsRowMajorB = true;
 };
 
 }  // namespace fp8

@@ -11,6 +11,15 @@ FP8_DEVICE uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
+// True in one lane of a converged warp. Unlike a test of the lane, it tells the compiler that the
+// copy engine's instructions have one caller, which saves a loop around each.
+FP8_DEVICE bool is_elected() {
+  uint32_t elected;
+  asm volatile("{.reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one;}"
+               : "=r"(elected));
+  return elected;
+}
+
 // The same place in the shared memory of block `rank` of the cluster.
 FP8_DEVICE uint32_t in_block(uint32_t address, uint32_t rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
@@ -100,24 +109,35 @@ FP8_DEVICE void copy_float(float* shared, const float* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
                : "memory");
 }
+FP8_DEVICE void copy_four_floats(float* shared, const float* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(global)
+               : "memory");
+}
 FP8_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// A CUtensorMap, with the alignment that the hardware needs. The toolkit's type asks for twice
+// that, and 32 problems would then not fit in a kernel's arguments.
+struct alignas(64) TensorMap {
+  char bytes[sizeof(CUtensorMap)];
+};
 
 // Where a box starts in a tensor map.
 struct Corner {
   int column, row, inner, outer;
 };
 
-FP8_DEVICE void prefetch_map(const CUtensorMap& map) {
+FP8_DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-FP8_DEVICE void prefetch_box(const CUtensorMap& map, Corner at) {
+FP8_DEVICE void prefetch_box(const TensorMap& map, Corner at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                "r"(at.column), "r"(at.row), "r"(at.inner), "r"(at.outer));
 }
 
 // With `blocks`, a mask of cluster ranks, the box lands in each of them and signals each barrier.
-FP8_DEVICE void load_box(uint32_t shared, const CUtensorMap& map, Corner at, Barrier& landed,
+FP8_DEVICE void load_box(uint32_t shared, const TensorMap& map, Corner at, Barrier& landed,
                          uint16_t blocks) {
 #define FP8_LOAD_BOX(multicast, mask)                                                              \
   asm volatile(                                                                                    \
@@ -139,7 +159,7 @@ FP8_DEVICE void publish_to_copy_engine() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-FP8_DEVICE void store_box(const CUtensorMap& map, Corner at, uint32_t shared) {
+FP8_DEVICE void store_box(const TensorMap& map, Corner at, uint32_t shared) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
           &map),

@@ -6,7 +6,7 @@
 
 #include "hip/arch/nvidia.h"
 #include "hip/operand.h"
-#include "hopper/layout.h"
+#include "hopper/lane_scales.h"
 #include "hopper/wgmma.h"
 
 namespace fp8::hopper {
@@ -22,6 +22,11 @@ class Consumer {
   using Stage = typename L::Stage;
 
  public:
+  // A narrow tile's step is too short to hide the wait for it, so two are issued together.
+  static constexpr bool kPairsSteps =
+      L::kPromotion == Promotion::add && L::kParts == 1 && L::kWidth <= 128 && L::kResident == 1;
+  static constexpr int kSumRegisters = L::kSums + (kPromotes + kPairsSteps) * kPartSums;
+
   FP8_DEVICE Consumer(int warp, int lane, int pair, int rank)
       : shared_(L::shared_once()),
         warp_(warp),
@@ -36,6 +41,10 @@ class Consumer {
 #pragma unroll 1
       for (; steps > 0; steps -= L::kScaleSteps) sum_scaled(lesser(steps, L::kScaleSteps), sums);
     } else if constexpr (kPromotes || kWidens) {
+      if constexpr (kPairsSteps) {
+#pragma unroll 1
+        for (; steps > 1; steps -= 2) sum_two_steps(sums);
+      }
 #pragma unroll 1
       for (; steps > 0; --steps) sum_step(sums, [](int, int) { return 1.f; }, [] {});
     } else {
@@ -138,42 +147,49 @@ class Consumer {
     }
   }
 
-  // A lane's block scales for one step.
-  struct Scales {
-    // The sums that share a scale of y: a whole part, if it lies within one block of b.
-    static constexpr int kRun = kScaleBlock % L::kWidth == 0 ? kPartSums : L::kScaleColumns / 2;
-    static constexpr int kCountY = L::kSwapped ? L::kSums / 2 : L::kSums / kRun;
-    float x[2], y[kCountY];
-
-    FP8_DEVICE void read(const typename L::StepScales& scales, int warp, int lane) {
+  // The second step is multiplied while the first is promoted.
+  FP8_DEVICE void sum_two_steps(Sums& sums) {
+    float fresh[2][kPartSums];
+    int stages[2];
 #pragma unroll
-      for (int h = 0; h < 2; ++h)
-        x[h] = L::kSwapped ? scales.b[warp] : scales.a[warp * 16 + lane / 4 + 8 * h];
+    for (int s = 0; s < 2; ++s) {
+      stages[s] = ring_.stage;
+      if (!landed_) shared_.full[ring_.stage].wait(ring_.parity);
+      issue(fresh[s], read_x(), 0, false);
+      ring_.advance();
+      landed_ = shared_.full[ring_.stage].has_ended(ring_.parity);
+    }
 #pragma unroll
-      for (int j = 0; j < kCountY; ++j) {
-        y[j] = L::kSwapped ? scales.a[j / 2 * 8 + lane % 4 * 2 + j % 2]
-                           : scales.b[j * 2 * kRun / L::kScaleColumns];
-      }
+    for (int s = 0; s < 2; ++s) {
+      s == 0 ? wgmma_wait<1>() : wgmma_wait<0>();
+      pin(fresh[s]);
+      release(stages[s]);
+#pragma unroll
+      for (int i = 0; i < kPartSums; ++i) sums[i] += fresh[s][i];
     }
-
-    FP8_DEVICE float of_sum(int i) const {
-      return x[i / 2 % 2] * y[L::kSwapped ? i / 4 * 2 + i % 2 : i / kRun];
-    }
-  };
+  }
 
   // The steps of one buffer of scales.
   FP8_DEVICE void sum_scaled(int steps, Sums& sums) {
+    using Scales = LaneScales<L>;
     auto& buffers = shared_.scales;
-    const auto* of_step = buffers.steps[scale_ring_.stage];
+    const auto* quads = buffers.quads[scale_ring_.stage];
     buffers.full[scale_ring_.stage].wait(scale_ring_.parity);
-    Scales next;
-    next.read(of_step[0], warp_, lane_);
+    Scales held;
+    held.read(quads, 0, warp_, lane_);
 #pragma unroll 1
-    for (int step = 1; step <= steps; ++step) {
-      const Scales scales = next;
-      sum_step(
-          sums, [&](int part, int i) { return scales.of_sum(part * kPartSums + i); },
-          [&] { next.read(of_step[step % L::kScaleSteps], warp_, lane_); });
+    for (int first = 0; first < steps; first += Scales::kSteps) {
+#pragma unroll
+      for (int s = 0; s < Scales::kSteps; ++s) {
+        if (s > 0 && first + s == steps) break;
+        const Scales scales = held;
+        const auto read_ahead = [&] {
+          if (s == Scales::kSteps - 1) held.read(quads, first + Scales::kSteps, warp_, lane_);
+        };
+        sum_step(
+            sums, [&](int part, int i) { return scales.of_sum(s, part * kPartSums + i); },
+            read_ahead);
+      }
     }
     wave_barrier();
     if (lane_ == 0) buffers.empty[scale_ring_.stage].arrive();

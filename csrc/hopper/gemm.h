@@ -14,6 +14,12 @@ struct Gemm : L {
   // With one block on an SM, the loading warpgroup hands most of its registers to the others.
   static constexpr bool kMovesRegisters = L::kGroups == 2 && L::kResident == 1;
 
+  // A block that leaves a quarter of the registers free starts while the kernel that quantises its
+  // input runs, and lets the next such kernel in early. The launch bound is what limits them.
+  static constexpr bool kLean =
+      kMovesRegisters && L::kRowsY <= 128 && Consumer<L>::kSumRegisters <= 144;
+  static constexpr int kThreads = kLean ? 512 : L::kThreads;
+
   // Warp w's rows belong to split w % splits, which adds the others' sums to its own in a fixed
   // order. A block that splits K has one tile, so after it the stages are free to receive them.
   struct Exchange {
@@ -67,7 +73,8 @@ struct Gemm : L {
     typename L::Tiles tiles(arguments);
     Consumer<L> consumer(warp, lane, arguments.pair(), tiles.rank());
     Tile first;
-    int steps = tiles.next(first) ? tiles.steps(first).count() : -1;
+    const bool has_tiles = tiles.next(first);
+    int steps = has_tiles ? tiles.steps(first).count() : -1;
     const Exchange exchange(arguments, tiles, warp, lane);
     for (uint32_t parity = 0; steps >= 0; parity ^= 1) {
       typename L::Sums sums;
@@ -79,11 +86,16 @@ struct Gemm : L {
       wave_barrier();
       if (lane == 0) shared.brief.empty.arrive();
     }
+    // With no tile left to overlap, each warp stores its own boxes.
+    if (!L::kSwapped && has_tiles && exchange.owner && is_elected()) {
+      Output<L>::store_boxes(arguments, shared.brief.tile, warp);
+      wait_for_stores();
+    }
   }
 
   static FP8_DEVICE void produce(const Arguments& arguments, int warp, int lane) {
     if (warp == 0) {
-      if (lane == 0) Producer<L>::load_operands(arguments);
+      if (is_elected()) Producer<L>::load_operands(arguments);
     } else if (warp == 1) {
       if constexpr (L::kPromotion == Promotion::scale) Producer<L>::load_scales(arguments, lane);
     } else {
@@ -118,9 +130,25 @@ struct Gemm : L {
       if constexpr (kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
       produce(arguments, warp - L::kWarps, lane);
     } else {
-      if constexpr (kMovesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+      if constexpr (kMovesRegisters)
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kLean ? 168 : 232));
       consume(arguments, warp, lane);
     }
+  }
+};
+
+// Several problems in one launch. Each has its own run of blocks.
+template <class L>
+struct ListGemm : Gemm<L> {
+  struct Arguments {
+    hopper::Arguments items[kMaxListLength];
+  };
+  static_assert(sizeof(Arguments) <= 32764);
+
+  static FP8_DEVICE void run(const Arguments& list) {
+    int index = 0;
+    while (blockIdx.x >= list.items[index].first_block + list.items[index].clusters) ++index;
+    Gemm<L>::run(list.items[uniform(index)]);
   }
 };
 

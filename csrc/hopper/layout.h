@@ -40,16 +40,16 @@ struct Layout : Shape {
     char b[size_of(kB)][kTileN * 128];
   };
 
-  // Block scales come eight steps at a time, which is one sector of a row-major scale. The padding
-  // keeps their copies out of each other's banks.
+  // Block scales come eight steps at a time, which is one sector of a row-major scale. A quad is
+  // four steps, and its padding keeps the two of a buffer out of each other's banks.
   static constexpr int kScaleSteps = 8;
   static constexpr int kScaleColumns = 16;  // Tiles start at multiples of this.
-  struct alignas(16) StepScales {
-    float a[kTileM];
-    float b[round_up(kTileN / kScaleColumns, 8) + 4];
+  struct alignas(16) ScaleQuad {
+    float a[kTileM][4];
+    float b[round_up(kTileN / kScaleColumns, 8) + 4][4];
   };
   struct ScaleBuffers {
-    StepScales steps[2][kScaleSteps];
+    ScaleQuad quads[2][kScaleSteps / 4];
     Barrier full[2], empty[2];
   };
   struct NoScales {};

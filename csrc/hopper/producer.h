@@ -12,12 +12,12 @@ template <class L>
 struct Producer {
   // One operand's box, or this block's half of it when the pair shares it.
   struct Source {
-    const CUtensorMap& map;
+    const TensorMap& map;
     Corner corner;
     uint32_t offset;
     uint16_t blocks;
 
-    FP8_DEVICE Source(const CUtensorMap& map, const Matrix& matrix, BatchIndex batch, int row,
+    FP8_DEVICE Source(const TensorMap& map, const Matrix& matrix, BatchIndex batch, int row,
                       int rows, int tile_rows, bool shared, const typename L::Tiles& tiles)
         : map(map),
           corner(corner_of(matrix, batch, row + shared * tiles.place() * tile_rows / 2, 0)),
@@ -45,7 +45,7 @@ struct Producer {
   }
 
   // Starts the first of b on its way to L2 while the previous kernel is still running.
-  static FP8_DEVICE void prefetch(const Arguments& arguments, Source b, StepRange steps) {
+  static FP8_DEVICE void prefetch(Source b, StepRange steps) {
     const int end = lesser(steps.end, steps.first + ceil_div(kPrefetchBytes, L::kTileN * 128));
 #pragma unroll 1
     for (int step = steps.first; step < end; ++step) {
@@ -65,14 +65,20 @@ struct Producer {
                L::kTileM, arguments.pair_n > 1, tiles);
       Source b = source_b(arguments, tile, tiles);
       const StepRange steps = tiles.steps(tile);
+      // The first scales must not queue behind a whole pipeline of operands.
+      constexpr int kStepsBeforeScales = ceil_div(48 << 10, sizeof(typename L::Stage));
+      const int pause = first ? steps.first + lesser(kStepsBeforeScales, L::kScaleSteps - 1) : -1;
       if (first) {
-        prefetch(arguments, b, steps);
+        prefetch(b, steps);
         await_previous_kernel();
         admit_next_kernel();
       }
 #pragma unroll 1
       for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
         Barrier& full = shared.full[ring.stage];
+        if constexpr (L::kPromotion == Promotion::scale) {
+          if (step == pause) shared.scales.full[0].wait(0);
+        }
         shared.empty[ring.stage].wait(ring.parity ^ 1);
         full.arrive_expecting(arguments.step_bytes);
         b.load(shared.stages[ring.stage].b, step, full);
@@ -87,34 +93,39 @@ struct Producer {
     }
   }
 
-  // One scale for every kSpacing of kRows rows. Those past the edge are left as they were. This
-  // warp shares a scheduler with two that multiply, so the usual case is kept to a few
-  // instructions.
+  // One scale for every kSpacing of kRows rows. Those past the edge are left as they were. Four
+  // bytes are copied at a time, so that scales may have any strides. Eight lanes take a row's
+  // steps.
   template <int kRows, int kSpacing>
   static FP8_DEVICE void copy_scales(float* to, const Matrix& scale, BatchIndex batch,
                                      int first_row, int rows, int step, int lane) {
-    constexpr int kAtOnce = 32 / L::kScaleSteps;
     const bool varies = scale.column_stride;
     const float* from =
         varies ? static_cast<const float*>(scale.data) + scale.index(batch, 0, step * kStepK)
                : &kUnitScale;
     const int64_t stride = varies ? scale.row_stride : 0;
-    const int own = lane / L::kScaleSteps;
-    if (kSpacing == 1 && scale.row_shift == 0 && first_row + kRows <= rows) {
-      from += (first_row + own) * stride;
-#pragma unroll 8
-      for (int i = 0; i < kRows; i += kAtOnce, from += kAtOnce * stride)
-        copy_float(to + own + i, from);
-    } else {
+    const int count = ceil_div(lesser(kRows, rows - first_row), kSpacing);
 #pragma unroll 1
-      for (int i = own; i * kSpacing < lesser(kRows, rows - first_row); i += kAtOnce) {
-        copy_float(to + i, from + ((first_row + i * kSpacing) >> scale.row_shift) * stride);
-      }
+    for (int i = lane / L::kScaleSteps; i < count; i += 32 / L::kScaleSteps) {
+      copy_float(to + 4 * i, from + ((first_row + i * kSpacing) >> scale.row_shift) * stride);
     }
   }
 
-  // Copies four bytes at a time, so that scales may have any strides. Eight lanes take the steps of
-  // one row.
+  // The usual scale of a, whose quads are aligned in memory. This warp shares a scheduler with two
+  // that multiply, so it is kept to a few instructions.
+  static FP8_DEVICE void copy_quads(typename L::ScaleQuad* quads, const Problem& problem,
+                                    const Tile& tile, StepRange steps, int lane) {
+    const Matrix& scale = problem.scale_a;
+    const int step = steps.first + lane % 2 * 4, own = opaque(lane / 2);
+    const float* from =
+        static_cast<const float*>(scale.data) + scale.index(tile.batch, tile.row + own, 0) + step;
+#pragma unroll
+    for (int i = 0; i < L::kTileM; i += 16, from += 16 * scale.row_stride) {
+      if (step < steps.end && tile.row + own + i < problem.m)
+        copy_four_floats(quads[lane % 2].a[own + i], from);
+    }
+  }
+
   static FP8_DEVICE void load_scales(const Arguments& arguments, int lane) {
     const Problem& problem = arguments.problem;
     auto& buffers = L::shared().scales;
@@ -126,12 +137,17 @@ struct Producer {
 #pragma unroll 1
       for (int first = steps.first; first < steps.end; first += L::kScaleSteps, ring.advance()) {
         const int step = lesser(first + lane % L::kScaleSteps, steps.end - 1);
-        auto& scales = buffers.steps[ring.stage][lane % L::kScaleSteps];
+        auto* quads = buffers.quads[ring.stage];
+        auto& quad = quads[lane / 4 % 2];
         buffers.empty[ring.stage].wait(ring.parity ^ 1);
-        copy_scales<L::kTileN, L::kScaleColumns>(scales.b, problem.scale_b, tile.batch, tile.column,
-                                                 problem.n, step, lane);
-        copy_scales<L::kTileM, 1>(scales.a, problem.scale_a, tile.batch, tile.row, problem.m, step,
-                                  lane);
+        if (arguments.has_scale_quads && first % 4 == 0) {
+          copy_quads(quads, problem, tile, {first, steps.end}, lane);
+        } else {
+          copy_scales<L::kTileM, 1>(&quad.a[0][lane % 4], problem.scale_a, tile.batch, tile.row,
+                                    problem.m, step, lane);
+        }
+        copy_scales<L::kTileN, L::kScaleColumns>(&quad.b[0][lane % 4], problem.scale_b, tile.batch,
+                                                 tile.column, problem.n, step, lane);
         buffers.full[ring.stage].arrive_after_copies();
       }
     }
@@ -141,12 +157,10 @@ struct Producer {
   static constexpr int kBriefThreads = 64;
 
   // Once the warps have let go of a brief, stores what they staged for its tile.
-  static FP8_DEVICE void store_staged(const Arguments& arguments, const Tile& tile, int split,
-                                      int thread) {
-    if (thread % 32 != 0) return;
+  static FP8_DEVICE void store_staged(const Arguments& arguments, const Tile& tile, int thread) {
+    if (!is_elected()) return;
 #pragma unroll 1
-    for (int warp = split + thread / 32 * arguments.splits; warp < L::kWarps;
-         warp += kBriefThreads / 32 * arguments.splits) {
+    for (int warp = thread / 32; warp < L::kWarps; warp += kBriefThreads / 32) {
       Output<L>::store_boxes(arguments, tile, warp);
     }
     wait_for_stores();
@@ -177,7 +191,7 @@ struct Producer {
       brief.full.arrive();
       if (arguments.splits > 1) cluster_barrier();  // The one in which the splits meet.
       brief.empty.wait(parity);
-      if constexpr (!L::kSwapped) store_staged(arguments, current, tiles.split(), thread);
+      if (!L::kSwapped && found) store_staged(arguments, current, thread);
     }
   }
 };

@@ -9,13 +9,15 @@ namespace fp8::hopper {
 constexpr int kStepK = 128;
 
 struct Arguments {
-  CUtensorMap a, b, out;
+  TensorMap a, b, out;
   Problem problem;
+  uint32_t first_block, clusters;  // That work on this problem.
   int splits;
   int band;
-  int step_bytes;      // Less than a stage holds if a has fewer rows than a tile.
-  int pair_m, pair_n;  // 2 along the dimension in which neighbours share a multicast operand.
-  bool plain_output;   // Aligned, 16 bits, and with nothing after the scales and the bias.
+  int step_bytes;        // Less than a stage holds if a has fewer rows than a tile.
+  int pair_m, pair_n;    // 2 along the dimension in which neighbours share a multicast operand.
+  bool has_scale_quads;  // Four steps of scale_a can be copied at once.
+  bool plain_output;     // Aligned, 16 bits, and with nothing after the scales and the bias.
 
   FP8_INLINE int pair() const { return pair_m * pair_n; }
   FP8_INLINE int cluster() const { return pair() * splits; }
@@ -33,7 +35,7 @@ template <int kTileM, int kTileN>
 class Schedule {
  public:
   FP8_DEVICE explicit Schedule(const Arguments& arguments)
-      : arguments_(arguments), index_(blockIdx.x / arguments.cluster()) {}
+      : arguments_(arguments), index_((blockIdx.x - arguments.first_block) / arguments.cluster()) {}
 
   FP8_DEVICE int rank() const { return blockIdx.x % arguments_.cluster(); }
   FP8_DEVICE int place() const { return rank() & (arguments_.pair() - 1); }
@@ -77,7 +79,7 @@ class Schedule {
         start_ + (position.m * arguments_.pair_m + (place() & (arguments_.pair_m - 1))) * kTileM;
     tile.row_end = end_;
     tile.column = (position.n * arguments_.pair_n + (place() & (arguments_.pair_n - 1))) * kTileN;
-    index_ += gridDim.x / arguments_.cluster();
+    index_ += arguments_.clusters;
     return true;
   }
 

@@ -19,8 +19,9 @@ using Tall = Shape<2, kRows, 1, true>;
 template <Promotion kPromotion>
 void add_e4m3_kernels(std::vector<Kernel>& kernels) {
   add_kernels<kPromotion, Type::e4m3fn, Type::e4m3fn, Wide<128, 2>, Wide<112, 2>, Wide<192>,
-              Wide<176>, Wide<144>, Wide<128>, Wide<96>, Wide<64>, Shape<2, 64, 1, false, 2>,
-              Narrow<16>, Narrow<32>, Narrow<64>, Narrow<32, 2>, Tall<64>>(kernels);
+              Wide<176>, Wide<144>, Wide<128>, Wide<112>, Wide<96>, Wide<64>,
+              Shape<2, 64, 1, false, 2>, Narrow<16>, Narrow<32>, Narrow<64>, Narrow<32, 2>,
+              Tall<64>>(kernels);
 }
 
 void add_block_scaled_kernels(std::vector<Kernel>& kernels);

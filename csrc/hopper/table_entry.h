@@ -11,7 +11,7 @@
 namespace fp8::hopper {
 
 // Describes `matrix` to the copy engine, in boxes whose rows are swizzled over their own length.
-inline const char* make_map(CUtensorMap& map, const Matrix& matrix, int rows, int columns,
+inline const char* make_map(TensorMap& map, const Matrix& matrix, int rows, int columns,
                             Batch batch, int box_rows, int box_bytes) {
   static const auto encode = [] {
     void* function = nullptr;
@@ -27,15 +27,16 @@ inline const char* make_map(CUtensorMap& map, const Matrix& matrix, int rows, in
                                 matrix.outer_stride * bytes};
   const cuuint32_t box[] = {cuuint32_t(box_bytes / bytes), cuuint32_t(box_rows), 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
-  const auto call = [&] {
-    return encode(&map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                  4, matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-                  : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                    : CU_TENSOR_MAP_SWIZZLE_32B,
-                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  };
-  return call() == CUDA_SUCCESS ? nullptr : "the driver refused a tensor map";
+  CUtensorMap encoded;
+  const CUresult result =
+      encode(&encoded, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+             4, matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+             : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                               : CU_TENSOR_MAP_SWIZZLE_32B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  map = bit_cast<TensorMap>(encoded);
+  return result == CUDA_SUCCESS ? nullptr : "the driver refused a tensor map";
 }
 
 template <class L>
@@ -49,13 +50,6 @@ struct TableEntry {
   static bool accepts(const Problem& problem) {
     return problem.a.type == L::kTypeA && problem.b.type == L::kTypeB &&
            covers(kScaling, problem.scaling()) && (problem.fast_accum || !kLossy);
-  }
-
-  static Arguments plan(const Config& config) {
-    return {.splits = config.split_k,
-            .band = config.tile_order,
-            .pair_m = config.multicast == Multicast::b ? 2 : 1,
-            .pair_n = config.multicast == Multicast::a ? 2 : 1};
   }
 
   // With groups, an upper bound.
@@ -95,14 +89,22 @@ struct TableEntry {
            pairing / rates.cycles_per_us;
   }
 
-  static const char* start(const Kernel&, const Problem& problem, const Config& config,
-                           const Context& context) {
-    // Encoding a map needs a current context, which a new thread does not have yet.
-    if (auto error = describe(cudaSetDevice(context.device_index))) return error;
-    Arguments arguments = plan(config);
-    arguments.problem = problem;
+  static const char* prepare(Arguments& arguments, const Problem& problem, const Config& config,
+                             const Context& context) {
+    arguments = {.problem = problem,
+                 .clusters = uint32_t(clusters(problem, config)),
+                 .splits = config.split_k,
+                 .band = config.tile_order,
+                 .pair_m = config.multicast == Multicast::b ? 2 : 1,
+                 .pair_n = config.multicast == Multicast::a ? 2 : 1};
+    if (config.split_k == 1) {
+      arguments.clusters = lesser<uint32_t>(
+          arguments.clusters, context.compute_units * L::kResident / arguments.pair());
+    }
     arguments.plain_output = is_half(problem.out.type) && problem.out.rows_aligned(16) &&
                              problem.n % 8 == 0 && !problem.has_extras();
+    arguments.has_scale_quads = problem.scale_a.rows_aligned(16) && !problem.scale_a.row_shift &&
+                                ceil_div(problem.k, kStepK) % 4 == 0;
     const Batch batch = problem.groups ? Batch{1, problem.groups} : problem.batch;
     const int box_rows = arguments.pair_n == 1 ? lesser(problem.m, L::kTileM) : L::kTileM / 2;
     arguments.step_bytes = kStepK * (box_rows * arguments.pair_n * size_of(L::kTypeA) +
@@ -116,15 +118,33 @@ struct TableEntry {
       error = make_map(arguments.out, problem.out, problem.m, problem.n, batch, 16,
                        2 * Output<L>::kBoxColumns);
     }
-    if (error) return error;
-
-    int64_t count = clusters(problem, config);
-    if (config.split_k == 1)
-      count = lesser<int64_t>(count, context.compute_units * L::kResident / arguments.pair());
-    return launch<Gemm<L>>(arguments, count * arguments.cluster(), context, L::kThreads,
-                           arguments.cluster());
+    return error;
   }
 
+  static const char* start(const Kernel&, const Problem& problem, const Config& config,
+                           const Context& context) {
+    // Encoding a map needs a current context, which a new thread does not have yet.
+    if (auto error = describe(cudaSetDevice(context.device_index))) return error;
+    Arguments arguments;
+    if (auto error = prepare(arguments, problem, config, context)) return error;
+    return launch<Gemm<L>>(arguments, arguments.clusters * arguments.cluster(), context,
+                           L::kThreads, arguments.cluster());
+  }
+
+  static const char* start_list(const Kernel&, const Problem* problems, int count,
+                                const Context& context) {
+    if (auto error = describe(cudaSetDevice(context.device_index))) return error;
+    typename ListGemm<L>::Arguments list;
+    uint32_t blocks = 0;
+    for (int i = 0; i < count; ++i) {
+      if (auto error = prepare(list.items[i], problems[i], {}, context)) return error;
+      list.items[i].first_block = blocks;
+      blocks += list.items[i].clusters;
+    }
+    return launch<ListGemm<L>>(list, blocks, context, L::kThreads);
+  }
+
+  template <bool kIsList>
   static Kernel make() {
     // A step takes the longer of its multiplies and its shared-memory traffic.
     const float macs = L::kTileM * L::kTileN * kStepK, y_bytes = size_of(L::kTypeY);
@@ -136,7 +156,7 @@ struct TableEntry {
                           : L::kPromotion == Promotion::add  ? .93f
                                                              : 1.19f) *
                          (is_half(L::kTypeY) && L::kPromotion == Promotion::scale ? 1.3f : 1);
-    Kernel kernel = {.symbol = typeid(Gemm<L>).name(),
+    Kernel kernel = {.symbol = typeid(L).name(),
                      .tile_m = L::kTileM,
                      .tile_n = L::kTileN,
                      .tile_k = kStepK,
@@ -147,20 +167,36 @@ struct TableEntry {
                      .accepts = accepts,
                      .supports = supports,
                      .estimate_us = estimate_us,
-                     .workspace_bytes = [](const Kernel&, const Problem&, const Config&,
-                                           int) { return size_t(0); },
-                     .launch = start};
+                     .workspace_bytes = [](const Kernel&, const Problem&, const Config&, int) {
+                       return size_t(0);
+                     }};
+    if constexpr (kIsList) {
+      kernel.launch_list = start_list;
+    } else {
+      kernel.launch = start;
+    }
     snprintf(kernel.name, sizeof(kernel.name), "%s_%dx%dx%d_n%ds%d_%s_%s_%s",
-             L::kSwapped ? "swapped" : "hopper", L::kTileM, L::kTileN, kStepK, L::kWidth,
-             L::kStages, name_of(L::kTypeA), name_of(L::kTypeB),
-             kLossy ? "fast" : name_of(kScaling));
+             kIsList       ? "list"
+             : L::kSwapped ? "swapped"
+                           : "hopper",
+             L::kTileM, L::kTileN, kStepK, L::kWidth, L::kStages, name_of(L::kTypeA),
+             name_of(L::kTypeB), kLossy ? "fast" : name_of(kScaling));
     return kernel;
   }
 };
 
 template <Promotion kPromotion, Type kA, Type kB, class... Shapes>
 void add_kernels(std::vector<Kernel>& kernels) {
-  (kernels.push_back(TableEntry<Layout<Shapes, kPromotion, kA, kB>>::make()), ...);
+  (kernels.push_back(TableEntry<Layout<Shapes, kPromotion, kA, kB>>::template make<false>()), ...);
+}
+
+// One kernel serves every scaling of a list.
+template <class... Shapes>
+void add_list_kernels(std::vector<Kernel>& kernels) {
+  using enum Type;
+  (kernels.push_back(
+       TableEntry<Layout<Shapes, Promotion::scale, e4m3fn, e4m3fn>>::template make<true>()),
+   ...);
 }
 
 }  // namespace fp8::hopper

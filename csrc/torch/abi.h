@@ -23,6 +23,7 @@ constexpr uint64_t kAbiVersion = uint64_t(2) << 56 | uint64_t(11) << 48;
 // All but the constants return 0 on success.
 // clang-format off
 #define FP8_TORCH_FUNCTIONS(X) \
+  X(aoti_torch__reinterpret_tensor, AtenTensorOpaque*, int64_t, const int64_t*, const int64_t*, int64_t, AtenTensorOpaque**) \
   X(aoti_torch_aten_fill__Scalar, AtenTensorOpaque*, double) \
   X(aoti_torch_copy_, AtenTensorOpaque*, AtenTensorOpaque*, int32_t) \
   X(aoti_torch_create_device_guard, int32_t, DeviceGuardOpaque**) \
@@ -54,6 +55,7 @@ constexpr uint64_t kAbiVersion = uint64_t(2) << 56 | uint64_t(11) << 48;
   X(aoti_torch_library_def, TorchLibraryOpaque*, const char*) \
   X(aoti_torch_library_init_def, const char*, const char*, uint32_t, TorchLibraryOpaque**) \
   X(aoti_torch_library_init_impl, const char*, const char*, const char*, uint32_t, TorchLibraryOpaque**) \
+  X(torch_call_dispatcher, const char*, const char*, Value*, uint64_t) \
   X(torch_delete_list, StableListOpaque*) \
   X(torch_delete_string, StringOpaque*) \
   X(torch_dtype_float8_e8m0fnu) \

@@ -48,7 +48,7 @@ Choice choose_afresh(const Request& request) {
   for (const Entry& entry : entries) {
     const std::optional<Config> config = request.resolve(entry.kernel, entry.config);
     if (config && (source_of(entry) == Source::measured || carries_over(request, entry, *config))) {
-      return {*config, source_of(entry)};
+      return {*config, source_of(entry), entry.vendor_wins && source_of(entry) == Source::measured};
     }
   }
   if (const std::optional<Config> best = modelled_best(request)) return {*best, Source::built_in};
@@ -59,16 +59,30 @@ Choice choose_afresh(const Request& request) {
 
 }  // namespace
 
+bool takes_in_list(const Kernel& kernel, const Problem& problem) {
+  return kernel.launch_list && kernel.accepts(problem) && kernel.supports(kernel, problem, {});
+}
+
 bool Request::supports(const Config& config) const {
   const Kernel& kernel = device.kernels[config.kernel];
+  if (key.listed) {
+    return config.split_k == 1 && config.multicast == Multicast::none &&
+           takes_in_list(kernel, problem) &&
+           std::ranges::all_of(list, [&](const Problem& p) { return takes_in_list(kernel, p); });
+  }
   return kernel.launch && config.split_k >= 1 && config.tile_order >= 1 &&
-         config.split_k <= kMaxSplit && kernel.accepts(problem) &&
-         kernel.supports(kernel, problem, config);
+         config.split_k <= kMaxSplit && (key.row_major_b || !kernel.reads_row_major_b) &&
+         kernel.accepts(problem) && kernel.supports(kernel, problem, config);
 }
 
 float Request::estimate_us(const Config& config) const {
+  constexpr float kPackLaunchUs = 4, kPackShareOfBandwidth = .5f;
   const Kernel& kernel = device.kernels[config.kernel];
-  return kernel.estimate_us(kernel, problem, config, device.rates, compute_units);
+  const float us = kernel.estimate_us(kernel, problem, config, device.rates, compute_units);
+  if (!key.row_major_b || kernel.reads_row_major_b || !device.pack) return us;
+  const float bytes = float(key.n) * key.k * size_of(key.b) * std::max(key.groups, key.batch);
+  return us + kPackLaunchUs +
+         2 * bytes / (kPackShareOfBandwidth * device.rates.memory_bytes_per_us);
 }
 
 std::optional<Config> Request::resolve(std::string_view kernel, Config config) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "torch/tuning_table.h"
 
@@ -12,14 +13,18 @@ enum class Source : uint8_t { measured, nearest, estimated, built_in, forced };
 struct Choice {
   Config config;
   Source source;
+  bool vendor = false;  // The vendor's library is to be asked first.
 };
 
-// A problem on a device. `key` is of the problem as it came, before any packing.
+bool takes_in_list(const Kernel& kernel, const Problem& problem);
+
+// A problem on a device, as it will be after packing. `key` is of the problem as it came.
 struct Request {
   const Device& device;
   int compute_units;
   const Problem& problem;
   ProblemKey key;
+  std::span<const Problem> list = {};  // All that a listed problem stands for.
 
   bool supports(const Config& config) const;
   float estimate_us(const Config& config) const;

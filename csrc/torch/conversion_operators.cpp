@@ -120,22 +120,21 @@ std::pair<Tensor, Tensor> quantize(const Tensor& x, Dtype dtype, const std::stri
   Call call(x.device());
   Tensor out = Tensor::empty(x.sizes(), dtype.type, x.device()), scale = empty_scale(x, scaling);
   if (out.numel() == 0) {
-    if (scale.numel() && aoti_torch_aten_fill__Scalar(scale.get(), job.scale_for(0)))
-      fail("torch could not fill the scale");
+    if (scale.numel()) scale.fill(job.scale_for(0));
     return {std::move(out), std::move(scale)};
   }
   job.scale = scale.matrix();
   job.scale.row_shift = scaling.row_shift, job.scale.column_shift = scaling.column_shift;
-  if (per_tensor && call.device.pack)
-    call.context.workspace = call.allocate(kQuantizeWorkspaceBytes);
 
   // One scale needs one batch, which a tensor of many permuted dimensions is not.
   Matrix unused;
   const bool scattered =
       per_tensor && !Batching<1>(x.leading(), {{{&x, &unused, true}}}).is_one_batch();
   const Tensor gathered = scattered ? x.contiguous_copy() : Tensor();
-  for_each_batch(job, scattered ? gathered : x, out, scale, !per_tensor,
-                 [&] { check(call.device.quantize(job, call.context)); });
+  for_each_batch(job, scattered ? gathered : x, out, scale, !per_tensor, [&] {
+    if (call.device.pack) call.context.workspace = call.allocate(job.workspace_bytes());
+    check(call.device.quantize(job, call.context));
+  });
   return {std::move(out), std::move(scale)};
 }
 

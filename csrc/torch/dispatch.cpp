@@ -1,59 +1,42 @@
 #include "torch/dispatch.h"
 
 #include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <utility>
+
+#include "torch/packing.h"
+#include "torch/recording.h"
 
 namespace fp8::torch {
 namespace {
 
-// Replaces `matrix` by a copy with contiguous rows of `stride` elements.
-void pack(Matrix& matrix, int rows, int columns, int stride, Type type, const Problem& problem,
-          Call& call) {
-  const Batch batch = {matrix.outer_stride ? problem.batch.outer : 1, !matrix.inner_stride ? 1
-                                                                      : problem.groups
-                                                                          ? problem.groups
-                                                                          : problem.batch.inner};
-  if (!matrix.row_stride) rows = 1;
-  const int64_t size = int64_t(rows) * stride;
-  Pack job = {rows, columns, batch, matrix};
-  job.in.row_shift = job.in.column_shift = 0;
-  job.out = {.data = call.allocate(batch.count() * size * size_of(type)),
-             .row_stride = stride,
-             .column_stride = 1,
-             .outer_stride = matrix.outer_stride ? batch.inner * size : 0,
-             .inner_stride = matrix.inner_stride ? size : 0,
-             .type = type};
-  if (!steering().observer) check(call.device.pack(job, call.context));
-  job.out.row_shift = matrix.row_shift, job.out.column_shift = matrix.column_shift;
-  if (!matrix.row_stride) job.out.row_stride = 0;
-  matrix = job.out;
-}
-
-void pack_as_needed(Problem& problem, Call& call) {
-  if (!call.device.pack || problem.k == 0) return;
-  const int padded_k = round_up(problem.k, kPiece);
-  const auto prepare = [&](Matrix& operand, Matrix& scale, int rows) {
-    if (problem.scaling() == Scaling::block && scale.column_stride && scale.type != Type::fp32) {
-      const int blocks = ceil_div(problem.k, kScaleBlock);
-      pack(scale, ceil_div(rows, 1 << scale.row_shift), blocks, blocks, Type::fp32, problem, call);
-    }
-    // Tiles are addressed with 32-bit offsets, which rows this far apart would overflow.
-    const bool far_apart = operand.row_stride > std::max(padded_k, 1 << 23);
-    if (padded_k != problem.k || !operand.rows_aligned(16) || far_apart) {
-      pack(operand, rows, problem.k, padded_k, operand.type, problem, call);
-    }
-  };
-  prepare(problem.a, problem.scale_a, problem.m);
-  prepare(problem.b, problem.scale_b, problem.n);
-  problem.k = padded_k;
-}
+bool is_vendor_forced() { return steering().forced_kernel == "vendor"; }
 
 Choice choose_or_obey(const Request& request) {
   const Steering& steer = steering();
-  if (steer.forced_kernel.empty()) return choose(request);
+  if (steer.forced_kernel.empty() || is_vendor_forced()) {
+    Choice choice = choose(request);
+    const VendorUse use = vendor_use();
+    choice.vendor = use == VendorUse::always || is_vendor_forced() ||
+                    (use == VendorUse::if_faster && choice.vendor);
+    return choice;
+  }
   const std::optional<Config> config = request.resolve(steer.forced_kernel, steer.forced_config);
   if (!config)
     fail("the forced configuration of ", steer.forced_kernel, " cannot run this problem.");
   return {*config, Source::forced};
+}
+
+// For a call that was meant for the vendor's library and runs our kernel.
+void report_refusal(const ProblemKey& key) {
+  static std::atomic_flag reported;
+  if (is_vendor_forced()) fail("the vendor's library does not take this problem.");
+  if (vendor_use() != VendorUse::always || reported.test_and_set()) return;
+  fprintf(stderr,
+          "torch_fp8: TORCH_FP8_BACKEND is vendor, but that library does not take a call of "
+          "%dx%dx%d. It and others like it run on the native kernels.\n",
+          key.m, key.n, key.k);
 }
 
 Context context_for(const Kernel& kernel, const Problem& problem, const Config& config,
@@ -64,26 +47,61 @@ Context context_for(const Kernel& kernel, const Problem& problem, const Config& 
   return context;
 }
 
-bool takes_in_list(const Kernel& kernel, const Problem& problem) {
-  return kernel.launch_list && kernel.accepts(problem) && kernel.supports(kernel, problem, {});
+// A problem of a list, before and after packing. It stays where it is, as `packing` points into it.
+struct Listed {
+  const Problem& original;
+  Problem packed = original;
+  Packing packing;
+
+  Listed(const Problem& problem, const Device& device)
+      : original(problem), packing(packed, device) {}
+};
+
+// Moves to the front those that can share a launch with the first, and counts them. A launch has
+// one kernel, one output type, and outputs with contiguous rows.
+size_t gather_launch(std::span<std::unique_ptr<Listed>> left, const Device& device) {
+  const Type out_type = left[0]->packed.out.type;
+  const auto taken_by = [&](const Kernel& kernel) {
+    return [&kernel, out_type](const std::unique_ptr<Listed>& item) {
+      const Problem& p = item->packed;
+      return p.out.type == out_type && (p.n == 1 || p.out.column_stride == 1) &&
+             takes_in_list(kernel, p);
+    };
+  };
+  const auto count = [&](const Kernel& kernel) {
+    return taken_by(kernel)(left[0]) ? std::ranges::count_if(left, taken_by(kernel)) : 0;
+  };
+  const Kernel& widest =
+      *std::ranges::max_element(std::span(device.kernels, device.kernel_count), {}, count);
+  const size_t taken = count(widest);
+  if (taken) std::ranges::stable_partition(left, taken_by(widest));
+  return std::min<size_t>(taken, kMaxListLength);
 }
 
-// The kernel that takes the most of `problems`, the first among them, and of those the fastest.
-const Kernel* choose_for_list(std::span<const Problem> problems, const Call& call) {
-  const Kernel* best = nullptr;
-  std::pair<int, float> best_score;
-  for (const Kernel& kernel : std::span(call.device.kernels, call.device.kernel_count)) {
-    if (!takes_in_list(kernel, problems[0])) continue;
-    std::pair<int, float> score = {};
-    for (const Problem& problem : problems) {
-      if (!takes_in_list(kernel, problem)) continue;
-      score.first -= 1;
-      score.second +=
-          kernel.estimate_us(kernel, problem, {}, call.device.rates, call.context.compute_units);
-    }
-    if (!best || score < best_score) best = &kernel, best_score = score;
+// The launch is tuned as if all its problems were the largest.
+void launch_list(std::span<std::unique_ptr<Listed>> items, Call& call) {
+  std::vector<Problem> problems;
+  for (const auto& item : items) problems.push_back(item->packed);
+  const Listed& largest = **std::ranges::max_element(items, {}, [](const auto& item) {
+    return double(item->packed.m) * item->packed.n * item->packed.k;
+  });
+  Problem typical = largest.packed;
+  ProblemKey key = ProblemKey::of(largest.original);
+  key.batch = typical.batch.inner = items.size();
+  key.listed = true, key.row_major_b = false;
+  const Request request = {call.device, call.context.compute_units, typical, key, problems};
+  Choice choice = choose_or_obey(request);
+  if (std::exchange(choice.vendor, false)) report_refusal(key);
+  if (steering().observer) return steering().observer(request, choice);
+
+  if (steering().forced_kernel.empty()) count_call(key);
+  const Kernel& kernel = call.device.kernels[choice.config.kernel];
+  for (size_t i = 0; i < items.size(); ++i) {
+    items[i]->packing.run(kernel, call);
+    problems[i] = items[i]->packed;
   }
-  return best;
+  check(kernel.launch_list(kernel, problems.data(), problems.size(),
+                           context_for(kernel, problems[0], {}, call)));
 }
 
 }  // namespace
@@ -93,37 +111,37 @@ Steering& steering() {
   return state;
 }
 
-void run(Problem problem, Call& call) {
-  const Request request = {call.device, call.context.compute_units, problem,
-                           ProblemKey::of(problem)};
-  pack_as_needed(problem, call);
-  const Choice choice = choose_or_obey(request);
+void run(const Problem& original, Call& call, const GemmTensors* tensors) {
+  const ProblemKey key = ProblemKey::of(original);
+  Problem problem = original;
+  Packing packing(problem, call.device);
+  const Request request = {call.device, call.context.compute_units, problem, key};
+  Choice choice = choose_or_obey(request);
+  if (choice.vendor && !(tensors && vendor_takes(original, key, call))) {
+    choice.vendor = false;
+    report_refusal(key);
+  }
   if (steering().observer) return steering().observer(request, choice);
+
+  if (steering().forced_kernel.empty()) count_call(key);
+  if (choice.vendor && vendor_is_ready(key, call)) {
+    if (run_vendor(original, key, *tensors, call)) return;
+    report_refusal(key);
+  }
   const Kernel& kernel = call.device.kernels[choice.config.kernel];
+  packing.run(kernel, call);
   check(kernel.launch(kernel, problem, choice.config,
                       context_for(kernel, problem, choice.config, call)));
 }
 
-void run_list(std::vector<Problem> problems, Call& call) {
-  for (Problem& problem : problems) pack_as_needed(problem, call);
-  for (std::span<Problem> left = problems; !left.empty();) {
-    // A launch has one output type, and outputs with contiguous rows.
-    const Type out_type = left[0].out.type;
-    const auto fits = [&](const Problem& p) {
-      return p.out.type == out_type && (p.n == 1 || p.out.column_stride == 1);
-    };
-    const Kernel* kernel = fits(left[0]) ? choose_for_list(left, call) : nullptr;
-    size_t count = 1;
-    if (kernel) {
-      const auto others = std::ranges::stable_partition(
-          left, [&](const Problem& p) { return fits(p) && takes_in_list(*kernel, p); });
-      count = std::min<size_t>(left.size() - others.size(), kMaxListLength);
-      check(kernel->launch_list(*kernel, left.data(), count,
-                                context_for(*kernel, left[0], {}, call)));
-    } else {
-      run(left[0], call);
-    }
-    left = left.subspan(count);
+void run_list(const std::vector<Problem>& problems, Call& call) {
+  std::vector<std::unique_ptr<Listed>> items;
+  for (const Problem& problem : problems)
+    items.push_back(std::make_unique<Listed>(problem, call.device));
+  for (std::span left = items; !left.empty();) {
+    const size_t count = gather_launch(left, call.device);
+    count ? launch_list(left.first(count), call) : run(left[0]->original, call);
+    left = left.subspan(std::max<size_t>(count, 1));
   }
 }
 

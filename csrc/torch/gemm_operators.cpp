@@ -38,9 +38,9 @@ Problem product(Named a, Named b, Named scale_a, Named scale_b, Sizes leading_a,
           .n = int(b->size(1)),
           .k = int(a->size(1)),
           .a = a->matrix(),
-          .b = transposed(b->matrix()),
+          .b = b->matrix().transposed(),
           .scale_a = scale_matrix(scale_a, a, Depth::columns, leading_a),
-          .scale_b = transposed(scale_matrix(scale_b, b, Depth::rows, leading_b))};
+          .scale_b = scale_matrix(scale_b, b, Depth::rows, leading_b).transposed()};
 }
 
 Activation parse_activation(const std::string& name) {
@@ -162,7 +162,8 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale_a,
                                   {&addend, &problem.addend, true},
                                   {&result, &problem.out, true}}});
   problem.m = batching.fold_into_rows(problem.m, kMaxExtent);
-  batching.for_each(problem.batch, [&] { run(problem, call); });
+  const GemmTensors tensors = {a, b, scale_a, scale_b, bias, result};
+  batching.for_each(problem.batch, [&] { run(problem, call, &tensors); });
   return fresh;
 }
 
@@ -241,7 +242,7 @@ Tensors gemm_list(const Tensors& a, const Tensors& b, const OptionalTensors& sca
       fail("in problem ", i, ", ", error.what());
     }
   }
-  run_list(std::move(problems), call);
+  run_list(problems, call);
   return results;
 }
 

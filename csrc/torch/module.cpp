@@ -1,10 +1,11 @@
-// The Python module: start-up, the kernel list, the tuning table and steering.
+// The Python module: start-up, the kernel list, the tuning table, steering and recording.
 // Problems and configurations cross as tuples, in the field order of their Python classes.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "torch/dispatch.h"
 #include "torch/operators.h"
+#include "torch/recording.h"
 
 namespace fp8::torch {
 namespace {
@@ -15,6 +16,7 @@ using namespace py::literals;
 constexpr const char* kScalings[] = {"tensor", "row", "block", "fine", "mx"};
 constexpr const char* kMulticasts[] = {"none", "a", "b"};
 constexpr const char* kOrigins[] = {"user", "shipped", "estimated"};
+constexpr const char* kVendorUses[] = {"never", "if_faster", "always"};
 constexpr const char* kSources[] = {"measured", "nearest", "estimated", "default", "forced"};
 
 template <class Enum, size_t kCount>
@@ -25,12 +27,12 @@ Enum parse(const char* const (&names)[kCount], std::string_view name) {
 }
 
 using Text = std::string_view;
-using ProblemTuple = std::tuple<int, int, int, Text, Text, Text, Text, bool, int, int>;
+using ProblemTuple = std::tuple<int, int, int, Text, Text, Text, Text, bool, int, int, bool, bool>;
 using ConfigTuple = std::tuple<Text, int, int, Text>;
-using EntryTuple = std::tuple<Text, Text, int, float, ProblemTuple, ConfigTuple>;
+using EntryTuple = std::tuple<Text, Text, int, float, bool, ProblemTuple, ConfigTuple>;
 
 ProblemKey key_from(const ProblemTuple& tuple) {
-  const auto& [m, n, k, a, b, out, scaling, fast_accum, batch, groups] = tuple;
+  const auto& [m, n, k, a, b, out, scaling, fast_accum, batch, groups, row_major_b, listed] = tuple;
   return {n,
           k,
           batch,
@@ -40,6 +42,8 @@ ProblemKey key_from(const ProblemTuple& tuple) {
           parse<Type>(kTypeNames, out),
           parse<ScalingKind>(kScalings, scaling),
           fast_accum,
+          row_major_b,
+          listed,
           m};
 }
 
@@ -53,7 +57,9 @@ ProblemTuple tuple_of(const ProblemKey& key) {
           kScalings[int(key.scaling)],
           key.fast_accum,
           key.batch,
-          key.groups};
+          key.groups,
+          key.row_major_b,
+          key.listed};
 }
 
 Config config_from(const ConfigTuple& tuple) {
@@ -83,9 +89,9 @@ py::dict describe(const Device& device, int compute_units) {
 void set_entries(const std::vector<EntryTuple>& tuples) {
   std::vector<Entry> entries;
   entries.reserve(tuples.size());
-  for (const auto& [target, origin, units, time_us, problem, config] : tuples) {
+  for (const auto& [target, origin, units, time_us, vendor_wins, problem, config] : tuples) {
     entries.push_back({text(target), key_from(problem), parse<Origin>(kOrigins, origin), units,
-                       time_us, text(std::get<0>(config)), config_from(config)});
+                       time_us, vendor_wins, text(std::get<0>(config)), config_from(config)});
   }
   set_tuning_entries(std::move(entries));
 }
@@ -117,7 +123,8 @@ py::list observe(const py::function& action) {
   steering().observer = [&](const Request& request, const Choice& choice) {
     const py::gil_scoped_acquire lock;
     reports.append(py::make_tuple(tuple_of(request.key), tuple_of(choice.config, request.device),
-                                  kSources[int(choice.source)], candidates_of(request)));
+                                  kSources[int(choice.source)], choice.vendor,
+                                  candidates_of(request)));
   };
   const std::unique_ptr<Steering, void (*)(Steering*)> reset(
       &steering(), [](Steering* state) { state->observer = nullptr; });
@@ -155,6 +162,15 @@ PYBIND11_MODULE(_C, module) {
   module.def("model_candidates", model_candidates);
   module.def("observe", observe);
   module.def("force", force);
+  module.def("set_vendor_use",
+             [](Text use) { set_vendor_use(parse<VendorUse>(kVendorUses, use)); });
+  module.def("start_counting", start_counting);
+  module.def("stop_counting", stop_counting);
+  module.def("counted_calls", [] {
+    std::vector<std::pair<ProblemTuple, int64_t>> calls;
+    for (const auto& [key, count] : counted_calls()) calls.emplace_back(tuple_of(key), count);
+    return calls;
+  });
 }
 
 }  // namespace fp8::torch

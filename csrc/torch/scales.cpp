@@ -57,7 +57,7 @@ Matrix vector_scale(Named scale, Named covered, Depth depth) {
          ", so a 1-D scale needs 1 or ", extent, " elements, one for each ",
          per_row ? "row." : "column.");
   }
-  return per_row ? transposed(scale->matrix()) : scale->matrix();
+  return per_row ? scale->matrix().transposed() : scale->matrix();
 }
 
 }  // namespace

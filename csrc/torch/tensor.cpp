@@ -112,9 +112,24 @@ Matrix Tensor::matrix() const {
 
 Tensor Tensor::contiguous_copy() const {
   Tensor copy = empty(sizes(), type(), device());
-  if (aoti_torch_copy_(copy.get(), get(), 0))
-    fail("torch could not copy a tensor of shape ", sizes());
+  copy.copy_from(*this);
   return copy;
+}
+
+Tensor Tensor::restrided(Sizes sizes, Sizes strides) const {
+  AtenTensorOpaque* view;
+  if (aoti_torch__reinterpret_tensor(get(), sizes.size(), sizes.data(), strides.data(), 0, &view))
+    fail("torch could not view a tensor as ", sizes);
+  return Tensor(view);
+}
+
+void Tensor::copy_from(const Tensor& source) const {
+  if (aoti_torch_copy_(get(), source.get(), 0))
+    fail("torch could not copy a tensor of shape ", sizes());
+}
+
+void Tensor::fill(double value) const {
+  if (aoti_torch_aten_fill__Scalar(get(), value)) fail("torch could not fill a tensor");
 }
 
 void require_same_device(Named first, std::initializer_list<Named> others) {

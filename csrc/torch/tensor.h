@@ -60,6 +60,10 @@ class Tensor {
   Matrix matrix() const;
 
   Tensor contiguous_copy() const;
+  // A view that starts at the same element.
+  Tensor restrided(Sizes sizes, Sizes strides) const;
+  void copy_from(const Tensor& source) const;
+  void fill(double value) const;
 
  private:
   struct Deleter {
@@ -71,12 +75,6 @@ class Tensor {
   Dtype dtype_;
   DeviceIndex device_ = kCpu;
 };
-
-inline Matrix transposed(Matrix matrix) {
-  std::swap(matrix.row_stride, matrix.column_stride);
-  std::swap(matrix.row_shift, matrix.column_shift);
-  return matrix;
-}
 
 // An argument with the name that errors call it by.
 struct Named {

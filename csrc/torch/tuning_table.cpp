@@ -33,7 +33,8 @@ ScalingKind scaling_kind(const Problem& problem) {
 
 ProblemKey ProblemKey::of(const Problem& p) {
   return {p.n,      p.k,        int(p.batch.count()), p.groups,     p.a.type,
-          p.b.type, p.out.type, scaling_kind(p),      p.fast_accum, p.m};
+          p.b.type, p.out.type, scaling_kind(p),      p.fast_accum, p.has_row_major_b(),
+          false,    p.m};
 }
 
 Problem ProblemKey::example() const {

@@ -17,7 +17,8 @@ struct ProblemKey {
   int n, k, batch, groups;
   Type a, b, out;
   ScalingKind scaling;
-  bool fast_accum;
+  bool fast_accum, row_major_b;
+  bool listed;  // The sizes are those of the largest of `batch` problems of a gemm_list.
   int m;
 
   static ProblemKey of(const Problem& problem);
@@ -34,6 +35,7 @@ struct Entry {
   Origin origin;
   int compute_units;
   float time_us;
+  bool vendor_wins;
   std::string kernel;
   Config config;  // Apart from its kernel index, which only a device can give.
 };

@@ -37,6 +37,12 @@ class Buffer {
   Buffer(const Buffer&) = delete;
   ~Buffer() { require(hipFree(matrix_.data)); }
 
+  // Makes the matrix run down its columns.
+  void turn(Matrix& matrix) {
+    matrix.row_stride = 1, matrix.column_stride = count_ / columns_;
+    matrix_ = matrix;
+  }
+
   template <class Generator>
   void fill(Generator next) {
     for (int i = 0; i < count_; ++i) {

@@ -67,12 +67,14 @@ void check_gemm(const Device& device, int index, Tally& tally) {
   const std::optional<Kind> kind = kind_for(kernel);
   if (!kind) return tally.report(kernel.name, "it accepts no problem", 0);
   Problem problem = outline(*kind);
-  const int m = problem.m = kernel.tile_m + 3, n = problem.n = kernel.tile_n - 3;
+  const int m = problem.m = kernel.tile_m + 3,
+            n = problem.n = kernel.tile_n - (kernel.reads_row_major_b ? 4 : 3);
   const int k = problem.k =
       2 * std::max(kernel.tile_k, 128) + (strstr(kernel.name, "alternating") ? 128 : 48);
   Buffer a(problem.a, m, k), b(problem.b, n, k), scale_a(problem.scale_a, m, k),
       scale_b(problem.scale_b, n, k);
   Buffer out(problem.out, m, n);
+  if (kernel.reads_row_major_b) b.turn(problem.b);
   for (Buffer* operand : {&a, &b}) operand->fill([] { return rand() % 5 - 2; });
   for (Buffer* scale : {&scale_a, &scale_b}) scale->fill([] { return 1 << rand() % 2; });
   const std::vector<float> x = a.scaled_by(scale_a), y = b.scaled_by(scale_b);
@@ -114,14 +116,18 @@ int64_t wrong_codes(const Quantize& job, const Buffer& in, const Buffer& scale, 
   return wrong;
 }
 
-void check_conversions(const Device& device, Type wide, Type narrow, int columns, Tally& tally) {
+void check_conversions(const Device& device, Type wide, Type narrow, int columns, bool turned,
+                       Tally& tally) {
+  const int rows = turned ? 8 : 3;
   const std::string name = std::string(name_of(wide)) + " and " + name_of(narrow) + ", " +
-                           std::to_string(columns) + " columns";
+                           std::to_string(columns) + (turned ? " columns, transposed" : " columns");
   Matrix scratch, seed = {.type = int64};
-  Buffer workspace(scratch, 1, kQuantizeWorkspaceBytes), seed_buffer(seed, 1, 1);
+  Buffer workspace(scratch, 1, Quantize::kTensorMaxima), seed_buffer(seed, 1, 1);
   const Context context = {.compute_units = device.compute_units, .workspace = scratch.data};
-  Quantize job = {{.rows = 3, .columns = columns, .in = {.type = wide}, .out = {.type = narrow}}};
-  Buffer in(job.in, 3, columns), out(job.out, 3, columns);
+  Quantize job = {
+      {.rows = rows, .columns = columns, .in = {.type = wide}, .out = {.type = narrow}}};
+  Buffer in(job.in, rows, columns), out(job.out, rows, columns);
+  if (turned) in.turn(job.in);
   in.fill([] { return std::ldexp(rand() % 2001 - 1000, -rand() % 20); });
 
   for (Granularity granularity :
@@ -129,21 +135,21 @@ void check_conversions(const Device& device, Type wide, Type narrow, int columns
     const bool blocked = granularity == Granularity::block_1x128;
     job.granularity = granularity;
     job.max_value = 2 * largest_value(narrow);  // So that some values saturate.
-    job.seed = blocked ? static_cast<int64_t*>(seed.data) : nullptr;
+    job.seed = blocked && !turned ? static_cast<int64_t*>(seed.data) : nullptr;
     job.scale = {.row_stride = granularity != Granularity::tensor,
                  .column_stride = blocked,
                  .column_shift = blocked * kScaleBlockShift};
-    Buffer scale(job.scale, 3, columns, true);
+    Buffer scale(job.scale, rows, columns, true);
     const char* error = device.quantize(job, context);
     out.download(), scale.download();
     int64_t wrong = wrong_codes(job, in, scale, out);
 
-    Cast back = {.rows = 3, .columns = columns, .in = job.out, .scale = job.scale};
-    Buffer restored(back.out, 3, columns);
+    Cast back = {.rows = rows, .columns = columns, .in = job.out, .scale = job.scale};
+    Buffer restored(back.out, rows, columns);
     if (!error) error = device.cast(back, context);
     restored.download();
     const std::vector<float> expected = out.scaled_by(scale);
-    for (int i = 0; i < 3 * columns; ++i)
+    for (int i = 0; i < rows * columns; ++i)
       wrong += restored.value(i / columns, i % columns) != expected[i];
     tally.report("quantize and cast, " + name + ", granularity " + std::to_string(int(granularity)),
                  error, wrong);
@@ -180,9 +186,11 @@ int run(const char* path, const std::string& filter) {
   if (filter.empty() || filter == "cast") {
     for (Type wide : {fp16, bf16, fp32}) {
       for (Type narrow : {e4m3fn, e5m2, e4m3fnuz, e5m2fnuz})
-        check_conversions(device, wide, narrow, 4104, tally);
+        check_conversions(device, wide, narrow, 4104, false, tally);
+      for (Type narrow : {e4m3fn, e4m3fnuz})
+        check_conversions(device, wide, narrow, 264, true, tally);
     }
-    check_conversions(device, bf16, device.native_type, 131, tally);
+    check_conversions(device, bf16, device.native_type, 131, false, tally);
     check_pack(device, tally);
   }
   printf("%s: %d right, %d wrong\n", device.target, tally.passed, tally.failed);

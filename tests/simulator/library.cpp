@@ -72,7 +72,7 @@ const char* run_cast(const Cast& job, const Context& context) {
 const char* run_quantize(const Quantize& job, const Context& context) {
   const auto lock = take_machine();
   allow(job, true);
-  if (context.workspace) simulator::allow(context.workspace, kQuantizeWorkspaceBytes, true);
+  if (context.workspace) simulator::allow(context.workspace, job.workspace_bytes(), true);
   return amd.quantize(job, context);
 }
 

@@ -12,7 +12,7 @@ from torch_fp8.formats import FP8_DTYPES
 from torch_fp8.tuning import timing, vendor
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import Config, Problem
-from torch_fp8.tuning.steering import Explanation, observe, pinned
+from torch_fp8.tuning.steering import Explanation, forced, observe
 
 PEERS: dict[str, Callable[[Operands], timing.Call]] = {
     "fp8": vendor.fp8_call,
@@ -55,9 +55,7 @@ class Result:
 
     @property
     def tflops(self) -> float | None:
-        return self.rate(
-            2e-6 * self.problem.batch * self.problem.m * self.problem.n * self.problem.k
-        )
+        return self.rate(1e-6 * self.problem.operations)
 
     @property
     def gigabytes_per_second(self) -> float | None:
@@ -76,10 +74,11 @@ def _laid_out(x: Tensor, name: str, layout: str, stride: int | None) -> Tensor:
 
 def make_operands(problem: Problem, device: torch.device, settings: Settings) -> Operands:
     plain = Operands.make(problem, device, settings.fill)
+    layout_b = "row" if problem.row_major_b else settings.layouts[1]
     return replace(
         plain,
         a=_laid_out(plain.a, "a", settings.layouts[0], settings.strides[0]),
-        b=_laid_out(plain.b, "b", settings.layouts[1], settings.strides[1]),
+        b=_laid_out(plain.b, "b", layout_b, settings.strides[1]),
         out=_laid_out(plain.out, "the output", "row", settings.strides[2]),
     )
 
@@ -108,7 +107,7 @@ def _checker(operands: Operands) -> Callable[[Config], float]:
     bound = error_bound(operands, expected)
 
     def worst_error(config: Config) -> float:
-        errors = (pinned(config, operands.run_poisoned)().float() - expected).abs() / bound
+        errors = (forced(config)(operands.run_poisoned)().float() - expected).abs() / bound
         return errors.nan_to_num(math.inf, math.inf).max().item()
 
     return worst_error
@@ -160,7 +159,7 @@ def measure(operands: Operands, settings: Settings) -> list[Result]:
     copies = [operands, *(operands.with_own_weights() for _ in range(count - 1))]
     repeats = math.ceil(_PASS_US / max(min(explanation.candidates.values()), 5) / count)
     ours = {
-        config: timing.Timer([pinned(config, each.run) for each in copies] * repeats, device)
+        config: timing.Timer([forced(config)(each.run) for each in copies] * repeats, device)
         for config in configs
         if errors.get(config, 0) <= 1
     }

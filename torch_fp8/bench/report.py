@@ -15,7 +15,7 @@ MAX_FILE_BYTES = 64 << 20
 def write_json(path: Path, results: Sequence[Result], machine: str) -> None:
     records = [
         {
-            "problem": result.problem._asdict(),
+            "problem": result.problem.fields(),
             "config": result.config._asdict(),
             "source": result.source,
             "error": result.error if result.error != math.inf else "not finite",

@@ -29,6 +29,7 @@ def make_parser() -> common.Parser:
     )
     common.add_problem_arguments(parser)
     add, defaults, count = parser.add_argument, measure.Settings(), common.at_least(1)
+    add("--device", metavar="D", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
     for name, layout in zip("ab", defaults.layouts, strict=True):
         add(
             f"--layout-{name}",
@@ -178,7 +179,7 @@ def _has_regressed(
 def main(options: argparse.Namespace) -> int:
     device, settings = devices.resolve(options.device), _settings(options)
     options.problems = options.problems or _DEFAULT_SHAPES
-    problems = common.named_problems(
+    problems = common.named_workload(
         options, common.template_of(options, devices.target_of(device).native_type)
     )
     _check_outputs(options)

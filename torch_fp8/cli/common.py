@@ -36,9 +36,11 @@ def add_problem_arguments(parser: Parser) -> None:
         "problems",
         nargs="*",
         metavar="MxNxK|FILE",
-        help="a shape, or a file of shapes or CSV with columns M, N, K",
+        help="a shape, a recording, a CSV table, or a TunableOp, AITER or hipBLASLt list",
     )
-    add("--scaling", type=str.lower, choices=SCALINGS, default="row", help="default: row")
+    add(
+        "--scaling", type=str.lower, choices=SCALINGS, help="default: what a file says, or else row"
+    )
     add("--dtype", metavar="T", help="the operands' type (default: the device's own e4m3)")
     add("--input-dtype", metavar="T", help="the type of a, if it differs: bf16 for weight-only")
     add("--out-dtype", metavar="T", help="default: the 16-bit operand's type, or else bf16")
@@ -51,24 +53,32 @@ def add_problem_arguments(parser: Parser) -> None:
         metavar="G",
         help="equal groups that the M rows form",
     )
-    add("--device", metavar="D", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
+    add("--as-list", action="store_true", help="run the batch as one gemm_list")
 
 
 def template_of(options: argparse.Namespace, native_type: str) -> Problem:
+    """The problem that the options describe, apart from its sizes."""
     b = short_name(options.dtype or native_type)
     a = short_name(options.input_dtype or b)
     out = short_name(options.out_dtype or ("fp16" if "fp16" in (a, b) else "bf16"))
-    return Problem(
-        1, 1, 1, a, b, out, options.scaling, options.fast_accum, options.batch, options.groups
-    ).check()
+    kind = (options.scaling or "row", options.fast_accum, options.batch, options.groups)
+    return Problem(1, 1, 1, a, b, out, *kind, listed=options.as_list).check()
 
 
-def named_problems(options: argparse.Namespace, template: Problem) -> list[Problem]:
-    return list(
-        dict.fromkeys(
-            p for argument in options.problems for p in workloads.read(argument, template)
-        )
-    )
+def named_workload(options: argparse.Namespace, template: Problem) -> workloads.Workload:
+    """Types and a scaling that are given as options replace those in a file."""
+    given = {
+        "a": options.input_dtype or options.dtype,
+        "b": options.dtype,
+        "out": options.out_dtype,
+        "scaling": options.scaling,
+    }
+    overrides = {name: getattr(template, name) for name, value in given.items() if value}
+    workload = workloads.Workload()
+    for argument in options.problems:
+        for problem, calls in workloads.read(argument, template).items():
+            workload[problem._replace(**overrides).check()] += calls
+    return workload
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

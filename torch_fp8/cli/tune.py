@@ -1,20 +1,36 @@
 """torch_fp8-tune: finds the fastest configuration for each problem, and stores it."""
 
 import argparse
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from torch_fp8 import devices
+from torch_fp8.checkpoints import hugging_face, schemes
 from torch_fp8.cli import common
-from torch_fp8.tuning import database, estimate, search, session, workloads
-from torch_fp8.tuning.problem import Problem
+from torch_fp8.tuning import database, estimate, model_shapes, search, session, workloads
+from torch_fp8.tuning.problem import MAX_EXTENT, VENDOR, Problem
+from torch_fp8.tuning.worker import Outcome
 
-Item = TypeVar("Item")
+Item = TypeVar("Item", Outcome, database.Entry)
+
+
+def _batch_sizes(text: str) -> list[int]:
+    """`1-64` is its ends and the powers of two between them."""
+    sizes = set()
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(\d+)(?:(?:-|:|\.\.)(\d+))?\s*", part)
+        if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]) <= MAX_EXTENT:
+            raise argparse.ArgumentTypeError(f"{part!r} is not a size or a range such as 1-256")
+        low, high = int(match[1]), int(match[2] or match[1])
+        sizes |= {low, high, *(1 << i for i in range(31) if low < 1 << i < high)}
+    return sorted(sizes)
 
 
 def make_parser() -> common.Parser:
@@ -25,6 +41,45 @@ def make_parser() -> common.Parser:
     )
     common.add_problem_arguments(parser)
     add = parser.add_argument
+    add("--model", metavar="NAME", help="a Hugging Face model's name, folder or config.json")
+    add(
+        "--tp",
+        type=common.at_least(1),
+        default=1,
+        metavar="N",
+        help="the model's tensor-parallel size",
+    )
+    add(
+        "--fused",
+        action="store_true",
+        help="join q, k and v, and gate and up, as serving engines do",
+    )
+    add(
+        "--batch-sizes",
+        type=_batch_sizes,
+        metavar="LIST",
+        help="tokens in a call of the model, such as 1-256,2048 (default: 1 and 16 to 4096)",
+    )
+    add(
+        "--device",
+        metavar="D",
+        help="cpu, cuda, cuda:N, a list of them, or all for every GPU; each gets a worker "
+        "(default: the GPU, if there is one)",
+    )
+    add(
+        "--storage",
+        metavar="FILE|URL",
+        help="where tuners on several hosts share their studies "
+        "(default: a journal in the database)",
+    )
+    add("--retune", action="store_true", help="also tune what the database already has")
+    add(
+        "--hang-timeout",
+        type=common.at_least(0.1, float),
+        default=session.Settings.hang_seconds,
+        metavar="SECONDS",
+        help="when a candidate counts as hung (default: %(default)g)",
+    )
     add(
         "--db",
         type=Path,
@@ -67,13 +122,17 @@ def _files_in(folder: Path) -> list[Path]:
     return files
 
 
+def _route(entry: database.Entry) -> str:
+    return VENDOR.kernel if entry.vendor_wins else str(entry.config)
+
+
 def show(folder: Path) -> None:
     rows = [
-        (path.stem, entry.compute_units, entry.problem, entry.time_us or "estimated", entry.config)
+        (path.stem, e.compute_units, e.problem, e.time_us or "estimated", e.vendor_us, _route(e))
         for path in _files_in(folder)
-        for entry in database.read(path)
+        for e in database.read(path)
     ]
-    common.print_table(["target", "units", "problem", "us", "configuration"], rows)
+    common.print_table(["target", "units", "problem", "us", "vendor, us", "configuration"], rows)
 
 
 def merge(source: Path, folder: Path) -> None:
@@ -82,63 +141,105 @@ def merge(source: Path, folder: Path) -> None:
         print(f"Merged {len(entries)} entries into {path}")
 
 
-def _with_progress(results: Iterable[Item], problems: list[Problem]) -> Iterable[Item]:
+def _with_progress(results: Iterable[Item], total: int) -> Iterator[Item]:
     console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
+        *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
-        task = bar.add_task("Tuning", total=len(problems))
-        for number, (result, problem) in enumerate(zip(results, problems, strict=True), 1):
+        task = bar.add_task("Tuning", total=total)
+        for number, result in enumerate(results, 1):
             bar.advance(task)
             if not console.is_terminal:
-                console.print(f"{number}/{len(problems)} {problem}", markup=False, soft_wrap=True)
+                console.print(f"{number}/{total} {result.problem}", markup=False, soft_wrap=True)
             yield result
 
 
-def measure(
-    problems: list[Problem], options: argparse.Namespace, budget: search.Budget, folder: Path
-) -> None:
-    device, rows = devices.resolve(options.device), []
+def _devices(text: str | None) -> list[torch.device]:
+    if text and text.lower() == "all":
+        text = ",".join(f"cuda:{index}" for index in range(torch.cuda.device_count()))
+    chosen = [devices.resolve(name.strip() or None) for name in (text or "").split(",")]
+    kinds = {"CPU" if d.type == "cpu" else torch.cuda.get_device_name(d) for d in chosen}
+    if len(kinds) > 1:
+        raise ValueError(f"the devices differ ({', '.join(sorted(kinds))}): tune each kind apart")
+    return chosen
+
+
+def _problems(options: argparse.Namespace, target: devices.Target) -> list[Problem]:
+    template = common.template_of(options, target.native_type)
+    workload = common.named_workload(options, template)
+    on_cpu = not target.name.startswith(("gfx", "sm_"))
+    rows = options.batch_sizes or (workloads.CPU_ROWS if on_cpu else workloads.GPU_ROWS)
+    if options.model:
+        config = hugging_face.read_config(options.model)
+        if not options.scaling and not options.input_dtype:
+            template = schemes.as_served(config, template)
+        workload += model_shapes.derive(config, template, rows, options.tp, options.fused)
+        if not workload:
+            raise ValueError(f"{options.model} has no linear layers")
+    elif options.tp > 1 or options.fused or (workload and options.batch_sizes):
+        raise ValueError("--tp, --fused and --batch-sizes describe a model, so they need --model")
+    return workloads.costliest_first(workload or workloads.usual(template, rows, on_cpu))
+
+
+def measure(problems: list[Problem], options: argparse.Namespace, folder: Path) -> int:
+    chosen = _devices(options.device)
+    target = devices.target_of(chosen[0])
+    path = folder / f"{target.name}.json"
+    left = problems if options.retune else session.untuned(problems, target, folder)
+    if len(left) < len(problems):
+        done = f"{len(problems) - len(left)} of {len(problems)} problems"
+        print(f"{done} are already in {path}. --retune measures them again.")
+    budget = search.Budget(options.trials, options.timeout)
+    settings = session.Settings(budget, options.storage, options.hang_timeout)
+    rows = []
     try:
-        for outcome in _with_progress(session.tune_all(problems, device, budget, folder), problems):
+        outcomes = session.tune_all(left, chosen, settings, folder) if left else iter(())
+        for outcome in _with_progress(outcomes, len(left)):
             for config, reason in outcome.rejected.items():
-                print(f"{outcome.problem}: rejected {config}: {reason}", file=sys.stderr)
-            rows.append((outcome.problem, outcome.before_us, outcome.time_us, outcome.config))
+                print(f"{outcome.problem}: skipped {config}: {reason}", file=sys.stderr)
+            if entry := outcome.entry:
+                after = entry.vendor_us if entry.vendor_wins else entry.time_us
+                rows.append(
+                    (entry.problem, outcome.before_us, after, entry.vendor_us, _route(entry))
+                )
+            else:
+                print(f"{outcome.problem} was not tuned: {outcome.failure}", file=sys.stderr)
     finally:
         if rows:
-            common.print_table(["problem", "before, us", "after, us", "configuration"], rows)
-            print(f"Saved in {folder / devices.target_of(device).name}.json")
+            header = ["problem", "before, us", "after, us", "vendor, us", "configuration"]
+            common.print_table(header, rows)
+            print(f"Saved in {path}")
+    if rows and folder != database.user_folder():
+        print(f"Programs use it when TORCH_FP8_TUNING_DB is {folder.resolve()}")
+    return int(len(rows) < len(left))
 
 
 @common.command(make_parser)
 def main(options: argparse.Namespace) -> int:
     folder = options.db or database.user_folder()
     if options.show or options.merge:
-        if options.problems:
+        if options.problems or options.model:
             raise ValueError("--show and --merge take no problems")
         show(folder) if options.show else merge(options.merge, folder)
         return 0
 
-    target = (
-        devices.absent_amd_target(options.estimate)
-        if options.estimate
-        else devices.target_of(options.device)
-    )
-    template = common.template_of(options, target.native_type)
-    problems = common.named_problems(options, template) or workloads.usual_problems(template)
-    budget = search.Budget(options.trials, options.timeout)
+    if options.estimate:
+        target = devices.absent_amd_target(options.estimate)
+    else:
+        target = devices.target_of(_devices(options.device)[0])
+    problems = _problems(options, target)
     if options.list:
         print(*problems, sep="\n")
     elif options.estimate:
-        entries = list(_with_progress(estimate.estimate_all(problems, target, budget), problems))
+        budget = search.Budget(options.trials, options.timeout)
+        entries = list(
+            _with_progress(estimate.estimate_all(problems, target, budget), len(problems))
+        )
         common.print_table(["problem", "estimated best"], [(e.problem, e.config) for e in entries])
         print(f"Saved in {database.update(folder, target.name, entries)}")
     else:
-        measure(problems, options, budget, folder)
+        return measure(problems, options, folder)
     return 0
 
 

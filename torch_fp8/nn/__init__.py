@@ -1,5 +1,7 @@
 """Layers that run on the FP8 operators."""
 
+from torch_fp8.nn.conv import Conv2d
+from torch_fp8.nn.experts import Experts, GroupedLinear
 from torch_fp8.nn.linear import Linear
 
-__all__ = ["Linear"]
+__all__ = ["Conv2d", "Experts", "GroupedLinear", "Linear"]

@@ -1,28 +1,45 @@
-"""What an FP8 linear layer computes, forwards and backwards."""
+"""What an FP8 layer computes, forwards and backwards."""
 
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_fp8 import ops
-from torch_fp8.formats import HALF_DTYPES, LAYER_SCALINGS
+from torch_fp8.autograd import sum_by_group
+from torch_fp8.formats import HALF_DTYPES, LAYER_SCALINGS, e4m3_like
 
 
-def linear(
-    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, input_scaling: str | None
-) -> Tensor:
-    """x @ (weight * scale).T + bias for a 2-D x, which stays wide if `input_scaling` is None."""
+class Frozen(NamedTuple):
+    """An FP8 weight of [N, K] or [G, N, K], and how inputs are prepared for it."""
+
+    weight: Tensor
+    scale: Tensor
+    input_scaling: str | None  # For `quantize`. None keeps the input in 16 bits.
+    input_scale: Tensor | None  # A static scale, which replaces `input_scaling`.
+
+
+def _product(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
+    weight, scale, input_scaling, x_scale = frozen
+    if x_scale is not None:
+        data = ops.cast(x, e4m3_like(weight.dtype), x_scale)
+    elif input_scaling is None:
+        data = x if x.dtype in HALF_DTYPES else x.bfloat16()
+    else:
+        data, x_scale = ops.quantize(x, None, input_scaling)
+    if offsets is None:
+        return ops.gemm(data, weight.mT, x_scale, scale.mT, bias, x.dtype)
+    return ops.grouped_gemm(data, weight.mT, offsets, x_scale, scale.mT, bias, x.dtype)
+
+
+def linear(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | None = None) -> Tensor:
+    """x @ (weight * scale).T + bias for a 2-D x. With `offsets`, each group has its own weight."""
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        return _FrozenWeight.apply(x, weight, scale, bias, input_scaling)
+        return _FrozenWeight.apply(x, bias, offsets, *frozen)
     # No gradient is wanted, and the operators' autograd layer would double their time on the host.
     with nullcontext() if torch.compiler.is_compiling() else torch._C._AutoDispatchBelowAutograd():
-        if input_scaling is None:
-            data, x_scale = x if x.dtype in HALF_DTYPES else x.bfloat16(), None
-        else:
-            data, x_scale = ops.quantize(x, None, input_scaling)
-        return ops.gemm(data, weight.t(), x_scale, scale.t(), bias, x.dtype)
+        return _product(x, frozen, bias, offsets)
 
 
 class _FrozenWeight(torch.autograd.Function):
@@ -32,29 +49,38 @@ class _FrozenWeight(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
+        bias: Tensor | None,
+        offsets: Tensor | None,
         weight: Tensor,
         scale: Tensor,
-        bias: Tensor | None,
         input_scaling: str | None,
+        input_scale: Tensor | None,
     ) -> Tensor:
-        ctx.save_for_backward(weight, scale)
-        return linear(
-            x.detach(), weight, scale, None if bias is None else bias.detach(), input_scaling
-        )
+        ctx.save_for_backward(weight, scale, offsets)
+        frozen = Frozen(weight, scale, input_scaling, input_scale)
+        return _product(x.detach(), frozen, None if bias is None else bias.detach(), offsets)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, scale = ctx.saved_tensors
-        grad_x = grad @ ops.cast(weight, grad.dtype, scale) if ctx.needs_input_grad[0] else None
-        return grad_x, None, None, grad.sum(0) if ctx.needs_input_grad[3] else None, None
+        weight, scale, offsets = ctx.saved_tensors
+        grad_x = grad_bias = None
+        if ctx.needs_input_grad[0] and offsets is None:
+            grad_x = grad @ ops.cast(weight, grad.dtype, scale)
+        elif ctx.needs_input_grad[0]:
+            half = grad if grad.dtype in HALF_DTYPES else grad.bfloat16()
+            wide = ops.cast(weight, half.dtype, scale)
+            grad_x = ops.grouped_gemm(half, wide, offsets, out_dtype=grad.dtype)
+        if ctx.needs_input_grad[1]:
+            grad_bias = grad.sum(0) if offsets is None else sum_by_group(grad, offsets)
+        return grad_x, grad_bias, None, None, None, None, None
 
 
-def _product(
+def _trained_product(
     x: Tensor, y: Tensor, scalings: tuple[str, str], bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """x @ y.T, each quantised along the dimension that is summed."""
-    a, scale_a = ops.quantize(x, None, scalings[0])
-    b, scale_b = ops.quantize(y, None, scalings[1])
+    a, scale_a = ops.quantize(x.detach(), None, scalings[0])
+    b, scale_b = ops.quantize(y.detach(), None, scalings[1])
     return ops.gemm(a, b.t(), scale_a, scale_b.t(), bias, dtype)
 
 
@@ -65,15 +91,16 @@ class TrainedWeight(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, scaling: str) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.scalings = LAYER_SCALINGS[scaling]
-        return _product(x, weight, ctx.scalings, bias, x.dtype)
+        return _trained_product(x, weight, ctx.scalings, bias, x.dtype)
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
-        return (
-            _product(grad, weight.t(), ctx.scalings, None, x.dtype) if needs_x else None,
-            _product(grad.t(), x.t(), ctx.scalings, None, weight.dtype) if needs_weight else None,
-            grad.sum(0) if needs_bias else None,
-            None,
-        )
+        grad_x = grad_weight = None
+        if needs_x:
+            grad_x = _trained_product(grad, weight.t(), ctx.scalings, None, x.dtype)
+        if needs_weight:
+            grad_weight = _trained_product(grad.t(), x.t(), ctx.scalings, None, weight.dtype)
+        return grad_x, grad_weight, grad.sum(0) if needs_bias else None, None

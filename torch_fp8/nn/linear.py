@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
 from torch_fp8 import ops
-from torch_fp8.formats import FP8_DTYPES, LAYER_SCALINGS
+from torch_fp8.devices import native_dtype
+from torch_fp8.formats import FP8_DTYPES, HALF_DTYPES, LAYER_SCALINGS, e4m3_like
 from torch_fp8.nn import functional
+
+Layer = TypeVar("Layer", bound="Linear")
 
 
 def check_options(scaling: str, weight_only: bool, training: bool) -> None:
@@ -28,7 +31,13 @@ def is_conv1d(layer: Module) -> bool:
     return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
 
 
-class Linear(Module):
+def weight_of(layer: Module) -> Tensor:
+    """A wide layer's weight as [out, in]."""
+    weight = layer.get_parameter("weight")
+    return weight.t() if is_conv1d(layer) else weight
+
+
+class Linear(torch.nn.Linear):
     """`torch.nn.Linear` on FP8 kernels.
 
     Args:
@@ -38,9 +47,8 @@ class Linear(Module):
             `weight_scale` beside it, and gradients reach only the input and the bias.
     """
 
-    weight: Tensor
     weight_scale: Tensor
-    bias: Parameter | None
+    input_scale: Tensor | None  # Static, and for the e4m3 type of the weight's encoding.
 
     def __init__(
         self,
@@ -54,12 +62,10 @@ class Linear(Module):
         weight_only: bool = False,
         training: bool = False,
     ) -> None:
-        super().__init__()
         check_options(scaling, weight_only, training)
-        self.in_features, self.out_features = in_features, out_features
-        self.scaling, self.weight_only, self.learns = scaling, weight_only, training
-        wide = torch.nn.Linear(in_features, out_features, bias, device, dtype)
-        self._adopt(wide.weight, wide.bias)
+        self.learns = True  # Until the weight has been drawn.
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self._adopt(self.weight, self.bias, scaling, weight_only, training)
 
     @classmethod
     def from_float(
@@ -69,47 +75,115 @@ class Linear(Module):
         if not isinstance(layer, torch.nn.Linear) and not is_conv1d(layer):
             raise TypeError(f"from_float takes a Linear or a Conv1D, not {type(layer).__name__}.")
         source: Any = layer
-        weight = source.weight
-        if is_conv1d(layer):
-            weight = Parameter(weight.detach().t().contiguous(), weight.requires_grad)
-        options: dict[str, Any] = {
-            "scaling": scaling,
-            "weight_only": weight_only,
-            "training": training,
-        }
-        converted = cls(weight.shape[1], weight.shape[0], device="meta", **options)
-        converted._adopt(weight, source.bias)
+        converted = cls.from_weight(weight_of(layer), source.bias, scaling, weight_only, training)
         return converted.train(layer.training)
 
-    def _adopt(self, weight: Tensor, bias: Parameter | None) -> None:
-        if not self.learns:
-            data, scale = ops.quantize(weight.detach(), None, LAYER_SCALINGS[self.scaling][1])
-            weight = Parameter(data, requires_grad=False)
-            self.register_buffer("weight_scale", scale)
-        self.weight = weight
+    @classmethod
+    def from_weight(
+        cls: type[Layer],
+        weight: Tensor,
+        bias: Parameter | None = None,
+        scaling: str = "row",
+        weight_only: bool = False,
+        training: bool = False,
+    ) -> Layer:
+        """From a wide weight of [out, in]."""
+        check_options(scaling, weight_only, training)
+        layer = cls(weight.shape[-1], weight.shape[-2], device="meta", training=True)
+        layer._adopt(weight, bias, scaling, weight_only, training)
+        return layer
+
+    @classmethod
+    def from_quantized(
+        cls: type[Layer], frozen: functional.Frozen, bias: Parameter | None, scaling: str
+    ) -> Layer:
+        """From an FP8 weight, with a scale of the shape that `scaling` gives."""
+        layer = cls(frozen.weight.shape[-1], frozen.weight.shape[-2], device="meta", training=True)
+        layer.scaling = scaling
+        layer.register_parameter("bias", bias)
+        layer.freeze(frozen)
+        return layer
+
+    def _adopt(
+        self, weight: Tensor, bias: Parameter | None, scaling: str, weight_only: bool, learns: bool
+    ) -> None:
+        self.scaling = scaling
+        self.input_scaling = None if weight_only else LAYER_SCALINGS[scaling][0]
         self.register_parameter("bias", bias)
+        if not learns:
+            quantized = self._quantized(weight, native_dtype(weight.device))
+            self.freeze(functional.Frozen(*quantized, self.input_scaling, None))
+        elif isinstance(weight, Parameter):
+            self.weight = weight
+        else:
+            self.weight = Parameter(weight.detach().contiguous(), weight.requires_grad)
+
+    def _quantized(self, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        return ops.quantize(weight.detach(), dtype, LAYER_SCALINGS[self.scaling][1])
+
+    def freeze(self, frozen: functional.Frozen) -> None:
+        """Takes this FP8 weight and these scales in place of its own."""
+        self.learns, self.input_scaling = False, frozen.input_scaling
+        self.weight = Parameter(frozen.weight, requires_grad=False)
+        self.register_buffer("weight_scale", frozen.scale)
+        self.register_buffer("input_scale", frozen.input_scale)
+
+    @property
+    def frozen(self) -> functional.Frozen:
+        return functional.Frozen(
+            self.weight, self.weight_scale, self.input_scaling, self.input_scale
+        )
+
+    @property
+    def weight_only(self) -> bool:
+        return self.input_scaling is None
+
+    def operand_dtypes(self, input_dtype: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
+        """The types that the forward product multiplies."""
+        native = native_dtype(self.weight.device)
+        if self.learns:
+            return native, native
+        if self.weight_only:
+            return input_dtype if input_dtype in HALF_DTYPES else torch.bfloat16, self.weight.dtype
+        return native if self.input_scale is None else e4m3_like(
+            self.weight.dtype
+        ), self.weight.dtype
+
+    def reset_parameters(self) -> None:
+        if self.learns:
+            return super().reset_parameters()
+        shape, has_bias = (self.in_features, self.out_features), self.bias is not None
+        wide = torch.nn.Linear(*shape, has_bias, self.weight.device)
+        self.load_state_dict(wide.state_dict(), strict=False)
+
+    def as_rows(self, input: Tensor) -> Tensor:
+        """The input as a matrix, in autocast's type if that is on."""
+        device_type = input.device.type
+        if device_type != "meta" and torch.is_autocast_enabled(device_type):
+            input = input.to(torch.get_autocast_dtype(device_type))
+        return input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
 
     def forward(self, input: Tensor) -> Tensor:
         if input.dim() == 0 or input.shape[-1] != self.in_features:
             raise RuntimeError(
                 f"the input is {list(input.shape)}, but its last size must be {self.in_features}."
             )
-        leading, device_type = input.shape[:-1], input.device.type
-        x = input.reshape(math.prod(leading), self.in_features)
-        if device_type != "meta" and torch.is_autocast_enabled(device_type):
-            x = x.to(torch.get_autocast_dtype(device_type))
+        if hasattr(self.weight, "placements"):  # A DTensor, whose module is slow to import.
+            from torch_fp8.nn.parallel import sharded_linear
+
+            return sharded_linear(self, input)
+        x = self.as_rows(input)
         if self.learns:
             y = functional.TrainedWeight.apply(x, self.weight, self.bias, self.scaling)
         else:
-            input_scaling = None if self.weight_only else LAYER_SCALINGS[self.scaling][0]
-            y = functional.linear(x, self.weight, self.weight_scale, self.bias, input_scaling)
-        return y.view(*leading, self.out_features)
+            y = functional.linear(x, self.frozen, self.bias)
+        return y.view(*input.shape[:-1], self.out_features)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
-        """`.to()` and `.half()` move the weight and its scale, but must not change their types."""
+        """`.to()` and `.half()` move the weight and the scales, but must not change their types."""
         if self.learns:
             return super()._apply(fn, recurse)
-        kept = (self.weight, self.weight_scale)
+        kept = (self.weight, self.weight_scale, self.input_scale)
 
         def keeping_types(tensor: Tensor) -> Tensor:
             if not any(tensor is own for own in kept):
@@ -128,17 +202,18 @@ class Linear(Module):
             if weight.dtype in FP8_DTYPES:
                 self.weight.data = self.weight.data.view(weight.dtype)
             else:
-                quantized = ops.quantize(
-                    weight.detach(), self.weight.dtype, LAYER_SCALINGS[self.scaling][1]
-                )
+                quantized = self._quantized(weight, self.weight.dtype)
                 state_dict[prefix + "weight"], state_dict[prefix + "weight_scale"] = quantized
+        is_static = (
+            prefix + "input_scale" in state_dict and not self.learns and not self.weight_only
+        )
+        if is_static and self.input_scale is None:
+            self.input_scale = torch.ones(1, device=self.weight.device)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def extra_repr(self) -> str:
-        mode = (
-            ", training=True" if self.learns else ", weight_only=True" if self.weight_only else ""
-        )
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, scaling={self.scaling!r}{mode}"
-        )
+        if self.learns or self.weight_only:
+            mode = f", {'training' if self.learns else 'weight_only'}=True"
+        else:
+            mode = ", static input scale" * (self.input_scale is not None)
+        return f"{super().extra_repr()}, scaling={self.scaling!r}{mode}"

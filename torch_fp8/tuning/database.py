@@ -1,37 +1,43 @@
 """The tuning database: one JSON file for each target. docs/tuning.md has the format."""
 
-import json
+import functools
+import gc
 import math
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch_fp8 import _C, libraries
-from torch_fp8.tuning.problem import MAX_EXTENT, Config, Problem
+from torch_fp8 import _C, devices
+from torch_fp8.tuning import files
+from torch_fp8.tuning.problem import Config, Problem, check_count
 
 FORMAT_VERSION = 1
-MAX_FILE_BYTES = 256 << 20
 SHIPPED = Path(__file__).parent.parent / "tuning_db"
 
-
-class DatabaseError(ValueError):
-    """A file that cannot be read or written. The message names it."""
+# The vendor's route costs more on the host, so it must win by more than noise.
+_VENDOR_MARGIN = 0.98
 
 
 class Entry(NamedTuple):
     problem: Problem
     compute_units: int
-    config: Config
+    config: Config  # The fastest of our kernels.
     time_us: float | None  # None for an estimate.
     versions: str = ""  # Of what made the entry.
+    vendor_us: float | None = None  # None if the vendor's library does not take the problem.
 
     @property
     def key(self) -> tuple[Any, ...]:
         """Identifies the entry, and sorts problems that differ only in M together."""
         m, n, k, *kind = self.problem
         return (self.compute_units, *kind, n, k, m)
+
+    @property
+    def vendor_wins(self) -> bool:
+        return self.vendor_us is not None and self.vendor_us < _VENDOR_MARGIN * (self.time_us or 0)
 
 
 def user_folder() -> Path:
@@ -42,59 +48,65 @@ def user_folder() -> Path:
     return user_data_path("torch_fp8") / "tuning_db"
 
 
-def _decode(fields: dict[str, Any]) -> Entry:
-    origin, time_us, units = fields["origin"], fields.get("time_us"), fields["compute_units"]
+@functools.lru_cache(maxsize=4096, typed=True)
+def _config(**fields: Any) -> Config:
+    return Config(**fields).check()
+
+
+def _time(fields: dict[str, Any], name: str) -> float:
+    value = fields[name]
+    if type(value) not in (int, float) or not 0 < value < 1e30:
+        raise ValueError(f"{name} is {value!r}, but it must be a positive number")
+    return value
+
+
+def decode(fields: dict[str, Any]) -> Entry:
+    origin, units = fields["origin"], fields["compute_units"]
     if origin not in ("measured", "estimated"):
         raise ValueError(f"origin is {origin!r}, but it must be measured or estimated")
-    if origin == "measured" and not (isinstance(time_us, int | float) and 0 < time_us < math.inf):
-        raise ValueError(f"time_us is {time_us!r}, but it must be a positive number")
-    if type(units) is not int or not 1 <= units <= MAX_EXTENT:
-        raise ValueError(f"compute_units is {units!r}, but it must be a positive whole number")
-    problem, config = Problem(**fields["problem"]).check(), Config(**fields["config"]).check()
+    check_count("compute_units", units)
     return Entry(
-        problem,
+        Problem(**fields["problem"]).check(),
         units,
-        config,
-        time_us if origin == "measured" else None,
+        _config(**fields["config"]),
+        _time(fields, "time_us") if origin == "measured" else None,
         fields.get("versions", ""),
+        _time(fields, "vendor_us") if "vendor_us" in fields else None,
     )
 
 
-def _encode(entry: Entry) -> dict[str, Any]:
-    measured = {"origin": "measured", "time_us": entry.time_us}
+def encode(entry: Entry) -> dict[str, Any]:
+    times = {"time_us": entry.time_us, "vendor_us": entry.vendor_us}
     return {
-        "problem": entry.problem._asdict(),
+        "problem": entry.problem.fields(),
         "compute_units": entry.compute_units,
         "config": entry.config._asdict(),
-        **({"origin": "estimated"} if entry.time_us is None else measured),
+        "origin": "estimated" if entry.time_us is None else "measured",
+        **{name: time for name, time in times.items() if time is not None},
         "versions": entry.versions,
     }
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Looking for cycles among so many new objects would double the time to load them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _header(path: Path) -> dict[str, Any]:
+    return {"version": FORMAT_VERSION, "target": path.stem}
+
+
+@_without_collection()
 def read(path: Path) -> list[Entry]:
     """A missing file is empty."""
-    entries: list[Entry] = []
-    where = ""
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
-        document = json.loads(path.read_bytes())
-        if (version := document["version"]) != FORMAT_VERSION:
-            raise ValueError(
-                f"it has format version {version!r}, and this release reads {FORMAT_VERSION}"
-            )
-        if document["target"] != path.stem:
-            raise ValueError(f"it is for target {document['target']!r}")
-        for fields in document["entries"]:
-            where = f"in entry {len(entries) + 1}, "
-            entries.append(_decode(fields))
-    except FileNotFoundError:
-        pass
-    except KeyError as error:
-        raise DatabaseError(f"cannot read {path}: {where}{error} is missing") from error
-    except (OSError, ValueError, TypeError, RecursionError) as error:
-        raise DatabaseError(f"cannot read {path}: {where}{error}") from error
-    return entries
+    return files.read(path, _header(path), "entries", decode)
 
 
 def fastest(entries: Iterable[Entry]) -> dict[tuple[Any, ...], Entry]:
@@ -106,52 +118,53 @@ def fastest(entries: Iterable[Entry]) -> dict[tuple[Any, ...], Entry]:
 def update(folder: Path, target: str, entries: Iterable[Entry], keep_faster: bool = False) -> Path:
     """Replaces the entries with the same keys, except that an estimate replaces no measurement.
 
-    With `keep_faster`, nor does a slower measurement. Other writers wait for the lock, and the
-    file is replaced whole or not at all.
+    With `keep_faster`, nor does a slower measurement.
     """
-    from filelock import FileLock
-
     path = folder / f"{target}.json"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / f".{target}.lock"):
-            merged = fastest(read(path))
-            for entry in entries:
-                old = merged.get(entry.key, entry)
-                replaces = entry.time_us and not keep_faster
-                merged.update(fastest([entry] if replaces else [old, entry]))
-            lines = ",\n".join(f"  {json.dumps(_encode(merged[key]))}" for key in sorted(merged))
-            header = f'"version": {FORMAT_VERSION}, "target": {json.dumps(target)}'
-            _replace(path, f'{{{header}, "entries": [\n{lines}\n]}}\n')
-    except OSError as error:
-        raise DatabaseError(f"cannot write {path}: {error}") from error
+    with files.updating(path):
+        merged = fastest(read(path))
+        for entry in entries:
+            replaces = entry.time_us and not keep_faster
+            merged.update(fastest([entry] if replaces else [merged.get(entry.key, entry), entry]))
+        files.write(path, _header(path), "entries", (encode(merged[key]) for key in sorted(merged)))
     return path
 
 
-def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.new")
+def _usable_entries(path: Path, target: devices.Target) -> list[Entry]:
     try:
-        with draft.open("w") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        entries = read(path)
+    except files.FileError as error:
+        warnings.warn(f"torch_fp8 {error}. Calls run without it.", stacklevel=2)
+        return []
+    names = {kernel.name for kernel in target.kernels}
+    if gone := sorted({entry.config.kernel for entry in entries} - names):
+        more = f" and {len(gone) - 3} more" * (len(gone) > 3)
+        warnings.warn(
+            f"torch_fp8: {path} names kernels that this build lacks: {', '.join(gone[:3])}{more}. "
+            "Calls pass over those entries, and torch_fp8-tune replaces them.",
+            stacklevel=2,
+        )
+    return [entry for entry in entries if entry.config.kernel in names] if gone else entries
 
 
-def activate(folder: Path | None = None, targets: Iterable[str] | None = None) -> None:
+@_without_collection()
+def activate(folder: Path | None = None) -> None:
     """Makes calls use the entries in `folder` (by default the user's) and the shipped ones."""
     rows = []
-    for target in targets or [libraries.cpu_target(), *libraries.gpu_targets()]:
-        for origin, source in (("user", folder or user_folder()), ("shipped", SHIPPED)):
-            try:
-                entries = read(source / f"{target}.json")
-            except DatabaseError as error:
-                warnings.warn(f"torch_fp8 {error}. Calls run without it.", stacklevel=2)
+    for origin, source in (("user", folder or user_folder()), ("shipped", SHIPPED)):
+        for path in sorted(source.glob("*.json")):
+            if not (target := devices.usable_target(path.stem)):
                 continue
             rows += [
-                (target, origin if time_us else "estimated", units, time_us or 0, problem, config)
-                for problem, units, config, time_us, _ in entries
+                (
+                    target.name,
+                    origin if entry.time_us else "estimated",
+                    entry.compute_units,
+                    entry.time_us or 0,
+                    entry.vendor_wins,
+                    entry.problem,
+                    entry.config,
+                )
+                for entry in _usable_entries(path, target)
             ]
     _C.set_tuning_entries(rows)

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+import optuna
+
 from torch_fp8 import _C, libraries
-from torch_fp8.devices import Target
+from torch_fp8.devices import Target, versions
 from torch_fp8.tuning import disassembly, search
 from torch_fp8.tuning.database import Entry
 from torch_fp8.tuning.problem import Config, Problem
-from torch_fp8.tuning.session import versions
 
 
 def estimate_all(
@@ -21,9 +22,9 @@ def estimate_all(
     for problem in problems:
         pairs = _C.model_candidates(str(library), target.name, problem, resident)
         modelled = {Config(*config): us for config, us in pairs}
-        costs = search.minimize(
-            search.Space(modelled, has_tile_order=False), modelled.__getitem__, budget
-        )
+        study = optuna.create_study(sampler=search.new_sampler())
+        space = search.Space(modelled, has_tile_order=False)
+        costs = search.minimize(study, space, modelled.__getitem__, budget)
         yield Entry(
             problem, target.compute_units, min(costs, key=costs.__getitem__), None, made_with
         )

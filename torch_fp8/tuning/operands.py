@@ -42,10 +42,9 @@ class Operands:
 
     @classmethod
     def make(cls, problem: Problem, device: torch.device, fill: str = "normal") -> "Operands":
-        """K-contiguous operands with equal groups. Scales are powers of two, and only 8-bit
-        operands have them."""
+        """Groups are equal. Scales are powers of two, and only 8-bit operands have them."""
         generator = torch.Generator(device).manual_seed(0)
-        batch = (problem.batch,) * (problem.batch > 1)
+        batch = (problem.batch,) * (problem.batch > 1 or problem.listed)
 
         def operand(
             name: str, leading: tuple[int, ...], rows: int, cover: tuple[int, int]
@@ -73,7 +72,8 @@ class Operands:
             ends = torch.arange(1, problem.groups + 1, device=device) * problem.m // problem.groups
             offsets = ends.int()
         out = torch.empty(*batch, problem.m, problem.n, dtype=DTYPES[problem.out], device=device)
-        return cls(problem, a, b.mT, scale_a, None if scale_b is None else scale_b.mT, offsets, out)
+        b = b.mT.contiguous() if problem.row_major_b else b.mT
+        return cls(problem, a, b, scale_a, None if scale_b is None else scale_b.mT, offsets, out)
 
     def with_own_weights(self) -> "Operands":
         """The same values, with b elsewhere in memory."""
@@ -91,7 +91,14 @@ class Operands:
         return module.grouped_gemm(self.a, self.b, self.offsets, **keywords)
 
     def run(self) -> Tensor:
-        return self._call(ops, out=self.out)
+        if not self.problem.listed:
+            return self._call(ops, out=self.out)
+        a, b, scale_a, scale_b, out = (
+            None if x is None else x.unbind()
+            for x in (self.a, self.b, self.scale_a, self.scale_b, self.out)
+        )
+        ops.gemm_list(a or [], b or [], scale_a, scale_b, out=out)
+        return self.out
 
     def run_poisoned(self) -> Tensor:
         """Runs on an output of NaN, so that an element that is not written shows."""

@@ -1,6 +1,7 @@
 """What is tuned, and what tuning chooses. The binding reads both as tuples in this order."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 from torch_fp8.formats import DTYPES, FP8_DTYPES, HALF_DTYPES
 
@@ -8,6 +9,7 @@ from torch_fp8.formats import DTYPES, FP8_DTYPES, HALF_DTYPES
 SCALINGS = ("tensor", "row", "block", "fine", "mx")
 MULTICASTS = ("none", "a", "b")
 MAX_EXTENT = 2_000_000_000
+MAX_LIST = 32
 
 
 class Problem(NamedTuple):
@@ -21,30 +23,69 @@ class Problem(NamedTuple):
     fast_accum: bool = False
     batch: int = 1
     groups: int = 0  # If not 0, `m` counts the rows of all groups.
+    row_major_b: bool = False
+    listed: bool = False  # A `gemm_list` of `batch` problems, of which this is the largest.
 
     def __str__(self) -> str:
         words = [f"{self.m}x{self.n}x{self.k}", f"{self.a}*{self.b}->{self.out}", self.scaling]
         words += ["fast_accum"] * self.fast_accum
-        words += [f"batch={self.batch}"] * (self.batch > 1)
+        words += ["row_major_b"] * self.row_major_b
+        words += [f"{'list' if self.listed else 'batch'}={self.batch}"] * (
+            self.batch > 1 or self.listed
+        )
         words += [f"groups={self.groups}"] * (self.groups > 0)
         return " ".join(words)
 
+    @property
+    def operations(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    @property
+    def nbytes(self) -> int:
+        """Of the operands and the output."""
+        a, b, out = (DTYPES[name].itemsize for name in (self.a, self.b, self.out))
+        weights = max(self.groups, 1) * self.n * self.k * b
+        return self.batch * (self.m * (self.k * a + self.n * out) + weights)
+
+    def fields(self) -> dict[str, Any]:
+        """As files hold it: without the rare flags, unless they are set."""
+        rare = ("row_major_b", "listed")
+        return {name: value for name, value in self._asdict().items() if value or name not in rare}
+
     def check(self) -> "Problem":
-        for name in ("m", "n", "k", "batch", "groups"):
-            _check_count(name, getattr(self, name), 0 if name == "groups" else 1)
-        for name in ("a", "b", "out"):
-            _check_choice(name, getattr(self, name), tuple(DTYPES))
-        _check_choice("scaling", self.scaling, SCALINGS)
-        _check_choice("fast_accum", self.fast_accum, (False, True))
-        narrow, wide = sorted((DTYPES[self.a], DTYPES[self.b]), key=lambda dtype: dtype.itemsize)
-        widens = wide in HALF_DTYPES and (narrow.itemsize == 1 or narrow == wide)
-        if not widens and not (narrow in FP8_DTYPES and wide in FP8_DTYPES):
-            raise ValueError(f"{self.a} cannot be multiplied by {self.b}")
-        if self.out == "int8":
-            raise ValueError("the output cannot be int8")
-        if self.groups and self.batch > 1:
-            raise ValueError("a problem cannot have both groups and a batch")
+        check_count("m", self.m)
+        check_count("n", self.n)
+        check_count("k", self.k)
+        _check_kind(*self[3:])
         return self
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _check_kind(*fields: Any) -> None:
+    """A large database has many sizes but few kinds."""
+    kind = Problem(1, 1, 1, *fields)
+    check_count("batch", kind.batch)
+    check_count("groups", kind.groups, 0)
+    for name in ("a", "b", "out"):
+        _check_choice(name, getattr(kind, name), tuple(DTYPES))
+    _check_choice("scaling", kind.scaling, SCALINGS)
+    for name in ("fast_accum", "row_major_b", "listed"):
+        _check_choice(name, getattr(kind, name), (False, True))
+    narrow, wide = sorted((DTYPES[kind.a], DTYPES[kind.b]), key=lambda dtype: dtype.itemsize)
+    widens = wide in HALF_DTYPES and (narrow.itemsize == 1 or narrow == wide)
+    if not widens and not (narrow in FP8_DTYPES and wide in FP8_DTYPES):
+        raise ValueError(f"{kind.a} cannot be multiplied by {kind.b}")
+    if kind.out == "int8":
+        raise ValueError("the output cannot be int8")
+    if kind.groups and kind.batch > 1:
+        raise ValueError("a problem cannot have both groups and a batch")
+    if kind.listed and (
+        kind.groups or kind.fast_accum or kind.row_major_b or kind.batch > MAX_LIST
+    ):
+        raise ValueError(
+            f"a list has at most {MAX_LIST} problems, and no groups, fast accumulation or "
+            "row-major b"
+        )
 
 
 class Config(NamedTuple):
@@ -60,13 +101,17 @@ class Config(NamedTuple):
     def check(self) -> "Config":
         if not isinstance(self.kernel, str) or not self.kernel.isprintable():
             raise ValueError(f"kernel is {self.kernel!r}, but it must be a name")
-        _check_count("split_k", self.split_k, 1)
-        _check_count("tile_order", self.tile_order, 1)
+        check_count("split_k", self.split_k)
+        check_count("tile_order", self.tile_order)
         _check_choice("multicast", self.multicast, MULTICASTS)
         return self
 
 
-def _check_count(name: str, value: object, least: int) -> None:
+# Forcing this sends a call to the vendor's library.
+VENDOR = Config("vendor")
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
     if type(value) is not int or not least <= value <= MAX_EXTENT:
         raise ValueError(
             f"{name} is {value!r}, but it must be a whole number from {least} to {MAX_EXTENT}"

@@ -1,24 +1,25 @@
 """Searches for a problem's fastest configuration, with optuna."""
 
 import math
+import statistics
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import optuna
-import torch
 
-from torch_fp8.tuning import timing
-from torch_fp8.tuning.operands import Operands
-from torch_fp8.tuning.problem import Config, Problem
-from torch_fp8.tuning.steering import observe, pinned
+from torch_fp8.tuning.candidates import Candidates
+from torch_fp8.tuning.problem import VENDOR, Config
 
 TILE_ORDERS = (8, 1, 2, 4, 16, 32)
 
 # The cost model is not trusted to rank close candidates, only to rule out those this far behind.
 _PLAUSIBLE = 3.0
+# A candidate whose first sample is this far behind the best gets no more.
+_HOPELESS = 1.08
 _FINALISTS = 4
-_PASS_US = 500.0  # Long enough that a graph's own launch is lost in it.
+
+optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,11 @@ class Budget:
 
 
 @dataclass
-class Outcome:
-    problem: Problem
+class Result:
     config: Config
     time_us: float
     before_us: float | None  # Of what dispatch chose until now.
+    vendor_us: float | None
     rejected: dict[Config, str] = field(default_factory=dict)
 
 
@@ -41,102 +42,115 @@ class Space:
 
     def __init__(self, modelled_us: dict[Config, float], has_tile_order: bool) -> None:
         self.ranked = sorted(modelled_us, key=modelled_us.__getitem__)
+        self.orders = TILE_ORDERS if has_tile_order else TILE_ORDERS[:1]
         self._variants: dict[str, dict[str, Config]] = defaultdict(dict)
         for config in self.ranked:
             self._variants[config.kernel][self._variant(config)] = config
-        self._orders = TILE_ORDERS if has_tile_order else TILE_ORDERS[:1]
+
+    @classmethod
+    def of(cls, candidates: Candidates) -> "Space":
+        modelled, problem = candidates.explanation.candidates, candidates.explanation.problem
+        limit = _PLAUSIBLE * min(modelled.values())
+        # The order of tiles can matter only if there are several along M.
+        ordered = candidates.device.type != "cpu" and problem.m > 256 and not problem.listed
+        return cls({config: us for config, us in modelled.items() if us <= limit}, ordered)
 
     def __len__(self) -> int:
-        return len(self.ranked) * len(self._orders)
+        return len(self.ranked) * len(self.orders)
+
+    def __contains__(self, config: Config) -> bool:
+        variants = self._variants.get(config.kernel, {})
+        return self._variant(config) in variants and config.tile_order in self.orders
 
     @staticmethod
     def _variant(config: Config) -> str:
         return f"split_k={config.split_k} multicast={config.multicast}"
 
     def parameters(self, config: Config) -> dict[str, str | int]:
-        order = config.tile_order if config.tile_order in self._orders else self._orders[0]
-        return {"kernel": config.kernel, config.kernel: self._variant(config), "tile_order": order}
+        variant = self._variant(config)
+        return {"kernel": config.kernel, config.kernel: variant, "tile_order": config.tile_order}
+
+    def config_of(self, parameters: dict[str, str | int]) -> Config:
+        kernel = str(parameters["kernel"])
+        config = self._variants[kernel][str(parameters[kernel])]
+        return config._replace(tile_order=int(parameters["tile_order"]))
 
     def suggest(self, trial: optuna.Trial) -> Config:
         kernel = trial.suggest_categorical("kernel", list(self._variants))
-        variants = self._variants[kernel]
-        config = variants[trial.suggest_categorical(kernel, list(variants))]
-        return config._replace(tile_order=trial.suggest_categorical("tile_order", self._orders))
+        trial.suggest_categorical(kernel, list(self._variants[kernel]))
+        trial.suggest_categorical("tile_order", self.orders)
+        return self.config_of(trial.params)
 
 
-def minimize(space: Space, cost: Callable[[Config], float], budget: Budget) -> dict[Config, float]:
-    """The cost of each configuration tried. The cost model's favourites go first."""
-    costs: dict[Config, float] = {}
+def new_sampler() -> optuna.samplers.BaseSampler:
+    return optuna.samplers.TPESampler(seed=0)
+
+
+def _costs(study: optuna.Study, space: Space) -> dict[Config, float]:
+    """From every worker's trials. A pruned trial's value is its one sample."""
+    ended = (optuna.trial.TrialState.COMPLETE, optuna.trial.TrialState.PRUNED)
+    trials = study.get_trials(deepcopy=False, states=ended)
+    return {space.config_of(t.params): math.inf if t.value is None else t.value for t in trials}
+
+
+def minimize(
+    study: optuna.Study,
+    space: Space,
+    sample: Callable[[Config], float],
+    budget: Budget,
+    first: Iterable[Config] = (),
+) -> dict[Config, float]:
+    """The cost of each configuration tried: `first`, the cost model's favourites, the best one's
+    tile orders, and then the sampler's."""
+    wanted = min(budget.trials, len(space))
+    favourites = space.ranked[: math.ceil((0.8 if len(space.orders) == 1 else 0.6) * budget.trials)]
+
+    def enqueue(configs: Iterable[Config]) -> None:
+        queued = [trial.system_attrs.get("fixed_params") for trial in study.get_trials(False)]
+        for config in dict.fromkeys(configs):
+            if config in space and space.parameters(config) not in queued:
+                study.enqueue_trial(space.parameters(config))
 
     def objective(trial: optuna.Trial) -> float:
-        config = space.suggest(trial)
-        if config not in costs:
-            costs[config] = cost(config)
-        if len(costs) >= min(budget.trials, len(space)):
-            trial.study.stop()
-        return costs[config]
+        config, costs = space.suggest(trial), _costs(study, space)
+        if len(costs.keys() | {config}) >= wanted:
+            study.stop()
+        if config in costs:  # The sampler may repeat itself, which costs no measurement.
+            return costs[config]
+        if len(costs) == len(favourites):
+            best = min(costs, key=costs.__getitem__)
+            enqueue(best._replace(tile_order=order) for order in space.orders[1:])
+        cost = sample(config)
+        trial.report(cost, 0)
+        if cost == math.inf or cost > _HOPELESS * min(costs.values(), default=math.inf):
+            raise optuna.TrialPruned
+        return statistics.median([cost, sample(config), sample(config)])
 
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0))
-    for config in space.ranked[: math.ceil(0.7 * budget.trials)]:
-        study.enqueue_trial(space.parameters(config))
-    # The sampler may repeat itself, which costs no measurement.
-    study.optimize(objective, n_trials=math.ceil(1.5 * budget.trials), timeout=budget.seconds)
-    return costs
-
-
-class _Bench:
-    """Checks and times configurations of one problem."""
-
-    def __init__(self, problem: Problem, device: torch.device) -> None:
-        self.device = device
-        self.rejected: dict[Config, str] = {}
-        self._exact = Operands.make(problem, device, "integers")
-        self._expected = self._exact.expected()
-        first = Operands.make(problem, device)
-        self.explanation = observe(first.run)[0]
-        call_us = min(self.explanation.candidates.values())
-        copies = timing.copies_to_leave_cache(first.b.nbytes, device)
-        if device.type == "cpu":  # A long call has the weight in its cache for most of its time.
-            copies = min(copies, math.ceil(20 * _PASS_US / call_us))
-        calls = [first.run, *(first.with_own_weights().run for _ in range(copies - 1))]
-        self._calls = calls * math.ceil(_PASS_US / max(call_us, 5) / copies)
-
-    def timer(self, config: Config) -> timing.Timer:
-        return timing.Timer([pinned(config, call) for call in self._calls], self.device)
-
-    def cost(self, config: Config) -> float:
-        """Infinite for a configuration that fails, or whose result is not exactly right."""
-        try:
-            result = pinned(config, self._exact.run_poisoned)()
-            if torch.equal(result.float(), self._expected.float()):
-                return timing.median_times_us([self.timer(config)], rounds=1)[0]
-            self.rejected[config] = "its result is wrong"
-        except RuntimeError as error:
-            self.rejected[config] = str(error).partition("\n")[0]
-        return math.inf
+    if len(_costs(study, space)) < wanted:
+        enqueue([*first, *favourites])
+        study.optimize(objective, n_trials=math.ceil(1.25 * budget.trials), timeout=budget.seconds)
+    return _costs(study, space)
 
 
-@torch.inference_mode()
-def tune(problem: Problem, device: torch.device, budget: Budget) -> Outcome:
-    bench = _Bench(problem, device)
-    modelled, incumbent = bench.explanation.candidates, bench.explanation.config
-    limit = _PLAUSIBLE * min(modelled.values())
-    plausible = {config: us for config, us in modelled.items() if us <= limit}
-    # The order of tiles can matter only if there are several along M.
-    space = Space(plausible, has_tile_order=device.type != "cpu" and problem.m > 256)
-    costs = minimize(space, bench.cost, budget)
-    if incumbent not in costs:
-        costs[incumbent] = bench.cost(incumbent)
+def tune(
+    candidates: Candidates, study: optuna.Study, budget: Budget, neighbours: Sequence[Config] = ()
+) -> Result:
+    """`neighbours` are the winners of similar problems."""
+    explanation = candidates.explanation
+    incumbent = explanation.config
+
+    def sample(config: Config) -> float:
+        candidates.keep_only([config])
+        return candidates.sample_us(config) if candidates.admit(config) else math.inf
+
+    costs = minimize(study, Space.of(candidates), sample, budget, [incumbent, *neighbours])
 
     # One lucky sample must not pick the winner, so the best few are timed again, taking turns.
-    ranked = sorted(costs, key=costs.__getitem__)
-    finalists = [c for c in dict.fromkeys([incumbent, *ranked[:_FINALISTS]]) if costs[c] < math.inf]
+    ranked = sorted((c for c in costs if costs[c] < math.inf), key=costs.__getitem__)
+    finalists = list(filter(candidates.admit, dict.fromkeys([incumbent, *ranked[:_FINALISTS]])))
     if not finalists:
-        raise RuntimeError(f"no configuration runs {problem}: {bench.rejected[incumbent]}")
-    medians = timing.median_times_us([bench.timer(config) for config in finalists], rounds=5)
-    times = dict(zip(finalists, medians, strict=True))
-    best = min(times, key=times.__getitem__)
-    return Outcome(
-        bench.explanation.problem, best, times[best], times.get(incumbent), bench.rejected
-    )
+        raise RuntimeError(f"no configuration runs it: {candidates.rejected[incumbent]}")
+    times = candidates.median_times_us(finalists + [VENDOR] * candidates.admit_vendor())
+    best = min(finalists, key=times.__getitem__)
+    before = times.get(VENDOR if explanation.vendor else incumbent)
+    return Result(best, times[best], before, times.get(VENDOR), candidates.rejected)

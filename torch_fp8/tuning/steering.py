@@ -3,31 +3,30 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from torch_fp8 import _C, ops
-from torch_fp8.tuning.problem import Config, Problem
-
-Result = TypeVar("Result")
+from torch_fp8.tuning.problem import VENDOR, Config, Problem
 
 
 @dataclass(frozen=True)
 class Explanation:
     problem: Problem
-    config: Config
+    config: Config  # Of our kernel, which runs unless `vendor` is set.
     # measured, nearest (measured for another M or number of compute units), estimated or default.
     source: str
+    vendor: bool  # The vendor's library runs the call.
     # Every configuration that can run the problem, with the cost model's time in microseconds.
     candidates: dict[Config, float] = field(repr=False, compare=False)
 
     @property
     def kernel(self) -> str:
-        return self.config.kernel
+        return (VENDOR if self.vendor else self.config).kernel
 
     def __str__(self) -> str:
-        return f"{self.problem}: {self.config} ({self.source})"
+        return f"{self.problem}: {self.kernel if self.vendor else self.config} ({self.source})"
 
 
 def observe(action: Callable[[], object]) -> list[Explanation]:
@@ -36,9 +35,9 @@ def observe(action: Callable[[], object]) -> list[Explanation]:
         reports = _C.observe(action)
     return [
         Explanation(
-            Problem(*problem), Config(*config), source, {Config(*c): us for c, us in others}
+            Problem(*problem), Config(*config), source, vendor, {Config(*c): us for c, us in others}
         )
-        for problem, config, source, others in reports
+        for problem, config, source, vendor, others in reports
     ]
 
 
@@ -52,14 +51,12 @@ def explain(*arguments: Any, **keywords: Any) -> Explanation:
 
 @contextmanager
 def forced(config: Config) -> Iterator[None]:
-    """GEMMs on this thread use `config`, and raise if it cannot run them."""
+    """GEMMs on this thread use `config`, and raise if it cannot run them.
+
+    `forced(config)(call)` is `call` with the same effect whenever it runs.
+    """
     _C.force(config)
     try:
         yield
     finally:
         _C.force(None)
-
-
-def pinned(config: Config, call: Callable[[], Result]) -> Callable[[], Result]:
-    """`call`, with `config` forced whenever it runs."""
-    return forced(config)(call)

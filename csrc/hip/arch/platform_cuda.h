@@ -1,6 +1,8 @@
 // The CUDA half of platform.h.
 #pragma once
 
+#include <cooperative_groups.h>
+
 #include <atomic>
 
 namespace fp8 {
@@ -91,6 +93,10 @@ FP8_DEVICE void prefetch_to_cache(const void* address, int bytes) {
 #endif
 }
 
+// For a kernel that declares kCooperates, and whose blocks are all resident.
+constexpr bool kHasGridBarrier = true;
+FP8_DEVICE void grid_barrier() { cooperative_groups::this_grid().sync(); }
+
 template <class K>
 __global__ void __launch_bounds__(K::kThreads, K::kResident)
     entry(const __grid_constant__ typename K::Arguments arguments) {
@@ -99,6 +105,13 @@ __global__ void __launch_bounds__(K::kThreads, K::kResident)
 
 inline const char* describe(cudaError_t error) {
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}
+
+// The null stream cannot be asked while another is captured, so an error counts as yes.
+inline bool is_capturing(const Context& context) {
+  cudaStreamCaptureStatus status;
+  return cudaStreamIsCapturing(cudaStream_t(context.stream), &status) != cudaSuccess ||
+         status != cudaStreamCaptureStatusNone;
 }
 
 constexpr int kMaxDevices = 64;
@@ -118,19 +131,23 @@ const char* launch(const typename K::Arguments& arguments, uint32_t blocks, cons
     version = built.ptxVersion;
   }
 
-  cudaLaunchAttribute attributes[2];
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {cluster, 1, 1};
+  cudaLaunchAttribute attributes[3];
+  unsigned count = 0;
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[count].id = id;
+    return attributes[count++].val;
+  };
+  if (version >= 90)
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
+        1;
+  if (cluster > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {cluster, 1, 1};
+  if constexpr (requires { K::kCooperates; }) add(cudaLaunchAttributeCooperative).cooperative = 1;
   const cudaLaunchConfig_t config = {.gridDim = dim3(blocks),
                                      .blockDim = dim3(threads),
                                      .dynamicSmemBytes = K::kSharedBytes,
                                      .stream = cudaStream_t(context.stream),
                                      .attrs = attributes,
-                                     .numAttrs = version < 90  ? 0u
-                                                 : cluster > 1 ? 2u
-                                                               : 1u};
+                                     .numAttrs = count};
   void* pointers[] = {const_cast<typename K::Arguments*>(&arguments)};
   return describe(cudaLaunchKernelExC(&config, reinterpret_cast<void*>(entry<K>), pointers));
 }

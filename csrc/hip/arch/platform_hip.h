@@ -93,6 +93,10 @@ FP8_DEVICE void await_previous_kernel() {}
 FP8_DEVICE void admit_next_kernel() {}
 FP8_DEVICE void prefetch_to_cache(const void*, int) {}
 
+// A cooperative launch drains an AMD card's queue, so two launches are used in its place.
+constexpr bool kHasGridBarrier = false;
+FP8_DEVICE void grid_barrier() {}
+
 // Every code object of a library holds every kernel, so that the runtime finds code for each card
 // in each. The kernels of other families are empty.
 template <class K>
@@ -104,6 +108,16 @@ __global__ void __launch_bounds__(K::kThreads,
   if constexpr (K::Arch::kCompiling) {
     K::run(*(const typename K::Arguments*)__builtin_amdgcn_kernarg_segment_ptr());
   }
+}
+
+// The null stream cannot be asked while another is captured, so an error counts as yes.
+inline bool is_capturing(const Context& context) {
+  hipStreamCaptureStatus status;
+  if (hipStreamIsCapturing(hipStream_t(context.stream), &status) == hipSuccess) {
+    return status != hipStreamCaptureStatusNone;
+  }
+  (void)hipGetLastError();
+  return true;
 }
 
 template <class K>

@@ -25,7 +25,8 @@ KernelTable make_table() {
   table.tiled<Math<MfmaFp8<32>>, block, TileShape<128, 128, 128, 2, 4, 1>>();
   table.skinny<Native, outer, Skinny, SkinnyWide, SkinnyShape<32, 32, 4, 2>>();
   table.skinny<Native, block, Skinny, SkinnyWide>();
-  table.list<Native, block, Medium>();
+  table.list<Native, block, Medium, Square>();
+  table.add<TransposingGemm<Native, TileShape<32, 128, 128, 1, 4>, block>>();
 
   // OCP checkpoints are recoded in registers and keep the FP8 rate.
   using OcpWeights = Math<MfmaFp8<16>, e4m3fnuz, e4m3fn>;

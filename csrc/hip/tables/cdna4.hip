@@ -27,7 +27,8 @@ KernelTable make_table() {
   table.skinny<Native, outer, Skinny, SkinnyWide, SkinnyShape<32, 32, 4, 2>>();
   table.skinny<Native, block, Skinny, SkinnyWide>();
   table.skinny<Native, mx, Skinny>();
-  table.list<Native, block, Medium>();
+  table.list<Native, block, Medium, Square>();
+  table.add<TransposingGemm<Native, TileShape<32, 128, 128, 1, 4>, block>>();
 
   table.e5m2_pairs<Square, Skinny, MfmaScaled<16, e5m2, e4m3fn>, MfmaScaled<16, e4m3fn, e5m2>,
                    MfmaScaled<16, e5m2, e5m2>>();

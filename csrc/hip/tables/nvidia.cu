@@ -13,6 +13,7 @@ KernelTable make_table() {
     using Large = TileShape<128, 64, 64, 4, 2, 1>;
     using Medium = TileShape<64, 64, 64, 2, 4>;
     using Small = TileShape<32, 64, 128, 2, 2>;
+    using Transposing = TileShape<32, 128, 64, 1, 4>;
     using Skinny = SkinnyShape<8, 16, 8, 2, 3>;
     using SkinnyAny = SkinnyShape<8, 16, 8, 1>;
   };
@@ -25,6 +26,7 @@ KernelTable make_table() {
   table.skinny<Native, outer, SkinnyShape<8, 16, 8, 2, 3>, SkinnyShape<16, 16, 8, 2, 2>>();
   table.skinny<Native, block, SkinnyShape<8, 16, 8, 2, 3>, SkinnyShape<16, 16, 8, 2>>();
   table.list<Native, block, Medium>();
+  table.add<TransposingGemm<Native, TileShape<32, 128, 128, 1, 8>, block>>();
 
   table.sixteen_bit<MmaSync<fp16>, e4m3fn, Shapes>();
   table.sixteen_bit<MmaSync<bf16>, e4m3fn, Shapes>();

@@ -14,6 +14,7 @@ KernelTable make_table() {
     using Large = TileShape<128, 64, 32, 4, 2>;
     using Medium = TileShape<64, 64, 32, 2, 2>;
     using Small = TileShape<16, 64, 32, 1, 4>;
+    using Transposing = TileShape<16, 64, 32, 1, 4>;
     using Skinny = SkinnyShape<4, 16, 4, 2>;
     using SkinnyAny = SkinnyShape<2, 16, 4, 1>;
   };

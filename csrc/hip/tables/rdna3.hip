@@ -10,6 +10,7 @@ struct Shapes {
   using Large = TileShape<128, 128, 64, 4, 2>;
   using Medium = TileShape<64, 64, 32, 2, 2, 4>;
   using Small = TileShape<16, 64, 64, 1, 4, 3>;
+  using Transposing = TileShape<16, 64, 64, 1, 4>;
   using Skinny = SkinnyShape<16, 16, 8, 4>;
   using SkinnyWide = SkinnyShape<16, 32, 8, 2>;
   using SkinnyAny = SkinnyShape<16, 16, 8, 1>;

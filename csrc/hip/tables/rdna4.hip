@@ -13,6 +13,7 @@ KernelTable make_table() {
     using Large = TileShape<128, 128, 64, 4, 2>;
     using Medium = TileShape<64, 64, 64, 2, 2, 4>;
     using Small = TileShape<16, 64, 64, 1, 4, 3>;
+    using Transposing = TileShape<16, 64, 64, 1, 4>;
     using Skinny = SkinnyShape<16, 16, 8, 4>;
     using SkinnyAny = SkinnyShape<16, 16, 8, 1>;
   };
@@ -26,7 +27,8 @@ KernelTable make_table() {
   table.tiled<Native, block, Scaled, Medium, TileShape<32, 64, 256, 2, 2, 4>>();
   table.skinny<Native, outer, Shapes::Skinny, SkinnyWide>();
   table.skinny<Native, block, Shapes::Skinny, SkinnyWide>();
-  table.list<Native, block, Medium>();
+  table.list<Native, block, Medium, Scaled>();
+  table.add<TransposingGemm<Native, TileShape<32, 128, 128, 2, 4>, block>>();
 
   table.e5m2_pairs<Scaled, Shapes::Skinny, WmmaRdna4<e5m2, e4m3fn>, WmmaRdna4<e4m3fn, e5m2>,
                    WmmaRdna4<e5m2, e5m2>>();

@@ -26,6 +26,12 @@ constexpr hipError_t hipSuccess = nullptr;
 inline hipError_t hipGetLastError() { return hipSuccess; }
 inline const char* hipGetErrorString(hipError_t error) { return error; }
 
+enum hipStreamCaptureStatus { hipStreamCaptureStatusNone };
+inline hipError_t hipStreamIsCapturing(hipStream_t, hipStreamCaptureStatus* status) {
+  *status = hipStreamCaptureStatusNone;
+  return hipSuccess;
+}
+
 struct hipDeviceProp_t {
   char gcnArchName[256];
   int multiProcessorCount;

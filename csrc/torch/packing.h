@@ -1,0 +1,29 @@
+// Copies the operands that a GPU kernel cannot read as they lie.
+#pragma once
+
+#include "torch/devices.h"
+
+namespace fp8::torch {
+
+// Gives a problem the strides that it will have, so that a kernel can be chosen before any copy.
+class Packing {
+ public:
+  Packing(Problem& problem, const Device& device);
+
+  // Makes the copies that `kernel` needs, and points the problem at them.
+  void run(const Kernel& kernel, Call& call);
+
+ private:
+  void plan(Matrix& matrix, int rows, int columns, int stride, Type type);
+
+  struct Copy {
+    Matrix* target;
+    Matrix original;
+    Pack job;
+  };
+
+  Problem& problem_;
+  std::vector<Copy> copies_;
+};
+
+}  // namespace fp8::torch

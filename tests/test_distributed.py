@@ -1,0 +1,137 @@
+"""Two gloo processes against one process."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+from oracle import BF16, E4M3, FP32, assert_same_bits
+from samples import integers, scale_for
+
+import torch_fp8
+
+pytestmark = pytest.mark.slow
+CPU = torch.device("cpu")
+
+
+def _in_group(rank, path, check):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    dist.init_process_group("gloo", f"file://{path}", rank=rank, world_size=2)
+    check(dist.init_device_mesh("cpu", (2,)))
+    dist.destroy_process_group()
+
+
+def operators(mesh):
+    from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
+
+    def spread(x, dim=None):
+        place = Replicate() if dim is None else Shard(dim)
+        return distribute_tensor(x, mesh, [place], src_data_rank=None)
+
+    for covers in [("tensor", "tensor"), ("row", "row"), ("1x128", "128x128"), ("mx", "mx")]:
+        a, b = integers((2, 7, 512), E4M3, CPU), integers((256, 512), E4M3, CPU)
+        scales = scale_for(a.shape, covers[0], CPU), scale_for(b.shape, covers[1], CPU).t()
+        expected = torch_fp8.gemm(a, b.t(), *scales, out_dtype=FP32)
+        for dims, place in {
+            (0, None): Shard(0),
+            (1, None): Shard(1),
+            (None, 1): Shard(2),
+            (2, 0): Partial(),
+        }.items():
+            sharded = spread(a, dims[0]), spread(b.t(), dims[1]), *map(spread, scales)
+            result = torch_fp8.gemm(*sharded, out_dtype=FP32)
+            assert result.placements == (place,), (covers, dims)
+            assert_same_bits(result.full_tensor(), expected)
+
+    # Halves of 384 would cut a block, and an activation needs the whole sum.
+    a, b, bias = integers((4, 384), BF16, CPU), integers((384, 384), BF16, CPU), torch.randn(384)
+    scale = scale_for(b.shape, "128x128", CPU)
+    for dims, extras in [((1, 0), (scale, None, FP32)), ((None, 1), (scale, bias, FP32, "relu"))]:
+        placed = [spread(x) if isinstance(x, torch.Tensor) else x for x in extras]
+        result = torch_fp8.gemm(spread(a, dims[0]), spread(b, dims[1]), None, *placed)
+        assert_same_bits(result.full_tensor(), torch_fp8.gemm(a, b, None, *extras))
+
+    x = torch.randn(256, 512)
+    for scaling, dim in itertools.product(["tensor", "row", "1x128", "128x128", "mx"], (0, 1)):
+        data, scale = torch_fp8.quantize(spread(x, dim), E4M3, scaling)
+        assert data.placements[0].is_shard() == (
+            scaling != "tensor" and (scaling, dim) != ("row", 1)
+        )
+        expected = torch_fp8.quantize(x, E4M3, scaling)
+        restored = torch_fp8.cast(data, FP32, scale).full_tensor()
+        assert_same_bits(restored, torch_fp8.cast(expected[0], FP32, expected[1]))
+
+    a, b, ends = (
+        integers((9, 64), E4M3, CPU),
+        integers((2, 64, 32), E4M3, CPU),
+        torch.tensor([4, 9]),
+    )
+    for dims in [(None, 2), (1, 1)]:
+        result = torch_fp8.grouped_gemm(spread(a, dims[0]), spread(b, dims[1]), spread(ends))
+        assert_same_bits(result.full_tensor(), torch_fp8.grouped_gemm(a, b, ends))
+
+
+def mlp(hidden, **options):
+    layers = (torch.nn.Linear(256, hidden), torch.nn.ReLU(), torch.nn.Linear(hidden, 96))
+    return torch_fp8.convert(torch.nn.Sequential(*layers), **options)
+
+
+def tensor_parallel(mesh):
+    from torch.distributed.tensor.parallel import (
+        ColwiseParallel,
+        RowwiseParallel,
+        parallelize_module,
+    )
+
+    def parallel(model, **styles):
+        plan = styles or {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        return parallelize_module(copy.deepcopy(model), mesh, plan, src_data_rank=None)
+
+    x = torch.randn(3, 5, 256, requires_grad=True)
+    upstream = torch.randn(3, 5, 96)
+    # Where each rank's scales are those of one process, only the order of sums differs.
+    for options, error in [
+        ({"scaling": "block"}, 1e-5),
+        ({"scaling": "mx"}, 1e-5),
+        ({"weight_only": True}, 1e-5),
+        ({"scaling": "row"}, 0.05),
+        ({"scaling": "block", "training": True}, 1e-5),
+    ]:
+        model = mlp(512, **options)
+        outputs = [run(x) for run in (parallel(model), model)]
+        gradients = [torch.autograd.grad(y, x, upstream)[0] for y in outputs]
+        for ours, single in (outputs, gradients):
+            assert ((ours - single).norm(dim=-1) <= error * single.norm(dim=-1)).all(), options
+
+    model = mlp(384, scaling="block")
+    gathered = ColwiseParallel(output_layouts=dist.tensor.Replicate())
+    torch.testing.assert_close(parallel(model, **{"0": gathered})[0](x), model[0](x))
+    with pytest.raises(ValueError, match="cuts a scale's block of 128"):
+        parallel(model)(x)
+
+
+def fully_sharded(mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    single = mlp(128, scaling="row", training=True)
+    sharded = copy.deepcopy(single)
+    for module in (sharded[0], sharded[2], sharded):
+        fully_shard(module, mesh=mesh)
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (single, sharded)]
+    for batches in torch.randn(3, 2, 16, 256):
+        for batch in batches:
+            (single(batch).square().mean() / 2).backward()
+        sharded(batches[mesh.get_rank()]).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    for ours, expected in zip(sharded.parameters(), single.parameters(), strict=True):
+        torch.testing.assert_close(ours.full_tensor(), expected)
+
+
+@pytest.mark.parametrize("check", [operators, tensor_parallel, fully_sharded])
+def test_two_processes(tmp_path, monkeypatch, check):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(_in_group, (tmp_path / "meeting", check), nprocs=2)

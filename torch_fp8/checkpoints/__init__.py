@@ -1,0 +1,1 @@
+"""Reading and writing FP8 checkpoints."""

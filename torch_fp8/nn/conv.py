@@ -1,0 +1,54 @@
+"""Convolution as a product of patches and an FP8 weight."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Module
+
+from torch_fp8.nn.linear import Linear
+
+
+def is_plain_conv2d(layer: Module) -> bool:
+    return type(layer) is torch.nn.Conv2d and layer.groups == 1
+
+
+class Conv2d(Module):
+    """A `torch.nn.Conv2d` with one group. Its output is channels-last in memory, which a following
+    1x1 convolution reads with no copy."""
+
+    def __init__(
+        self,
+        layer: torch.nn.Conv2d,
+        scaling: str = "row",
+        weight_only: bool = False,
+        training: bool = False,
+    ) -> None:
+        super().__init__()
+        if layer.groups != 1:
+            raise ValueError(f"the convolution has {layer.groups} groups, but it must have 1.")
+        self.kernel_size, self.stride, self.dilation = (
+            layer.kernel_size,
+            layer.stride,
+            layer.dilation,
+        )
+        self._padding = tuple(layer._reversed_padding_repeated_twice)
+        self._padding_mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+        weight = layer.weight.permute(0, 2, 3, 1).flatten(1)
+        self.linear = Linear.from_weight(weight, layer.bias, scaling, weight_only, training)
+        self.train(layer.training)
+
+    @property
+    def weight(self) -> Tensor:
+        """As [out, in, height, width]."""
+        return self.linear.weight.unflatten(1, (*self.kernel_size, -1)).permute(0, 3, 1, 2)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if any(self._padding):
+            input = F.pad(input, self._padding, self._padding_mode)
+        patches = input.movedim(-3, -1)
+        for axis in range(2):
+            size, dilation = self.kernel_size[axis], self.dilation[axis]
+            # Unfolding adds a last dimension, so the next axis is again third from the end.
+            patches = patches.unfold(-3, (size - 1) * dilation + 1, self.stride[axis])
+            patches = patches[..., ::dilation]
+        return self.linear(patches.movedim(-3, -1).flatten(-3)).movedim(-1, -3)

@@ -1,0 +1,65 @@
+"""A linear layer under torch's tensor parallelism."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from torch_fp8.nn import functional
+
+
+def _local_scale(scale: Tensor, dim: int, size: int, start: int, count: int) -> Tensor:
+    """The part of a weight's scale that covers `count` of `size` elements along `dim`."""
+    if scale.shape[dim] == 1:
+        return scale
+    block = 1 if scale.shape[dim] == size else 32 if scale.dtype == torch.float8_e8m0fnu else 128
+    if start % block == 0:
+        return scale.narrow(dim, start // block, -(-count // block))
+    return scale.repeat_interleave(block, 0).narrow(0, start, count)  # Each row gets its own.
+
+
+def sharded_linear(layer: Any, input: Tensor) -> Tensor:
+    """The forward pass of a layer under torch's ColwiseParallel or RowwiseParallel.
+
+    Each rank quantises its own part of the input. The scales stay whole on every rank.
+    """
+    weight: Any = layer.weight
+    mesh, (placement, *others) = weight.device_mesh, weight.placements
+    if others or not isinstance(input, DTensor):
+        raise ValueError(
+            "a layer with a DTensor weight takes a DTensor input on a 1-D mesh. Use "
+            "parallelize_module with ColwiseParallel or RowwiseParallel."
+        )
+    by_k, by_n = placement.is_shard(1), placement.is_shard(0)
+    x = input.redistribute(mesh, [Shard(input.ndim - 1) if by_k else Replicate()])
+    rows = layer.as_rows(x.to_local(grad_placements=[Partial()] if by_n else None))
+    local = weight.to_local()
+    bias: Any = layer.bias
+    local_bias = bias.to_local() if bias is not None and not by_k else None
+
+    if layer.learns:
+        y = functional.TrainedWeight.apply(rows, local, local_bias, layer.scaling)
+    else:
+        scale, static = (s.to_local() if isinstance(s, DTensor) else s for s in layer.frozen[1::2])
+        dim, size = int(by_k), weight.shape[int(by_k)]
+        each = -(-size // mesh.size()) if by_k or by_n else size
+        block = 32 if layer.scaling == "mx" else 128
+        if by_k and scale.shape[1] > 1 and each % block:
+            raise ValueError(
+                f"{mesh.size()} ranks would each take {each} of the {size} input features, which "
+                f"cuts a scale's block of {block}. Use row scaling, or another number of ranks."
+            )
+        start = mesh.get_local_rank() * each % size
+        scale = _local_scale(scale, dim, size, start, local.shape[dim])
+        y = functional.linear(
+            rows, functional.Frozen(local, scale, layer.input_scaling, static), local_bias
+        )
+
+    shape = torch.Size((*input.shape[:-1], layer.out_features))
+    place = Partial() if by_k else Shard(len(shape) - 1) if by_n else Replicate()
+    stride = torch.empty(shape, device="meta").stride()
+    out = DTensor.from_local(
+        y.view(*shape[:-1], len(local)), mesh, [place], shape=shape, stride=stride
+    )
+    return out + bias.to(out.dtype) if by_k and bias is not None else out

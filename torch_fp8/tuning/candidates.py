@@ -1,0 +1,81 @@
+"""Checks and times the configurations of one problem."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from torch_fp8.tuning import timing
+from torch_fp8.tuning.operands import Operands
+from torch_fp8.tuning.problem import VENDOR, Config, Problem
+from torch_fp8.tuning.steering import forced, observe
+
+_PASS_US = 500.0  # Long enough that a graph's own launch is lost in it.
+_ROUNDS = 7
+
+# Surrounds every use of the device by a configuration.
+Watch = Callable[[Config], AbstractContextManager[object]]
+
+
+class Candidates:
+    def __init__(self, problem: Problem, device: torch.device, watch: Watch = nullcontext) -> None:
+        self.device, self._watch = device, watch
+        self.rejected: dict[Config, str] = {}
+        self._timers: dict[Config, timing.Timer] = {}
+        self._exact = Operands.make(problem, device, "integers")
+        self._expected = self._exact.expected()
+        first = Operands.make(problem, device)
+        self.explanation = observe(first.run)[0]
+        call_us = min(self.explanation.candidates.values())
+        copies = timing.copies_to_leave_cache(first.b.nbytes, device)
+        if device.type == "cpu":  # A long call has the weight in its cache for most of its time.
+            copies = min(copies, math.ceil(20 * _PASS_US / call_us))
+        calls = [first.run, *(first.with_own_weights().run for _ in range(copies - 1))]
+        self._calls = calls * math.ceil(_PASS_US / max(call_us, 5) / copies)
+
+    def is_right(self, config: Config) -> bool:
+        """Whether it gives exactly the right result on small integers."""
+        result = forced(config)(self._exact.run_poisoned)()
+        return torch.equal(result.float(), self._expected.float())
+
+    def admit(self, config: Config) -> bool:
+        """Readies a configuration for timing, or else notes why not."""
+        if config not in self._timers and config not in self.rejected:
+            with self._watch(config):
+                self._check(config)
+        return config not in self.rejected
+
+    def _check(self, config: Config) -> None:
+        try:
+            if not self.is_right(config):
+                self.rejected[config] = "its result is wrong"
+                return
+            calls = [forced(config)(call) for call in self._calls]
+            self._timers[config] = timing.Timer(calls, self.device)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            if self.device.type != "cpu":
+                torch.cuda.synchronize(self.device)  # Raises if the device can run no more.
+            self.rejected[config] = str(error).partition("\n")[0]
+
+    def sample_us(self, config: Config) -> float:
+        with self._watch(config):
+            return self._timers[config].sample_us()
+
+    def median_times_us(self, configs: Sequence[Config]) -> dict[Config, float]:
+        """They take turns, so that a drifting clock or a busy neighbour favours none of them."""
+        rounds = [list(map(self.sample_us, configs)) for _ in range(_ROUNDS)]
+        return dict(zip(configs, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+    def keep_only(self, configs: Sequence[Config]) -> None:
+        """Frees the graphs of the others, each of which holds its own workspace."""
+        self._timers = {c: timer for c, timer in self._timers.items() if c in configs}
+
+    def admit_vendor(self) -> bool:
+        """A refusal is no fault, so it is not kept among the rejections."""
+        if not self.admit(VENDOR) and "does not take" in self.rejected[VENDOR]:
+            del self.rejected[VENDOR]
+        return VENDOR in self._timers

@@ -1,0 +1,93 @@
+"""The products of a Hugging Face model, from its config alone."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_fp8.checkpoints import hugging_face
+from torch_fp8.nn import experts, selection
+from torch_fp8.nn.linear import weight_of
+from torch_fp8.tuning.problem import Problem
+
+# How tensor parallelism treats a layer, by the end of its name. All others have their N divided.
+_SPLIT_ALONG_K = (
+    "o_proj",
+    "out_proj",
+    "down_proj",
+    "c_proj",
+    "fc2",
+    "wo",
+    "w2",
+    "dense",
+    "dense_4h_to_h",
+    "o",
+)
+_WHOLE = ("q_a_proj", "kv_a_proj_with_mqa")
+# Serving engines join each of these sets of siblings into one layer.
+_JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), _WHOLE)
+
+
+class _Layer(NamedTuple):
+    name: str
+    n: int
+    k: int
+    groups: int = 0
+
+
+def _layers(model: torch.nn.Module) -> Iterator[_Layer]:
+    chosen = {layer for sharers in selection.layers_to_convert(model) for layer in sharers}
+    for name, module in model.named_modules():
+        if module in chosen and experts.is_experts(module):
+            for part, weight in experts.weights_of(module).items():
+                groups, n, k = weight.shape
+                yield _Layer(f"{name}.{part}", n, k, groups)
+        elif module in chosen:
+            yield _Layer(name, *weight_of(module).shape)
+
+
+def _shard(layer: _Layer, ranks: int, config: Any) -> _Layer:
+    last = layer.name.rpartition(".")[2]
+    if last in _WHOLE:
+        return layer
+    if last in ("k_proj", "v_proj"):  # With more ranks than heads, each has a copy of one head.
+        ranks = min(ranks, getattr(config, "num_key_value_heads", None) or ranks)
+    along_k = last in _SPLIT_ALONG_K and not layer.name.endswith("intermediate.dense")
+    size = layer.k if along_k else layer.n
+    if size % ranks:
+        raise ValueError(f"{layer.name} has {size} features, which {ranks} ranks cannot share")
+    return layer._replace(k=size // ranks) if along_k else layer._replace(n=size // ranks)
+
+
+def _joined(layers: Iterable[_Layer]) -> list[_Layer]:
+    widths: Counter[_Layer] = Counter()
+    for layer in layers:
+        parent, _, last = layer.name.rpartition(".")
+        first = next((names[0] for names in _JOINED if last in names), last)
+        widths[layer._replace(name=f"{parent}.{first}", n=0)] += layer.n
+    return [layer._replace(n=n) for layer, n in widths.items()]
+
+
+def _experts_per_token(config: Any) -> int:
+    for name in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"):
+        if isinstance(count := getattr(config, name, None), int):
+            return count
+    raise ValueError("the config has experts, but no num_experts_per_tok")
+
+
+def derive(
+    config: Any, template: Problem, rows: Iterable[int], ranks: int = 1, fused: bool = False
+) -> Counter[Problem]:
+    """The layers that `convert` would replace, on one of `ranks` tensor-parallel ranks."""
+    with torch.device("meta"):
+        model = hugging_face.build(config)
+    text = config.get_text_config()
+    layers = [_shard(layer, ranks, text) for layer in _layers(model)]
+    return Counter(
+        template._replace(
+            m=m * (_experts_per_token(text) if groups else 1), n=n, k=k, groups=groups
+        ).check()
+        for m in rows
+        for _, n, k, groups in (_joined(layers) if fused else layers)
+    )

@@ -1,0 +1,106 @@
+"""Logs the problems that a program runs, and how often, for the tuner."""
+
+import atexit
+import os
+import threading
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from torch_fp8 import _C
+from torch_fp8.tuning import files
+from torch_fp8.tuning.problem import Problem
+
+_HEADER = {"version": 1, "kind": "torch_fp8 workload"}
+_SAVE_EVERY_SECONDS = 5.0
+
+
+def _decode(fields: dict[str, Any]) -> tuple[Problem, int]:
+    if type(calls := fields["calls"]) is not int or calls < 1:
+        raise ValueError(f"calls is {calls!r}, but it must be a positive whole number")
+    return Problem(**fields["problem"]).check(), calls
+
+
+def read(path: Path) -> Counter[Problem]:
+    """A missing or empty file has no calls."""
+    calls: Counter[Problem] = Counter()
+    if path.is_file() and path.stat().st_size == 0:
+        return calls
+    for problem, count in files.read(path, _HEADER, "problems", _decode):
+        calls[problem] += count
+    return calls
+
+
+def _add(path: Path, calls: Counter[Problem]) -> None:
+    with files.updating(path):
+        total = (read(path) + calls).most_common()
+        rows = ({"problem": problem.fields(), "calls": count} for problem, count in total)
+        files.write(path, _HEADER, "problems", rows)
+
+
+def _counted() -> Counter[Problem]:
+    """A product over no K has nothing to tune."""
+    calls = ((Problem(*problem), count) for problem, count in _C.counted_calls())
+    return Counter({problem: count for problem, count in calls if problem.k})
+
+
+class record:
+    """While this context is open, the GEMMs of all threads are added to the file at `path`.
+
+    The file is brought up to date every few seconds, so a server that is killed leaves its calls
+    behind. Several processes may share it. Pass it to `torch_fp8-tune`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path).expanduser().resolve()
+
+    def __enter__(self) -> None:
+        _add(self._path, Counter())  # Fails now, not after the run.
+        _C.start_counting()
+        self._start()
+        _open.add(self)
+
+    def __exit__(self, *_: object) -> None:
+        _open.discard(self)
+        self._closed.set()
+        self._saver.join()
+        try:
+            self._save()
+        finally:
+            _C.stop_counting()
+
+    def _start(self) -> None:
+        self._saved, self._closed = _counted(), threading.Event()
+        self._saver = threading.Thread(target=self._keep_saving, daemon=True)
+        self._saver.start()
+
+    def _save(self) -> None:
+        counted = _counted()
+        if fresh := counted - self._saved:
+            _add(self._path, fresh)
+            self._saved = counted
+
+    def _keep_saving(self) -> None:
+        while not self._closed.wait(_SAVE_EVERY_SECONDS):
+            try:
+                self._save()
+            except files.FileError as error:
+                warnings.warn(f"torch_fp8 {error}. It will try again.", stacklevel=1)
+
+
+_open: set[record] = set()
+
+
+def _continue_in_child() -> None:
+    for recording in _open:
+        recording._start()
+
+
+os.register_at_fork(after_in_child=_continue_in_child)
+
+
+def record_until_exit(path: str) -> None:
+    recording = record(path)
+    recording.__enter__()
+    atexit.register(recording.__exit__)

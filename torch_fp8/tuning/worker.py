@@ -1,0 +1,154 @@
+"""The process that tunes on one device, and reports to its supervisor before each risky step."""
+
+import math
+import signal
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple
+
+import optuna
+import torch
+
+from torch_fp8.devices import target_of, versions
+from torch_fp8.tuning import database, search, studies
+from torch_fp8.tuning.candidates import Candidates
+from torch_fp8.tuning.database import Entry
+from torch_fp8.tuning.problem import Config, Problem
+
+_NEIGHBOURS = 4
+
+
+@dataclass
+class Job:
+    problems: list[Problem]
+    budget: search.Budget
+    folder: Path
+    storage: str
+    threads: int
+    # The candidates that have crashed or hung a worker, and how.
+    faults: dict[Problem, dict[Config, str]] = field(default_factory=dict)
+    candidates: type[Candidates] = Candidates
+
+
+class Status(NamedTuple):
+    """What the worker is doing. While it has a `config`, a crash or a hang is that one's fault."""
+
+    problem: Problem
+    config: Config | None = None
+
+
+@dataclass
+class Outcome:
+    problem: Problem
+    entry: Entry | None = None
+    before_us: float | None = None
+    rejected: dict[Config, str] = field(default_factory=dict)
+    failure: str = ""  # Why there is no entry.
+
+
+class _Worker:
+    def __init__(self, job: Job, device: torch.device, supervisor: Connection) -> None:
+        self.job, self.device, self.supervisor = job, device, supervisor
+        self.target, self.versions = target_of(device), versions()
+        self.storage = studies.connect(job.storage)
+        self.entries = {
+            entry.problem: entry
+            for folder in (database.SHIPPED, job.folder)
+            for entry in database.read(folder / f"{self.target.name}.json")
+            if entry.compute_units == self.target.compute_units
+        }
+        self.names = {problem: self._study_name(problem) for problem in job.problems}
+
+    def _study_name(self, problem: Problem) -> str:
+        """Workers share a study if they have the same card, build and entry to beat."""
+        old = self.entries.get(problem)
+        build = repr(([kernel.name for kernel in self.target.kernels], self.versions, old))
+        card = f"{self.target.name} {self.target.compute_units}"
+        return f"{card} {problem} {zlib.crc32(build.encode()):08x}"
+
+    def run(self) -> None:
+        """Takes the problems that no worker has begun, and then helps with the unfinished ones."""
+        begun = []
+        for problem in self.job.problems:
+            try:
+                optuna.create_study(storage=self.storage, study_name=self.names[problem])
+            except optuna.exceptions.DuplicatedStudyError:
+                begun.append(problem)
+            else:
+                self._finish(problem)
+        for problem in begun:
+            self._finish(problem)
+
+    def _finish(self, problem: Problem) -> None:
+        self.supervisor.send(Status(problem))
+        study = optuna.load_study(
+            study_name=self.names[problem], storage=self.storage, sampler=search.new_sampler()
+        )
+        if done := study.user_attrs.get("outcome"):
+            outcome = Outcome(problem, database.decode(done["entry"]), done["before_us"])
+        else:
+            outcome = self._tune(problem, study)
+        if outcome.entry:
+            self.entries[problem] = outcome.entry
+            done = {"entry": database.encode(outcome.entry), "before_us": outcome.before_us}
+            study.set_user_attr("outcome", done)
+        self.supervisor.send(outcome)
+
+    @torch.inference_mode()
+    def _tune(self, problem: Problem, study: optuna.Study) -> Outcome:
+        @contextmanager
+        def watch(config: Config) -> Iterator[None]:
+            self.supervisor.send(Status(problem, config))
+            try:
+                yield
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:  # A GPU that has faulted needs a new process.
+                self.supervisor.send(str(error).partition("\n")[0])
+                raise SystemExit from error
+            self.supervisor.send(Status(problem))
+
+        try:
+            candidates = self.job.candidates(problem, self.device, watch)
+            candidates.rejected.update(self.job.faults.get(problem, {}))
+            result = search.tune(candidates, study, self.job.budget, self._neighbours(problem))
+        except (RuntimeError, MemoryError) as error:
+            return Outcome(problem, failure=str(error).partition("\n")[0] or "out of memory")
+        finally:
+            torch.cuda.empty_cache()  # The card may be serving others.
+        entry = Entry(
+            candidates.explanation.problem,
+            self.target.compute_units,
+            result.config,
+            round(result.time_us, 2),
+            self.versions,
+            result.vendor_us and round(result.vendor_us, 2),
+        )
+        return Outcome(problem, entry, result.before_us, result.rejected)
+
+    def _neighbours(self, problem: Problem) -> list[Config]:
+        def distance(other: Problem) -> float:
+            return sum(abs(math.log(x / y)) for x, y in zip(problem[:3], other[:3], strict=True))
+
+        similar = sorted(
+            (other for other in self.entries if other[3:] == problem[3:]), key=distance
+        )
+        return [self.entries[other].config for other in similar[:_NEIGHBOURS]]
+
+
+def main(job: Job, device: torch.device, supervisor: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor ends its workers.
+    torch.set_num_threads(job.threads)
+    # A supervisor that was killed shows as a broken pipe.
+    with suppress(BrokenPipeError, ConnectionResetError):
+        try:
+            if device.type != "cpu":
+                torch.cuda.set_device(device)
+            database.activate(job.folder)
+            _Worker(job, device, supervisor).run()
+        except (ValueError, OSError) as error:
+            supervisor.send(ValueError(str(error)))
