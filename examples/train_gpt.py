@@ -72,9 +72,8 @@ def main() -> None:
         train(model, text, options.steps, options.batch)
         with torch.no_grad():
             losses[scaling] = loss_of(model, held_out.unfold(0, CONTEXT + 1, CONTEXT)).item()
-        print(
-            f"{scaling}: held-out loss {losses[scaling]:.4f} ({losses[scaling] / losses['bf16'] - 1:+.2%})"
-        )
+        change = losses[scaling] / losses["bf16"] - 1
+        print(f"{scaling}: held-out loss {losses[scaling]:.4f} ({change:+.2%})")
 
 
 if __name__ == "__main__":

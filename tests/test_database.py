@@ -64,11 +64,8 @@ def test_an_entry_is_for_its_own_kind_of_problem(tuning_folder):
 
 
 def test_a_neighbour_that_would_be_far_slower_is_passed_over(tuning_folder):
-    store(
-        tuning_folder,
-        entry(Config("skinny_2x32x4096"), m=1),
-        entry(Config("skinny_4x32x2048"), m=2),
-    )
+    skinny = [Config(k.name) for k in cpu().kernels if k.name.startswith("skinny")]
+    store(tuning_folder, entry(skinny[0], m=1), entry(skinny[-1], m=2))
     assert choice(PROBLEM._replace(m=2000))[0] == "default"
 
 

@@ -56,7 +56,7 @@ def operators(mesh):
     x = torch.randn(256, 512)
     for scaling, dim in itertools.product(["tensor", "row", "1x128", "128x128", "mx"], (0, 1)):
         data, scale = torch_fp8.quantize(spread(x, dim), E4M3, scaling)
-        assert data.placements[0].is_shard() == (
+        assert data.placements[0].is_shard(dim) == (
             scaling != "tensor" and (scaling, dim) != ("row", 1)
         )
         expected = torch_fp8.quantize(x, E4M3, scaling)
@@ -79,15 +79,13 @@ def mlp(hidden, **options):
 
 
 def tensor_parallel(mesh):
-    from torch.distributed.tensor.parallel import (
-        ColwiseParallel,
-        RowwiseParallel,
-        parallelize_module,
-    )
+    from torch.distributed.tensor.parallel import parallelize_module
+
+    from torch_fp8.nn.parallel import ColumnParallel, RowParallel
 
     def parallel(model, **styles):
-        plan = styles or {"0": ColwiseParallel(), "2": RowwiseParallel()}
-        return parallelize_module(copy.deepcopy(model), mesh, plan, src_data_rank=None)
+        plan = styles or {"0": ColumnParallel(), "2": RowParallel()}
+        return parallelize_module(copy.deepcopy(model), mesh, plan)
 
     x = torch.randn(3, 5, 256, requires_grad=True)
     upstream = torch.randn(3, 5, 96)
@@ -106,7 +104,7 @@ def tensor_parallel(mesh):
             assert ((ours - single).norm(dim=-1) <= error * single.norm(dim=-1)).all(), options
 
     model = mlp(384, scaling="block")
-    gathered = ColwiseParallel(output_layouts=dist.tensor.Replicate())
+    gathered = ColumnParallel(output_layouts=dist.tensor.Replicate())
     torch.testing.assert_close(parallel(model, **{"0": gathered})[0](x), model[0](x))
     with pytest.raises(ValueError, match="cuts a scale's block of 128"):
         parallel(model)(x)

@@ -1,7 +1,9 @@
+import json
+import math
 import re
 
 import pytest
-from processes import output_of
+from processes import output_of, python
 
 
 @pytest.mark.slow
@@ -20,3 +22,36 @@ def test_a_real_model_keeps_its_perplexity(tuning_folder):
     assert converted < 0.65 * original
     assert "blue" in re.search(r"^FP8: .*", printed, re.MULTILINE)[0]
     assert list(tuning_folder.glob("*.json"))
+
+
+@pytest.mark.slow
+def test_the_checkpoint_example(tmp_path):
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert "Paris" in output_of("examples/checkpoint.py", model, tmp_path)
+    assert (tmp_path / "model.safetensors").stat().st_size < 170e6
+
+
+@pytest.mark.slow
+def test_the_override_example():
+    assert output_of("examples/unmodified_program.py").count("100.") == 15
+
+
+@pytest.mark.slow
+def test_training_in_fp8_ends_within_a_percent_of_bf16():
+    sizes = ["--steps=40", "--batch=4", "--width=64", "--layers=1"]
+    printed = output_of("examples/train_gpt.py", *sizes, "--scaling", "tensor", "row", "block")
+    wide, *narrow = map(float, re.findall(r"loss ([\d.]+)", printed))
+    assert len(narrow) == 3 and wide < 0.8 * math.log(256)
+    assert all(loss != wide and abs(loss / wide - 1) < 0.01 for loss in narrow)
+
+
+@pytest.mark.slow
+def test_the_model_benchmark_flags_a_regression(tmp_path):
+    command = ["benchmarks/models.py", "--models=distilgpt2", "--scaling=row", "--iterations=1"]
+    output_of(*command, "--json", path := tmp_path / "earlier.json")
+    (result,) = (document := json.loads(path.read_text()))["results"]
+    assert result["same_top_percent"] > 75 and result["divergence_millinats"] > 0
+    result["divergence_millinats"] /= 2
+    path.write_text(json.dumps(document))
+    later = python(*command, "--compare", path)
+    assert later.returncode == 1 and re.search(r"KL \+100%.*REGRESSION", later.stdout)

@@ -16,7 +16,7 @@ MAIN_JOB = """
 import pathlib, sys, torch, torch_fp8
 from torch_fp8.tuning import database
 assert pathlib.Path(torch_fp8.__file__).is_relative_to(sys.prefix)
-assert database.read(database.SHIPPED / "gfx942.json") and database.read(database.SHIPPED / "sm_90.json")
+assert all(database.read(database.SHIPPED / f"{target}.json") for target in ("gfx942", "sm_90"))
 layer = torch.nn.Linear(16, 8, bias=False)
 torch.nn.init.ones_(layer.weight)
 print(round(torch_fp8.convert(layer)(torch.ones(1, 16))[0, 0].item()))"""

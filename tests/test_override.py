@@ -75,12 +75,11 @@ def test_it_agrees_with_pytorchs_own_kernels(gpu, covers):
 
 
 @pytest.mark.parametrize("dtype", [None, BF16, FP32], ids=oracle.name)
-def test_defaults_and_the_results_scale_are_pytorchs(real_device, dtype):
+def test_defaults_are_pytorchs(real_device, dtype):
     a, b, *scales = operands(real_device, ("tensor", "tensor"), 16, 32, 16)
     bias = None if dtype == FP32 else integers((32,), BF16, real_device)
     two = torch.tensor(2.0, device=real_device)
-    # PyTorch's fallback for CPUs with no FP8 unit ignores the result's scale.
-    for result_scale in [None] + [two] * (real_device.type == "cuda" or dtype is not None):
+    for result_scale in [None] + [two] * (dtype is not None):
         arguments = (a, b, *scales, bias, result_scale, dtype)
         theirs = torch._scaled_mm(*arguments)
         with override_scaled_mm():
@@ -90,8 +89,9 @@ def test_defaults_and_the_results_scale_are_pytorchs(real_device, dtype):
             oracle.assert_equal(out, oracle.exact(theirs))
 
 
-def test_the_results_scale_divides_on_the_cpu():
-    x, one = torch.ones(16, 16).to(E4M3), torch.ones(())
+def test_the_results_scale_divides_an_fp8_output(real_device):
+    """Some of PyTorch's own kernels ignore it, so they are no oracle for this."""
+    x, one = torch.ones(16, 16, device=real_device).to(E4M3), torch.ones((), device=real_device)
     with override_scaled_mm():
         oracle.assert_equal(
             torch._scaled_mm(x, x.t(), one, one, None, 2 * one), torch.full((16, 16), 8)

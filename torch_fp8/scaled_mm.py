@@ -69,17 +69,10 @@ def scaled_mm(
         scale_b,
         None if bias is None else bias.flatten(),
         dtype,
-        scale_out=_divisor(scale_result, dtype),
+        scale_out=scale_result if dtype in FP8_DTYPES else None,
         fast_accum=use_fast_accum,
         out=out,
     )
-
-
-def _divisor(scale_result: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """It applies only to an FP8 output. PyTorch divides by it on the CPU, and multiplies on a GPU."""
-    if scale_result is None or dtype not in FP8_DTYPES:
-        return None
-    return scale_result.reciprocal() if scale_result.is_cuda else scale_result
 
 
 def _by_recipe(

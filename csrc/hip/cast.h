@@ -91,8 +91,7 @@ const char* start_tensor_quantize(CastArguments arguments, const Context& contex
   if (!plan_first_pass<Arch>(arguments, context)) return kTooManyElements;
   const Quantize& job = arguments.job;
   if constexpr (kHasGridBarrier) {
-    if (moves_octets(job, arguments.grid) && !job.seed && job.out.type == Arch::kE4m3 &&
-        !getenv("TWO")) {
+    if (moves_octets(job, arguments.grid) && !job.seed && job.out.type == Arch::kE4m3) {
       return with_wide_type(job.in.type, [&]<Type kFrom>() {
         return launch<TensorKernel<Arch, kFrom>>(arguments, arguments.maxima_count, context,
                                                  arguments.grid.threads());

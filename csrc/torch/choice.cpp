@@ -51,7 +51,15 @@ Choice choose_afresh(const Request& request) {
       return {*config, source_of(entry), entry.vendor_wins && source_of(entry) == Source::measured};
     }
   }
-  if (const std::optional<Config> best = modelled_best(request)) return {*best, Source::built_in};
+  if (const std::optional<Config> best = modelled_best(request)) {
+    if (!request.key.row_major_b || request.device.kernels[best->kernel].reads_row_major_b) {
+      return {*best, Source::built_in};
+    }
+    // Once b is packed, what was tuned for the usual layout applies.
+    Request packed = request;
+    packed.key.row_major_b = false;
+    return choose_afresh(packed);
+  }
   fail("no ", request.device.target, " kernel can run ", request.problem.batch.count(),
        " products of ", request.key.m, "x", request.key.n, "x", request.key.k,
        " in one launch. Split the call into smaller ones.");

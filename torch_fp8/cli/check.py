@@ -57,7 +57,8 @@ def _print_installation() -> None:
         card = torch.cuda.get_device_properties(index)
         kind = card.gcnArchName if torch.version.hip else f"sm_{card.major}{card.minor}"
         print(
-            f"cuda:{index}: {card.name} ({kind}), {card.multi_processor_count} compute units, {card.total_memory >> 20} MiB"
+            f"cuda:{index}: {card.name} ({kind}), {card.multi_processor_count} compute units, "
+            f"{card.total_memory >> 20} MiB"
         )
 
 
@@ -129,7 +130,8 @@ def main(options: argparse.Namespace) -> int:
         return 1
     if faults:
         print(
-            f"Verdict: FAILED, {len(faults)} of {count} checks. Please put all this text in a bug report."
+            f"Verdict: FAILED, {len(faults)} of {count} checks. "
+            "Please put all this text in a bug report."
         )
     elif not options.device and (advice := _unused_gpu()):
         print(f"Verdict: the CPU passed all {count} checks, but {advice}")

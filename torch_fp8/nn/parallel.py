@@ -1,12 +1,33 @@
-"""A linear layer under torch's tensor parallelism."""
+"""Column- and row-parallel linear layers, as styles for torch's `parallelize_module`."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
+from torch.nn import Module
 
 from torch_fp8.nn import functional
+
+
+class _KeepingOwnParts(ParallelStyle):
+    """torch's styles send rank 0's tensors to the others, and not every back end can send FP8."""
+
+    def _apply(self, module: Module, device_mesh: Any) -> Module:
+        if not getattr(module, "learns", True):
+            self.src_data_rank = None
+            for name, scale in module.named_buffers(recurse=False):
+                setattr(module, name, DTensor.from_local(scale, device_mesh, [Replicate()]))
+        return super()._apply(module, device_mesh)  # type: ignore[safe-super]
+
+
+class ColumnParallel(_KeepingOwnParts, ColwiseParallel):
+    """`ColwiseParallel`, in which each rank keeps its part of an FP8 weight that it already has."""
+
+
+class RowParallel(_KeepingOwnParts, RowwiseParallel):
+    """`RowwiseParallel`, in which each rank keeps its part of an FP8 weight that it already has."""
 
 
 def _local_scale(scale: Tensor, dim: int, size: int, start: int, count: int) -> Tensor:
@@ -20,7 +41,7 @@ def _local_scale(scale: Tensor, dim: int, size: int, start: int, count: int) -> 
 
 
 def sharded_linear(layer: Any, input: Tensor) -> Tensor:
-    """The forward pass of a layer under torch's ColwiseParallel or RowwiseParallel.
+    """The forward pass of a layer whose weight is a DTensor.
 
     Each rank quantises its own part of the input. The scales stay whole on every rank.
     """
@@ -29,7 +50,7 @@ def sharded_linear(layer: Any, input: Tensor) -> Tensor:
     if others or not isinstance(input, DTensor):
         raise ValueError(
             "a layer with a DTensor weight takes a DTensor input on a 1-D mesh. Use "
-            "parallelize_module with ColwiseParallel or RowwiseParallel."
+            "parallelize_module with ColumnParallel or RowParallel."
         )
     by_k, by_n = placement.is_shard(1), placement.is_shard(0)
     x = input.redistribute(mesh, [Shard(input.ndim - 1) if by_k else Replicate()])

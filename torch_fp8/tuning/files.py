@@ -35,7 +35,7 @@ def read(
                 raise ValueError(f"its {field} is {document[field]!r}, not {expected!r}")
         listed, reading_items = document[name], True
         items.extend(map(decode, listed))
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         pass
     except (KeyError, OSError, ValueError, TypeError, RecursionError) as error:
         where = f"in entry {len(items) + 1}, " * reading_items
