@@ -23,7 +23,7 @@ PROBLEMS = [
     Problem(96, 5120, 13824),
     Problem(160, 7680, 2560, scaling="block"),
     Problem(224, 3072, 3072, scaling="tensor"),
-    Problem(600, 2560, 4096),
+    Problem(384, 1280, 1024),
 ]
 
 
@@ -44,7 +44,8 @@ def compare(
     seconds = time.perf_counter() - began
 
     orders = search.Space.of(candidates).orders
-    every = [c._replace(tile_order=o) for c in candidates.explanation.candidates for o in orders]
+    modelled = candidates.explanation.candidates
+    every = [config._replace(tile_order=order) for config in modelled for order in orders]
     costs = {}
     for config in every:
         candidates.keep_only([])
@@ -64,7 +65,8 @@ if __name__ == "__main__":
     print(f"{devices.describe(gpu)}, torch {torch.__version__}")
     _C.set_tuning_entries([])  # No search starts from a stored answer.
     with torch.inference_mode(), tempfile.TemporaryDirectory() as folder:
-        Candidates(PROBLEMS[0], gpu).admit_vendor()  # Loading the libraries is paid once.
+        # Loading the libraries is paid once.
+        search.tune(Candidates(Problem(16, 256, 256), gpu), optuna.create_study(), search.Budget(2))
         rows = [compare(problem, gpu, Path(folder, "journal")) for problem in PROBLEMS]
     means = [float(statistics.mean(column)) for column in list(zip(*rows, strict=True))[1:]]
     header = ["problem", "configurations", "tuner, s", "tuner, % slower", "random, %", "untuned, %"]

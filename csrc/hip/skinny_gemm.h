@@ -200,9 +200,11 @@ struct SkinnyGemm {
   // Starts the first of b on its way while the previous kernel is still running.
   static FP8_DEVICE void prefetch(const Problem& problem, const Tile& tile, StepRange steps) {
     constexpr int kBytes = kPrefetchBytes / kTileN;
-    const int row = tile.column + threadIdx.x, first_k = steps.first * kStepK;
+    // A wave's lanes issue these one after another, so all waves help.
+    const int own = threadIdx.x % Arch::kWave * kWaves + threadIdx.x / Arch::kWave;
+    const int row = tile.column + own, first_k = steps.first * kStepK;
     const int bytes = (lesser(steps.end * kStepK, problem.k) - first_k) * size_of(problem.b.type);
-    if (threadIdx.x < kTileN && row < problem.n && bytes > 0) {
+    if (own < kTileN && row < problem.n && bytes > 0) {
       prefetch_to_cache(problem.b.address(tile.batch, row, first_k), lesser(bytes, kBytes));
     }
   }

@@ -48,13 +48,17 @@ struct StepRange {
   int first, end;
 
   FP8_DEVICE int count() const { return end - first; }
+
+  // Each split has `each` steps, and the first `longer` of them one more.
+  static FP8_DEVICE StepRange of_split(int split, int each, int longer) {
+    const int first = split * each + lesser(split, longer);
+    return {first, first + each + (split < longer)};
+  }
 };
 
 FP8_DEVICE StepRange steps_of_split(int steps, int split, int splits) {
   if (splits == 1) return {0, steps};
-  const int each = steps / splits, longer = steps % splits;
-  const int first = split * each + lesser(split, longer);
-  return {first, first + each + (split < longer)};
+  return StepRange::of_split(split, steps / splits, steps % splits);
 }
 
 struct TileGrid {

@@ -23,6 +23,7 @@ class Consumer {
 
  public:
   // A narrow tile's step is too short to hide the wait for it, so two are issued together.
+  // With block scales that was measured to be slower.
   static constexpr bool kPairsSteps =
       L::kPromotion == Promotion::add && L::kParts == 1 && L::kWidth <= 128 && L::kResident == 1;
   static constexpr int kSumRegisters = L::kSums + (kPromotes + kPairsSteps) * kPartSums;

@@ -9,8 +9,7 @@
 namespace fp8::hopper {
 
 template <class L>
-struct Gemm : L {
-  using Arguments = hopper::Arguments;
+struct Roles : L {
   // With one block on an SM, the loading warpgroup hands most of its registers to the others.
   static constexpr bool kMovesRegisters = L::kGroups == 2 && L::kResident == 1;
 
@@ -68,7 +67,7 @@ struct Gemm : L {
 
   // These warps touch global memory only after their brief has come, which follows the previous
   // kernel.
-  static FP8_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
+  static FP8_DEVICE void consume(const Arguments& arguments, const Maps& maps, int warp, int lane) {
     auto& shared = L::shared();
     typename L::Tiles tiles(arguments);
     Consumer<L> consumer(warp, lane, arguments.pair(), tiles.rank());
@@ -88,67 +87,86 @@ struct Gemm : L {
     }
     // With no tile left to overlap, each warp stores its own boxes.
     if (!L::kSwapped && has_tiles && exchange.owner && is_elected()) {
-      Output<L>::store_boxes(arguments, shared.brief.tile, warp);
+      Output<L>::store_boxes(arguments, maps, shared.brief.tile, warp);
       wait_for_stores();
     }
   }
 
-  static FP8_DEVICE void produce(const Arguments& arguments, int warp, int lane) {
+  static FP8_DEVICE void produce(const Arguments& arguments, const Maps& maps, int warp, int lane) {
     if (warp == 0) {
-      if (is_elected()) Producer<L>::load_operands(arguments);
+      if (is_elected()) Producer<L>::load_operands(arguments, maps);
     } else if (warp == 1) {
       if constexpr (L::kPromotion == Promotion::scale) Producer<L>::load_scales(arguments, lane);
     } else {
-      Producer<L>::write_briefs(arguments, (warp - 2) * 32 + lane);
+      Producer<L>::write_briefs(arguments, maps, (warp - 2) * 32 + lane);
     }
   }
 
-  static FP8_DEVICE void init_barriers(const Arguments& arguments, int lane) {
+  // A warp initialises its barriers one after another, whatever its lanes do, so all warps help.
+  static FP8_DEVICE void init_barriers(const Arguments& arguments, int warp) {
+    constexpr int kAllWarps = L::kThreads / 32;
     auto& shared = L::shared();
-    if (lane < L::kStages) {
-      shared.full[lane].init(1);
-      shared.empty[lane].init(L::kWarps * arguments.pair());
+#pragma unroll
+    for (int i = 0; i < L::kStages; i += kAllWarps) {
+      if (const int stage = i + warp; stage < L::kStages) {
+        shared.full[stage].init(1);
+        shared.empty[stage].init(L::kWarps * arguments.pair());
+      }
     }
-    if constexpr (L::kPromotion == Promotion::scale) {
-      if (lane < 2) shared.scales.full[lane].init(32), shared.scales.empty[lane].init(L::kWarps);
-    }
-    if (lane == 0)
+    if (warp < L::kWarps) shared.sums_landed[warp].init(1);
+    if (warp == kAllWarps - 1)
       shared.brief.full.init(Producer<L>::kBriefThreads), shared.brief.empty.init(L::kWarps);
-    if (lane < L::kWarps) shared.sums_landed[lane].init(1);
+    if constexpr (L::kPromotion == Promotion::scale) {
+      if (const unsigned i = warp - (kAllWarps - 3); i < 2)
+        shared.scales.full[i].init(32), shared.scales.empty[i].init(L::kWarps);
+    }
     Barrier::publish_inits();
   }
 
-  static FP8_DEVICE void run(const Arguments& arguments) {
+  static FP8_DEVICE void play(const Arguments& arguments, const Maps& maps) {
     const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
-    if (warp == 0) init_barriers(arguments, lane);
-    if (warp == L::kWarps && lane < 3)
-      prefetch_map(lane == 0 ? arguments.a : lane == 1 ? arguments.b : arguments.out);
+    if (is_elected()) {
+      if (warp == L::kWarps) prefetch_map(maps.b), prefetch_map(maps.a);
+      init_barriers(arguments, warp);
+    }
     barrier();
     if (arguments.pair() > 1) cluster_barrier();
 
     if (warp >= L::kWarps) {
       if constexpr (kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-      produce(arguments, warp - L::kWarps, lane);
+      produce(arguments, maps, warp - L::kWarps, lane);
     } else {
       if constexpr (kMovesRegisters)
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kLean ? 168 : 232));
-      consume(arguments, warp, lane);
+      consume(arguments, maps, warp, lane);
     }
   }
 };
 
+template <class L>
+struct Gemm : Roles<L> {
+  struct Arguments {
+    hopper::Arguments item;
+    Maps maps;
+  };
+
+  static FP8_DEVICE void run(const Arguments& whole) { Roles<L>::play(whole.item, whole.maps); }
+};
+
 // Several problems in one launch. Each has its own run of blocks.
 template <class L>
-struct ListGemm : Gemm<L> {
+struct ListGemm : Roles<L> {
   struct Arguments {
     hopper::Arguments items[kMaxListLength];
+    Maps maps[kMaxListLength];
   };
   static_assert(sizeof(Arguments) <= 32764);
 
   static FP8_DEVICE void run(const Arguments& list) {
     int index = 0;
     while (blockIdx.x >= list.items[index].first_block + list.items[index].clusters) ++index;
-    Gemm<L>::run(list.items[uniform(index)]);
+    index = uniform(index);
+    Roles<L>::play(list.items[index], list.maps[index]);
   }
 };
 

@@ -34,13 +34,14 @@ class Output {
 
   // Hands the boxes that `warp` staged to the copy engine. Starting a store can block, so a warp
   // that does not multiply does it, while the next tile's main loop runs.
-  static FP8_DEVICE void store_boxes(const Arguments& arguments, const Tile& tile, int warp) {
+  static FP8_DEVICE void store_boxes(const Arguments& arguments, const Maps& maps, const Tile& tile,
+                                     int warp) {
     const int first_row = tile.row + warp * 16;
     if (first_row >= tile.row_end || !is_plain(arguments, tile, first_row)) return;
     Corner corner = corner_of(arguments.problem.out, tile.batch, first_row, tile.column);
 #pragma unroll 1
     for (int box = 0; box < L::kTileN / kBoxColumns; ++box, corner.column += kBoxColumns) {
-      store_box(arguments.out, corner, shared_address(L::shared().staging[warp]) + box * kBoxBytes);
+      store_box(maps.out, corner, shared_address(L::shared().staging[warp]) + box * kBoxBytes);
     }
   }
 

@@ -38,12 +38,6 @@ struct Producer {
     }
   };
 
-  static FP8_DEVICE Source source_b(const Arguments& arguments, const Tile& tile,
-                                    const typename L::Tiles& tiles) {
-    return {arguments.b,         arguments.problem.b, tile.batch,           tile.column,
-            arguments.problem.n, L::kTileN,           arguments.pair_m > 1, tiles};
-  }
-
   // Starts the first of b on its way to L2 while the previous kernel is still running.
   static FP8_DEVICE void prefetch(Source b, StepRange steps) {
     const int end = lesser(steps.end, steps.first + ceil_div(kPrefetchBytes, L::kTileN * 128));
@@ -55,19 +49,17 @@ struct Producer {
   }
 
   // Run by one thread.
-  static FP8_DEVICE void load_operands(const Arguments& arguments) {
+  static FP8_DEVICE void load_operands(const Arguments& arguments, const Maps& maps) {
     auto& shared = L::shared();
     typename L::Tiles tiles(arguments);
     Ring<L::kStages> ring;
     bool first = true;
     for (Tile tile; tiles.next(tile); first = false) {
-      Source a(arguments.a, arguments.problem.a, tile.batch, tile.row, arguments.problem.m,
-               L::kTileM, arguments.pair_n > 1, tiles);
-      Source b = source_b(arguments, tile, tiles);
+      Source a(maps.a, arguments.problem.a, tile.batch, tile.row, arguments.problem.m, L::kTileM,
+               arguments.pair_n > 1, tiles);
+      Source b(maps.b, arguments.problem.b, tile.batch, tile.column, arguments.problem.n, L::kTileN,
+               arguments.pair_m > 1, tiles);
       const StepRange steps = tiles.steps(tile);
-      // The first scales must not queue behind a whole pipeline of operands.
-      constexpr int kStepsBeforeScales = ceil_div(48 << 10, sizeof(typename L::Stage));
-      const int pause = first ? steps.first + lesser(kStepsBeforeScales, L::kScaleSteps - 1) : -1;
       if (first) {
         prefetch(b, steps);
         await_previous_kernel();
@@ -76,9 +68,6 @@ struct Producer {
 #pragma unroll 1
       for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
         Barrier& full = shared.full[ring.stage];
-        if constexpr (L::kPromotion == Promotion::scale) {
-          if (step == pause) shared.scales.full[0].wait(0);
-        }
         shared.empty[ring.stage].wait(ring.parity ^ 1);
         full.arrive_expecting(arguments.step_bytes);
         b.load(shared.stages[ring.stage].b, step, full);
@@ -157,24 +146,27 @@ struct Producer {
   static constexpr int kBriefThreads = 64;
 
   // Once the warps have let go of a brief, stores what they staged for its tile.
-  static FP8_DEVICE void store_staged(const Arguments& arguments, const Tile& tile, int thread) {
+  static FP8_DEVICE void store_staged(const Arguments& arguments, const Maps& maps,
+                                      const Tile& tile, int thread) {
     if (!is_elected()) return;
 #pragma unroll 1
     for (int warp = thread / 32; warp < L::kWarps; warp += kBriefThreads / 32) {
-      Output<L>::store_boxes(arguments, tile, warp);
+      Output<L>::store_boxes(arguments, maps, tile, warp);
     }
     wait_for_stores();
   }
 
   // Runs during the main loop, so that the epilogue waits for no global load. A full brief also
   // says that the staging buffers are free again.
-  static FP8_DEVICE void write_briefs(const Arguments& arguments, unsigned thread) {
+  static FP8_DEVICE void write_briefs(const Arguments& arguments, const Maps& maps,
+                                      unsigned thread) {
     constexpr int kEach = ceil_div(TileFactors<L::kTileM, L::kTileN>::kEntries, kBriefThreads);
     thread %= kBriefThreads;  // Tells the compiler which factors each round fetches.
     auto& brief = L::shared().brief;
     typename L::Tiles tiles(arguments);
     Tile tile;
     bool found = tiles.next(tile);
+    if (!L::kSwapped && arguments.plain_output && is_elected()) prefetch_map(maps.out);
     await_previous_kernel();
     for (uint32_t parity = 0; found; parity ^= 1) {
       float values[kEach];
@@ -191,7 +183,7 @@ struct Producer {
       brief.full.arrive();
       if (arguments.splits > 1) cluster_barrier();  // The one in which the splits meet.
       brief.empty.wait(parity);
-      if (!L::kSwapped && found) store_staged(arguments, current, thread);
+      if (!L::kSwapped && found) store_staged(arguments, maps, current, thread);
     }
   }
 };

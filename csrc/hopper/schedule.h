@@ -1,6 +1,7 @@
 // The arguments of the Hopper kernel, and the tiles that each of its persistent blocks computes.
 #pragma once
 
+#include "hip/fast_divisor.h"
 #include "hip/tile_order.h"
 #include "hopper/async.h"
 
@@ -8,14 +9,20 @@ namespace fp8::hopper {
 
 constexpr int kStepK = 128;
 
-struct Arguments {
+struct Maps {
   TensorMap a, b, out;
+};
+
+// A block that fills its SM starts only when the last one has left, so all that it does before its
+// first load delays the result. The host therefore works out every division that it can.
+struct Arguments {
   Problem problem;
   uint32_t first_block, clusters;  // That work on this problem.
-  int splits;
-  int band;
-  int step_bytes;        // Less than a stage holds if a has fewer rows than a tile.
-  int pair_m, pair_n;    // 2 along the dimension in which neighbours share a multicast operand.
+  int splits, split_steps, longer_splits;
+  int step_bytes;      // Less than a stage holds if a has fewer rows than a tile.
+  int pair_m, pair_n;  // 2 along the dimension in which neighbours share a multicast operand.
+  // In pairs of tiles: a matrix, a band, and the heights of a band and of a short last one.
+  FastDivisor matrix_tiles, band_tiles, band, last_band;
   bool has_scale_quads;  // Four steps of scale_a can be copied at once.
   bool plain_output;     // Aligned, 16 bits, and with nothing after the scales and the bias.
 
@@ -35,55 +42,71 @@ template <int kTileM, int kTileN>
 class Schedule {
  public:
   FP8_DEVICE explicit Schedule(const Arguments& arguments)
-      : arguments_(arguments), index_((blockIdx.x - arguments.first_block) / arguments.cluster()) {}
+      : arguments_(arguments), index_(__clusterIdx().x - arguments.first_block) {}
 
-  FP8_DEVICE int rank() const { return blockIdx.x % arguments_.cluster(); }
+  FP8_DEVICE int rank() const { return __clusterRelativeBlockRank(); }
   FP8_DEVICE int place() const { return rank() & (arguments_.pair() - 1); }
   FP8_DEVICE int split() const { return rank() >> (arguments_.pair() - 1); }
 
   FP8_DEVICE StepRange steps(const Tile& tile) const {
     if (tile.is_filler) return {0, 0};
-    return steps_of_split(ceil_div(arguments_.problem.k, kStepK), split(), arguments_.splits);
+    return StepRange::of_split(split(), arguments_.split_steps, arguments_.longer_splits);
   }
 
   // One of a pair may get a tile past the edge: it still loads its half for the other.
   FP8_DEVICE bool next(Tile& tile) {
-    const Problem& problem = arguments_.problem;
-    const uint32_t tiles_n = ceil_div(ceil_div(problem.n, kTileN), arguments_.pair_n);
-    const auto tiles_m = [&] {
-      return uint32_t(ceil_div(ceil_div(end_ - start_, kTileM), arguments_.pair_m));
-    };
     tile = {};
-    uint32_t within = index_;
-    if (problem.groups) {
-      await_previous_kernel();
-      while (index_ >= tiles_m() * tiles_n) {
-        if (group_ == problem.groups) return false;
-        index_ -= tiles_m() * tiles_n;
-        start_ = end_;
-        end_ = greater(problem.group_end(++group_), start_);
-      }
-      within = index_;
-      tile.is_filler = group_ == problem.groups;
-      tile.batch.inner = lesser(group_, problem.groups - 1);
-    } else {
-      end_ = problem.m;
-      if (const uint32_t tiles = tiles_m() * tiles_n; index_ >= tiles) {
-        if (index_ >= tiles * problem.batch.count()) return false;
-        tile.batch = problem.batch.locate(index_ / tiles);
-        within = index_ % tiles;
-      }
-    }
-    const TilePosition position = position_in_bands(within, tiles_m(), tiles_n, arguments_.band);
-    tile.row =
-        start_ + (position.m * arguments_.pair_m + (place() & (arguments_.pair_m - 1))) * kTileM;
+    TilePosition position;
+    const bool grouped = __builtin_expect(arguments_.problem.groups != 0, false);
+    if (!(grouped ? locate_in_groups(tile, position) : locate(tile, position))) return false;
+    const int pair_m = arguments_.pair_m, pair_n = arguments_.pair_n;
+    tile.row = start_ + (position.m * pair_m + (place() & (pair_m - 1))) * kTileM;
     tile.row_end = end_;
-    tile.column = (position.n * arguments_.pair_n + (place() & (arguments_.pair_n - 1))) * kTileN;
+    tile.column = (position.n * pair_n + (place() & (pair_n - 1))) * kTileN;
     index_ += arguments_.clusters;
     return true;
   }
 
  private:
+  // In the order of position_in_bands.
+  FP8_DEVICE bool locate(Tile& tile, TilePosition& position) {
+    const Problem& problem = arguments_.problem;
+    const uint32_t tiles = arguments_.matrix_tiles.value, band_tiles = arguments_.band_tiles.value;
+    uint32_t within = index_;
+    if (__builtin_expect(within >= tiles, false)) {
+      const uint32_t matrix = arguments_.matrix_tiles.divide(within);
+      if (matrix >= problem.batch.count()) return false;
+      tile.batch = problem.batch.locate(matrix);
+      within -= matrix * tiles;
+    }
+    const uint32_t band = arguments_.band_tiles.divide(within);
+    within -= band * band_tiles;
+    const FastDivisor height =
+        (band + 1) * band_tiles > tiles ? arguments_.last_band : arguments_.band;
+    position.n = height.divide(within);
+    position.m = band * arguments_.band.value + within - position.n * height.value;
+    end_ = problem.m;
+    return true;
+  }
+
+  FP8_DEVICE bool locate_in_groups(Tile& tile, TilePosition& position) {
+    const Problem& problem = arguments_.problem;
+    const auto pairs = [](uint32_t tiles, int pair) { return (tiles + pair - 1) >> (pair - 1); };
+    const auto tiles_m = [&] { return pairs(ceil_div(end_ - start_, kTileM), arguments_.pair_m); };
+    const uint32_t tiles_n = pairs(ceil_div(problem.n, kTileN), arguments_.pair_n);
+    await_previous_kernel();
+    while (index_ >= tiles_m() * tiles_n) {
+      if (group_ == problem.groups) return false;
+      index_ -= tiles_m() * tiles_n;
+      start_ = end_;
+      end_ = greater(problem.group_end(++group_), start_);
+    }
+    tile.is_filler = group_ == problem.groups;
+    tile.batch.inner = lesser(group_, problem.groups - 1);
+    position = position_in_bands(index_, tiles_m(), tiles_n, arguments_.band.value);
+    return true;
+  }
+
   const Arguments& arguments_;
   uint32_t index_;  // Of the next work, counted from the start of the current group.
   int group_ = -1;

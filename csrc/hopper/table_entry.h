@@ -52,11 +52,11 @@ struct TableEntry {
            covers(kScaling, problem.scaling()) && (problem.fast_accum || !kLossy);
   }
 
-  // With groups, an upper bound.
-  static int64_t clusters(const Problem& problem, const Config& config) {
+  // Of clusters. With groups, it is an upper bound.
+  static TileGrid grid_of(const Problem& problem, const Config& config) {
     const int pair_m = config.multicast == Multicast::b ? 2 : 1,
               pair_n = config.multicast == Multicast::a ? 2 : 1;
-    return TileGrid::cover(problem, L::kTileM * pair_m, L::kTileN * pair_n, 1, 1).blocks(problem);
+    return TileGrid::cover(problem, L::kTileM * pair_m, L::kTileN * pair_n, 1, 1);
   }
 
   static bool supports(const Kernel&, const Problem& problem, const Config& config) {
@@ -65,7 +65,7 @@ struct TableEntry {
            config.split_k <= ceil_div(problem.k, kStepK) &&
            (config.multicast != Multicast::b || problem.m > L::kTileM) &&
            (config.multicast != Multicast::a || problem.n > L::kTileN) &&
-           clusters(problem, config) * cluster < INT32_MAX / 2;
+           grid_of(problem, config).blocks(problem) * cluster < INT32_MAX / 2;
   }
 
   static float estimate_us(const Kernel& kernel, const Problem& problem, const Config& config,
@@ -89,33 +89,39 @@ struct TableEntry {
            pairing / rates.cycles_per_us;
   }
 
-  static const char* prepare(Arguments& arguments, const Problem& problem, const Config& config,
-                             const Context& context) {
+  static const char* prepare(Arguments& arguments, Maps& maps, const Problem& problem,
+                             const Config& config, const Context& context) {
+    const TileGrid grid = grid_of(problem, config);
+    const int steps = ceil_div(problem.k, kStepK), band = lesser(config.tile_order, grid.tiles_m);
     arguments = {.problem = problem,
-                 .clusters = uint32_t(clusters(problem, config)),
+                 .clusters = uint32_t(grid.blocks(problem)),
                  .splits = config.split_k,
-                 .band = config.tile_order,
+                 .split_steps = steps / config.split_k,
+                 .longer_splits = steps % config.split_k,
                  .pair_m = config.multicast == Multicast::b ? 2 : 1,
-                 .pair_n = config.multicast == Multicast::a ? 2 : 1};
+                 .pair_n = config.multicast == Multicast::a ? 2 : 1,
+                 .matrix_tiles = FastDivisor(grid.tiles_m * grid.tiles_n),
+                 .band_tiles = FastDivisor(band * grid.tiles_n),
+                 .band = FastDivisor(band),
+                 .last_band = FastDivisor(greater(grid.tiles_m % band, 1))};
     if (config.split_k == 1) {
       arguments.clusters = lesser<uint32_t>(
           arguments.clusters, context.compute_units * L::kResident / arguments.pair());
     }
     arguments.plain_output = is_half(problem.out.type) && problem.out.rows_aligned(16) &&
                              problem.n % 8 == 0 && !problem.has_extras();
-    arguments.has_scale_quads = problem.scale_a.rows_aligned(16) && !problem.scale_a.row_shift &&
-                                ceil_div(problem.k, kStepK) % 4 == 0;
+    arguments.has_scale_quads =
+        problem.scale_a.rows_aligned(16) && !problem.scale_a.row_shift && steps % 4 == 0;
     const Batch batch = problem.groups ? Batch{1, problem.groups} : problem.batch;
     const int box_rows = arguments.pair_n == 1 ? lesser(problem.m, L::kTileM) : L::kTileM / 2;
     arguments.step_bytes = kStepK * (box_rows * arguments.pair_n * size_of(L::kTypeA) +
                                      L::kTileN * size_of(L::kTypeB));
-    const char* error =
-        make_map(arguments.a, problem.a, problem.m, problem.k, batch, box_rows, 128);
+    const char* error = make_map(maps.a, problem.a, problem.m, problem.k, batch, box_rows, 128);
     if (!error)
-      error = make_map(arguments.b, problem.b, problem.n, problem.k, batch,
-                       L::kTileN / arguments.pair_m, 128);
+      error = make_map(maps.b, problem.b, problem.n, problem.k, batch, L::kTileN / arguments.pair_m,
+                       128);
     if (!error && arguments.plain_output && !L::kSwapped) {
-      error = make_map(arguments.out, problem.out, problem.m, problem.n, batch, 16,
+      error = make_map(maps.out, problem.out, problem.m, problem.n, batch, 16,
                        2 * Output<L>::kBoxColumns);
     }
     return error;
@@ -125,10 +131,10 @@ struct TableEntry {
                            const Context& context) {
     // Encoding a map needs a current context, which a new thread does not have yet.
     if (auto error = describe(cudaSetDevice(context.device_index))) return error;
-    Arguments arguments;
-    if (auto error = prepare(arguments, problem, config, context)) return error;
-    return launch<Gemm<L>>(arguments, arguments.clusters * arguments.cluster(), context,
-                           L::kThreads, arguments.cluster());
+    typename Gemm<L>::Arguments whole;
+    if (auto error = prepare(whole.item, whole.maps, problem, config, context)) return error;
+    const int cluster = whole.item.cluster();
+    return launch<Gemm<L>>(whole, whole.item.clusters * cluster, context, L::kThreads, cluster);
   }
 
   static const char* start_list(const Kernel&, const Problem* problems, int count,
@@ -137,7 +143,7 @@ struct TableEntry {
     typename ListGemm<L>::Arguments list;
     uint32_t blocks = 0;
     for (int i = 0; i < count; ++i) {
-      if (auto error = prepare(list.items[i], problems[i], {}, context)) return error;
+      if (auto error = prepare(list.items[i], list.maps[i], problems[i], {}, context)) return error;
       list.items[i].first_block = blocks;
       blocks += list.items[i].clusters;
     }

@@ -26,7 +26,7 @@ KernelTable make_table() {
   table.skinny<Native, outer, SkinnyShape<8, 16, 8, 2, 3>, SkinnyShape<16, 16, 8, 2, 2>>();
   table.skinny<Native, block, SkinnyShape<8, 16, 8, 2, 3>, SkinnyShape<16, 16, 8, 2>>();
   table.list<Native, block, Medium>();
-  table.add<TransposingGemm<Native, TileShape<32, 128, 128, 1, 8>, block>>();
+  table.add<TransposingGemm<Native, TileShape<32, 128, 128, 1, 8, 1>, block>>();
 
   table.sixteen_bit<MmaSync<fp16>, e4m3fn, Shapes>();
   table.sixteen_bit<MmaSync<bf16>, e4m3fn, Shapes>();
