@@ -11,7 +11,8 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_snippets_run(page):
+def test_snippets_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         names = {}
         exec(snippet, names)

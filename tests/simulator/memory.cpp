@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <string_view>
 #include <vector>
 
 #include "simulator/machine.h"
@@ -111,9 +112,12 @@ void touch(const void* pointer, size_t bytes, bool writes) {
 }
 
 // LDS serves a wave's access in phases, and only lanes of one phase can conflict. 16-byte reads
-// have the groupings that AMD gives for CDNA3 and CDNA4. RDNA is taken to group as CDNA3 does.
+// have the groupings that AMD has published for CDNA3, CDNA4, RDNA3 and RDNA4. The older families
+// are taken to group as their successors do.
 int phase_of(int lane, const Access& access, int banks) {
-  if (access.bytes < 16 || access.writes) return lane / (banks * 4 / std::max(access.bytes, 4u));
+  constexpr bool kInOrder = std::string_view(SIMULATOR_TARGET).starts_with("gfx12");
+  if (access.bytes < 16 || access.writes || kInOrder)
+    return lane / (banks * 4 / std::max(access.bytes, 4u));
   const int quad = lane % 32 / 4;
   return lane / 32 * 4 + (banks == 64 ? 0b10010110 >> quad & 1 : quad < 4 ? quad : (quad - 4) ^ 1);
 }

@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from torch_fp8.formats import LAYER_SCALINGS
-from torch_fp8.tuning.problem import Problem
 
 STATIC = "static"
 
@@ -167,16 +166,6 @@ def read(config: Any) -> Schemes:
         return _METHODS[method](quantization)
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"the checkpoint's {method} config lacks or misstates {error}") from error
-
-
-def as_served(config: Any, template: Problem) -> Problem:
-    """`template` with the scaling that the layers of a loaded checkpoint run with."""
-    scheme = read(config)("", "Linear") if getattr(config, "quantization_config", None) else None
-    if scheme is None:
-        return template
-    by_row = scheme.scaling == "tensor" and scheme.inputs == "row"
-    a = template.out if scheme.inputs is None else template.a
-    return template._replace(a=a, scaling="row" if by_row else scheme.scaling)
 
 
 _FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from torch_fp8 import devices
-from torch_fp8.checkpoints import hugging_face, schemes
+from torch_fp8.checkpoints import hugging_face
 from torch_fp8.cli import common
 from torch_fp8.tuning import database, estimate, model_shapes, search, session, workloads
 from torch_fp8.tuning.problem import MAX_EXTENT, VENDOR, Problem
@@ -173,7 +173,7 @@ def _problems(options: argparse.Namespace, target: devices.Target) -> list[Probl
     if options.model:
         config = hugging_face.read_config(options.model)
         if not options.scaling and not options.input_dtype:
-            template = schemes.as_served(config, template)
+            template = model_shapes.as_served(config, template)
         workload += model_shapes.derive(config, template, rows, options.tp, options.fused)
         if not workload:
             raise ValueError(f"{options.model} has no linear layers")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_fp8.checkpoints import hugging_face
+from torch_fp8.checkpoints import hugging_face, schemes
 from torch_fp8.nn import experts, selection
 from torch_fp8.nn.linear import weight_of
 from torch_fp8.tuning.problem import Problem
@@ -74,6 +74,18 @@ def _experts_per_token(config: Any) -> int:
         if isinstance(count := getattr(config, name, None), int):
             return count
     raise ValueError("the config has experts, but no num_experts_per_tok")
+
+
+def as_served(config: Any, template: Problem) -> Problem:
+    """`template` with the scaling that the layers of a loaded checkpoint run with."""
+    scheme = (
+        schemes.read(config)("", "Linear") if getattr(config, "quantization_config", None) else None
+    )
+    if scheme is None:
+        return template
+    by_row = scheme.scaling == "tensor" and scheme.inputs == "row"
+    a = template.out if scheme.inputs is None else template.a
+    return template._replace(a=a, scaling="row" if by_row else scheme.scaling)
 
 
 def derive(
