@@ -17,8 +17,9 @@ def _ceil(size: int, block: int) -> int:
     return -(-size // block)
 
 
-def _mx_scale(scale: Tensor, rows: int, k: int, swizzled: bool) -> Tensor:
+def _mx_scale(scale: Tensor, operand: Tensor, swizzled: bool) -> Tensor:
     """As [rows, K / 32]. NVIDIA's layout has tiles of 128 rows by 4 blocks, in four bands of 32."""
+    rows, k = operand.shape
     columns = _ceil(k, 32)
     down, across = _ceil(rows, 128), _ceil(columns, 4)
     if swizzled and scale.numel() == down * across * 512:
@@ -57,8 +58,8 @@ def scaled_mm(
     _require_matrices(a, b)
     if scale_a.dtype == scale_b.dtype == torch.float8_e8m0fnu:
         swizzled = a.is_cuda and not torch.version.hip
-        scale_a = _mx_scale(scale_a, *a.shape, swizzled)
-        scale_b = _mx_scale(scale_b, *b.mT.shape, swizzled).mT
+        scale_a = _mx_scale(scale_a, a, swizzled)
+        scale_b = _mx_scale(scale_b, b.mT, swizzled).mT
     dtype = out_dtype or (a if out is None else out).dtype
     if out is not None:
         out.resize_(a.shape[0], b.shape[1])
@@ -92,7 +93,7 @@ def _by_recipe(
         )
     scale = scales[0]
     if recipe[0] == "BlockWise1x32":
-        return _mx_scale(scale, rows, k, any(swizzles))
+        return _mx_scale(scale, operand, any(swizzles))
     shape = shapes[recipe[0]]
     if recipe[0] == "BlockWise128x128" and scale.dim() == 2:
         scale = scale.mT[:, : shape[1]]  # It comes with K first, padded to a multiple of 4.
@@ -177,12 +178,9 @@ def scaled_grouped_mm(
     # The groups divide K, so their sizes must be known to the host.
     spans = [slice(*span) for span in pairwise([0, *offs.tolist()])]
     out = a.new_empty(groups, m, n, dtype=dtype)
-    scales = (
-        list(x.expand(groups, -1, -1) if x.dim() == 3 else [x] * groups) for x in (of_a, of_b)
-    )
-    ops.gemm_list(
-        [a[:, span] for span in spans], [b[span] for span in spans], *scales, out=out.unbind()
-    )
+    each_a, each_b = (x.unbind() if x.dim() == 3 else [x] * groups for x in (of_a, of_b))
+    parts_a, parts_b = [a[:, span] for span in spans], [b[span] for span in spans]
+    ops.gemm_list(parts_a, parts_b, each_a, each_b, out=out.unbind())
     return out
 
 

@@ -79,7 +79,7 @@ def build(config: Any, dtype: torch.dtype | None = None) -> Any:
 def without_weights() -> Iterator[None]:
     """Modules made in here have their parameters on the meta device, and real buffers."""
 
-    def to_meta(module: Module, name: str, parameter: Parameter) -> Parameter | None:
+    def to_meta(module: Module, name: str, parameter: Parameter) -> Any:
         return (
             None if parameter.is_meta else Parameter(parameter.to("meta"), parameter.requires_grad)
         )

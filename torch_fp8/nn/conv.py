@@ -1,5 +1,7 @@
 """Convolution as a product of patches and an FP8 weight."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -34,7 +36,8 @@ class Conv2d(Module):
         self._padding = tuple(layer._reversed_padding_repeated_twice)
         self._padding_mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
         weight = layer.weight.permute(0, 2, 3, 1).flatten(1)
-        self.linear = Linear.from_weight(weight, layer.bias, scaling, weight_only, training)
+        bias: Any = layer.bias
+        self.linear = Linear.from_weight(weight, bias, scaling, weight_only, training)
         self.train(layer.training)
 
     @property

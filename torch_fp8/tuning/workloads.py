@@ -1,7 +1,7 @@
 """Workloads: problems with the number of times that each runs."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -46,20 +46,17 @@ def usual(template: Problem, rows: Iterable[int], on_cpu: bool) -> Workload:
     return Counter(template._replace(m=m, n=n, k=k).check() for m in rows for n, k in weights)
 
 
-def of_model(model: torch.nn.Module, rows: Iterable[int], dtype: torch.dtype) -> Workload:
+def of_model(model: torch.nn.Module, rows: Sequence[int], dtype: torch.dtype) -> Workload:
     """The forward products of a converted model's dense layers, for inputs of `dtype`."""
-    layers = [layer for layer in model.modules() if type(layer) is Linear]
-    return Counter(
-        Problem(
-            m,
-            layer.out_features,
-            layer.in_features,
-            *(NAMES[each] for each in (*layer.operand_dtypes(dtype), dtype)),
-            layer.scaling,
-        )
-        for m in rows
-        for layer in layers
-    )
+    workload = Workload()
+    for layer in model.modules():
+        if type(layer) is Linear:
+            a, b = (NAMES[each] for each in layer.operand_dtypes(dtype))
+            kind = Problem(
+                1, layer.out_features, layer.in_features, a, b, NAMES[dtype], layer.scaling
+            )
+            workload.update(kind._replace(m=m) for m in rows)
+    return workload
 
 
 def costliest_first(workload: Workload) -> list[Problem]:
