@@ -5,6 +5,7 @@
 #include "hopper/consumer.h"
 #include "hopper/output.h"
 #include "hopper/producer.h"
+#include "hopper/scale_loader.h"
 
 namespace fp8::hopper {
 
@@ -96,7 +97,7 @@ struct Roles : L {
     if (warp == 0) {
       if (is_elected()) Producer<L>::load_operands(arguments, maps);
     } else if (warp == 1) {
-      if constexpr (L::kPromotion == Promotion::scale) Producer<L>::load_scales(arguments, lane);
+      if constexpr (L::kPromotion == Promotion::scale) ScaleLoader<L>::run(arguments, lane);
     } else {
       Producer<L>::write_briefs(arguments, maps, (warp - 2) * 32 + lane);
     }

@@ -1,17 +1,16 @@
 // The block scales that one lane of a multiplying warp holds in registers.
 #pragma once
 
-#include <numeric>
-
 #include "hopper/layout.h"
 
 namespace fp8::hopper {
 
 template <class L>
 class LaneScales {
-  // The sums that share a scale of y. Tiles start at multiples of their width.
-  static constexpr int kRun = std::gcd(L::kRowsY, kScaleBlock) / 2;
+  static constexpr int kRun = L::kScaleColumns / 2;  // The sums that share a scale of b.
   static constexpr int kCountY = L::kSwapped ? L::kSums / 2 : L::kSums / kRun;
+
+  static_assert(!L::kSwapped || L::kScaleColumns == L::kTileN);
 
  public:
   // Reads of shared memory queue behind wgmma's. Where registers allow, one serves a whole quad.
@@ -29,11 +28,10 @@ class LaneScales {
     };
 #pragma unroll
     for (int h = 0; h < 2; ++h)
-      x_[h] = of_steps(L::kSwapped ? quad.b[warp] : quad.a[warp * 16 + lane / 4 + 8 * h]);
+      x_[h] = of_steps(L::kSwapped ? quad.b[0] : quad.a[warp * 16 + lane / 4 + 8 * h]);
 #pragma unroll
     for (int j = 0; j < kCountY; ++j) {
-      y_[j] = of_steps(L::kSwapped ? quad.a[j / 2 * 8 + lane % 4 * 2 + j % 2]
-                                   : quad.b[j * 2 * kRun / L::kScaleColumns]);
+      y_[j] = of_steps(L::kSwapped ? quad.a[j / 2 * 8 + lane % 4 * 2 + j % 2] : quad.b[j]);
     }
   }
 

@@ -1,6 +1,7 @@
 // The shape of one Hopper kernel, and its shared memory.
 #pragma once
 
+#include <numeric>
 #include <type_traits>
 
 #include "hip/epilogue.h"
@@ -43,7 +44,7 @@ struct Layout : Shape {
   // Block scales come eight steps at a time, which is one sector of a row-major scale. A quad is
   // four steps, and its padding keeps the two of a buffer out of each other's banks.
   static constexpr int kScaleSteps = 8;
-  static constexpr int kScaleColumns = 16;  // Tiles start at multiples of this.
+  static constexpr int kScaleColumns = std::gcd(kTileN, kScaleBlock);  // That share a scale of b.
   struct alignas(16) ScaleQuad {
     float a[kTileM][4];
     float b[round_up(kTileN / kScaleColumns, 8) + 4][4];

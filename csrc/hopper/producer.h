@@ -1,12 +1,9 @@
-// The three warps that feed the Hopper kernel: operands, block scales, and the epilogue's factors.
+// The warps that feed the Hopper kernel its operands and the epilogue's factors.
 #pragma once
 
 #include "hopper/output.h"
 
 namespace fp8::hopper {
-
-// Copied in place of a scale that does not change along K.
-static __device__ const float kUnitScale = 1;
 
 template <class L>
 struct Producer {
@@ -80,67 +77,6 @@ struct Producer {
     for (int i = 0; i < L::kStages && arguments.cluster() > 1; ++i, ring.advance()) {
       shared.empty[ring.stage].wait(ring.parity ^ 1);
     }
-  }
-
-  // One scale for every kSpacing of kRows rows. Those past the edge are left as they were. Four
-  // bytes are copied at a time, so that scales may have any strides. Eight lanes take a row's
-  // steps.
-  template <int kRows, int kSpacing>
-  static FP8_DEVICE void copy_scales(float* to, const Matrix& scale, BatchIndex batch,
-                                     int first_row, int rows, int step, int lane) {
-    const bool varies = scale.column_stride;
-    const float* from =
-        varies ? static_cast<const float*>(scale.data) + scale.index(batch, 0, step * kStepK)
-               : &kUnitScale;
-    const int64_t stride = varies ? scale.row_stride : 0;
-    const int count = ceil_div(lesser(kRows, rows - first_row), kSpacing);
-#pragma unroll 1
-    for (int i = lane / L::kScaleSteps; i < count; i += 32 / L::kScaleSteps) {
-      copy_float(to + 4 * i, from + ((first_row + i * kSpacing) >> scale.row_shift) * stride);
-    }
-  }
-
-  // The usual scale of a, whose quads are aligned in memory. This warp shares a scheduler with two
-  // that multiply, so it is kept to a few instructions.
-  static FP8_DEVICE void copy_quads(typename L::ScaleQuad* quads, const Problem& problem,
-                                    const Tile& tile, StepRange steps, int lane) {
-    const Matrix& scale = problem.scale_a;
-    const int step = steps.first + lane % 2 * 4, own = opaque(lane / 2);
-    const float* from =
-        static_cast<const float*>(scale.data) + scale.index(tile.batch, tile.row + own, 0) + step;
-#pragma unroll
-    for (int i = 0; i < L::kTileM; i += 16, from += 16 * scale.row_stride) {
-      if (step < steps.end && tile.row + own + i < problem.m)
-        copy_four_floats(quads[lane % 2].a[own + i], from);
-    }
-  }
-
-  static FP8_DEVICE void load_scales(const Arguments& arguments, int lane) {
-    const Problem& problem = arguments.problem;
-    auto& buffers = L::shared().scales;
-    typename L::Tiles tiles(arguments);
-    Ring<2> ring;
-    for (Tile tile; tiles.next(tile);) {
-      const StepRange steps = tiles.steps(tile);
-      await_previous_kernel();
-#pragma unroll 1
-      for (int first = steps.first; first < steps.end; first += L::kScaleSteps, ring.advance()) {
-        const int step = lesser(first + lane % L::kScaleSteps, steps.end - 1);
-        auto* quads = buffers.quads[ring.stage];
-        auto& quad = quads[lane / 4 % 2];
-        buffers.empty[ring.stage].wait(ring.parity ^ 1);
-        if (arguments.has_scale_quads && first % 4 == 0) {
-          copy_quads(quads, problem, tile, {first, steps.end}, lane);
-        } else {
-          copy_scales<L::kTileM, 1>(&quad.a[0][lane % 4], problem.scale_a, tile.batch, tile.row,
-                                    problem.m, step, lane);
-        }
-        copy_scales<L::kTileN, L::kScaleColumns>(&quad.b[0][lane % 4], problem.scale_b, tile.batch,
-                                                 tile.column, problem.n, step, lane);
-        buffers.full[ring.stage].arrive_after_copies();
-      }
-    }
-    wait_for_copies();
   }
 
   static constexpr int kBriefThreads = 64;

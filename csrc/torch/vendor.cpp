@@ -68,7 +68,7 @@ bool vendor_takes(const Problem& p, const ProblemKey& key, const Call& call) {
                        p.b.rows_aligned(16) && p.out.rows_aligned(16) &&
                        (p.m == 1 || (p.a.row_stride == p.k && p.out.row_stride == p.n)) &&
                        p.b.row_stride == p.k;
-  const bool in_blocks = key.scaling == ScalingKind::block && call.index != kCpu &&
+  const bool in_blocks = key.scaling == ScalingKind::block && call.index != kCpu && p.m % 4 == 0 &&
                          (p.scale_b.row_shift || !p.scale_b.row_stride);
   const bool in_rows = key.scaling <= ScalingKind::row && !p.scale_b.row_shift;
   return plain && aligned && !p.scale_a.row_shift && (in_blocks || in_rows) &&

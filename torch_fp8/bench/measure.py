@@ -136,6 +136,8 @@ def _peer_timers(
     copies: list[Operands], repeats: int, peers: Sequence[str]
 ) -> Iterator[tuple[str, timing.Timer]]:
     for peer in peers:
+        if peer == "fp8" and not copies[0].a.is_cuda:
+            continue  # For most CPUs PyTorch has only a slow fallback, which is no yardstick.
         try:
             yield (
                 peer,

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from torch_fp8.tuning import timing
+from torch_fp8.tuning import timing, vendor
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import VENDOR, Config, Problem
 from torch_fp8.tuning.steering import forced, observe
@@ -76,6 +76,10 @@ class Candidates:
 
     def admit_vendor(self) -> bool:
         """A refusal is no fault, so it is not kept among the rejections."""
+        if VENDOR not in self.rejected:
+            with self._watch(VENDOR):
+                if not vendor.takes(self._exact):
+                    return False
         if not self.admit(VENDOR) and "does not take" in self.rejected[VENDOR]:
             del self.rejected[VENDOR]
         return VENDOR in self._timers

@@ -17,8 +17,6 @@ def fp8_call(operands: Operands) -> Callable[[], Tensor]:
     scale_a, scale_b = operands.scale_a, operands.scale_b
     if scale_a is None or scale_b is None:
         raise ValueError("PyTorch has no FP8 product with a 16-bit operand")
-    if not a.is_cuda:
-        raise ValueError("PyTorch has no FP8 kernel for most CPUs, only a slow fallback")
     dtype, fast = operands.out.dtype, problem.fast_accum
     if problem.groups:
         rows, columns = scale_a.flatten(), scale_b.flatten(1).contiguous()
@@ -30,6 +28,15 @@ def fp8_call(operands: Operands) -> Callable[[], Tensor]:
     if problem.scaling in ("row", "fine"):
         scale_b = scale_b.contiguous()
     return lambda: torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=dtype, use_fast_accum=fast)
+
+
+def takes(operands: Operands) -> bool:
+    """Asked from Python, where a refusal does not print a C++ stack."""
+    try:
+        fp8_call(operands)()
+    except (RuntimeError, ValueError):
+        return False
+    return True
 
 
 def bf16_call(operands: Operands) -> Callable[[], Tensor]:
