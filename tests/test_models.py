@@ -113,6 +113,7 @@ def test_calibration(real_device):
 @pytest.mark.parametrize(("family", "scaling"), [("llama", "block"), ("mixtral", "row")])
 def test_compile_and_export_agree_with_eager(real_device, family, scaling):
     model = torch_fp8.convert(tiny(family, use_cache=False).to(real_device), scaling)
+    model.set_attn_implementation("eager")  # A GPU's fused attention guards on the length.
     if scaling == "row":
         torch_fp8.calibrate(model, [TOKENS.to(real_device)])
     tokens = TOKENS.to(real_device)

@@ -24,11 +24,12 @@ inline int64_t active_groups(const Problem& problem) {
   return std::clamp(problem.groups, 1, std::max(problem.m, 1));
 }
 
-inline int64_t expected_tiles(const Kernel& kernel, const Problem& problem) {
+// With multicast, tiles come in whole pairs.
+inline int64_t expected_tiles(const Kernel& kernel, const Problem& problem, Multicast multicast) {
   const int64_t groups = active_groups(problem);
-  return problem.batch.count() * groups *
-         ceil_div(ceil_div<int64_t>(problem.m, groups), kernel.tile_m) *
-         ceil_div(problem.n, kernel.tile_n);
+  const int64_t down = ceil_div(ceil_div<int64_t>(problem.m, groups), kernel.tile_m);
+  return problem.batch.count() * groups * round_up(down, multicast == Multicast::b ? 2 : 1) *
+         round_up(ceil_div(problem.n, kernel.tile_n), multicast == Multicast::a ? 2 : 1);
 }
 
 // A maximum that still grows with the lesser term: no two resources overlap perfectly.
@@ -46,7 +47,7 @@ inline float model_us(const Kernel& kernel, const Problem& problem, const Config
   const float rows = std::min<float>(kernel.tile_m, m / groups),
               outputs = kernel.tile_m * kernel.tile_n;
   const float steps = ceil_div(ceil_div(problem.k, config.split_k), kernel.tile_k);
-  const int64_t blocks = expected_tiles(kernel, problem) * config.split_k,
+  const int64_t blocks = expected_tiles(kernel, problem, config.multicast) * config.split_k,
                 rounds = ceil_div(blocks, slots);
   const float per_unit =
       std::max(ceil_div(blocks, units), (rounds - 1) * kernel.resident_blocks + 1);

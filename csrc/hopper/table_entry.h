@@ -79,13 +79,14 @@ struct TableEntry {
         .per_split = 320};
     // A cluster lies within one of eight groups of about 16 SMs, so large ones leave some idle.
     const int cluster = config.split_k * (config.multicast == Multicast::none ? 1 : 2);
-    const int slots = cluster <= 2 ? units * L::kResident
-                                   : lesser(8 * (units / 8 * L::kResident / cluster) * cluster,
-                                            (units - 8) * L::kResident);
+    const int usable = cluster <= 2 ? units : units - units / 9 - 1;
+    const int in_groups = 8 * (units / 8 * L::kResident / cluster) * cluster;
+    const int slots =
+        cluster <= 2 ? units * L::kResident : lesser(in_groups, usable * L::kResident);
     const float pairing = config.multicast == Multicast::a   ? 400
                           : config.multicast == Multicast::b ? 200
                                                              : 0;
-    return model_us(kernel, problem, config, rates, units, greater(slots, cluster), kOverheads) +
+    return model_us(kernel, problem, config, rates, usable, greater(slots, cluster), kOverheads) +
            pairing / rates.cycles_per_us;
   }
 

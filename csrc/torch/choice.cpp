@@ -84,7 +84,8 @@ bool Request::supports(const Config& config) const {
 }
 
 float Request::estimate_us(const Config& config) const {
-  constexpr float kPackLaunchUs = 4, kPackShareOfBandwidth = .5f;
+  // The launch counts the host's time too, as it comes with an allocation.
+  constexpr float kPackLaunchUs = 8, kPackShareOfBandwidth = .5f;
   const Kernel& kernel = device.kernels[config.kernel];
   const float us = kernel.estimate_us(kernel, problem, config, device.rates, compute_units);
   if (!key.row_major_b || kernel.reads_row_major_b || !device.pack) return us;
