@@ -22,7 +22,7 @@ def main() -> None:
     tokenizer.save_pretrained(options.folder)
 
     loaded = torch_fp8.load(options.folder)
-    prompt = tokenizer("The capital of France is", return_tensors="pt").to(loaded.device)
+    prompt = tokenizer("Monday, Tuesday, Wednesday,", return_tensors="pt").to(loaded.device)
     print(tokenizer.decode(loaded.generate(**prompt, max_new_tokens=8, do_sample=False)[0]))
 
 

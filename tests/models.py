@@ -23,6 +23,13 @@ _FAMILIES = {
         "moe_intermediate_size": 128,
         "shared_expert_intermediate_size": 128,
     },
+    "glm4_moe": {
+        **_SIZES,
+        **_EXPERTS,
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 128,
+        "first_k_dense_replace": 0,
+    },
     "gpt_oss": {**_SIZES, **_EXPERTS, "num_local_experts": 4},
     "gpt2": {"vocab_size": 64, "n_embd": 128, "n_layer": 1, "n_head": 2},
 }

@@ -165,6 +165,15 @@ def test_ocp_weights_become_fnuz_where_that_is_native(tmp_path, monkeypatch, nam
     assert torch.equal(logits(again), logits(ocp))
 
 
+def test_what_a_model_keeps_in_fp32_stays_so(tmp_path):
+    model = torch_fp8.convert(tiny("glm4_moe", torch.bfloat16))
+    model.model.layers[0].mlp.gate.e_score_correction_bias = bias = 7 + torch.rand(4) / 100
+    torch_fp8.save(model, tmp_path)
+    loaded = torch_fp8.load(tmp_path, "cpu")
+    oracle.assert_same_bits(loaded.model.layers[0].mlp.gate.e_score_correction_bias, bias)
+    assert loaded.dtype == torch.bfloat16
+
+
 def test_every_code_keeps_its_value_in_the_other_encoding():
     codes = torch.arange(256, dtype=torch.uint8)[None]
     fnuz = weights.as_fnuz(Frozen(codes.view(E4M3), torch.ones(1, 1), None, None))

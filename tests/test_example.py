@@ -27,7 +27,7 @@ def test_a_real_model_keeps_its_perplexity(tuning_folder):
 @pytest.mark.slow
 def test_the_checkpoint_example(tmp_path):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    assert "Paris" in output_of("examples/checkpoint.py", model, tmp_path)
+    assert "Thursday" in output_of("examples/checkpoint.py", model, tmp_path)
     assert (tmp_path / "model.safetensors").stat().st_size < 170e6
 
 

@@ -117,7 +117,7 @@ sys.exit(pytest.main(["-qs", "-m", "not simulated and not slow and not gpu", *sy
         script,
         *(f"tests/test_{name}.py" for name in names),
         LD_PRELOAD=" ".join(runtimes),
-        ASAN_OPTIONS="detect_leaks=0",
+        ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1",
         CUDA_VISIBLE_DEVICES="",
         HIP_VISIBLE_DEVICES="",
     )

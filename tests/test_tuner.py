@@ -60,6 +60,14 @@ def test_a_second_run_measures_only_what_is_new(tuning_folder, capsys):
     assert "1x8x16" in run(capsys, "1x8x16", "--retune", *options)
 
 
+@pytest.mark.slow
+def test_the_vendor_competes_even_if_the_override_is_asked_for(tuning_folder, capsys, monkeypatch):
+    monkeypatch.setenv("TORCH_FP8_OVERRIDE_SCALED_MM", "1")
+    printed = run(capsys, "16x32x64", "--scaling", "tensor", "--trials", 1, "--device", "cpu")
+    (entry,) = database.read(next(tuning_folder.glob("*.json")))
+    assert "vendor, us" in printed and f"{entry.vendor_us:.2f}" in printed
+
+
 def test_the_order_of_the_search_and_its_pruning():
     modelled = {Config(f"kernel_{i}", split): i + split for i in range(20) for split in (1, 2)}
     space, sampled = search.Space(modelled, has_tile_order=True), []

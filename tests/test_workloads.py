@@ -49,10 +49,11 @@ GemmTunableOp_BFloat16_TN,tn_64_8_32_ld_32_32_64,Gemm_Hipblaslt_1,0.01
 ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_BFloat16_TN,tn_1024_48_512_ld_512_512_1024_rw_1_bias_None
 "ScaledGemmTunableOp_Float8_e5m2fnuz_Float8_e4m3fnuz_Half_TN";"tn_32_2_16_ld_16_16_32_rw_0_bias_Half";Default;0,2
 """
-AITER = """gfx, cu_num, M, N, K, q_dtype_w, kernelName
+AITER = """gfx, cu_num, M, N, K, q_dtype_w, Kernel name
 gfx942, 304, 48, 1024, 512, torch.float8_e4m3fnuz, a8w8_rowwise_256x16x64
 gfx942, 304, 7, 1024, 512, torch.int8, a8w8_rowwise_256x16x64
 gfx950, 256, 2, 32, 16, , a8w8_blockscale_1x128x128
+Total, 864, 57, 2080, 1040, ,
 """
 HIPBLASLT = """Loading 4 shards, 12 s
 2026-01-01 12:00:00 ready

@@ -14,3 +14,8 @@ if NAME not in _VENDOR_USES:
 
 def vendor_use() -> str:
     return _VENDOR_USES[NAME]
+
+
+def require_kernels() -> None:
+    if NAME == "reference":
+        raise ValueError("TORCH_FP8_BACKEND is reference, so no kernel would run. Unset it.")

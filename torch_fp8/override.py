@@ -82,3 +82,9 @@ class override_scaled_mm:
 
     def __exit__(self, *_: object) -> None:
         self.restore()
+
+
+def end_overrides() -> None:
+    """For tools that measure PyTorch's own kernels, whatever the environment asks for."""
+    for override in list(_active):
+        override.restore()

@@ -95,10 +95,14 @@ def _fill_the_rest(model: Module, tensors: Tensors) -> list[str]:
     """Returns the names of the tensors that the checkpoint lacks."""
     state = model.state_dict(keep_vars=True)
     done = {id(x) for layer in model.modules() if isinstance(layer, Linear) for x in layer.frozen}
+    # Hugging Face models name what must stay in fp32, such as the bias that ranks experts.
+    exact = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
     filled: dict[int, Tensor] = {}
     for name, old in state.items():
         if name in tensors and id(old) not in done:
-            value = _widened(tensors, name).to(old.dtype)
+            value = _widened(tensors, name)
+            if value.dtype != torch.float32 or exact.isdisjoint(name.split(".")):
+                value = value.to(old.dtype)
             if value.shape != old.shape:
                 raise ValueError(
                     f"{name} is {list(value.shape)}, but the model needs {list(old.shape)}"

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import torch
 
-from torch_fp8 import devices
+from torch_fp8 import backend, devices
 from torch_fp8.bench import measure, report
 from torch_fp8.cli import common
+from torch_fp8.override import end_overrides
 from torch_fp8.tuning.operands import FILLS, Operands
 from torch_fp8.tuning.problem import Problem
 
@@ -177,6 +178,8 @@ def _has_regressed(
 
 @common.command(make_parser)
 def main(options: argparse.Namespace) -> int:
+    backend.require_kernels()
+    end_overrides()
     device, settings = devices.resolve(options.device), _settings(options)
     options.problems = options.problems or _DEFAULT_SHAPES
     problems = common.named_workload(

@@ -117,8 +117,7 @@ def _run_checks(device: torch.device, verbose: bool) -> tuple[int, list[str]]:
 @common.command(make_parser)
 def main(options: argparse.Namespace) -> int:
     device = devices.resolve(options.device)
-    if backend.NAME == "reference":
-        raise ValueError("TORCH_FP8_BACKEND is reference, so no kernel would run. Unset it.")
+    backend.require_kernels()
     _print_installation()
     try:
         _print_tuning(devices.target_of(device))

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from torch_fp8 import backend
 from torch_fp8.devices import Target, target_of
 from torch_fp8.tuning import database, search, studies, worker
 from torch_fp8.tuning.candidates import Candidates
@@ -132,6 +133,7 @@ def tune_all(
 
     The devices are of one kind, and each gets a worker.
     """
+    backend.require_kernels()
     folder, target = folder or database.user_folder(), target_of(devices[0])
     database.update(folder, target.name, [])  # Fails now, not after the first search.
     with ExitStack() as stack:

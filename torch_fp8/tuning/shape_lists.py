@@ -92,7 +92,7 @@ def _cells(line: str, separator: str) -> list[str]:
 
 def _header(line: str) -> _Header | None:
     for separator in ",;\t| ":
-        names = [cell.lower() for cell in _cells(line, separator)]
+        names = [re.sub(r"[ _-]", "", cell.lower()) for cell in _cells(line, separator)]
         if {"m", "n", "k"} <= set(names):
             if any(names.count(name) > 1 for name in "mnk"):
                 raise ValueError("the header names one of M, N and K twice")
@@ -103,7 +103,9 @@ def _header(line: str) -> _Header | None:
 def _table_row(line: str, header: _Header, template: Problem) -> Problem | None:
     """AITER's tables add the weights' type, and name the kernels that take block scales."""
     row = dict(zip(header.names, _cells(line, header.separator), strict=False))
-    if weights := row.get("q_dtype_w"):
+    if any(cell.lower().rstrip(":") in ("total", "sum") for cell in row.values()):
+        return None  # A spreadsheet's footer.
+    if weights := row.get("qdtypew"):
         name = short_name(weights)
         if DTYPES[name] not in FP8_DTYPES:
             return None

@@ -14,6 +14,7 @@ import optuna
 import torch
 
 from torch_fp8.devices import target_of, versions
+from torch_fp8.override import end_overrides
 from torch_fp8.tuning import database, search, studies
 from torch_fp8.tuning.candidates import Candidates
 from torch_fp8.tuning.database import Entry
@@ -143,6 +144,7 @@ class _Worker:
 def main(job: Job, device: torch.device, supervisor: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor ends its workers.
     torch.set_num_threads(job.threads)
+    end_overrides()
     # A supervisor that was killed shows as a broken pipe.
     with suppress(BrokenPipeError, ConnectionResetError):
         try:
