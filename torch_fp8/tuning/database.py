@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch_fp8 import _C, devices
 from torch_fp8.tuning import files
-from torch_fp8.tuning.problem import Config, Problem, check_count
+from torch_fp8.tuning.problem import Config, Problem, check_count, checked_problem
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).parent.parent / "tuning_db"
@@ -66,7 +66,7 @@ def decode(fields: dict[str, Any]) -> Entry:
         raise ValueError(f"origin is {origin!r}, but it must be measured or estimated")
     check_count("compute_units", units)
     return Entry(
-        Problem(**fields["problem"]).check(),
+        checked_problem(**fields["problem"]),
         units,
         _config(**fields["config"]),
         _time(fields, "time_us") if origin == "measured" else None,

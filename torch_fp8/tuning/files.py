@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,16 +17,29 @@ class FileError(ValueError):
     """A file that cannot be read or written. The message names it."""
 
 
+@dataclass(slots=True)
+class _Decoded:
+    item: Any
+
+
 def read(
     path: Path, header: dict[str, Any], name: str, decode: Callable[[Any], Item]
 ) -> list[Item]:
     """Decodes the list `name` of a file with the fields of `header`. A missing file is empty."""
     items: list[Item] = []
     reading_items = False
+
+    def decode_at_once(fields: dict[str, Any]) -> Any:
+        """Holding every item's dicts would double the time. Errors wait for the header's."""
+        try:
+            return _Decoded(decode(fields)) if "problem" in fields else fields
+        except (KeyError, ValueError, TypeError):
+            return fields
+
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
-        document = json.loads(path.read_bytes())
+        document = json.loads(path.read_bytes(), object_hook=decode_at_once)
         if (version := document["version"]) != header["version"]:
             raise ValueError(
                 f"it has format version {version!r}, and this release reads {header['version']}"
@@ -34,7 +48,7 @@ def read(
             if document[field] != expected:
                 raise ValueError(f"its {field} is {document[field]!r}, not {expected!r}")
         listed, reading_items = document[name], True
-        items.extend(map(decode, listed))
+        items.extend(each.item if type(each) is _Decoded else decode(each) for each in listed)
     except (FileNotFoundError, NotADirectoryError):
         pass
     except (KeyError, OSError, ValueError, TypeError, RecursionError) as error:

@@ -53,17 +53,22 @@ class Problem(NamedTuple):
         return {name: value for name, value in self._asdict().items() if value or name not in rare}
 
     def check(self) -> "Problem":
-        check_count("m", self.m)
-        check_count("n", self.n)
-        check_count("k", self.k)
-        _check_kind(*self[3:])
-        return self
+        return checked_problem(*self)
+
+
+def checked_problem(m: int, n: int, k: int, *kind: Any, **named: Any) -> Problem:
+    """A large database has many sizes but few kinds, so those are checked once and shared."""
+    if not (
+        type(m) is type(n) is type(k) is int and 0 < min(m, n, k) <= max(m, n, k) <= MAX_EXTENT
+    ):
+        for name, size in zip("mnk", (m, n, k), strict=True):
+            check_count(name, size)
+    return Problem._make((m, n, k, *_checked_kind(*kind, **named)))
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
-def _check_kind(*fields: Any) -> None:
-    """A large database has many sizes but few kinds."""
-    kind = Problem(1, 1, 1, *fields)
+def _checked_kind(*fields: Any, **named: Any) -> tuple[Any, ...]:
+    kind = Problem(1, 1, 1, *fields, **named)
     check_count("batch", kind.batch)
     check_count("groups", kind.groups, 0)
     for name in ("a", "b", "out"):
@@ -86,6 +91,7 @@ def _check_kind(*fields: Any) -> None:
             f"a list has at most {MAX_LIST} problems, and no groups, fast accumulation or "
             "row-major b"
         )
+    return kind[3:]
 
 
 class Config(NamedTuple):
