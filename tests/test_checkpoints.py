@@ -225,6 +225,13 @@ def test_a_scheme_that_is_not_supported_is_named(tmp_path, config, cause):
         torch_fp8.load(tmp_path, "cpu")
 
 
+def test_a_config_that_promises_fp8_over_wide_weights(tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    set_config(tmp_path, BLOCKS)
+    with pytest.raises(ValueError, match="its files have none"):
+        torch_fp8.load(tmp_path, "cpu")
+
+
 def test_files_that_are_cut_short_or_lack_a_tensor(tmp_path):
     write(tmp_path, tiny("llama"), "DeepSeek")
     state = load_file(path := tmp_path / "part-0.safetensors")

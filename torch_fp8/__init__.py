@@ -1,7 +1,8 @@
 """FP8 matrix multiplication for PyTorch on AMD GPUs, NVIDIA GPUs and CPUs."""
 
 from torch_fp8 import _startup, nn
-from torch_fp8.checkpoints.loading import load, load_into
+from torch_fp8.checkpoints.comfyui import load_into
+from torch_fp8.checkpoints.loading import load
 from torch_fp8.checkpoints.saving import save
 from torch_fp8.devices import native_dtype
 from torch_fp8.nn.calibration import calibrate

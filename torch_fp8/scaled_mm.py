@@ -42,6 +42,25 @@ def _require_matrices(a: Tensor, b: Tensor) -> None:
         )
 
 
+def _gemm(
+    a: Tensor,
+    b: Tensor,
+    scales: tuple[Tensor, Tensor],
+    bias: Tensor | None,
+    scale_result: Tensor | None,
+    out_dtype: torch.dtype | None,
+    fast_accum: bool,
+    out: Tensor | None,
+) -> Tensor:
+    """By default PyTorch's result has the type of a, and only an FP8 result is scaled."""
+    dtype = out_dtype or (a if out is None else out).dtype
+    if out is not None:
+        out.resize_(a.shape[0], b.shape[1])
+    bias = None if bias is None else bias.flatten()
+    scale_out = scale_result if dtype in FP8_DTYPES else None
+    return ops.gemm(a, b, *scales, bias, dtype, scale_out=scale_out, fast_accum=fast_accum, out=out)
+
+
 def scaled_mm(
     a: Tensor,
     b: Tensor,
@@ -60,20 +79,7 @@ def scaled_mm(
         swizzled = a.is_cuda and not torch.version.hip
         scale_a = _mx_scale(scale_a, a, swizzled)
         scale_b = _mx_scale(scale_b, b.mT, swizzled).mT
-    dtype = out_dtype or (a if out is None else out).dtype
-    if out is not None:
-        out.resize_(a.shape[0], b.shape[1])
-    return ops.gemm(
-        a,
-        b,
-        scale_a,
-        scale_b,
-        None if bias is None else bias.flatten(),
-        dtype,
-        scale_out=scale_result if dtype in FP8_DTYPES else None,
-        fast_accum=use_fast_accum,
-        out=out,
-    )
+    return _gemm(a, b, (scale_a, scale_b), bias, scale_result, out_dtype, use_fast_accum, out)
 
 
 def _by_recipe(
@@ -128,11 +134,7 @@ def scaled_mm_v2(
         _by_recipe(scale_a, recipe_a, swizzle_a, a),
         _by_recipe(scale_b, recipe_b, swizzle_b, b.mT),
     )
-    if out is not None:
-        out.resize_(a.shape[0], b.shape[1])
-    dtype = out_dtype or (a if out is None else out).dtype
-    bias = None if bias is None else bias.flatten()
-    return ops.gemm(a, b, of_a, of_b.mT, bias, dtype, fast_accum=use_fast_accum, out=out)
+    return _gemm(a, b, (of_a, of_b.mT), bias, None, out_dtype, use_fast_accum, out)
 
 
 def _require_usual(contraction_dim: Sequence[int], a: Tensor, b: Tensor) -> None:

@@ -93,7 +93,7 @@ FP8_DEVICE void await_previous_kernel() {}
 FP8_DEVICE void admit_next_kernel() {}
 FP8_DEVICE void prefetch_to_cache(const void*, int) {}
 
-// A cooperative launch drains an AMD card's queue, so two launches are used in its place.
+// No AMD card has shown that a cooperative launch pays, so two launches are used in its place.
 constexpr bool kHasGridBarrier = false;
 FP8_DEVICE void grid_barrier() {}
 
