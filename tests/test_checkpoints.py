@@ -265,7 +265,9 @@ def test_compressed_tensors_reads_what_is_saved(tmp_path, mode):
         if mode in ("weight_only", "training")
         else {"scaling": mode.replace("static", "row")}
     )
-    model = torch_fp8.convert(tiny("llama"), **options, skip=["lm_head", "*.v_proj"])
+    # compressed-tensors widens MX weights to bf16, whatever the model's type.
+    dtype = torch.bfloat16 if mode == "mx" else torch.float32
+    model = torch_fp8.convert(tiny("llama", dtype), **options, skip=["lm_head", "*.v_proj"])
     if mode == "static":
         torch_fp8.calibrate(model, [TOKENS])
     torch_fp8.save(model, tmp_path)
