@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import optuna
 import pytest
@@ -79,17 +80,24 @@ def test_workers_and_hosts_share_studies(tmp_path, tuning_folder, location):
 def start(shapes):
     command = [sys.executable, "-m", "torch_fp8.cli.tune", *shapes, "--trials=3", "--device=cpu"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell's background jobs ignore SIGINT, and their children would too.
+    command = ["env", "--default-signal=INT", *command]
     return subprocess.Popen(command, cwd=ROOT, start_new_session=True, **pipes)
+
+
+def stop_after_two_results(tuner, how):
+    shapes = {tuner.stderr.readline().split()[1] for _ in range(2)}
+    os.killpg(tuner.pid, how)
+    return shapes
 
 
 def test_two_tuners_that_are_killed_keep_every_finished_result_and_resume(tuning_folder):
     lists = [[f"{m}x{n}x64" for m in range(1, 31)] for n in (32, 48)]
-    tuners, reported = list(map(start, lists)), set()
-    for tuner, how in zip(tuners, (signal.SIGKILL, signal.SIGINT), strict=True):
-        reported |= {tuner.stderr.readline().split()[1] for _ in range(2)}
-        os.killpg(tuner.pid, how)
+    tuners, signals = list(map(start, lists)), (signal.SIGKILL, signal.SIGINT)
+    with ThreadPoolExecutor() as threads:
+        reported = set().union(*threads.map(stop_after_two_results, tuners, signals))
     assert "Traceback" not in "".join(tuner.communicate()[1] for tuner in tuners)
-    assert tuners[0].returncode == -signal.SIGKILL
+    assert tuners[0].returncode == -signal.SIGKILL and tuners[1].returncode != 0
 
     path = tuning_folder / f"{target_of(CPU).name}.json"
     kept = database.read(path)
