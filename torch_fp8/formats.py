@@ -44,5 +44,14 @@ def e4m3_like(dtype: torch.dtype) -> torch.dtype:
     return torch.float8_e4m3fnuz if is_fnuz else torch.float8_e4m3fn
 
 
+def half_like(dtype: torch.dtype) -> torch.dtype:
+    """The type itself if it has 16 bits, and otherwise bf16."""
+    return dtype if dtype in HALF_DTYPES else torch.bfloat16
+
+
 def default_out_dtype(a: torch.dtype, b: torch.dtype) -> torch.dtype:
-    return a if a in HALF_DTYPES else b if b in HALF_DTYPES else torch.bfloat16
+    return a if a in HALF_DTYPES else half_like(b)
+
+
+def ceil_div(size: int, block: int) -> int:
+    return -(-size // block)

@@ -8,20 +8,16 @@ from torch import Tensor
 from torch.nn.functional import ScalingType
 
 from torch_fp8 import ops
-from torch_fp8.formats import FP8_DTYPES
+from torch_fp8.formats import FP8_DTYPES, ceil_div
 
 _RECIPES = {kind.value: name for name, kind in ScalingType.__members__.items()}
-
-
-def _ceil(size: int, block: int) -> int:
-    return -(-size // block)
 
 
 def _mx_scale(scale: Tensor, operand: Tensor, swizzled: bool) -> Tensor:
     """As [rows, K / 32]. NVIDIA's layout has tiles of 128 rows by 4 blocks, in four bands of 32."""
     rows, k = operand.shape
-    columns = _ceil(k, 32)
-    down, across = _ceil(rows, 128), _ceil(columns, 4)
+    columns = ceil_div(k, 32)
+    down, across = ceil_div(rows, 128), ceil_div(columns, 4)
     if swizzled and scale.numel() == down * across * 512:
         tiles = scale.view(torch.uint8).reshape(down, across, 32, 4, 4).permute(0, 3, 2, 1, 4)
         return tiles.reshape(128 * down, 4 * across)[:rows, :columns].view(scale.dtype)
@@ -90,8 +86,8 @@ def _by_recipe(
     shapes = {
         "TensorWise": (1, 1),
         "RowWise": (rows, 1),
-        "BlockWise1x128": (rows, _ceil(k, 128)),
-        "BlockWise128x128": (_ceil(rows, 128), _ceil(k, 128)),
+        "BlockWise1x128": (rows, ceil_div(k, 128)),
+        "BlockWise128x128": (ceil_div(rows, 128), ceil_div(k, 128)),
     }
     if len(scales) != 1 or len(recipe) != 1 or recipe[0] not in (*shapes, "BlockWise1x32"):
         raise RuntimeError(

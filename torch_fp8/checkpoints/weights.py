@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_fp8 import ops
 from torch_fp8.checkpoints.schemes import STATIC, Scheme
 from torch_fp8.checkpoints.tensors import Tensors
+from torch_fp8.formats import ceil_div
 from torch_fp8.nn.functional import Frozen
 from torch_fp8.reference import expand_scale
 
@@ -20,7 +21,11 @@ def has_input_scale(tensors: Tensors, name: str) -> bool:
 
 
 def scale_shape(scaling: str, n: int, k: int) -> tuple[int, int]:
-    sizes = {"row": (n, 1), "block": (-(-n // 128), -(-k // 128)), "mx": (n, -(-k // 32))}
+    sizes = {
+        "row": (n, 1),
+        "block": (ceil_div(n, 128), ceil_div(k, 128)),
+        "mx": (n, ceil_div(k, 32)),
+    }
     return sizes.get(scaling, (1, 1))
 
 

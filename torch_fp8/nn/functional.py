@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_fp8 import ops
 from torch_fp8.autograd import sum_by_group
-from torch_fp8.formats import HALF_DTYPES, LAYER_SCALINGS, e4m3_like
+from torch_fp8.formats import LAYER_SCALINGS, e4m3_like, half_like
 
 
 class Frozen(NamedTuple):
@@ -25,7 +25,7 @@ def _product(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | N
     if x_scale is not None:
         data = ops.cast(x, e4m3_like(weight.dtype), x_scale)
     elif input_scaling is None:
-        data = x if x.dtype in HALF_DTYPES else x.bfloat16()
+        data = x.to(half_like(x.dtype))
     else:
         data, x_scale = ops.quantize(x, None, input_scaling)
     if offsets is None:
@@ -67,7 +67,7 @@ class _FrozenWeight(torch.autograd.Function):
         if ctx.needs_input_grad[0] and offsets is None:
             grad_x = grad @ ops.cast(weight, grad.dtype, scale)
         elif ctx.needs_input_grad[0]:
-            half = grad if grad.dtype in HALF_DTYPES else grad.bfloat16()
+            half = grad.to(half_like(grad.dtype))
             wide = ops.cast(weight, half.dtype, scale)
             grad_x = ops.grouped_gemm(half, wide, offsets, out_dtype=grad.dtype)
         if ctx.needs_input_grad[1]:

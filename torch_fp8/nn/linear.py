@@ -10,7 +10,7 @@ from torch.nn import Module, Parameter
 
 from torch_fp8 import ops
 from torch_fp8.devices import native_dtype
-from torch_fp8.formats import FP8_DTYPES, HALF_DTYPES, LAYER_SCALINGS, e4m3_like
+from torch_fp8.formats import FP8_DTYPES, LAYER_SCALINGS, e4m3_like, half_like
 from torch_fp8.nn import functional
 
 Layer = TypeVar("Layer", bound="Linear")
@@ -144,10 +144,9 @@ class Linear(torch.nn.Linear):
         if self.learns:
             return native, native
         if self.weight_only:
-            return input_dtype if input_dtype in HALF_DTYPES else torch.bfloat16, self.weight.dtype
-        return native if self.input_scale is None else e4m3_like(
-            self.weight.dtype
-        ), self.weight.dtype
+            return half_like(input_dtype), self.weight.dtype
+        quantized = native if self.input_scale is None else e4m3_like(self.weight.dtype)
+        return quantized, self.weight.dtype
 
     def reset_parameters(self) -> None:
         if self.learns:

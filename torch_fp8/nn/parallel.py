@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 from torch.nn import Module
 
+from torch_fp8.formats import ceil_div
 from torch_fp8.nn import functional
 
 
@@ -36,7 +37,7 @@ def _local_scale(scale: Tensor, dim: int, size: int, start: int, count: int) -> 
         return scale
     block = 1 if scale.shape[dim] == size else 32 if scale.dtype == torch.float8_e8m0fnu else 128
     if start % block == 0:
-        return scale.narrow(dim, start // block, -(-count // block))
+        return scale.narrow(dim, start // block, ceil_div(count, block))
     return scale.repeat_interleave(block, 0).narrow(0, start, count)  # Each row gets its own.
 
 
@@ -64,7 +65,7 @@ def sharded_linear(layer: Any, input: Tensor) -> Tensor:
     else:
         scale, static = (s.to_local() if isinstance(s, DTensor) else s for s in layer.frozen[1::2])
         dim, size = int(by_k), weight.shape[int(by_k)]
-        each = -(-size // mesh.size()) if by_k or by_n else size
+        each = ceil_div(size, mesh.size()) if by_k or by_n else size
         block = 32 if layer.scaling == "mx" else 128
         if by_k and scale.shape[1] > 1 and each % block:
             raise ValueError(

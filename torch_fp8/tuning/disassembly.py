@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torch_fp8.devices import Target
+from torch_fp8.formats import ceil_div
 from torch_fp8.libraries import rocm_root
 
 _BUNDLE_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
@@ -107,7 +108,7 @@ def main_loop(listing: str) -> Counter[str]:
     for pattern in (_CLASSES["matrix"], r"v_(pk_)?fma"):
         if multiplies := [index for index, name in enumerate(names) if re.match(pattern, name)]:
             # A pipelined loop may have a copy of its multiplies before it and after it.
-            probes = multiplies[:: -(-len(multiplies) // 6)]
+            probes = multiplies[:: ceil_div(len(multiplies), 6)]
             loops = [_reachable(probe, forward) & _reachable(probe, backward) for probe in probes]
             loop = max(loops, key=lambda nodes: len(nodes.intersection(multiplies)))
             return Counter(names[index] for index in loop)
@@ -156,7 +157,7 @@ def read(library: Path, target: Target) -> dict[str, CompiledKernel]:
             shared = kernel.shared_bytes if kernel else 0
             waves = fields["max_flat_workgroup_size"] // fields["wavefront_size"]
             by_registers = min(
-                file_size // (-(-fields["vgpr_count"] // granule) * granule), most_waves
+                file_size // (ceil_div(fields["vgpr_count"], granule) * granule), most_waves
             )
             blocks = min(4 * by_registers // waves, lds // max(shared, 1))
             compiled[kernel.name if kernel else kind.replace("fp8::", "")] = CompiledKernel(
@@ -164,7 +165,7 @@ def read(library: Path, target: Target) -> dict[str, CompiledKernel]:
                 fields["private_segment_fixed_size"],
                 shared,
                 blocks,
-                -(-blocks * waves // 4),
+                ceil_div(blocks * waves, 4),
                 instructions,
                 main_loop(listing) if kernel else Counter(),
             )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_fp8 import ops, reference
-from torch_fp8.formats import DTYPES
+from torch_fp8.formats import DTYPES, ceil_div
 from torch_fp8.tuning.problem import Problem
 
 # The rows and the K that one scale covers, for a and for b's transpose. 0 is all of them.
@@ -55,7 +55,7 @@ class Operands:
             if data.itemsize > 1:
                 return data, None
             sizes = [
-                -(-size // each) if each else 1
+                ceil_div(size, each) if each else 1
                 for size, each in zip((rows, problem.k), cover, strict=True)
             ]
             exponents = torch.randint(-1, 2, (*leading, *sizes), generator=generator, device=device)
