@@ -82,7 +82,7 @@ def smallest_e5m2():
     )
 
 
-SHAPE = "TileShape<64, 64, 128, 2, 2>, Scaling::outer"
+SHAPE = "TileShape<64, 64, 128, 2, 2>, Scaling::row"
 TILED = f"TiledGemm<Math<MfmaFp8<16>, e4m3fn, e4m3fn>, {SHAPE}>"
 FP16_MFMA = f"TiledGemm<Math<MfmaHalf<Cdna2, fp16>, e5m2, e5m2>, {SHAPE}>"
 

@@ -40,39 +40,29 @@ struct Cast {
   }
 };
 
-enum class Granularity : uint8_t { tensor, row, block_1x128, block_128x128, mx };
-
 // A cast to FP8 that writes its scale instead of reading it.
 struct Quantize : Cast {
-  Granularity granularity = Granularity::row;
+  Scaling scaling = Scaling::row;
   bool pow2 = false;
   float max_value = 0;
 
-  // `amax_bits` is the largest magnitude compared as an integer, which ranks NaN above infinity.
   FP8_INLINE float scale_for(uint32_t amax_bits) const {
-    const uint32_t bits = greater(bits_of(float_from(amax_bits) / max_value), 1u << 23);
-    if (bits >= kInfinityBits) return float_from(kNanBits);
-    return float_from(pow2 ? (bits + 0x7fffff) & kInfinityBits : bits);
+    return fp8::scale_for(amax_bits, max_value, pow2);
   }
-
   FP8_INLINE void store_scale(void* address, float value) const {
-    if (scale.type == Type::e8m0) {
-      *static_cast<uint8_t*>(address) = encode_e8m0(value);
-    } else {
-      *static_cast<float*>(address) = value;
-    }
+    fp8::store_scale(address, scale.type, value);
   }
 
   // A GPU gathers a large scale's maxima in a first pass: kTensorMaxima for the tensor, or
   // kRowMaxima for each row of a transposed input.
   static constexpr int kTensorMaxima = 1024, kRowMaxima = 16;
   int64_t workspace_bytes() const {
-    if (granularity == Granularity::tensor) return 4 * kTensorMaxima;
-    const bool by_columns = granularity == Granularity::row && in.row_stride == 1;
+    if (scaling == Scaling::tensor) return 4 * kTensorMaxima;
+    const bool by_columns = scaling == Scaling::row && in.row_stride == 1;
     return by_columns && columns > kScaleBlock ? 4 * kRowMaxima * rows * batch.count() : 0;
   }
 
-  // The extent of one scale, for every granularity but `tensor`.
+  // The extent of one scale, for every scaling but `tensor`.
   FP8_INLINE int block_rows() const { return 1 << scale.row_shift; }
   FP8_INLINE int64_t block_columns() const {
     return scale.column_shift ? 1 << scale.column_shift : columns;

@@ -1,40 +1,10 @@
-// Element types, and exact conversions between their codes and fp32.
+// Exact conversions between the element types' codes and fp32.
 // The conversions have no branches, so that CPU compilers vectorise loops over them.
 #pragma once
 
-#include "core/basics.h"
+#include "core/types.h"
 
 namespace fp8 {
-
-enum class Type : uint8_t {
-  e4m3fn,
-  e5m2,
-  e4m3fnuz,
-  e5m2fnuz,
-  int8,
-  fp16,
-  bf16,
-  fp32,
-  e8m0,
-  int32,
-  int64,
-  other,
-};
-
-inline constexpr const char* kTypeNames[] = {"e4m3fn", "e5m2",  "e4m3fnuz", "e5m2fnuz",
-                                             "int8",   "fp16",  "bf16",     "fp32",
-                                             "e8m0",   "int32", "int64",    "other"};
-
-constexpr const char* name_of(Type type) { return kTypeNames[int(type)]; }
-
-FP8_INLINE constexpr bool is_fp8(Type type) { return type <= Type::e5m2fnuz; }
-FP8_INLINE constexpr bool is_half(Type type) { return type == Type::fp16 || type == Type::bf16; }
-FP8_INLINE constexpr bool is_wide(Type type) { return is_half(type) || type == Type::fp32; }
-
-FP8_INLINE constexpr int size_of(Type type) {
-  constexpr uint64_t kSizeNibbles = 0x084142211111;
-  return kSizeNibbles >> 4 * int(type) & 15;
-}
 
 constexpr uint32_t kMagnitudeMask = 0x7fffffff;
 constexpr uint32_t kInfinityBits = 0x7f800000;

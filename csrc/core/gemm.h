@@ -8,7 +8,7 @@
 namespace fp8 {
 
 // GPU kernels read this many elements of K at a time.
-constexpr int kPiece = 16;
+constexpr int kKPack = 16;
 
 enum class Activation : uint8_t { none, relu, gelu, gelu_tanh, silu };
 
@@ -20,14 +20,6 @@ FP8_INLINE float activate(Activation activation, float x) {
   const float gate = activation == Activation::silu ? x : x * (1.59576912f + 0.07135482f * x * x);
   return x / (1 + expf(-gate));
 }
-
-// What a main loop must do about scales that change along K. The epilogue applies all others.
-enum class Scaling : uint8_t {
-  outer,  // There are none.
-  block,  // They change every 128 of K, and b's covers at least 128 columns.
-  fine,   // They change every 32 of K, or b's also changes with every column.
-  mx,     // As fine, and all of them are e8m0.
-};
 
 // out = activation(alpha * (a * scale_a) @ (b * scale_b)^T + bias + beta * addend) / scale_out
 struct Problem {
@@ -55,7 +47,8 @@ struct Problem {
 
   FP8_INLINE Scaling scaling() const {
     const bool along_a = scale_a.column_stride != 0, along_b = scale_b.column_stride != 0;
-    if (!along_a && !along_b) return Scaling::outer;
+    if (!along_a && !along_b)
+      return scale_a.row_stride || scale_b.row_stride ? Scaling::row : Scaling::tensor;
     const bool fine = (along_a && scale_a.column_shift == kMxBlockShift) ||
                       (along_b && scale_b.column_shift == kMxBlockShift) ||
                       (along_b && scale_b.varies_by_row());
@@ -67,7 +60,7 @@ struct Problem {
 
   // Whether b runs along N, in aligned fours and with 32-bit offsets within a tile.
   FP8_INLINE bool has_row_major_b() const {
-    return b.transposed().rows_aligned(4 * size_of(b.type)) && n % 4 == 0 && k % kPiece == 0 &&
+    return b.transposed().rows_aligned(4 * size_of(b.type)) && n % 4 == 0 && k % kKPack == 0 &&
            b.column_stride > 1 && b.column_stride <= 1 << 22;
   }
 
@@ -107,11 +100,11 @@ struct Problem {
 // Whether a main loop written for `kernel` can run a problem that needs `needed`.
 constexpr bool covers(Scaling kernel, Scaling needed) {
   return kernel == needed || kernel == Scaling::fine ||
-         (kernel == Scaling::block && needed == Scaling::outer);
+         (kernel <= Scaling::block && needed <= Scaling::row);
 }
 
 constexpr const char* name_of(Scaling scaling) {
-  constexpr const char* kNames[] = {"outer", "block", "fine", "mx"};
+  constexpr const char* kNames[] = {"outer", "outer", "block", "fine", "mx"};
   return kNames[int(scaling)];
 }
 

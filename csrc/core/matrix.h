@@ -1,14 +1,9 @@
 // A strided view of a tensor: a batch of matrices.
 #pragma once
 
-#include "core/formats.h"
+#include "core/scaling.h"
 
 namespace fp8 {
-
-constexpr int kScaleBlock = 128;
-constexpr int kScaleBlockShift = 7;
-constexpr int kMxBlock = 32;
-constexpr int kMxBlockShift = 5;
 
 struct BatchIndex {
   int outer = 0;

@@ -101,7 +101,7 @@ const char* cast(const Cast& job, const Context& context) {
 }
 
 const char* quantize(const Quantize& job, const Context& context) {
-  if (job.granularity == Granularity::tensor) {
+  if (job.scaling == Scaling::tensor) {
     std::atomic<uint32_t> amax = 0;
     const char* error = for_each_region(job, context, 1, kStretch, [&](const Region& region) {
       const uint32_t own = amax_bits(job, region);

@@ -17,7 +17,7 @@ struct AlternatingGemm {
   using Arch = typename Math::Arch;
   using Arguments = GemmArguments;
   static constexpr const char* kName = "alternating";
-  static constexpr Scaling kScaling = Scaling::outer;
+  static constexpr Scaling kScaling = Scaling::row;
   static constexpr int kTileM = 256, kTileN = 256, kTileK = 128;
   static constexpr int kTeamWaves = 4, kWaves = 2 * kTeamWaves;
   static constexpr int kThreads = kWaves * Arch::kWave, kResident = 1;
@@ -45,15 +45,15 @@ struct AlternatingGemm {
   // addresses that are read. Rows past the edge repeat the last.
   template <int kRows>
   class Copier {
-    static constexpr int kWaveRows = Arch::kWave / Shared::kRowChunks,
+    static constexpr int kWaveRows = Arch::kWave / Shared::kRowVecs,
                          kPassRows = kTeamWaves * kWaveRows;
 
    public:
     FP8_DEVICE Copier(const Matrix& matrix, BatchIndex batch, int tile_row, int row_end,
                       int first_row, int member, int lane)
         : origin_(matrix.address(batch, tile_row, 0)), first_row_(first_row + member * kWaveRows) {
-      const int row = first_row_ + lane / Shared::kRowChunks;
-      const uint32_t column = Shared::swizzled(row, lane % Shared::kRowChunks) * sizeof(Chunk);
+      const int row = first_row_ + lane / Shared::kRowVecs;
+      const uint32_t column = Shared::swizzled(row, lane % Shared::kRowVecs) * sizeof(Vec128);
 #pragma unroll
       for (int pass = 0; pass < kRows / kPassRows; ++pass) {
         offsets_[pass] =
@@ -65,7 +65,7 @@ struct AlternatingGemm {
     FP8_DEVICE void start(Shared& tile, int step) const {
 #pragma unroll
       for (int pass = 0; pass < kRows / kPassRows; ++pass) {
-        Arch::copy_to_shared(tile.chunks + (first_row_ + pass * kPassRows) * Shared::kRowChunks,
+        Arch::copy_to_shared(tile.vecs + (first_row_ + pass * kPassRows) * Shared::kRowVecs,
                              origin_, offsets_[pass], step * kTileK);
       }
     }

@@ -53,8 +53,7 @@ struct alignas(16) TileFactors {
   }
 
   FP8_DEVICE Columns columns(int first) const {
-    return {bit_cast<Float4>(load_chunk(column + first)),
-            bit_cast<Float4>(load_chunk(bias + first))};
+    return {bit_cast<Float4>(load128(column + first)), bit_cast<Float4>(load128(bias + first))};
   }
 };
 
@@ -79,11 +78,11 @@ FP8_DEVICE void store_outputs(const Problem& problem, const Tile& tile, int row,
   const bool whole = count == 4 && out.column_stride == 1 &&
                      (reinterpret_cast<uintptr_t>(address) & (4 * size_of(out.type) - 1)) == 0;
   if (whole && out.type == Type::bf16) {
-    *reinterpret_cast<HalfChunk*>(address) = {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3])};
+    *reinterpret_cast<Vec64*>(address) = {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3])};
   } else if (whole && out.type == Type::fp16) {
-    *reinterpret_cast<HalfChunk*>(address) = {pack_fp16(x[0], x[1]), pack_fp16(x[2], x[3])};
+    *reinterpret_cast<Vec64*>(address) = {pack_fp16(x[0], x[1]), pack_fp16(x[2], x[3])};
   } else if (whole && out.type == Type::fp32) {
-    store_chunk(address, {bits_of(x[0]), bits_of(x[1]), bits_of(x[2]), bits_of(x[3])});
+    store128(address, {bits_of(x[0]), bits_of(x[1]), bits_of(x[2]), bits_of(x[3])});
   } else {
 #pragma unroll 1
     for (int j = 0; j < count; ++j) {

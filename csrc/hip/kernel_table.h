@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "core/cost.h"
-#include "hip/cast.h"
+#include "hip/cast/cast.h"
+#include "hip/cast/pack.h"
 #include "hip/list_gemm.h"
-#include "hip/pack.h"
 #include "hip/skinny_gemm.h"
 #include "hip/tiled_gemm.h"
 
@@ -59,9 +59,9 @@ struct TableEntry {
     const float rows = Sums::kTilesM * Mma::kM, columns = Sums::kTilesN * Mma::kN;
     const float conversion =
         Math::A::kConversionCost / K::kTileN + Math::B::kConversionCost / K::kTileM;
-    const float promotion = K::kScaling == Scaling::fine    ? 1.f
-                            : K::kScaling == Scaling::outer ? 0
-                                                            : .3f;
+    const float promotion = K::kScaling == Scaling::fine  ? 1.f
+                            : K::kScaling == Scaling::row ? 0
+                                                          : .3f;
     return Mma::kMacsPerCycle / (1 + 8 / rows + 8 / columns + conversion + promotion);
   }
 

@@ -71,8 +71,8 @@ struct ListGemm : Tiled {
   }
 
   static FP8_DEVICE void run(const Arguments& list) {
-    await_previous_kernel();
-    admit_next_kernel();
+    wait_for_previous_kernel();
+    launch_dependents();
     int index = 0;
     uint32_t first_block = 0;
     while (blockIdx.x >= list.items[index].end_block) first_block = list.items[index++].end_block;

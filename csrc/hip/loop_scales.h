@@ -65,7 +65,7 @@ class LoopScales {
   // Fills an accumulator's `scales` for the span that starts at `k`.
   template <class Scales>
   FP8_DEVICE void read(Scales& scales, int k, int lane) const {
-    if constexpr (kScaling != Scaling::outer) {
+    if constexpr (kScaling != Scaling::row) {
       // An MX instruction takes the scale of its g-th 32 elements from the lanes of group g.
       k = lesser(k + (kScaling == Scaling::mx ? Mma::group(lane) * kMxBlock : 0), last_k_);
       scales.read(lane, [&](int i) { return a_.read(i, k); }, [&](int j) { return b_.read(j, k); });

@@ -20,7 +20,7 @@ FP8_DEVICE uint32_t widen_pair(uint32_t codes) {
   }
 }
 
-// Handles pieces: kPiece consecutive elements of one row.
+// Handles kpacks: kKPack consecutive elements of one row.
 template <class Arch, Type kFrom, Type kTo>
 struct Operand {
   static constexpr bool kIsAny = kFrom == kAnyType;
@@ -33,13 +33,13 @@ struct Operand {
   // worth.
   static constexpr float kConversionCost = kIsAny ? 40 : kFrom == kTo ? 0 : 20;
   static constexpr int kLoads = kIsAny ? 2 : size_of(kFrom);
-  static constexpr int kChunks = size_of(kTo);
+  static constexpr int kVecs = size_of(kTo);
 
   struct Raw {
-    Chunk chunk[kLoads];
+    Vec128 vec[kLoads];
   };
   struct Converted {
-    Chunk chunk[kChunks];
+    Vec128 vec[kVecs];
   };
 
   static bool accepts(Type type) {
@@ -57,9 +57,9 @@ struct Operand {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       if (i >= element_bytes()) continue;
-      // The two loads of a 16-bit piece share cache lines, so they do not stream.
-      raw.chunk[i] = kStreaming && kLoads == 1 ? stream_chunk(address)
-                                               : load_chunk(address + i * sizeof(Chunk));
+      // The two loads of a 16-bit kpack share cache lines, so they do not stream.
+      raw.vec[i] = kStreaming && kLoads == 1 ? load128_nontemporal(address)
+                                             : load128(address + i * sizeof(Vec128));
     }
     return raw;
   }
@@ -70,28 +70,28 @@ struct Operand {
     } else if constexpr (kHalves) {
       Converted converted;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) converted.chunk[0].word[i] = halve_to_fnuz(raw.chunk[0].word[i]);
+      for (int i = 0; i < 4; ++i) converted.vec[0].word[i] = halve_to_fnuz(raw.vec[0].word[i]);
       return converted;
     } else if constexpr (!kIsAny) {
-      return widen<kFrom>(raw.chunk[0]);
+      return widen<kFrom>(raw.vec[0]);
     } else {
-      if (type == Type::e4m3fn) return widen<Type::e4m3fn>(raw.chunk[0]);
-      if (type == Type::e5m2) return widen<Type::e5m2>(raw.chunk[0]);
-      if (type == Type::e4m3fnuz) return widen<Type::e4m3fnuz>(raw.chunk[0]);
-      if (type == Type::e5m2fnuz) return widen<Type::e5m2fnuz>(raw.chunk[0]);
-      if (type == Type::int8) return widen<Type::int8>(raw.chunk[0]);
+      if (type == Type::e4m3fn) return widen<Type::e4m3fn>(raw.vec[0]);
+      if (type == Type::e5m2) return widen<Type::e5m2>(raw.vec[0]);
+      if (type == Type::e4m3fnuz) return widen<Type::e4m3fnuz>(raw.vec[0]);
+      if (type == Type::e5m2fnuz) return widen<Type::e5m2fnuz>(raw.vec[0]);
+      if (type == Type::int8) return widen<Type::int8>(raw.vec[0]);
       return bit_cast<Converted>(raw);
     }
   }
 
  private:
   template <Type kType>
-  static FP8_DEVICE Converted widen(const Chunk& codes) {
+  static FP8_DEVICE Converted widen(const Vec128& codes) {
     Converted wide;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      wide.chunk[i / 2].word[i % 2 * 2] = widen_pair<Arch, kType, kTo, false>(codes.word[i]);
-      wide.chunk[i / 2].word[i % 2 * 2 + 1] = widen_pair<Arch, kType, kTo, true>(codes.word[i]);
+      wide.vec[i / 2].word[i % 2 * 2] = widen_pair<Arch, kType, kTo, false>(codes.word[i]);
+      wide.vec[i / 2].word[i % 2 * 2 + 1] = widen_pair<Arch, kType, kTo, true>(codes.word[i]);
     }
     return wide;
   }

@@ -5,26 +5,26 @@
 
 namespace fp8 {
 
-// Rows of chunks, swizzled so that neither filling them nor reading fragments has bank conflicts.
+// Rows of vecs, swizzled so that neither filling them nor reading fragments has bank conflicts.
 template <class Mma, int kRows, int kTileK>
 struct SharedTile {
-  static constexpr int kRowChunks = kTileK * size_of(Mma::kTypeA) / sizeof(Chunk);
+  static constexpr int kRowVecs = kTileK * size_of(Mma::kTypeA) / sizeof(Vec128);
   static_assert(kTileK % kDepth<Mma> == 0);
 
-  Chunk chunks[kRows * kRowChunks];
+  Vec128 vecs[kRows * kRowVecs];
 
-  static FP8_DEVICE int swizzled(int row, int chunk) {
-    return chunk ^ Mma::Arch::template swizzle<kRowChunks>(row, chunk);
+  static FP8_DEVICE int swizzled(int row, int vec) {
+    return vec ^ Mma::Arch::template swizzle<kRowVecs>(row, vec);
   }
 
   // `aligned_row` is a multiple of the swizzle's period, so it becomes an instruction's offset.
-  FP8_DEVICE Chunk* at(int aligned_row, int row, int chunk) {
-    return chunks + (row * kRowChunks + swizzled(row, chunk)) + aligned_row * kRowChunks;
+  FP8_DEVICE Vec128* at(int aligned_row, int row, int vec) {
+    return vecs + (row * kRowVecs + swizzled(row, vec)) + aligned_row * kRowVecs;
   }
 
   // Reads the fragments of the `slice`-th multiply of a step, from `first_row` on.
   template <bool kIsA, int kTiles, int kLaneRows>
-  FP8_DEVICE void read(Fragment<kLaneRows, Mma::kLaneChunks> (&fragments)[kTiles], int first_row,
+  FP8_DEVICE void read(Fragment<kLaneRows, Mma::kLaneVecs> (&fragments)[kTiles], int first_row,
                        int slice, int lane) {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
@@ -32,10 +32,10 @@ struct SharedTile {
       for (int i = 0; i < kLaneRows; ++i) {
         const int row = kIsA ? Mma::a_row(lane, i) : Mma::b_row(lane, i);
 #pragma unroll
-        for (int c = 0; c < Mma::kLaneChunks; ++c) {
-          const int chunk = (slice * Mma::kLaneChunks + c) * Mma::kGroups + Mma::group(lane);
-          fragments[tile].chunk[i][c] =
-              load_chunk(at(first_row + tile * (kIsA ? Mma::kM : Mma::kN), row, chunk));
+        for (int c = 0; c < Mma::kLaneVecs; ++c) {
+          const int vec = (slice * Mma::kLaneVecs + c) * Mma::kGroups + Mma::group(lane);
+          fragments[tile].vec[i][c] =
+              load128(at(first_row + tile * (kIsA ? Mma::kM : Mma::kN), row, vec));
         }
       }
     }
@@ -46,14 +46,14 @@ struct SharedTile {
 // results are never stored, so the loop needs no test for them.
 template <class Mma, class Source, int kRows, int kTileK, int kThreads>
 class StagedTile {
-  static constexpr int kRowPieces = kTileK / kPiece;
-  static constexpr int kPassRows = kThreads / kRowPieces;
+  static constexpr int kRowKPacks = kTileK / kKPack;
+  static constexpr int kPassRows = kThreads / kRowKPacks;
   static constexpr int kPasses = ceil_div(kRows, kPassRows);
-  static_assert(kThreads % kRowPieces == 0 && kPassRows % Mma::Arch::kSwizzlePeriod == 0);
+  static_assert(kThreads % kRowKPacks == 0 && kPassRows % Mma::Arch::kSwizzlePeriod == 0);
 
  public:
   using Shared = SharedTile<Mma, kPasses * kPassRows, kTileK>;
-  static constexpr int kLoads = kPasses * Source::kLoads, kStores = kPasses * Source::kChunks;
+  static constexpr int kLoads = kPasses * Source::kLoads, kStores = kPasses * Source::kVecs;
 
   // Offsets within a tile have 32 bits.
   static bool reaches(const Matrix& matrix, int rows) {
@@ -62,7 +62,7 @@ class StagedTile {
 
   FP8_DEVICE StagedTile(const Matrix& matrix, BatchIndex batch, int first_row, int row_end, int k)
       : source_{matrix.type}, origin_(matrix.address(batch, first_row, 0)) {
-    const int column = piece() * kPiece < k ? piece() * kPiece : 0;
+    const int column = kpack() * kKPack < k ? kpack() * kKPack : 0;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int row = lesser(pass * kPassRows + pass_row(), lesser(row_end - first_row, kRows) - 1);
@@ -84,7 +84,7 @@ class StagedTile {
   FP8_DEVICE void load_ragged(int step, int k) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) raw_[pass] = {};
-    if (step * kTileK + piece() * kPiece < k) load(step);
+    if (step * kTileK + kpack() * kKPack < k) load(step);
   }
 
   FP8_DEVICE void store(Shared& tile) const {
@@ -92,16 +92,16 @@ class StagedTile {
     for (int pass = 0; pass < kPasses; ++pass) {
       const auto converted = source_.convert(raw_[pass]);
 #pragma unroll
-      for (int c = 0; c < Source::kChunks; ++c) {
-        store_chunk(tile.at(pass * kPassRows, pass_row(), piece() * Source::kChunks + c),
-                    converted.chunk[c]);
+      for (int c = 0; c < Source::kVecs; ++c) {
+        store128(tile.at(pass * kPassRows, pass_row(), kpack() * Source::kVecs + c),
+                 converted.vec[c]);
       }
     }
   }
 
  private:
-  static FP8_DEVICE int piece() { return threadIdx.x % kRowPieces; }
-  static FP8_DEVICE int pass_row() { return threadIdx.x / kRowPieces; }
+  static FP8_DEVICE int kpack() { return threadIdx.x % kRowKPacks; }
+  static FP8_DEVICE int pass_row() { return threadIdx.x / kRowKPacks; }
 
   Source source_;
   const char* origin_;

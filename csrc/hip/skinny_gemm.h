@@ -17,27 +17,27 @@ struct SkinnyShape {
   static constexpr int kBurst = kStepsAtOnce, kResident = kBlocks;
 };
 
-// One lane's part of one operand: the pieces of its rows, for one step of K at a time.
+// One lane's part of one operand: the kpacks of its rows, for one step of K at a time.
 template <class Mma, class Source, bool kIsA, int kRows, int kStepK>
 class DirectOperand {
   static constexpr int kTileRows = kIsA ? Mma::kM : Mma::kN, kTiles = kRows / kTileRows;
   static constexpr int kLaneRows = kIsA ? Mma::kLaneRowsA : Mma::kLaneRowsB;
-  static constexpr int kPieceStride = Mma::kGroups * kPiece, kPieces = kStepK / kPieceStride;
+  static constexpr int kKPackStride = Mma::kGroups * kKPack, kKPacks = kStepK / kKPackStride;
 
  public:
-  // A round converts whole pieces into the fragments of whole multiplies.
-  static constexpr int kRoundPieces = ceil_div(Mma::kLaneChunks, Source::kChunks);
-  static constexpr int kRounds = kPieces / kRoundPieces;
-  static constexpr int kRoundSlices = kRoundPieces * Source::kChunks / Mma::kLaneChunks;
-  using Fragments = Fragment<kLaneRows, Mma::kLaneChunks>[kTiles];
+  // A round converts whole kpacks into the fragments of whole multiplies.
+  static constexpr int kRoundKPacks = ceil_div(Mma::kLaneVecs, Source::kVecs);
+  static constexpr int kRounds = kKPacks / kRoundKPacks;
+  static constexpr int kRoundSlices = kRoundKPacks * Source::kVecs / Mma::kLaneVecs;
+  using Fragments = Fragment<kLaneRows, Mma::kLaneVecs>[kTiles];
 
   struct Step {
-    typename Source::Raw raw[kTiles][kLaneRows][kPieces];
+    typename Source::Raw raw[kTiles][kLaneRows][kKPacks];
   };
 
   FP8_DEVICE DirectOperand(const Matrix& matrix, BatchIndex batch, int first_row, int row_end,
                            int lane)
-      : source_{matrix.type}, column_(Mma::group(lane) * kPiece) {
+      : source_{matrix.type}, column_(Mma::group(lane) * kKPack) {
     const char* origin = matrix.address(batch, 0, 0);
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
@@ -54,15 +54,15 @@ class DirectOperand {
   FP8_DEVICE void load(Step& step, int first_k, int end_k) const {
     step = {};
 #pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      const int k = first_k + piece * kPieceStride;
+    for (int kpack = 0; kpack < kKPacks; ++kpack) {
+      const int k = first_k + kpack * kKPackStride;
       if (k + column_ >= end_k) continue;
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
         for (int i = 0; i < kLaneRows; ++i) {
           // b bypasses the cache if a load takes at least 64 bytes of each row.
-          step.raw[tile][i][piece] =
+          step.raw[tile][i][kpack] =
               source_.template load < !kIsA &&
               Mma::kGroups >= 4 > (rows_[tile][i] + int64_t(k) * source_.element_bytes());
         }
@@ -78,13 +78,12 @@ class DirectOperand {
 #pragma unroll
       for (int i = 0; i < kLaneRows; ++i) {
 #pragma unroll
-        for (int piece = 0; piece < kRoundPieces; ++piece) {
-          const auto converted = source_.convert(step.raw[tile][i][round * kRoundPieces + piece]);
+        for (int kpack = 0; kpack < kRoundKPacks; ++kpack) {
+          const auto converted = source_.convert(step.raw[tile][i][round * kRoundKPacks + kpack]);
 #pragma unroll
-          for (int c = 0; c < Source::kChunks; ++c) {
-            const int chunk = piece * Source::kChunks + c;
-            of_slice(chunk / Mma::kLaneChunks)[tile].chunk[i][chunk % Mma::kLaneChunks] =
-                converted.chunk[c];
+          for (int c = 0; c < Source::kVecs; ++c) {
+            const int vec = kpack * Source::kVecs + c;
+            of_slice(vec / Mma::kLaneVecs)[tile].vec[i][vec % Mma::kLaneVecs] = converted.vec[c];
           }
         }
       }
@@ -108,7 +107,7 @@ struct SkinnyGemm {
   static constexpr int kTileM = Shape::kTileM, kTileN = Shape::kTileN;
   static constexpr int kWaves = Shape::kWaves, kBurst = Shape::kBurst;
   static constexpr int kThreads = kWaves * Arch::kWave, kResident = Shape::kResident;
-  static constexpr int kStepK = lesser(kScaleBlock, 2 * Mma::kGroups * kPiece);
+  static constexpr int kStepK = lesser(kScaleBlock, 2 * Mma::kGroups * kKPack);
   static constexpr int kTileK = kStepK * kWaves * kBurst;
   static constexpr Overheads kOverheads = {
       .step = 1700, .tile = 800, .per_output = .3f, .reduction = 3200};
@@ -138,7 +137,7 @@ struct SkinnyGemm {
   static FP8_DEVICE void multiply_by_spans(const typename Sums::Slice (&slices)[A::kRoundSlices],
                                            const typename Sums::Scales* scales, int lane,
                                            Sums& sums) {
-    static_assert(A::kRoundPieces == 1);
+    static_assert(A::kRoundKPacks == 1);
     struct Words {
       uint32_t word[sizeof(slices[0]) / 4];
     };
@@ -211,14 +210,14 @@ struct SkinnyGemm {
 
   static FP8_DEVICE void run(const Arguments& arguments) {
     const Problem& problem = arguments.problem;
-    if (problem.groups) await_previous_kernel();
+    if (problem.groups) wait_for_previous_kernel();
     const Tile tile = arguments.grid.template locate<kTileM, kTileN>(problem, blockIdx.x);
     if (tile.row >= tile.row_end) return;
     const StepRange steps =
         steps_of_split(ceil_div(problem.k, kStepK), tile.split, arguments.grid.splits);
     if (kOverlapsLaunches && !problem.groups) {
       prefetch(problem, tile, steps);
-      await_previous_kernel();
+      wait_for_previous_kernel();
     }
 
     const int wave = uniform(threadIdx.x / Arch::kWave), lane = threadIdx.x % Arch::kWave;
@@ -227,7 +226,7 @@ struct SkinnyGemm {
     Sums sums;
     if (!tile.is_filler) main_loop(problem, tile, steps, wave, lane, sums);
 
-    admit_next_kernel();
+    launch_dependents();
     WaveSums* of_wave = reinterpret_cast<WaveSums*>(shared_memory);
 #pragma unroll
     for (int i = 0; i < Sums::kTilesM; ++i) {
@@ -243,7 +242,7 @@ struct SkinnyGemm {
     Float4 total = {};
 #pragma unroll
     for (int w = 0; w < kWaves; ++w) {
-      add_to(total, bit_cast<Float4>(load_chunk(of_wave[w].rows + row * kStride + offset)));
+      add_to(total, bit_cast<Float4>(load128(of_wave[w].rows + row * kStride + offset)));
     }
     arguments.deliver(tile, tile.row + row, column, total, factors.row[row],
                       factors.columns(offset));

@@ -54,8 +54,8 @@ struct SplitKReduce {
   };
 
   static FP8_DEVICE void run(const Arguments& arguments) {
-    await_previous_kernel();
-    admit_next_kernel();
+    wait_for_previous_kernel();
+    launch_dependents();
     const Problem& problem = arguments.problem;
     Tile tile = arguments.grid.template locate<kTileM, kTileN>(problem, blockIdx.x);
     const int row = tile.row + threadIdx.x / (kTileN / 4);

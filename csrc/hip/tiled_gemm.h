@@ -139,8 +139,8 @@ struct TiledGemm {
   }
 
   static FP8_DEVICE void run(const Arguments& arguments) {
-    await_previous_kernel();
-    admit_next_kernel();
+    wait_for_previous_kernel();
+    launch_dependents();
     compute(arguments, gather_by_chiplet<Arch::kChiplets>(blockIdx.x, gridDim.x));
   }
 };

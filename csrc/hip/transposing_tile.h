@@ -5,17 +5,17 @@
 
 namespace fp8 {
 
-// Has the members of StagedTile. A thread takes one piece of each of four consecutive rows.
+// Has the members of StagedTile. A thread takes one kpack of each of four consecutive rows.
 template <class Mma, class Source, int kRows, int kTileK, int kThreads>
 class TransposingTile {
-  static constexpr int kRowPieces = kTileK / kPiece, kFours = kRows / 4;
-  // Neighbouring lanes take different pieces, which spreads their stores over the banks.
-  static constexpr int kAbreast = lesser(kRowPieces, 4);
-  static_assert(kFours * kRowPieces <= kThreads);
+  static constexpr int kRowKPacks = kTileK / kKPack, kFours = kRows / 4;
+  // Neighbouring lanes take different kpacks, which spreads their stores over the banks.
+  static constexpr int kAbreast = lesser(kRowKPacks, 4);
+  static_assert(kFours * kRowKPacks <= kThreads);
 
  public:
   using Shared = SharedTile<Mma, kRows, kTileK>;
-  static constexpr int kLoads = kPiece, kStores = 4 * Source::kChunks;
+  static constexpr int kLoads = kKPack, kStores = 4 * Source::kVecs;
 
   static bool reaches(const Matrix&, int) { return true; }
 
@@ -25,26 +25,26 @@ class TransposingTile {
         origin_(matrix.address(batch, first_row, 0)),
         stride_(matrix.column_stride * source_.element_bytes()),
         offset_(lesser(row(), row_end - first_row - 4) * source_.element_bytes() +
-                (piece() * kPiece < k ? piece() * kPiece : 0) * stride_) {}
+                (kpack() * kKPack < k ? kpack() * kKPack : 0) * stride_) {}
 
   FP8_DEVICE void load(int step) {
     if (!has_work()) return;
     const char* origin = origin_ + int64_t(step) * kTileK * stride_;
     if (source_.element_bytes() == 1) {
 #pragma unroll
-      for (int k = 0; k < kPiece; ++k, origin += stride_)
+      for (int k = 0; k < kKPack; ++k, origin += stride_)
         fours_[k].word[0] = *reinterpret_cast<const uint32_t*>(origin + offset_);
     } else {
 #pragma unroll
-      for (int k = 0; k < kPiece; ++k, origin += stride_)
-        fours_[k] = *reinterpret_cast<const HalfChunk*>(origin + offset_);
+      for (int k = 0; k < kKPack; ++k, origin += stride_)
+        fours_[k] = *reinterpret_cast<const Vec64*>(origin + offset_);
     }
   }
 
   FP8_DEVICE void load_ragged(int step, int k) {
 #pragma unroll
-    for (int i = 0; i < kPiece; ++i) fours_[i] = {};
-    if (step * kTileK + piece() * kPiece < k) load(step);
+    for (int i = 0; i < kKPack; ++i) fours_[i] = {};
+    if (step * kTileK + kpack() * kKPack < k) load(step);
   }
 
   FP8_DEVICE void store(Shared& tile) const {
@@ -53,10 +53,10 @@ class TransposingTile {
   }
 
  private:
-  static FP8_DEVICE bool has_work() { return threadIdx.x < kFours * kRowPieces; }
+  static FP8_DEVICE bool has_work() { return threadIdx.x < kFours * kRowKPacks; }
   static FP8_DEVICE int row() { return threadIdx.x / kAbreast % kFours * 4; }
-  static FP8_DEVICE int piece() {
-    return (threadIdx.x / (kAbreast * kFours) * kAbreast + threadIdx.x % kAbreast) % kRowPieces;
+  static FP8_DEVICE int kpack() {
+    return (threadIdx.x / (kAbreast * kFours) * kAbreast + threadIdx.x % kAbreast) % kRowKPacks;
   }
 
   template <int kRow>
@@ -66,21 +66,21 @@ class TransposingTile {
       constexpr uint32_t kTwoRows = kRow < 2 ? 0x5140 : 0x7362;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        raw.chunk[0].word[i] = halves<kRow % 2>(
+        raw.vec[0].word[i] = halves<kRow % 2>(
             permute_bytes<kTwoRows>(fours_[4 * i].word[0], fours_[4 * i + 1].word[0]),
             permute_bytes<kTwoRows>(fours_[4 * i + 2].word[0], fours_[4 * i + 3].word[0]));
       }
     } else {
 #pragma unroll
       for (int i = 0; i < 4 * Source::kLoads; ++i) {
-        raw.chunk[i / 4].word[i % 4] =
+        raw.vec[i / 4].word[i % 4] =
             halves<kRow % 2>(fours_[2 * i].word[kRow / 2], fours_[2 * i + 1].word[kRow / 2]);
       }
     }
     const auto converted = source_.convert(raw);
 #pragma unroll
-    for (int c = 0; c < Source::kChunks; ++c)
-      store_chunk(tile.at(0, row() + kRow, piece() * Source::kChunks + c), converted.chunk[c]);
+    for (int c = 0; c < Source::kVecs; ++c)
+      store128(tile.at(0, row() + kRow, kpack() * Source::kVecs + c), converted.vec[c]);
   }
 
   template <bool kHigh>
@@ -91,7 +91,7 @@ class TransposingTile {
   Source source_;
   const char* origin_;
   uint32_t stride_, offset_;
-  HalfChunk fours_[kPiece];  // For each k. Four bytes fill only the first word.
+  Vec64 fours_[kKPack];  // For each k. Four bytes fill only the first word.
 };
 
 }  // namespace fp8

@@ -33,7 +33,7 @@ struct WaveOutput {
         const int row = base + lane / kRowLanes;
         const float row_factor = float_from(shuffle_xor(bits_of(factor), lane ^ row));
         if (row < Mma::kM && arguments.contains(tile, first_row + row, column)) {
-          const auto four = bit_cast<Float4>(load_chunk(rows + row * kStride + offset));
+          const auto four = bit_cast<Float4>(load128(rows + row * kStride + offset));
           arguments.deliver(tile, first_row + row, column, four, row_factor, columns);
         }
       }

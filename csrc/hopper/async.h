@@ -174,7 +174,7 @@ FP8_DEVICE void wait_for_stores() {
 
 // Four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool kTransposed>
-FP8_DEVICE void store_matrices(uint32_t address, const Chunk& x) {
+FP8_DEVICE void store_matrices(uint32_t address, const Vec128& x) {
 #define FP8_STORE_MATRICES(transposed)                                        \
   asm volatile("stmatrix.sync.aligned.m8n8.x4" transposed                     \
                ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),          \

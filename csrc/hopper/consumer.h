@@ -60,8 +60,8 @@ class Consumer {
     FP8_DEVICE uint64_t operator[](int i) const { return descriptor + 2 * i; }
   };
   struct WidenedX {
-    Chunk fragment[kMultiplies];
-    FP8_DEVICE const Chunk& operator[](int i) const { return fragment[i]; }
+    Vec128 fragment[kMultiplies];
+    FP8_DEVICE const Vec128& operator[](int i) const { return fragment[i]; }
   };
 
   FP8_DEVICE auto read_x() const {

@@ -58,7 +58,7 @@ struct Roles : L {
 #pragma unroll
         for (int i = 0; i < kFours; ++i) {
           const auto more = bit_cast<Float4>(
-              load_chunk(shared_memory + slot + other * L::kSlotBytes + i * kFourBytes));
+              load128(shared_memory + slot + other * L::kSlotBytes + i * kFourBytes));
 #pragma unroll
           for (int j = 0; j < 4; ++j) sums[4 * i + j] += more.value[j];
         }

@@ -21,7 +21,7 @@ class LaneScales {
     const auto& quad = quads[step % L::kScaleSteps / 4];
     const auto of_steps = [&](const float (&four)[4]) {
       if constexpr (kSteps == 4) {
-        return bit_cast<Steps>(load_chunk(four));
+        return bit_cast<Steps>(load128(four));
       } else {
         return Steps{four[step % 4]};
       }

@@ -87,7 +87,7 @@ class Output {
   }
 
   static constexpr int kRowBytes = 2 * kBoxColumns, kBoxBytes = 16 * kRowBytes;
-  static constexpr int kSquareBytes = 32 * sizeof(Chunk);
+  static constexpr int kSquareBytes = 32 * sizeof(Vec128);
 
   // Rounds the sums into shared memory: as swizzled boxes, or as transposed squares in lane order.
   template <Type kOut>
@@ -97,16 +97,16 @@ class Output {
     const uint32_t base = shared_address(staging());
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) {
-      Chunk halves;
+      Vec128 halves;
 #pragma unroll
       for (int w = 0; w < 4; ++w) {
         const float low = sums[square * 8 + w * 2], high = sums[square * 8 + w * 2 + 1];
         halves.word[w] = kOut == Type::bf16 ? pack_bf16(low, high) : pack_fp16(low, high);
       }
-      const int chunk = (square % kBoxSquares * 2 + lane_ / 16) ^ swizzle;
+      const int vec = (square % kBoxSquares * 2 + lane_ / 16) ^ swizzle;
       const int offset =
-          L::kSwapped ? square * kSquareBytes + lane_ * sizeof(Chunk)
-                      : square / kBoxSquares * kBoxBytes + row * kRowBytes + chunk * sizeof(Chunk);
+          L::kSwapped ? square * kSquareBytes + lane_ * sizeof(Vec128)
+                      : square / kBoxSquares * kBoxBytes + row * kRowBytes + vec * sizeof(Vec128);
       store_matrices<L::kSwapped>(base + offset, halves);
     }
   }
@@ -122,8 +122,8 @@ class Output {
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) {
       if (row + square * 16 >= tile_.row_end || column >= problem.n) continue;
-      store_chunk(out + square * 32 * problem.out.row_stride,
-                  load_chunk(staging() + square * kSquareBytes + lane_ * sizeof(Chunk)));
+      store128(out + square * 32 * problem.out.row_stride,
+               load128(staging() + square * kSquareBytes + lane_ * sizeof(Vec128)));
     }
   }
 
@@ -148,7 +148,7 @@ class Output {
       for (int row = lane_ / 4; row < 16; row += 8) {
         if (top + row >= tile_.row_end || column >= arguments_.problem.n) continue;
         store_outputs(arguments_.problem, tile_, top + row, column,
-                      bit_cast<Float4>(load_chunk(rows + row * kStride + lane_ % 4 * 4)));
+                      bit_cast<Float4>(load128(rows + row * kStride + lane_ % 4 * 4)));
       }
       wave_barrier();
     }

@@ -59,8 +59,8 @@ struct Producer {
       const StepRange steps = tiles.steps(tile);
       if (first) {
         prefetch(b, steps);
-        await_previous_kernel();
-        admit_next_kernel();
+        wait_for_previous_kernel();
+        launch_dependents();
       }
 #pragma unroll 1
       for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
@@ -103,7 +103,7 @@ struct Producer {
     Tile tile;
     bool found = tiles.next(tile);
     if (!L::kSwapped && arguments.plain_output && is_elected()) prefetch_map(maps.out);
-    await_previous_kernel();
+    wait_for_previous_kernel();
     for (uint32_t parity = 0; found; parity ^= 1) {
       float values[kEach];
 #pragma unroll

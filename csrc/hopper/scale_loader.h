@@ -25,7 +25,7 @@ class ScaleLoader {
     for (Tile tile; tiles.next(tile);) {
       const StepRange steps = tiles.steps(tile);
       const ScaleLoader loader(arguments, tile, steps, lane);
-      await_previous_kernel();
+      wait_for_previous_kernel();
 #pragma unroll 1
       for (int first = steps.first; first < steps.end; first += L::kScaleSteps, ring.advance()) {
         buffers.empty[ring.stage].wait(ring.parity ^ 1);

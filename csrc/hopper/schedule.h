@@ -1,7 +1,7 @@
 // The arguments of the Hopper kernel, and the tiles that each of its persistent blocks computes.
 #pragma once
 
-#include "hip/fast_divisor.h"
+#include "core/fast_divisor.h"
 #include "hip/tile_order.h"
 #include "hopper/async.h"
 
@@ -94,7 +94,7 @@ class Schedule {
     const auto pairs = [](uint32_t tiles, int pair) { return (tiles + pair - 1) >> (pair - 1); };
     const auto tiles_m = [&] { return pairs(ceil_div(end_ - start_, kTileM), arguments_.pair_m); };
     const uint32_t tiles_n = pairs(ceil_div(problem.n, kTileN), arguments_.pair_n);
-    await_previous_kernel();
+    wait_for_previous_kernel();
     while (index_ >= tiles_m() * tiles_n) {
       if (group_ == problem.groups) return false;
       index_ -= tiles_m() * tiles_n;

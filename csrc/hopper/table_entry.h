@@ -43,7 +43,7 @@ template <class L>
 struct TableEntry {
   static constexpr int kMaxCluster = 8;
   static constexpr Scaling kScaling =
-      L::kPromotion == Promotion::scale ? Scaling::block : Scaling::outer;
+      L::kPromotion == Promotion::scale ? Scaling::block : Scaling::row;
   // 16-bit wgmma sums in full fp32, so it needs no promotion.
   static constexpr bool kLossy = L::kPromotion == Promotion::none && is_fp8(L::kTypeY);
 

@@ -88,28 +88,29 @@ struct Wgmma;
             "l"(y), "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3]))
 
 // The numbers are those of the operands that follow the sums.
-#define FP8_DEFINE_WGMMA(width, i0, i1, i2, i3, i4, i5)                                            \
-  template <>                                                                                      \
-  struct Wgmma<width> {                                                                            \
-    template <Type kX, Type kY>                                                                    \
-    static FP8_DEVICE void multiply(float (&d)[width / 2], uint64_t x, uint64_t y, bool add) {     \
-      static_assert(kX == Type::e4m3fn || kY == Type::e4m3fn);                                     \
-      if constexpr (kX == Type::e5m2) {                                                            \
-        FP8_FROM_SHARED(width, "e5m2.e4m3", i0, i1, i2);                                           \
-      } else if constexpr (kY == Type::e5m2) {                                                     \
-        FP8_FROM_SHARED(width, "e4m3.e5m2", i0, i1, i2);                                           \
-      } else {                                                                                     \
-        FP8_FROM_SHARED(width, "e4m3.e4m3", i0, i1, i2);                                           \
-      }                                                                                            \
-    }                                                                                              \
-    template <Type kX, Type kY>                                                                    \
-    static FP8_DEVICE void multiply(float (&d)[width / 2], const Chunk& x, uint64_t y, bool add) { \
-      if constexpr (kY == Type::bf16) {                                                            \
-        FP8_FROM_REGISTERS(width, "bf16.bf16", i0, i1, i2, i3, i4, i5);                            \
-      } else {                                                                                     \
-        FP8_FROM_REGISTERS(width, "f16.f16", i0, i1, i2, i3, i4, i5);                              \
-      }                                                                                            \
-    }                                                                                              \
+#define FP8_DEFINE_WGMMA(width, i0, i1, i2, i3, i4, i5)                                        \
+  template <>                                                                                  \
+  struct Wgmma<width> {                                                                        \
+    template <Type kX, Type kY>                                                                \
+    static FP8_DEVICE void multiply(float (&d)[width / 2], uint64_t x, uint64_t y, bool add) { \
+      static_assert(kX == Type::e4m3fn || kY == Type::e4m3fn);                                 \
+      if constexpr (kX == Type::e5m2) {                                                        \
+        FP8_FROM_SHARED(width, "e5m2.e4m3", i0, i1, i2);                                       \
+      } else if constexpr (kY == Type::e5m2) {                                                 \
+        FP8_FROM_SHARED(width, "e4m3.e5m2", i0, i1, i2);                                       \
+      } else {                                                                                 \
+        FP8_FROM_SHARED(width, "e4m3.e4m3", i0, i1, i2);                                       \
+      }                                                                                        \
+    }                                                                                          \
+    template <Type kX, Type kY>                                                                \
+    static FP8_DEVICE void multiply(float (&d)[width / 2], const Vec128& x, uint64_t y,        \
+                                    bool add) {                                                \
+      if constexpr (kY == Type::bf16) {                                                        \
+        FP8_FROM_REGISTERS(width, "bf16.bf16", i0, i1, i2, i3, i4, i5);                        \
+      } else {                                                                                 \
+        FP8_FROM_REGISTERS(width, "f16.f16", i0, i1, i2, i3, i4, i5);                          \
+      }                                                                                        \
+    }                                                                                          \
   };
 
 FP8_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13)

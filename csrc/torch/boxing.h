@@ -14,11 +14,12 @@ struct OptionalTensor : Tensor {};
 template <class T>
 struct Unbox {
   static T from(Value value) {
-    static_assert(std::is_same_v<T, bool> || std::is_same_v<T, double>);
+    static_assert(std::is_same_v<T, bool> || std::is_same_v<T, int64_t> ||
+                  std::is_same_v<T, double>);
     if constexpr (std::is_same_v<T, bool>) {
       return uint8_t(value);
     } else {
-      return bit_cast<double>(value);
+      return bit_cast<T>(value);
     }
   }
 };

@@ -45,38 +45,6 @@ void for_each_batch(Cast& job, const Tensor& x, const Tensor& out, const Tensor&
   });
 }
 
-struct ScalingName {
-  std::string_view name;
-  Granularity granularity;
-  int row_shift, column_shift;
-};
-
-const ScalingName& parse_scaling(const std::string& name) {
-  static constexpr ScalingName kNames[] = {
-      {"tensor", Granularity::tensor, 0, 0},
-      {"row", Granularity::row, 0, 0},
-      {"1x128", Granularity::block_1x128, 0, kScaleBlockShift},
-      {"128x128", Granularity::block_128x128, kScaleBlockShift, kScaleBlockShift},
-      {"mx", Granularity::mx, 0, kMxBlockShift},
-  };
-  for (const ScalingName& known : kNames) {
-    if (known.name == name) return known;
-  }
-  fail("scaling is '", name, "', but it must be tensor, row, 1x128, 128x128 or mx.",
-       name == "block" ? " Block scaling is 1x128 for inputs and 128x128 for weights." : "");
-}
-
-Tensor empty_scale(const Tensor& x, const ScalingName& scaling) {
-  std::vector<int64_t> sizes = {1, 1};
-  if (scaling.granularity != Granularity::tensor) {
-    sizes = {ceil_div(x.size(2), 1 << scaling.row_shift),
-             scaling.column_shift ? ceil_div(x.size(1), 1 << scaling.column_shift) : 1};
-    sizes.insert(sizes.begin(), x.leading().begin(), x.leading().end());
-  }
-  return Tensor::empty(sizes, scaling.granularity == Granularity::mx ? Type::e8m0 : Type::fp32,
-                       x.device());
-}
-
 }  // namespace
 
 Tensor cast(const Tensor& x, Dtype dtype, const OptionalTensor& scale, bool saturate,
@@ -102,6 +70,7 @@ Tensor cast(const Tensor& x, Dtype dtype, const OptionalTensor& scale, bool satu
 std::pair<Tensor, Tensor> quantize(const Tensor& x, Dtype dtype, const std::string& scaling_name,
                                    bool pow2, std::optional<double> max_value,
                                    const OptionalTensor& seed) {
+  using enum Scaling;
   if (!is_wide(x.type()))
     fail("x is ", x.type_name(), ", but it must be float32, bfloat16 or float16.");
   if (!is_fp8(dtype.type)) fail("dtype is ", dtype.name(), ", but it must be ", kFp8Types, ".");
@@ -109,22 +78,22 @@ std::pair<Tensor, Tensor> quantize(const Tensor& x, Dtype dtype, const std::stri
     fail("max_value is ", *max_value, ", but it must be positive and finite.");
   }
   require_same_device({"x", x}, {{"seed", seed}});
-  const ScalingName& scaling = parse_scaling(scaling_name);
-  const bool per_tensor = scaling.granularity == Granularity::tensor;
+  const Scaling scaling = parse_scaling("scaling", scaling_name, {tensor, row, fine, block, mx});
+  const bool per_tensor = scaling == tensor;
   Quantize job;
   job.seed = seed_of(seed, dtype.type);
-  job.granularity = scaling.granularity;
-  job.pow2 = pow2 || scaling.granularity == Granularity::mx;
+  job.scaling = scaling;
+  job.pow2 = pow2 || scaling == mx;
   job.max_value = max_value.value_or(largest_value(dtype.type));
 
   Call call(x.device());
-  Tensor out = Tensor::empty(x.sizes(), dtype.type, x.device()), scale = empty_scale(x, scaling);
+  Tensor out = Tensor::empty(x.sizes(), dtype.type, x.device());
+  Tensor scale = empty_scale(x.sizes(), scaling, x.device());
   if (out.numel() == 0) {
     if (scale.numel()) scale.fill(job.scale_for(0));
     return {std::move(out), std::move(scale)};
   }
-  job.scale = scale.matrix();
-  job.scale.row_shift = scaling.row_shift, job.scale.column_shift = scaling.column_shift;
+  job.scale = scale_matrix(scale, scaling);
 
   // One scale needs one batch, which a tensor of many permuted dimensions is not.
   Matrix unused;

@@ -26,6 +26,15 @@ inline std::string text(Sizes sizes) {
   return "[" + list + "]";
 }
 
+// As in "a, b or c".
+template <class Items>
+std::string alternatives(const Items& items) {
+  std::string list;
+  size_t left = std::size(items);
+  for (const auto& item : items) list += text(item) + (--left > 1 ? ", " : left ? " or " : "");
+  return list;
+}
+
 template <class... Parts>
 [[noreturn]] __attribute__((cold, noinline)) void fail(const Parts&... parts) {
   throw std::runtime_error((text(parts) + ...));

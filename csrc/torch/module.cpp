@@ -13,17 +13,17 @@ namespace {
 namespace py = pybind11;
 using namespace py::literals;
 
-constexpr const char* kScalings[] = {"tensor", "row", "block", "fine", "mx"};
 constexpr const char* kMulticasts[] = {"none", "a", "b"};
 constexpr const char* kOrigins[] = {"user", "shipped", "estimated"};
 constexpr const char* kVendorUses[] = {"never", "if_faster", "always"};
 constexpr const char* kSources[] = {"measured", "nearest", "estimated", "default", "forced"};
 
-template <class Enum, size_t kCount>
-Enum parse(const char* const (&names)[kCount], std::string_view name) {
-  const auto* found = std::ranges::find(names, name);
-  if (found == std::end(names)) throw py::value_error("unknown name '" + text(name) + "'");
-  return Enum(found - names);
+// `table` is in the order of the enum.
+template <class Enum, class Table, class NameOf = std::identity>
+Enum parse(const Table& table, std::string_view name, NameOf name_of = {}) {
+  const auto* found = std::ranges::find(table, name, name_of);
+  if (found == std::end(table)) throw py::value_error("unknown name '" + text(name) + "'");
+  return Enum(found - table);
 }
 
 using Text = std::string_view;
@@ -37,10 +37,10 @@ ProblemKey key_from(const ProblemTuple& tuple) {
           k,
           batch,
           groups,
-          parse<Type>(kTypeNames, a),
-          parse<Type>(kTypeNames, b),
-          parse<Type>(kTypeNames, out),
-          parse<ScalingKind>(kScalings, scaling),
+          parse<Type>(kTypes, a, &TypeInfo::name),
+          parse<Type>(kTypes, b, &TypeInfo::name),
+          parse<Type>(kTypes, out, &TypeInfo::name),
+          parse<Scaling>(kScaleLayouts, scaling, &ScaleLayout::name),
           fast_accum,
           row_major_b,
           listed,
@@ -54,7 +54,7 @@ ProblemTuple tuple_of(const ProblemKey& key) {
           name_of(key.a),
           name_of(key.b),
           name_of(key.out),
-          kScalings[int(key.scaling)],
+          layout_of(key.scaling).name,
           key.fast_accum,
           key.batch,
           key.groups,

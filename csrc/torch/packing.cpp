@@ -6,7 +6,7 @@ namespace fp8::torch {
 
 Packing::Packing(Problem& problem, const Device& device) : problem_(problem) {
   if (!device.pack || problem.k == 0) return;
-  const int padded_k = round_up(problem.k, kPiece);
+  const int padded_k = round_up(problem.k, kKPack);
   const auto prepare = [&](Matrix& operand, Matrix& scale, int rows) {
     if (problem.scaling() == Scaling::block && scale.column_stride && scale.type != Type::fp32) {
       const int blocks = ceil_div(problem.k, kScaleBlock);

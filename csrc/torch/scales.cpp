@@ -25,10 +25,7 @@ struct Axis {
     std::set<int64_t> sizes = {1, ceil_div(extent, kScaleBlock)};
     if (each) sizes.insert(extent);
     if (mx) sizes.insert(ceil_div(extent, kMxBlock));
-    std::string list;
-    for (int64_t size : sizes) {
-      list += (list.empty() ? "" : size == *sizes.rbegin() ? " or " : ", ") + text(size);
-    }
+    const std::string list = alternatives(sizes);
     return list + " " + text(unit) + (list == "1" ? "" : "s");
   }
 };
@@ -88,6 +85,37 @@ Matrix scale_matrix(Named scale, Named covered, Depth depth, Sizes leading) {
   if (scale->numel() == 0) return {};
   Matrix matrix = scale->matrix();
   matrix.row_shift = *row_shift, matrix.column_shift = *column_shift;
+  return matrix;
+}
+
+Scaling parse_scaling(std::string_view argument, std::string_view name,
+                      std::initializer_list<Scaling> allowed) {
+  for (Scaling scaling : allowed) {
+    if (layout_of(scaling).block_name == name) return scaling;
+  }
+  std::vector<std::string_view> names;
+  for (Scaling scaling : allowed) names.push_back(layout_of(scaling).block_name);
+  fail(argument, " is '", name, "', but it must be ", alternatives(names), ".",
+       name == "block" ? " Block scaling is 1x128 for inputs and 128x128 for weights." : "");
+}
+
+Tensor empty_scale(Sizes covered, Scaling scaling, DeviceIndex device) {
+  const ScaleLayout& layout = layout_of(scaling);
+  std::vector<int64_t> sizes = {1, 1};
+  if (scaling != Scaling::tensor) {
+    sizes.assign(covered.begin(), covered.end());
+    if (sizes.size() < 2) sizes.insert(sizes.begin(), 2 - sizes.size(), 1);
+    int64_t &rows = sizes[sizes.size() - 2], &columns = sizes.back();
+    rows = ceil_div(rows, 1 << layout.row_shift);
+    columns = layout.column_shift ? ceil_div(columns, 1 << layout.column_shift) : 1;
+  }
+  return Tensor::empty(sizes, layout.type, device);
+}
+
+Matrix scale_matrix(const Tensor& scale, Scaling scaling) {
+  Matrix matrix = scale.matrix();
+  matrix.row_shift = layout_of(scaling).row_shift;
+  matrix.column_shift = layout_of(scaling).column_shift;
   return matrix;
 }
 

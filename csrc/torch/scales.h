@@ -1,4 +1,4 @@
-// Reads from a scale's shape what it covers.
+// Scale tensors: what a given one covers, and the shape of a new one.
 #pragma once
 
 #include "torch/tensor.h"
@@ -11,5 +11,13 @@ enum class Depth { none, columns, rows };
 // The scale as a matrix that is indexed like `covered`. Its leading dimensions must broadcast to
 // `leading`.
 Matrix scale_matrix(Named scale, Named covered, Depth depth, Sizes leading);
+
+// Reads the name that `argument` gives to one of the `allowed` scalings.
+Scaling parse_scaling(std::string_view argument, std::string_view name,
+                      std::initializer_list<Scaling> allowed);
+
+// A new scale for a tensor of these sizes, and a matrix of it that is indexed like that tensor.
+Tensor empty_scale(Sizes covered, Scaling scaling, DeviceIndex device);
+Matrix scale_matrix(const Tensor& scale, Scaling scaling);
 
 }  // namespace fp8::torch

@@ -15,40 +15,25 @@ std::atomic<uint64_t> generation = 1;
 using Position = std::tuple<std::string_view, ProblemKey>;
 Position position_of(const Entry& entry) { return {entry.target, entry.key}; }
 
-ScalingKind scaling_kind(const Problem& problem) {
-  switch (problem.scaling()) {
-    case Scaling::block:
-      return ScalingKind::block;
-    case Scaling::fine:
-      return ScalingKind::fine;
-    case Scaling::mx:
-      return ScalingKind::mx;
-    default:
-      return problem.scale_a.row_stride || problem.scale_b.row_stride ? ScalingKind::row
-                                                                      : ScalingKind::tensor;
-  }
-}
-
 }  // namespace
 
 ProblemKey ProblemKey::of(const Problem& p) {
-  return {p.n,      p.k,        int(p.batch.count()), p.groups,     p.a.type,
-          p.b.type, p.out.type, scaling_kind(p),      p.fast_accum, p.has_row_major_b(),
-          false,    p.m};
+  return {p.n,         p.k,          int(p.batch.count()), p.groups, p.a.type, p.b.type, p.out.type,
+          p.scaling(), p.fast_accum, p.has_row_major_b(),  false,    p.m};
 }
 
 Problem ProblemKey::example() const {
   Problem problem = {
-      .m = m, .n = n, .k = round_up(k, kPiece), .batch = {1, batch}, .groups = groups};
+      .m = m, .n = n, .k = round_up(k, kKPack), .batch = {1, batch}, .groups = groups};
   problem.a = {.row_stride = problem.k, .column_stride = 1, .type = a};
   problem.b = {.row_stride = problem.k, .column_stride = 1, .type = b};
   problem.out.type = out;
   problem.fast_accum = fast_accum;
-  const bool is_mx = scaling == ScalingKind::mx;
-  problem.scale_b = {.row_stride = scaling != ScalingKind::tensor,
-                     .column_stride = scaling >= ScalingKind::block,
+  const bool is_mx = scaling == Scaling::mx;
+  problem.scale_b = {.row_stride = scaling != Scaling::tensor,
+                     .column_stride = scaling >= Scaling::block,
                      .type = is_mx ? Type::e8m0 : Type::fp32,
-                     .row_shift = scaling == ScalingKind::block ? kScaleBlockShift : 0,
+                     .row_shift = scaling == Scaling::block ? kScaleBlockShift : 0,
                      .column_shift = is_mx ? kMxBlockShift : kScaleBlockShift};
   return problem;
 }

@@ -9,14 +9,11 @@
 
 namespace fp8::torch {
 
-// How a problem is scaled, as far as its speed can depend on it.
-enum class ScalingKind : uint8_t { tensor, row, block, fine, mx };
-
 // What identifies a problem for tuning. M is last, so that neighbours in M sort together.
 struct ProblemKey {
   int n, k, batch, groups;
   Type a, b, out;
-  ScalingKind scaling;
+  Scaling scaling;
   bool fast_accum, row_major_b;
   bool listed;  // The sizes are those of the largest of `batch` problems of a gemm_list.
   int m;

@@ -41,9 +41,9 @@ Tensor by_columns(const Tensor& tensor, const Matrix& scale, int64_t rows, int64
   return copy;
 }
 
-std::pair<Tensor, Tensor> scales_of(const Problem& p, ScalingKind kind, const GemmTensors& tensors,
+std::pair<Tensor, Tensor> scales_of(const Problem& p, Scaling kind, const GemmTensors& tensors,
                                     DeviceIndex device) {
-  const bool blocks = kind == ScalingKind::block, whole = kind == ScalingKind::tensor;
+  const bool blocks = kind == Scaling::block, whole = kind == Scaling::tensor;
   const int64_t rows = whole ? 1 : p.m, depth = blocks ? ceil_div(p.k, kScaleBlock) : 1;
   const int64_t columns = whole ? 1 : blocks ? ceil_div(p.n, kScaleBlock) : p.n;
   return {by_columns(tensors.scale_a, p.scale_a, rows, depth, rows, device),
@@ -68,9 +68,9 @@ bool vendor_takes(const Problem& p, const ProblemKey& key, const Call& call) {
                        p.b.rows_aligned(16) && p.out.rows_aligned(16) &&
                        (p.m == 1 || (p.a.row_stride == p.k && p.out.row_stride == p.n)) &&
                        p.b.row_stride == p.k;
-  const bool in_blocks = key.scaling == ScalingKind::block && call.index != kCpu && p.m % 4 == 0 &&
+  const bool in_blocks = key.scaling == Scaling::block && call.index != kCpu && p.m % 4 == 0 &&
                          (p.scale_b.row_shift || !p.scale_b.row_stride);
-  const bool in_rows = key.scaling <= ScalingKind::row && !p.scale_b.row_shift;
+  const bool in_rows = key.scaling <= Scaling::row && !p.scale_b.row_shift;
   return plain && aligned && !p.scale_a.row_shift && (in_blocks || in_rows) &&
          last_answer(key, call) != Answer::refused;
 }

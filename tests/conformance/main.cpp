@@ -36,7 +36,7 @@ struct Kind {
 
 Problem outline(Kind kind) {
   const bool is_mx = kind.scaling == Scaling::mx, blocked = kind.scaling == Scaling::block;
-  const bool along_k = kind.scaling != Scaling::outer;
+  const bool along_k = kind.scaling > Scaling::row;
   const Matrix scale = {.row_stride = 1,
                         .column_stride = along_k,
                         .type = is_mx ? e8m0 : fp32,
@@ -51,7 +51,7 @@ Problem outline(Kind kind) {
 
 // The types and scales that ask the most of a kernel.
 std::optional<Kind> kind_for(const Kernel& kernel) {
-  for (Scaling scaling : {Scaling::fine, Scaling::mx, Scaling::block, Scaling::outer}) {
+  for (Scaling scaling : {Scaling::fine, Scaling::mx, Scaling::block, Scaling::row}) {
     for (Type a : {e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, fp16, bf16}) {
       for (Type b : {e5m2fnuz, e4m3fnuz, e5m2, e4m3fn, int8, fp16, bf16}) {
         if (kernel.accepts(outline({a, b, scaling}))) return Kind{a, b, scaling};
@@ -130,13 +130,12 @@ void check_conversions(const Device& device, Type wide, Type narrow, int columns
   if (turned) in.turn(job.in);
   in.fill([] { return std::ldexp(rand() % 2001 - 1000, -rand() % 20); });
 
-  for (Granularity granularity :
-       {Granularity::tensor, Granularity::row, Granularity::block_1x128}) {
-    const bool blocked = granularity == Granularity::block_1x128;
-    job.granularity = granularity;
+  for (Scaling scaling : {Scaling::tensor, Scaling::row, Scaling::fine}) {
+    const bool blocked = scaling == Scaling::fine;
+    job.scaling = scaling;
     job.max_value = 2 * largest_value(narrow);  // So that some values saturate.
     job.seed = blocked && !turned ? static_cast<int64_t*>(seed.data) : nullptr;
-    job.scale = {.row_stride = granularity != Granularity::tensor,
+    job.scale = {.row_stride = scaling != Scaling::tensor,
                  .column_stride = blocked,
                  .column_shift = blocked * kScaleBlockShift};
     Buffer scale(job.scale, rows, columns, true);
@@ -151,8 +150,8 @@ void check_conversions(const Device& device, Type wide, Type narrow, int columns
     const std::vector<float> expected = out.scaled_by(scale);
     for (int i = 0; i < rows * columns; ++i)
       wrong += restored.value(i / columns, i % columns) != expected[i];
-    tally.report("quantize and cast, " + name + ", granularity " + std::to_string(int(granularity)),
-                 error, wrong);
+    tally.report("quantize and cast, " + name + ", scaling " + std::to_string(int(scaling)), error,
+                 wrong);
   }
 }
 

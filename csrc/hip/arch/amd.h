@@ -23,16 +23,16 @@ struct Amd {
     return ceil_div(threads / kWave * blocks, 4);
   }
 
-  // What to XOR a chunk's place in its row with. The first term spreads a column of chunks over all
-  // banks, for reading. The second does the same for the even chunks that widening stores together.
+  // What to XOR a vec's place in its row with. The first term spreads a column of vecs over all
+  // banks, for reading. The second does the same for the even vecs that widening stores together.
   static constexpr int kSwizzlePeriod = kBanks / 4;
-  template <int kRowChunks>
-  static FP8_DEVICE int swizzle(int row, int chunk) {
-    constexpr int kBankChunks = kBanks / 4, kRowsAbreast = greater(kBankChunks / kRowChunks, 1);
-    const int for_stores = kRowChunks > 8                        ? chunk >> 3 & 1
-                           : kRowChunks == 8 && kRowsAbreast > 1 ? row & 1
-                                                                 : 0;
-    return row / kRowsAbreast % lesser(kRowChunks, kBankChunks) ^ for_stores;
+  template <int kRowVecs>
+  static FP8_DEVICE int swizzle(int row, int vec) {
+    constexpr int kBankVecs = kBanks / 4, kRowsAbreast = greater(kBankVecs / kRowVecs, 1);
+    const int for_stores = kRowVecs > 8                        ? vec >> 3 & 1
+                           : kRowVecs == 8 && kRowsAbreast > 1 ? row & 1
+                                                               : 0;
+    return row / kRowsAbreast % lesser(kRowVecs, kBankVecs) ^ for_stores;
   }
 
   // Asks the scheduler to spread the stores and loads since the last barrier among the matrix
@@ -113,11 +113,11 @@ struct Amd {
 };
 
 // The operand layout of MFMA and WMMA: lane l holds row l % kTile of both, and of the result.
-template <class Family, int kTile, Type kA, Type kB, int kGroupCount, int kChunks>
+template <class Family, int kTile, Type kA, Type kB, int kGroupCount, int kVecs>
 struct SquareMma {
   using Arch = Family;
   static constexpr Type kTypeA = kA, kTypeB = kB;
-  static constexpr int kM = kTile, kN = kTile, kGroups = kGroupCount, kLaneChunks = kChunks;
+  static constexpr int kM = kTile, kN = kTile, kGroups = kGroupCount, kLaneVecs = kVecs;
   static constexpr int kLaneRowsA = 1, kLaneRowsB = 1, kLaneRowsOut = 1;
   static constexpr int kResults = kTile * kTile / Family::kWave;
   using Sums = Vector<float, kResults>;
@@ -129,7 +129,7 @@ struct SquareMma {
 
   // Feeds two fragments to `instruction(b, a, sums)`, one `Part` of each at a time.
   template <class Part, class Instruction>
-  static FP8_DEVICE void feed(const Fragment<1, kChunks>& a, const Fragment<1, kChunks>& b,
+  static FP8_DEVICE void feed(const Fragment<1, kVecs>& a, const Fragment<1, kVecs>& b,
                               float (&sums)[kResults], Instruction instruction) {
     struct Parts {
       Part part[sizeof(a) / sizeof(Part)];

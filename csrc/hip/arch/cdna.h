@@ -41,8 +41,8 @@ struct Cdna3 : Amd<64, 32, Type::e4m3fnuz, Type::e5m2fnuz> {
   static constexpr int kChiplets = 8;
 };
 
-template <class Family, int kTile, Type kA, Type kB, int kChunks = 1>
-struct MfmaLayout : SquareMma<Family, kTile, kA, kB, 64 / kTile, kChunks> {
+template <class Family, int kTile, Type kA, Type kB, int kVecs = 1>
+struct MfmaLayout : SquareMma<Family, kTile, kA, kB, 64 / kTile, kVecs> {
   static FP8_DEVICE int out_column(int lane, int r) { return lane / kTile * 4 + r % 4 + r / 4 * 8; }
 };
 

@@ -14,13 +14,13 @@ struct Cdna4 : Amd<64, 64, Type::e4m3fn, Type::e5m2> {
   static constexpr int kChiplets = 8;
   static constexpr int kMaxSharedBytes = 160 << 10;
 
-  // Starts copying a chunk for each lane from `origin + lane_offset + offset` to `shared[lane]`,
+  // Starts copying a vec for each lane from `origin + lane_offset + offset` to `shared[lane]`,
   // without passing through registers.
-  static FP8_DEVICE void copy_to_shared(Chunk* shared, const char* origin, uint32_t lane_offset,
+  static FP8_DEVICE void copy_to_shared(Vec128* shared, const char* origin, uint32_t lane_offset,
                                         uint32_t offset) {
     constexpr int kDataFormat32 = 4 << 15;
     // The compiler checks the size for other targets too, though it emits nothing for them.
-    constexpr int kBytes = kCompiling ? sizeof(Chunk) : 4;
+    constexpr int kBytes = kCompiling ? sizeof(Vec128) : 4;
     const auto buffer =
         __builtin_amdgcn_make_buffer_rsrc(const_cast<char*>(origin), 0, UINT32_MAX, kDataFormat32);
     __builtin_amdgcn_raw_ptr_buffer_load_lds(

@@ -9,7 +9,7 @@ template <class Family, Type kType>
 struct FmaBase {
   static constexpr const char* kName = "fma";
   static constexpr Type kTypeA = kType, kTypeB = kType;
-  static constexpr int kLaneChunks = 1, kInstructions = 0, kMacsPerCycle = 128;
+  static constexpr int kLaneVecs = 1, kInstructions = 0, kMacsPerCycle = 128;
 
   // These FMAs keep subnormals, whatever the family's matrix unit does.
   struct Arch : Family {
@@ -21,7 +21,7 @@ struct FmaBase {
     return {float_from(pair << 16), float_from(pair & 0xffff0000)};
   }
 
-  static FP8_DEVICE float dot(const Chunk& a, const Chunk& b, float sum) {
+  static FP8_DEVICE float dot(const Vec128& a, const Vec128& b, float sum) {
     // Or pairs of these become v_dot2, which flushes subnormals on some cards.
 #pragma clang fp contract(off)
 #pragma unroll
@@ -51,7 +51,7 @@ struct FmaTile : FmaBase<Family, kType> {
                                   float (&sums)[kResults]) {
 #pragma unroll
     for (int r = 0; r < kResults; ++r) {
-      sums[r] = FmaTile::dot(a.chunk[r % kLaneRowsA][0], b.chunk[r / kLaneRowsA][0], sums[r]);
+      sums[r] = FmaTile::dot(a.vec[r % kLaneRowsA][0], b.vec[r / kLaneRowsA][0], sums[r]);
     }
   }
 };
@@ -71,7 +71,7 @@ struct FmaDot : FmaBase<Family, kType> {
 
   static FP8_DEVICE void multiply(const Fragment<1, 1>& a, const Fragment<1, 1>& b,
                                   float (&sums)[1]) {
-    sums[0] = FmaDot::dot(a.chunk[0][0], b.chunk[0][0], sums[0]);
+    sums[0] = FmaDot::dot(a.vec[0][0], b.vec[0][0], sums[0]);
   }
 
   static FP8_DEVICE float total(float sum) {

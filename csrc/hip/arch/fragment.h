@@ -1,7 +1,7 @@
 // What kernels need to know of a matrix instruction.
 //
 // An `Mma` multiplies kM rows of a by kN rows of b. Its lanes form kGroups groups along K. For each
-// of its rows a lane holds kLaneChunks chunks, and chunk c of group g is chunk c * kGroups + g of
+// of its rows a lane holds kLaneVecs vecs, and vec c of group g is vec c * kGroups + g of
 // that row. This is seldom the instruction's own K order, but any order that a and b share gives
 // the same product.
 //
@@ -20,18 +20,18 @@
 
 namespace fp8 {
 
-template <int kLaneRows, int kLaneChunks>
+template <int kLaneRows, int kLaneVecs>
 struct Fragment {
-  Chunk chunk[kLaneRows][kLaneChunks];
+  Vec128 vec[kLaneRows][kLaneVecs];
 };
 
 template <class Mma>
-using FragmentA = Fragment<Mma::kLaneRowsA, Mma::kLaneChunks>;
+using FragmentA = Fragment<Mma::kLaneRowsA, Mma::kLaneVecs>;
 template <class Mma>
-using FragmentB = Fragment<Mma::kLaneRowsB, Mma::kLaneChunks>;
+using FragmentB = Fragment<Mma::kLaneRowsB, Mma::kLaneVecs>;
 
 // The elements of K that one `multiply` covers.
 template <class Mma>
-constexpr int kDepth = Mma::kGroups * Mma::kLaneChunks * sizeof(Chunk) / size_of(Mma::kTypeA);
+constexpr int kDepth = Mma::kGroups * Mma::kLaneVecs * sizeof(Vec128) / size_of(Mma::kTypeA);
 
 }  // namespace fp8

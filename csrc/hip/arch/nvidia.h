@@ -18,11 +18,11 @@ struct Nvidia {
   static constexpr bool kRoundsStochastically = false;
   static constexpr bool multiplies_exactly(Type, Type) { return true; }
 
-  // A 16-byte load serves 8 lanes at once: four chunks from each of two rows.
+  // A 16-byte load serves 8 lanes at once: four vecs from each of two rows.
   static constexpr int kSwizzlePeriod = 2;
-  template <int kRowChunks>
+  template <int kRowVecs>
   static FP8_DEVICE int swizzle(int row, int) {
-    return kRowChunks >= 8 ? row % 2 * 5 : 0;
+    return kRowVecs >= 8 ? row % 2 * 5 : 0;
   }
 
   template <int kMatrixOps, int kSharedStores, int kGlobalLoads>
@@ -71,7 +71,7 @@ struct MmaSync {
   using Arch = Nvidia;
   static constexpr const char* kName = "mma";
   static constexpr Type kTypeA = kA, kTypeB = kB;
-  static constexpr int kM = 8, kN = 16, kGroups = 4, kLaneChunks = 1;
+  static constexpr int kM = 8, kN = 16, kGroups = 4, kLaneVecs = 1;
   static constexpr int kLaneRowsA = 1, kLaneRowsB = 2, kLaneRowsOut = 2, kResults = 4;
   static constexpr int kMacsPerCycle = 1000, kInstructions = 4 / size_of(kA);
 
@@ -85,8 +85,8 @@ struct MmaSync {
                                   float (&sums)[4]) {
 #pragma unroll
     for (int i = 0; i < 4 / size_of(kA); ++i) {
-      const HalfChunk x = four<kA>(a.chunk[0][0], i);
-      const HalfChunk top = four<kB>(b.chunk[0][0], i), bottom = four<kB>(b.chunk[1][0], i);
+      const Vec64 x = four<kA>(a.vec[0][0], i);
+      const Vec64 top = four<kB>(b.vec[0][0], i), bottom = four<kB>(b.vec[1][0], i);
 #define FP8_MMA_SYNC(type)                                                            \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                          \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"          \
@@ -103,14 +103,14 @@ struct MmaSync {
   }
 
  private:
-  // The i-th four elements of a chunk, 16 bits each.
+  // The i-th four elements of a vec, 16 bits each.
   template <Type kType>
-  static FP8_DEVICE HalfChunk four(const Chunk& chunk, int i) {
+  static FP8_DEVICE Vec64 four(const Vec128& vec, int i) {
     if constexpr (is_half(kType)) {
-      return {chunk.word[2 * i], chunk.word[2 * i + 1]};
+      return {vec.word[2 * i], vec.word[2 * i + 1]};
     } else {
-      return {Nvidia::to_fp16<kType, false>(chunk.word[i]),
-              Nvidia::to_fp16<kType, true>(chunk.word[i])};
+      return {Nvidia::to_fp16<kType, false>(vec.word[i]),
+              Nvidia::to_fp16<kType, true>(vec.word[i])};
     }
   }
 };

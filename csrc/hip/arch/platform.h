@@ -14,11 +14,11 @@
 namespace fp8 {
 
 // The unit of every load that matters: 16 bytes.
-struct alignas(16) Chunk {
+struct alignas(16) Vec128 {
   uint32_t word[4];
 };
 
-struct alignas(8) HalfChunk {
+struct alignas(8) Vec64 {
   uint32_t word[2];
 };
 

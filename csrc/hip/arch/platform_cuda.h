@@ -19,21 +19,21 @@ FP8_DEVICE uint32_t opaque(uint32_t value) {
   return value;
 }
 
-FP8_DEVICE Chunk load_chunk(const void* address) {
+FP8_DEVICE Vec128 load128(const void* address) {
   const uint4 words = *static_cast<const uint4*>(address);
   return {{words.x, words.y, words.z, words.w}};
 }
 
-FP8_DEVICE Chunk stream_chunk(const void* address) {
-  Chunk chunk;
+FP8_DEVICE Vec128 load128_nontemporal(const void* address) {
+  Vec128 vec;
   asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(chunk.word[0]), "=r"(chunk.word[1]), "=r"(chunk.word[2]), "=r"(chunk.word[3])
+               : "=r"(vec.word[0]), "=r"(vec.word[1]), "=r"(vec.word[2]), "=r"(vec.word[3])
                : "l"(address));
-  return chunk;
+  return vec;
 }
 
-FP8_DEVICE void store_chunk(void* address, Chunk chunk) {
-  *static_cast<uint4*>(address) = {chunk.word[0], chunk.word[1], chunk.word[2], chunk.word[3]};
+FP8_DEVICE void store128(void* address, Vec128 vec) {
+  *static_cast<uint4*>(address) = {vec.word[0], vec.word[1], vec.word[2], vec.word[3]};
 }
 
 template <uint32_t kSelector>
@@ -73,14 +73,14 @@ FP8_DEVICE uint32_t max_of_halves(uint32_t x, uint32_t y) { return __vmaxu2(x, y
 // From sm_90 on, a kernel may start while the one before it runs. Until this call returns it must
 // not read or write global memory, though it may prefetch: L2 is coherent.
 constexpr bool kOverlapsLaunches = true;
-FP8_DEVICE void await_previous_kernel() {
+FP8_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 // Once one thread of every block has called this, the next kernel may start.
-FP8_DEVICE void admit_next_kernel() {
+FP8_DEVICE void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif

@@ -38,18 +38,18 @@ FP8_DEVICE uint32_t opaque(uint32_t value) {
   return value;
 }
 
-FP8_DEVICE Chunk load_chunk(const void* address) {
-  return bit_cast<Chunk>(*static_cast<const Vector<uint32_t, 4>*>(address));
+FP8_DEVICE Vec128 load128(const void* address) {
+  return bit_cast<Vec128>(*static_cast<const Vector<uint32_t, 4>*>(address));
 }
 
 // For data that is read once.
-FP8_DEVICE Chunk stream_chunk(const void* address) {
-  return bit_cast<Chunk>(
+FP8_DEVICE Vec128 load128_nontemporal(const void* address) {
+  return bit_cast<Vec128>(
       __builtin_nontemporal_load(static_cast<const Vector<uint32_t, 4>*>(address)));
 }
 
-FP8_DEVICE void store_chunk(void* address, Chunk chunk) {
-  *static_cast<Vector<uint32_t, 4>*>(address) = bit_cast<Vector<uint32_t, 4>>(chunk);
+FP8_DEVICE void store128(void* address, Vec128 vec) {
+  *static_cast<Vector<uint32_t, 4>*>(address) = bit_cast<Vector<uint32_t, 4>>(vec);
 }
 
 // Byte i of the result is byte `selector` nibble i of (high, low).
@@ -89,8 +89,8 @@ FP8_DEVICE uint32_t max_of_halves(uint32_t x, uint32_t y) {
 
 // HIP starts a kernel only when the one before it has ended.
 constexpr bool kOverlapsLaunches = false;
-FP8_DEVICE void await_previous_kernel() {}
-FP8_DEVICE void admit_next_kernel() {}
+FP8_DEVICE void wait_for_previous_kernel() {}
+FP8_DEVICE void launch_dependents() {}
 FP8_DEVICE void prefetch_to_cache(const void*, int) {}
 
 // No AMD card has shown that a cooperative launch pays, so two launches are used in its place.

@@ -17,20 +17,20 @@ KernelTable make_table() {
   using SkinnyWide = SkinnyShape<16, 64, 4, 2>;
 
   using Native = Math<MfmaFp8<16>>;
-  table.tiled<Native, outer, TileShape<256, 256, 128, 2, 4, 1>, TileShape<256, 128, 128, 4, 2, 1>,
+  table.tiled<Native, row, TileShape<256, 256, 128, 2, 4, 1>, TileShape<256, 128, 128, 4, 2, 1>,
               Square, Medium>();
   table.tiled<Native, block, Square, TileShape<64, 128, 128, 2, 2>, Medium,
               TileShape<32, 64, 256, 2, 2>, Flat>();
-  table.tiled<Math<MfmaFp8<32>>, outer, TileShape<256, 128, 128, 2, 4, 1>>();
+  table.tiled<Math<MfmaFp8<32>>, row, TileShape<256, 128, 128, 2, 4, 1>>();
   table.tiled<Math<MfmaFp8<32>>, block, TileShape<128, 128, 128, 2, 4, 1>>();
-  table.skinny<Native, outer, Skinny, SkinnyWide, SkinnyShape<32, 32, 4, 2>>();
+  table.skinny<Native, row, Skinny, SkinnyWide, SkinnyShape<32, 32, 4, 2>>();
   table.skinny<Native, block, Skinny, SkinnyWide>();
   table.list<Native, block, Medium, Square>();
   table.add<TransposingGemm<Native, TileShape<32, 128, 128, 1, 4>, block>>();
 
   // OCP checkpoints are recoded in registers and keep the FP8 rate.
   using OcpWeights = Math<MfmaFp8<16>, e4m3fnuz, e4m3fn>;
-  table.tiled<OcpWeights, outer, Square>();
+  table.tiled<OcpWeights, row, Square>();
   table.tiled<OcpWeights, block, Square, Medium>();
   table.skinny<OcpWeights, block, Skinny>();
   using Ocp = Math<MfmaFp8<16>, e4m3fn, e4m3fn>;

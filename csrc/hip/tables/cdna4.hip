@@ -19,12 +19,12 @@ KernelTable make_table() {
 
   using Native = Math<MfmaScaled<16>>;
   table.add<AlternatingGemm<Native>>();
-  table.tiled<Native, outer, Square, Medium>();
+  table.tiled<Native, row, Square, Medium>();
   table.tiled<Native, block, Square, TileShape<64, 128, 256, 2, 2>, Medium,
               TileShape<32, 64, 256, 2, 2>, Flat>();
   table.tiled<Native, mx, Square, Medium>();
-  table.tiled<Math<MfmaScaled<32>>, outer, Square>();
-  table.skinny<Native, outer, Skinny, SkinnyWide, SkinnyShape<32, 32, 4, 2>>();
+  table.tiled<Math<MfmaScaled<32>>, row, Square>();
+  table.skinny<Native, row, Skinny, SkinnyWide, SkinnyShape<32, 32, 4, 2>>();
   table.skinny<Native, block, Skinny, SkinnyWide>();
   table.skinny<Native, mx, Skinny>();
   table.list<Native, block, Medium, Square>();

@@ -21,9 +21,9 @@ KernelTable make_table() {
   using Medium = TileShape<64, 64, 128, 2, 2>;
 
   using Native = Math<MmaSync<e4m3fn>>;
-  table.tiled<Native, outer, Square, Medium>();
+  table.tiled<Native, row, Square, Medium>();
   table.tiled<Native, block, Square, Medium>();
-  table.skinny<Native, outer, SkinnyShape<8, 16, 8, 2, 3>, SkinnyShape<16, 16, 8, 2, 2>>();
+  table.skinny<Native, row, SkinnyShape<8, 16, 8, 2, 3>, SkinnyShape<16, 16, 8, 2, 2>>();
   table.skinny<Native, block, SkinnyShape<8, 16, 8, 2, 3>, SkinnyShape<16, 16, 8, 2>>();
   table.list<Native, block, Medium>();
   table.add<TransposingGemm<Native, TileShape<32, 128, 128, 1, 8, 1>, block>>();

@@ -20,7 +20,7 @@ KernelTable make_table() {
   };
 
   using Tiled = Math<FmaTile<Rdna2, fp16>, e4m3fn, e4m3fn>;
-  table.tiled<Tiled, outer, TileShape<128, 128, 32, 4, 2>, Shapes::Medium>();
+  table.tiled<Tiled, row, TileShape<128, 128, 32, 4, 2>, Shapes::Medium>();
   table.tiled<Tiled, block, Shapes::Large, Shapes::Small>();
   table.skinny<Math<FmaDot<Rdna2, fp16>, e4m3fn, e4m3fn>, block, SkinnyShape<1, 16, 4, 4>,
                Shapes::Skinny>();

@@ -23,9 +23,9 @@ KernelTable make_table() {
   using SkinnyWide = SkinnyShape<16, 32, 8, 2>;
 
   using Native = Math<WmmaRdna4<e4m3fn>>;
-  table.tiled<Native, outer, TileShape<128, 256, 128, 2, 4>, Square, Medium>();
+  table.tiled<Native, row, TileShape<128, 256, 128, 2, 4>, Square, Medium>();
   table.tiled<Native, block, Scaled, Medium, TileShape<32, 64, 256, 2, 2, 4>>();
-  table.skinny<Native, outer, Shapes::Skinny, SkinnyWide>();
+  table.skinny<Native, row, Shapes::Skinny, SkinnyWide>();
   table.skinny<Native, block, Shapes::Skinny, SkinnyWide>();
   table.list<Native, block, Medium, Scaled>();
   table.add<TransposingGemm<Native, TileShape<32, 128, 128, 2, 4>, block>>();

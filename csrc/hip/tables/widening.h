@@ -14,10 +14,10 @@ KernelTable widening_table() {
 
   // Every e4m3 value is normal in fp16, which is the cheaper type to widen to.
   using E4m3 = Math<Half<fp16>, e4m3fn, e4m3fn>;
-  table.tiled<E4m3, outer, typename Shapes::Unscaled, typename Shapes::Large>();
+  table.tiled<E4m3, row, typename Shapes::Unscaled, typename Shapes::Large>();
   table.tiled<E4m3, block, typename Shapes::Large, typename Shapes::Medium,
               typename Shapes::Small>();
-  table.skinny<E4m3, outer, typename Shapes::Skinny, typename Shapes::SkinnyWide>();
+  table.skinny<E4m3, row, typename Shapes::Skinny, typename Shapes::SkinnyWide>();
   table.skinny<E4m3, block, typename Shapes::Skinny, typename Shapes::SkinnyWide>();
 
   table.sixteen_bit<Half<fp16>, e4m3fn, Shapes>();

@@ -2,7 +2,7 @@
 // definition in core/conversion.h, with the same results.
 #pragma once
 
-#include "hip/cast_base.h"
+#include "hip/cast/cast_base.h"
 
 namespace fp8 {
 
@@ -53,8 +53,8 @@ struct NarrowKernel : CastKernel<Arch> {
     const char* in = first_octet<size_of(kFrom)>(job.in, patch, walk);
     char* out = first_octet<1>(job.out, patch, walk);
     void* scale_at = NarrowKernel::scale_address(arguments, patch);
-    await_previous_kernel();
-    admit_next_kernel();
+    wait_for_previous_kernel();
+    launch_dependents();
 
     Round<Octet<kFrom>> round;
     round.load(grid, in, walk.left);
@@ -98,8 +98,8 @@ struct WidenKernel : CastKernel<Arch> {
     const Walk walk = grid.walk(patch);
     if (walk.left <= 0) return;
     char* out = job.out.address(patch.batch, walk.row, walk.column);
-    await_previous_kernel();
-    admit_next_kernel();
+    wait_for_previous_kernel();
+    launch_dependents();
 
     Round<CodeOctet> round;
     round.load(grid, first_octet<1>(job.in, patch, walk), walk.left);
@@ -131,8 +131,8 @@ struct ElementKernel : CastKernel<Arch> {
   static FP8_DEVICE void run(const CastArguments& arguments) {
     const Quantize& job = arguments.job;
     const Patch patch = arguments.grid.locate(job, arguments.grid.own_patch());
-    await_previous_kernel();
-    admit_next_kernel();
+    wait_for_previous_kernel();
+    launch_dependents();
     const bool given = arguments.source == ScaleSource::given;
     uint32_t amax = arguments.source == ScaleSource::patch ? amax_bits(arguments, patch) : 0;
     const float scale = given
@@ -152,8 +152,8 @@ struct AmaxKernel : CastKernel<Arch> {
   static constexpr int kThreads = kSmallBlock, kResident = 4;
 
   static FP8_DEVICE void run(const CastArguments& arguments) {
-    await_previous_kernel();
-    admit_next_kernel();
+    wait_for_previous_kernel();
+    launch_dependents();
     const PatchGrid& grid = arguments.grid;
     uint32_t amax = 0;
     for (uint64_t index = grid.own_patch(); index < grid.count; index += gridDim.x * grid.teams) {

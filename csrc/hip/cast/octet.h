@@ -33,13 +33,13 @@ struct Divisor {
 // An octet of a wide type, as it was loaded.
 template <Type kType>
 struct Octet {
-  static constexpr int kElementBytes = size_of(kType), kChunks = kElementBytes / 2;
-  Chunk chunk[kChunks];
+  static constexpr int kElementBytes = size_of(kType), kVecs = kElementBytes / 2;
+  Vec128 vec[kVecs];
 
   static FP8_DEVICE Octet load(const char* address) {
     Octet octet;
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) octet.chunk[i] = load_chunk(address + i * sizeof(Chunk));
+    for (int i = 0; i < kVecs; ++i) octet.vec[i] = load128(address + i * sizeof(Vec128));
     return octet;
   }
 
@@ -50,7 +50,7 @@ struct Octet {
       Values x;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint32_t word = chunk[0].word[i];
+        const uint32_t word = vec[0].word[i];
         const Float2 pair = kType == Type::fp16
                                 ? unpack_fp16(word)
                                 : Float2{float_from(word << 16), float_from(word & 0xffff0000)};
@@ -63,16 +63,16 @@ struct Octet {
   // Raises a running maximum of magnitudes, which for a 16-bit type is a pair of them.
   FP8_DEVICE uint32_t raise(uint32_t largest) const {
 #pragma unroll
-    for (int i = 0; i < 4 * kChunks; ++i) largest = raised(largest, chunk[i / 4].word[i % 4]);
+    for (int i = 0; i < 4 * kVecs; ++i) largest = raised(largest, vec[i / 4].word[i % 4]);
     return largest;
   }
 
   // Raises each element to the magnitude of `other`'s.
   FP8_DEVICE void raise_each(const Octet& other) {
 #pragma unroll
-    for (int i = 0; i < 4 * kChunks; ++i) {
-      uint32_t& own = chunk[i / 4].word[i % 4];
-      own = raised(own, other.chunk[i / 4].word[i % 4]);
+    for (int i = 0; i < 4 * kVecs; ++i) {
+      uint32_t& own = vec[i / 4].word[i % 4];
+      own = raised(own, other.vec[i / 4].word[i % 4]);
     }
   }
 
@@ -93,10 +93,10 @@ struct Octet {
 // An octet of FP8 codes.
 struct CodeOctet {
   static constexpr int kElementBytes = 1;
-  HalfChunk codes;
+  Vec64 codes;
 
   static FP8_DEVICE CodeOctet load(const char* address) {
-    return {*reinterpret_cast<const HalfChunk*>(address)};
+    return {*reinterpret_cast<const Vec64*>(address)};
   }
 
   template <class Arch>
@@ -154,7 +154,7 @@ FP8_DEVICE void store_narrowed(const Cast& cast, Values x, const Divisor& diviso
     if constexpr (kStochastic)
       random[i] = cast.random_bits(*cast.seed, out + i - static_cast<char*>(cast.out.data));
   }
-  *reinterpret_cast<HalfChunk*>(out) = {
+  *reinterpret_cast<Vec64*>(out) = {
       encode_four<Arch, kEncoder, kStochastic>(cast, x.value, random),
       encode_four<Arch, kEncoder, kStochastic>(cast, x.value + 4, random + 4)};
 }
@@ -166,21 +166,21 @@ FP8_DEVICE void store_widened(const Cast& cast, Values x, float scale, char* out
   for (int i = 0; i < kOctet; ++i) x.value[i] *= scale;
   const Type type = cast.out.type;
   if (is_fp8(type)) {
-    *reinterpret_cast<HalfChunk*>(out) = {
+    *reinterpret_cast<Vec64*>(out) = {
         encode_four<Arch, kAnyType, false>(cast, x.value, nullptr),
         encode_four<Arch, kAnyType, false>(cast, x.value + 4, nullptr)};
   } else if (type == Type::fp32) {
     const auto floats = bit_cast<Octet<Type::fp32>>(x);
-    store_chunk(out, floats.chunk[0]);
-    store_chunk(out + sizeof(Chunk), floats.chunk[1]);
+    store128(out, floats.vec[0]);
+    store128(out + sizeof(Vec128), floats.vec[1]);
   } else {
-    Chunk halves;
+    Vec128 halves;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float low = x.value[2 * i], high = x.value[2 * i + 1];
       halves.word[i] = type == Type::bf16 ? pack_bf16(low, high) : pack_fp16(low, high);
     }
-    store_chunk(out, halves);
+    store128(out, halves);
   }
 }
 

@@ -1,7 +1,7 @@
 // The arguments of the cast kernels, and how they come by a patch's scale.
 #pragma once
 
-#include "hip/patch.h"
+#include "hip/cast/patch.h"
 
 namespace fp8 {
 

@@ -2,7 +2,7 @@
 // shared memory, so that it reads and writes along memory whichever way the input lies.
 #pragma once
 
-#include "hip/patch.h"
+#include "hip/cast/patch.h"
 #include "hip/tile_order.h"
 
 namespace fp8 {
@@ -50,8 +50,8 @@ struct PackKernel {
   }
 
   static FP8_DEVICE void run(const Arguments& arguments) {
-    await_previous_kernel();
-    admit_next_kernel();
+    wait_for_previous_kernel();
+    launch_dependents();
     const int bytes = size_of(arguments.job.out.type);
     if (bytes == 1) return copy<uint8_t>(arguments);
     if (bytes == 2) return copy<uint16_t>(arguments);

@@ -4,8 +4,8 @@
 
 #include <bit>
 
-#include "hip/fast_divisor.h"
-#include "hip/octet.h"
+#include "core/fast_divisor.h"
+#include "hip/cast/octet.h"
 
 namespace fp8 {
 
@@ -121,7 +121,7 @@ FP8_DEVICE char* first_octet(const Matrix& matrix, const Patch& patch, const Wal
 // Whether the input and the output are made of whole, aligned octets.
 inline bool moves_octets(const Cast& cast, const PatchGrid& grid) {
   const auto aligned = [](const Matrix& matrix) {
-    return matrix.rows_aligned(lesser<int>(kOctet * size_of(matrix.type), sizeof(Chunk)));
+    return matrix.rows_aligned(lesser<int>(kOctet * size_of(matrix.type), sizeof(Vec128)));
   };
   return cast.columns % kOctet == 0 && grid.patch_columns <= 1 << 30 && aligned(cast.in) &&
          aligned(cast.out) && !cast.scale.varies_by_column();

@@ -1,9 +1,9 @@
 // Chooses and starts the kernels for a cast or a quantisation.
 #pragma once
 
-#include "hip/cast_kernels.h"
+#include "hip/cast/cast_kernels.h"
+#include "hip/cast/transposing_cast.h"
 #include "hip/tile_order.h"
-#include "hip/transposing_cast.h"
 
 namespace fp8 {
 
@@ -104,7 +104,7 @@ const char* start_tensor_quantize(CastArguments arguments, const Context& contex
 
 template <class Arch>
 const char* start_transposing_quantize(CastArguments arguments, const Context& context) {
-  if (arguments.job.granularity == Granularity::tensor) {
+  if (arguments.job.scaling == Scaling::tensor) {
     // A maximum does not depend on the order, so this pass reads the input as it lies.
     CastArguments along = arguments;
     std::swap(along.job.rows, along.job.columns);
@@ -127,7 +127,7 @@ const char* start_quantize(const Quantize& job, const Context& context) {
   if (turns_squares(job)) return start_transposing_quantize<Arch>(arguments, context);
   const bool one_patch =
       job.rows * job.batch.count() == 1 && job.columns <= kMaxTeam * kThreadOctets * kOctet;
-  if (job.granularity == Granularity::tensor && !one_patch) {
+  if (job.scaling == Scaling::tensor && !one_patch) {
     return start_tensor_quantize<Arch>(arguments, context);
   }
   const bool fits = arguments.grid.cover(job, job.block_rows(), job.block_columns(), Arch::kWave);

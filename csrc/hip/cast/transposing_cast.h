@@ -2,7 +2,7 @@
 // A thread turns a square of 8x8 in registers, so that loads and stores both run along memory.
 #pragma once
 
-#include "hip/cast_base.h"
+#include "hip/cast/cast_base.h"
 
 namespace fp8 {
 
@@ -15,7 +15,7 @@ struct TransposingArguments : CastArguments {
 
 inline bool turns_squares(const Cast& job) {
   return is_wide(job.in.type) && !job.seed && job.rows % kOctet == 0 && job.columns % kOctet == 0 &&
-         job.in.transposed().rows_aligned(sizeof(Chunk)) && job.out.rows_aligned(kOctet) &&
+         job.in.transposed().rows_aligned(sizeof(Vec128)) && job.out.rows_aligned(kOctet) &&
          !job.scale.varies_by_column();
 }
 
@@ -68,8 +68,8 @@ struct TransposingKernel : CastKernel<Arch> {
   // Turns the square's maxima into those of all that its rows' scales cover.
   static FP8_DEVICE void widen_maxima(const Arguments& arguments, const uint32_t* gathered,
                                       uint32_t (&amax)[kOctet]) {
-    const Granularity granularity = arguments.job.granularity;
-    if (granularity == Granularity::tensor || granularity == Granularity::block_128x128) {
+    const Scaling scaling = arguments.job.scaling;
+    if (scaling == Scaling::tensor || scaling == Scaling::block) {
       uint32_t largest = 0;
 #pragma unroll
       for (int i = 0; i < kOctet; ++i) largest = greater(largest, amax[i]);
@@ -83,7 +83,7 @@ struct TransposingKernel : CastKernel<Arch> {
     }
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) amax[i] = gathered ? gathered[i] : amax[i];
-    share(amax, granularity == Granularity::mx ? kMxBlock / kOctet : kLanes);
+    share(amax, scaling == Scaling::mx ? kMxBlock / kOctet : kLanes);
   }
 
   static FP8_DEVICE void run(const Arguments& arguments) {
@@ -99,8 +99,8 @@ struct TransposingKernel : CastKernel<Arch> {
     const auto maxima_of = [&](int part) {
       return arguments.maxima + (matrix * job.rows + row) * kLanes + part * kOctet;
     };
-    await_previous_kernel();
-    admit_next_kernel();
+    wait_for_previous_kernel();
+    launch_dependents();
 
     Square square;
     uint32_t amax[kOctet] = {};
@@ -126,7 +126,7 @@ struct TransposingKernel : CastKernel<Arch> {
     // A scale is written by the thread that has the first element that it covers.
     const bool first_column =
         !given && (job.scale.column_shift ? column & (job.block_columns() - 1) : column) == 0;
-    const bool per_tensor = job.granularity == Granularity::tensor;
+    const bool per_tensor = job.scaling == Scaling::tensor;
     char* out = job.out.address(batch, row, column);
     uint32_t declined = 0;
     float scales[kOctet];
