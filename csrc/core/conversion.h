@@ -1,6 +1,8 @@
 // Casts and quantisation, as kernel libraries see them.
 #pragma once
 
+#include <cmath>
+
 #include "core/matrix.h"
 
 namespace fp8 {
@@ -66,6 +68,25 @@ struct Quantize : Cast {
   FP8_INLINE int block_rows() const { return 1 << scale.row_shift; }
   FP8_INLINE int64_t block_columns() const {
     return scale.column_shift ? 1 << scale.column_shift : columns;
+  }
+};
+
+enum class Norm : uint8_t { rms, layer };
+
+// Adds the residual, normalises each row in fp32 and quantises it. A scale never spans two rows.
+struct NormQuantize : Quantize {
+  Norm norm = Norm::rms;
+  float eps = 0;
+  Matrix weight;    // One row.
+  Matrix bias;      // One row, or absent.
+  Matrix residual;  // Of the type of `in`, or absent.
+  // in + residual, rounded to their type, in contiguous rows. The norm sees the rounded sum, so
+  // that the result is the same as that of a separate addition.
+  Matrix new_residual;
+
+  FP8_INLINE float mean_of(float sum) const { return sum / float(columns); }
+  FP8_INLINE float inverse_rms(float sum_of_squares) const {
+    return 1 / sqrtf(mean_of(sum_of_squares) + eps);
   }
 };
 

@@ -71,6 +71,7 @@ struct Device {
 
   const char* (*cast)(const Cast&, const Context&);
   const char* (*quantize)(const Quantize&, const Context&);
+  const char* (*norm_quantize)(const NormQuantize&, const Context&);
   // If not null, kernels need operands with 16-byte aligned rows, a K that is a multiple of kKPack
   // and, for Scaling::block, fp32 scales. This function makes them so.
   const char* (*pack)(const Pack&, const Context&);

@@ -1,4 +1,6 @@
 // Casts and quantisation, a cache-sized segment of a row at a time.
+#include "cpu/conversion.h"
+
 #include <atomic>
 
 #include "cpu/kernels.h"
@@ -8,9 +10,8 @@
 namespace fp8::cpu {
 namespace {
 
-constexpr int kSegment = 256;
-constexpr int64_t kStretch = 1 << 14;  // Of a row, for one task.
-constexpr int64_t kGrainElements = 1 << 15;
+// The columns of one task. Those of short blocks are read twice, so they must stay in L1.
+constexpr int64_t kTaskColumns = 1 << 14, kShortBlockColumns = 4 * kSegment;
 
 struct Region {
   BatchIndex batch;
@@ -93,42 +94,50 @@ uint32_t amax_bits(const Cast& job, const Region& region) {
   return amax;
 }
 
+bool has_short_blocks(const Quantize& job) {
+  return job.block_rows() == 1 && job.scale.column_shift;
+}
+
+// The region is what one scale covers, or several short blocks of a row.
+void quantize_region(const Quantize& job, const Region& region) {
+  if (has_short_blocks(job)) {
+    region.read(job, [&](int64_t row, int64_t column, int count, const float* values) {
+      for (int first = 0, block = job.block_columns(); first < count; first += block) {
+        const uint32_t amax = amax_bits(values + first, lesser(block, count - first));
+        job.store_scale(job.scale.address(region.batch, row, column + first), job.scale_for(amax));
+      }
+    });
+  } else {
+    job.store_scale(job.scale.address(region.batch, region.row, region.column),
+                    job.scale_for(amax_bits(job, region)));
+  }
+  convert(job, region);
+}
+
 }  // namespace
 
 const char* cast(const Cast& job, const Context& context) {
-  return for_each_region(job, context, 1, kStretch,
+  return for_each_region(job, context, 1, kTaskColumns,
                          [&](const Region& region) { convert(job, region); });
 }
 
 const char* quantize(const Quantize& job, const Context& context) {
   if (job.scaling == Scaling::tensor) {
     std::atomic<uint32_t> amax = 0;
-    const char* error = for_each_region(job, context, 1, kStretch, [&](const Region& region) {
+    const char* error = for_each_region(job, context, 1, kTaskColumns, [&](const Region& region) {
       const uint32_t own = amax_bits(job, region);
       for (uint32_t seen = amax; seen < own && !amax.compare_exchange_weak(seen, own);) continue;
     });
     job.store_scale(job.scale.data, job.scale_for(amax));
     return error ? error : cast(job, context);
   }
-  if (job.block_rows() == 1 && job.scale.column_shift) {
-    // Short blocks are taken a segment at a time.
-    return for_each_region(job, context, 1, 4 * kSegment, [&](const Region& region) {
-      region.read(job, [&](int64_t row, int64_t column, int count, const float* values) {
-        for (int first = 0, block = job.block_columns(); first < count; first += block) {
-          const uint32_t amax = amax_bits(values + first, lesser(block, count - first));
-          job.store_scale(job.scale.address(region.batch, row, column + first),
-                          job.scale_for(amax));
-        }
-      });
-      convert(job, region);
-    });
-  }
-  return for_each_region(
-      job, context, job.block_rows(), job.block_columns(), [&](const Region& region) {
-        job.store_scale(job.scale.address(region.batch, region.row, region.column),
-                        job.scale_for(amax_bits(job, region)));
-        convert(job, region);
-      });
+  const int64_t columns = has_short_blocks(job) ? kShortBlockColumns : job.block_columns();
+  return for_each_region(job, context, job.block_rows(), columns,
+                         [&](const Region& region) { quantize_region(job, region); });
+}
+
+void quantize_row(const Quantize& job, BatchIndex batch, int64_t row) {
+  quantize_region(job, {batch, row, row + 1, 0, job.columns});
 }
 
 }  // namespace fp8::cpu

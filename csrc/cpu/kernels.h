@@ -10,5 +10,6 @@ namespace fp8::cpu {
 std::span<const Kernel> gemm_kernels();
 const char* cast(const Cast&, const Context&);
 const char* quantize(const Quantize&, const Context&);
+const char* norm_quantize(const NormQuantize&, const Context&);
 
 }  // namespace fp8::cpu

@@ -11,7 +11,8 @@ const char* fp8_open_device(int, const char*, fp8::Device* device) {
              .kernels = gemm_kernels().data(),
              .kernel_count = int(gemm_kernels().size()),
              .cast = cast,
-             .quantize = quantize};
+             .quantize = quantize,
+             .norm_quantize = norm_quantize};
   snprintf(device->target, sizeof(device->target), "%s", kTarget);
   return nullptr;
 }

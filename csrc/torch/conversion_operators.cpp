@@ -1,4 +1,4 @@
-// fp8::cast and fp8::quantize.
+// fp8::cast, fp8::quantize and fp8::norm_quantize.
 #include <cfloat>
 
 #include "torch/batching.h"
@@ -11,6 +11,46 @@ namespace {
 
 constexpr std::string_view kFp8Types =
     "float8_e4m3fn, float8_e5m2, float8_e4m3fnuz or float8_e5m2fnuz";
+
+void require_wide(Named argument) {
+  if (is_wide(argument->type())) return;
+  fail(argument.name, " is ", argument->type_name(),
+       ", but it must be float32, bfloat16 or float16.");
+}
+
+void require_fp8(Dtype dtype) {
+  if (!is_fp8(dtype.type)) fail("dtype is ", dtype.name(), ", but it must be ", kFp8Types, ".");
+}
+
+// A norm's weight or bias as a matrix of one row.
+Matrix norm_parameter(Named parameter, const Tensor& x) {
+  if (!parameter.tensor) return {};
+  require_wide(parameter);
+  if (parameter->dim() != 1 || parameter->size(1) != x.size(1)) {
+    fail(parameter.name, " is ", parameter->sizes(), ", but x is ", x.sizes(), ", so it must be [",
+         x.size(1), "].");
+  }
+  return parameter->matrix();
+}
+
+Norm parse_norm(const std::string& name) {
+  if (name != "rms" && name != "layer") fail("norm is '", name, "', but it must be rms or layer.");
+  return name == "rms" ? Norm::rms : Norm::layer;
+}
+
+// Sets how a job derives its scales, and allocates its data and scale.
+std::pair<Tensor, Tensor> prepare(Quantize& job, const Tensor& x, Type type, Scaling scaling,
+                                  bool pow2 = false, std::optional<double> max_value = {}) {
+  job.scaling = scaling;
+  job.pow2 = pow2 || scaling == Scaling::mx;
+  job.max_value = max_value.value_or(largest_value(type));
+  Tensor out = Tensor::empty(x.sizes(), type, x.device());
+  Tensor scale = empty_scale(x.sizes(), scaling, x.device());
+  // No kernel runs on an empty tensor, but a row without columns still has a scale.
+  if (out.numel() == 0 && scale.numel()) scale.fill(job.scale_for(0));
+  job.scale = scale_matrix(scale, scaling);
+  return {std::move(out), std::move(scale)};
+}
 
 const int64_t* seed_of(const Tensor& seed, Type out_type) {
   if (!seed) return nullptr;
@@ -71,9 +111,8 @@ std::pair<Tensor, Tensor> quantize(const Tensor& x, Dtype dtype, const std::stri
                                    bool pow2, std::optional<double> max_value,
                                    const OptionalTensor& seed) {
   using enum Scaling;
-  if (!is_wide(x.type()))
-    fail("x is ", x.type_name(), ", but it must be float32, bfloat16 or float16.");
-  if (!is_fp8(dtype.type)) fail("dtype is ", dtype.name(), ", but it must be ", kFp8Types, ".");
+  require_wide({"x", x});
+  require_fp8(dtype);
   if (max_value && !(*max_value >= FLT_MIN && *max_value <= FLT_MAX)) {
     fail("max_value is ", *max_value, ", but it must be positive and finite.");
   }
@@ -82,18 +121,11 @@ std::pair<Tensor, Tensor> quantize(const Tensor& x, Dtype dtype, const std::stri
   const bool per_tensor = scaling == tensor;
   Quantize job;
   job.seed = seed_of(seed, dtype.type);
-  job.scaling = scaling;
-  job.pow2 = pow2 || scaling == mx;
-  job.max_value = max_value.value_or(largest_value(dtype.type));
 
   Call call(x.device());
-  Tensor out = Tensor::empty(x.sizes(), dtype.type, x.device());
-  Tensor scale = empty_scale(x.sizes(), scaling, x.device());
-  if (out.numel() == 0) {
-    if (scale.numel()) scale.fill(job.scale_for(0));
-    return {std::move(out), std::move(scale)};
-  }
-  job.scale = scale_matrix(scale, scaling);
+  Tensor out, scale;
+  std::tie(out, scale) = prepare(job, x, dtype.type, scaling, pow2, max_value);
+  if (out.numel() == 0) return {std::move(out), std::move(scale)};
 
   // One scale needs one batch, which a tensor of many permuted dimensions is not.
   Matrix unused;
@@ -105,6 +137,50 @@ std::pair<Tensor, Tensor> quantize(const Tensor& x, Dtype dtype, const std::stri
     check(call.device.quantize(job, call.context));
   });
   return {std::move(out), std::move(scale)};
+}
+
+Tensors norm_quantize(const Tensor& x, const Tensor& weight, double eps,
+                      const OptionalTensor& residual, const std::string& scaling_name,
+                      std::optional<Dtype> dtype, const OptionalTensor& bias,
+                      const std::string& norm_name) {
+  using enum Scaling;
+  require_wide({"x", x});
+  if (x.dim() == 0) fail("x is [], but it must have at least 1 dimension.");
+  if (residual &&
+      (residual.type() != x.type() || !std::ranges::equal(residual.sizes(), x.sizes()))) {
+    fail("residual is ", residual.type_name(), " ", residual.sizes(), ", but it must be ",
+         x.type_name(), " ", x.sizes(), ", as x is.");
+  }
+  if (dtype) require_fp8(*dtype);
+  if (!(eps >= 0 && eps <= FLT_MAX))
+    fail("eps is ", eps, ", but it must be finite and at least 0.");
+  require_same_device({"x", x}, {{"weight", weight}, {"residual", residual}, {"bias", bias}});
+  const Scaling scaling = parse_scaling("scaling", scaling_name, {row, fine, mx});
+  NormQuantize job;
+  job.norm = parse_norm(norm_name);
+  job.eps = eps;
+  job.weight = norm_parameter({"weight", weight}, x);
+  job.bias = norm_parameter({"bias", bias}, x);
+
+  Call call(x.device());
+  auto [out, scale] = prepare(job, x, dtype ? dtype->type : call.device.native_type, scaling);
+  Tensor new_residual = residual ? Tensor::empty(x.sizes(), x.type(), x.device()) : Tensor();
+  if (out.numel()) {
+    job.in = x.matrix(), job.out = out.matrix();
+    job.residual = residual.matrix(), job.new_residual = new_residual.matrix();
+    Batching<5> batching(x.leading(), {{{&x, &job.in, true},
+                                        {&out, &job.out, true},
+                                        {&scale, &job.scale, true},
+                                        {&residual, &job.residual, true},
+                                        {&new_residual, &job.new_residual, true}}});
+    job.rows = batching.fold_into_rows(x.size(2), INT64_MAX), job.columns = x.size(1);
+    batching.for_each(job.batch, [&] { check(call.device.norm_quantize(job, call.context)); });
+  }
+  Tensors results;
+  for (Tensor* result : {&out, &scale, &new_residual}) {
+    if (*result) results.push_back(std::move(*result));
+  }
+  return results;
 }
 
 }  // namespace fp8::torch

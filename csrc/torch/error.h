@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdio>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -18,6 +19,13 @@ template <class Number>
   requires std::is_arithmetic_v<Number>
 std::string text(Number number) {
   return std::to_string(number);
+}
+
+// std::to_string would print a small number as 0.000000.
+inline std::string text(double number) {
+  char digits[32];
+  snprintf(digits, sizeof(digits), "%g", number);
+  return digits;
 }
 
 inline std::string text(Sizes sizes) {

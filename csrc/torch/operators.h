@@ -30,6 +30,11 @@ std::pair<Tensor, Tensor> quantize(const Tensor& x, Dtype dtype, const std::stri
                                    bool pow2, std::optional<double> max_value,
                                    const OptionalTensor& seed);
 
+Tensors norm_quantize(const Tensor& x, const Tensor& weight, double eps,
+                      const OptionalTensor& residual, const std::string& scaling,
+                      std::optional<Dtype> dtype, const OptionalTensor& bias,
+                      const std::string& norm);
+
 // Defines the schemas and, unless Python is to supply them, registers the kernels.
 void register_operators(bool with_kernels);
 

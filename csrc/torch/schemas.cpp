@@ -65,6 +65,10 @@ std::vector<Operator> operators() {
        "(Tensor x, ScalarType dtype, str scaling=\"row\", bool pow2=False, float? max_value=None, "
        "Tensor? seed=None) -> (Tensor, Tensor)",
        FP8_BOXED("quantize", quantize)},
+      {"norm_quantize",
+       "(Tensor x, Tensor weight, float eps=1e-6, Tensor? residual=None, str scaling=\"row\", "
+       "ScalarType? dtype=None, Tensor? bias=None, str norm=\"rms\") -> Tensor[]",
+       FP8_BOXED("norm_quantize", norm_quantize)},
   };
 }
 
