@@ -5,10 +5,11 @@ import sysconfig
 from pathlib import Path
 
 from build_support import compilers
-from build_support.ninja import Library
+from build_support.ninja import Library, Unit
 from build_support.targets import AMD_FAMILIES
 
 CSRC = Path(__file__).resolve().parent.parent / "csrc"
+_UNIT = CSRC / "hip/targets/unit.hip"
 LANGUAGE = ["-std=c++20", f"-I{CSRC}"]
 HIDDEN = ["-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden"]
 
@@ -29,19 +30,34 @@ _X86_FLAGS = {
 }
 
 
-def _sources(folder: str) -> dict[Path, list[str]]:
-    return {source: [] for source in sorted((CSRC / folder).glob("*.cpp"))}
+# Each GEMM table is dealt out to this many units. More would spend their time on the headers.
+_TABLE_UNITS = 4
+
+
+def _units(folder: str) -> list[Unit]:
+    return [Unit(source) for source in sorted((CSRC / folder).glob("*.cpp"))]
+
+
+def table_units(family: str, flags: list[str], count: int = _TABLE_UNITS) -> list[Unit]:
+    share = [f"-DFP8_FAMILY={family}", f"-DFP8_UNITS={count}"]
+    return [
+        Unit(_UNIT, [*flags, *share, f"-DFP8_UNIT={index}"], f"{family}_{index}")
+        for index in range(count)
+    ]
+
+
+def cast_unit(family: str, flags: list[str]) -> Unit:
+    return Unit(_UNIT, [*flags, f"-DFP8_FAMILY={family}"], f"{family}_casts")
 
 
 def binding(file_name: str) -> Library:
     import pybind11
 
-    sources = _sources("torch")
     headers = [pybind11.get_include(), sysconfig.get_path("include")]
-    sources[CSRC / "torch/module.cpp"] = [f"-isystem{folder}" for folder in headers]
     host = compilers.host()
-    flags = [*LANGUAGE, *HIDDEN, "-O2", "-Wall"]
-    return Library(file_name, host + flags, sources, [*host, "-shared"], ["-ldl"])
+    flags = [*LANGUAGE, *HIDDEN, "-O2", "-Wall", *(f"-isystem{folder}" for folder in headers)]
+    units = _units("torch") + _units("dispatch")
+    return Library(file_name, host + flags, units, [*host, "-shared"], ["-ldl"])
 
 
 def cpu_libraries() -> list[Library]:
@@ -50,24 +66,26 @@ def cpu_libraries() -> list[Library]:
     flags = [*LANGUAGE, *HIDDEN, "-O3", "-Wall", "-fno-trapping-math", "-fno-math-errno"]
     variants = {"portable": [], **(_X86_FLAGS if platform.machine() == "x86_64" else {})}
     return [
-        Library(f"libfp8_{name}.so", host + flags + extra, _sources("cpu"), [*host, "-shared"])
+        Library(f"libfp8_{name}.so", host + flags + extra, _units("cpu"), [*host, "-shared"])
         for name, extra in variants.items()
     ]
 
 
 def amd_library(targets: list[str]) -> Library:
-    families = sorted({AMD_FAMILIES[target] for target in targets})
-    sources: dict[Path, list[str]] = {CSRC / f"hip/tables/{name}.hip": [] for name in families}
-    sources[CSRC / "hip/amd_library.hip"] = [f"-DFP8_TARGETS={','.join(targets)}"]
+    units = [Unit(CSRC / "hip/amd_library.hip", [f"-DFP8_TARGETS={','.join(targets)}"])]
+    for family in sorted({AMD_FAMILIES[target] for target in targets}):
+        macros = [f"__{target}__" for target in targets if AMD_FAMILIES[target] == family]
+        own = [f"-DFP8_OWN_TARGETS={'+'.join(macros)}"]
+        units += [*table_units(family, own), cast_unit(family, own)]
     offload = [f"--offload-arch={target}" for target in targets]
     compile = [*compilers.hipcc(targets), *LANGUAGE, *HIDDEN, "-O3", *offload]
     # The host's linker leaves the HIP runtime out: it must be the copy that torch has loaded.
-    return Library("libfp8_amd.so", compile, sources, [*compilers.host(), "-shared", "-Wl,-z,lazy"])
+    return Library("libfp8_amd.so", compile, units, [*compilers.host(), "-shared", "-Wl,-z,lazy"])
 
 
 def no_runtime_library() -> Library:
     host, source = compilers.host(), CSRC / "hip/no_runtime.cpp"
-    return Library("libfp8_no_runtime.so", host + HIDDEN, {source: []}, [*host, "-shared"])
+    return Library("libfp8_no_runtime.so", host + HIDDEN, [Unit(source)], [*host, "-shared"])
 
 
 def nvidia_library(targets: list[str]) -> Library:
@@ -75,14 +93,14 @@ def nvidia_library(targets: list[str]) -> Library:
         return [f"-gencode=arch=compute_{version},code=sm_{version}" for version in versions]
 
     every = code(*(target.removeprefix("sm_") for target in targets))
-    sources = {CSRC / "hip/tables/nvidia.cu": every, CSRC / "hip/nvidia_library.cu": every}
-    if "sm_90" in targets:
-        sources |= {source: code("90a") for source in sorted((CSRC / "hopper").glob("*.cu"))}
+    units = table_units("hopper", code("90a")) if "sm_90" in targets else []
+    units += [*table_units("nvidia", every), cast_unit("nvidia", every)]
+    units.append(Unit(CSRC / "hip/nvidia_library.cu", every))
     nvcc = compilers.nvcc(targets)
     flags = [*LANGUAGE, "-O3", "--expt-relaxed-constexpr", f"-Xcompiler={','.join(HIDDEN)}"]
     # The CUDA runtime is linked statically. It shares torch's context through the driver.
     link = [*nvcc, "-shared", *every, "-Xlinker=--exclude-libs,ALL"]
-    return Library("libfp8_nvidia.so", nvcc + flags, sources, link)
+    return Library("libfp8_nvidia.so", [*nvcc, "-x", "cu", *flags], units, link)
 
 
 def kernel_libraries(targets: list[str]) -> list[Library]:

@@ -12,11 +12,19 @@ from build_support.targets import BuildError
 
 
 @dataclass(frozen=True)
+class Unit:
+    """One compilation of a source, with the flags that it alone needs."""
+
+    source: Path
+    flags: list[str] = field(default_factory=list)
+    name: str = ""  # Of its object file. Only a source that is compiled several times needs one.
+
+
+@dataclass(frozen=True)
 class Library:
     file_name: str
     compile: list[str]
-    # Each source, with the flags that it alone needs.
-    sources: dict[Path, list[str]]
+    units: list[Unit]
     link: list[str]
     libraries: list[str] = field(default_factory=list)
 
@@ -43,13 +51,12 @@ def _command(words: Sequence[str]) -> str:
 
 def _statements(library: Library) -> Iterator[str]:
     folder = library.file_name.removesuffix(".so")
-    objects = [
-        _path(f"{folder}.objects/{source.parent.name}_{source.stem}.o")
-        for source in library.sources
-    ]
-    for output, (source, flags) in zip(objects, library.sources.items(), strict=True):
-        yield f"build {output}: compile {_path(source)}"
-        yield f"  tool = {_command(library.compile + flags)}"
+    objects = []
+    for unit in library.units:
+        name = unit.name or f"{unit.source.parent.name}_{unit.source.stem}"
+        objects.append(_path(f"{folder}.objects/{name}.o"))
+        yield f"build {objects[-1]}: compile {_path(unit.source)}"
+        yield f"  tool = {_command(library.compile + unit.flags)}"
     yield f"build {library.file_name}: link {' '.join(objects)}"
     yield f"  tool = {_command(library.link)}"
     yield f"  libraries = {_command(library.libraries)}"

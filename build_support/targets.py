@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-# Each AMD target, and the table in csrc/hip/tables that holds its kernels.
+# Each AMD target, and the table in csrc/hip/targets that holds its kernels.
 AMD_FAMILIES = {
     "gfx908": "cdna1",
     "gfx90a": "cdna2",

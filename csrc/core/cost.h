@@ -15,7 +15,7 @@ struct Overheads {
   float tile;           // Starting a tile. Other resident blocks hide this too.
   float per_output;     // Storing one result.
   float reduction = 0;  // A second kernel that adds up the splits of K.
-  float exchange = 0;   // Passing one sum to another block that shares the tile.
+  float exchange = 0;   // Passing one accumulator to another block that shares the tile.
   float per_split = 0;  // Waiting for one such block.
 };
 
@@ -24,7 +24,7 @@ inline int64_t active_groups(const Problem& problem) {
   return std::clamp(problem.groups, 1, std::max(problem.m, 1));
 }
 
-// With multicast, tiles come in whole pairs.
+// With multicast, tiles come in whole clusters of two.
 inline int64_t expected_tiles(const Kernel& kernel, const Problem& problem, Multicast multicast) {
   const int64_t groups = active_groups(problem);
   const int64_t down = ceil_div(ceil_div<int64_t>(problem.m, groups), kernel.tile_m);
@@ -43,7 +43,7 @@ inline float model_us(const Kernel& kernel, const Problem& problem, const Config
   constexpr float kLaunchUs = 1.5f;
   const float groups = active_groups(problem), batches = problem.batch.count();
   const float m = problem.m, n = problem.n, k = problem.k, splits = config.split_k;
-  const float a_size = size_of(problem.a.type), b_size = size_of(problem.b.type);
+  const float a_size = size_of(problem.a.values.type), b_size = size_of(problem.b.values.type);
   const float rows = std::min<float>(kernel.tile_m, m / groups),
               outputs = kernel.tile_m * kernel.tile_n;
   const float steps = ceil_div(ceil_div(problem.k, config.split_k), kernel.tile_k);
@@ -65,7 +65,8 @@ inline float model_us(const Kernel& kernel, const Problem& problem, const Config
       soft_max(soft_max(busy, waiting), blocks * from_cache / units / rates.cache_bytes_per_cycle);
 
   const float from_memory =
-      batches * (k * (m * a_size + groups * n * b_size) + m * n * size_of(problem.out.type));
+      batches * (k * (m * a_size + groups * n * b_size) +
+                 m * problem.out_columns() * size_of(problem.epilogue.out.type));
   const float workspace = kernel.workspace_bytes(kernel, problem, config, units);
   return kLaunchUs +
          soft_max(cycles / rates.cycles_per_us, from_memory / rates.memory_bytes_per_us) +

@@ -1,27 +1,41 @@
-// A matrix product, as kernel libraries see it.
+// A matrix product, as kernel libraries see it: two operands and an epilogue.
 #pragma once
 
-#include <cmath>
-
+#include "core/activation.h"
 #include "core/matrix.h"
 
 namespace fp8 {
 
-// GPU kernels read this many elements of K at a time.
+// GPU kernels load this many elements of K at a time.
 constexpr int kKPack = 16;
 
-enum class Activation : uint8_t { none, relu, gelu, gelu_tanh, silu };
+// K runs along the columns of both operands.
+struct Operand {
+  Matrix values;
+  Matrix scale;
+};
 
-FP8_INLINE float activate(Activation activation, float x) {
-  if (activation == Activation::none) return x;
-  if (activation == Activation::relu) return x < 0 ? 0 : x;
-  if (activation == Activation::gelu) return 0.5f * x * (1 + erff(x * 0.70710678f));
-  // (1 + tanh(y)) / 2 is the sigmoid of 2y, so the last two differ only in the sigmoid's argument.
-  const float gate = activation == Activation::silu ? x : x * (1.59576912f + 0.07135482f * x * x);
-  return x / (1 + expf(-gate));
-}
+// With x = alpha * product + bias:
+//
+//   out = activation(x + beta * addend) / scale_out, or if gated
+//   out = activation(the first half of x's columns) * the second half.
+struct Epilogue {
+  Matrix out;
+  Matrix bias;    // Broadcasts to the product.
+  Matrix addend;  // Broadcasts to out.
+  Matrix scale_out;
+  float alpha = 1;
+  float beta = 1;
+  Activation activation = Activation::none;
+  bool gated = false;
+  // With fine or mx, the result is quantised in such blocks and `out_scales` is written.
+  Scaling out_scaling = Scaling::tensor;
+  Matrix out_scales;
 
-// out = activation(alpha * (a * scale_a) @ (b * scale_b)^T + bias + beta * addend) / scale_out
+  // How many of the product's columns make one column of out.
+  int parts() const { return gated ? 2 : 1; }
+};
+
 struct Problem {
   int m = 0;
   int n = 0;
@@ -29,83 +43,48 @@ struct Problem {
   Batch batch;
   // If not 0, `offsets` holds the end row of each group, and the group is the inner batch index.
   int groups = 0;
-
-  Matrix a;        // [m, k]
-  Matrix b;        // [n, k], so that K runs along the columns of both operands.
-  Matrix scale_a;  // Covers a.
-  Matrix scale_b;  // Covers b.
-  Matrix out;      // [m, n]
-  Matrix bias;     // Broadcasts to out.
-  Matrix addend;   // Broadcasts to out.
-  Matrix scale_out;
   Matrix offsets;  // [1, groups]
 
-  float alpha = 1;
-  float beta = 1;
-  Activation activation = Activation::none;
+  Operand a;  // [m, k]
+  Operand b;  // [n, k]
+  Epilogue epilogue;
   bool fast_accum = false;
 
-  FP8_INLINE Scaling scaling() const {
-    const bool along_a = scale_a.column_stride != 0, along_b = scale_b.column_stride != 0;
-    if (!along_a && !along_b)
-      return scale_a.row_stride || scale_b.row_stride ? Scaling::row : Scaling::tensor;
-    const bool fine = (along_a && scale_a.column_shift == kMxBlockShift) ||
-                      (along_b && scale_b.column_shift == kMxBlockShift) ||
-                      (along_b && scale_b.varies_by_row());
+  int out_columns() const { return n / epilogue.parts(); }
+
+  // A main loop for `block` has a scale of b for every 128 columns of a tile. The second half of a
+  // gated tile has that only if it starts on a block.
+  Scaling scaling() const {
+    const bool along_a = a.scale.column_stride != 0, along_b = b.scale.column_stride != 0;
+    if (!along_a && !along_b) {
+      return a.scale.row_stride || b.scale.row_stride ? Scaling::row : Scaling::tensor;
+    }
+    const bool cuts_blocks = epilogue.gated && b.scale.row_stride && n / 2 % kScaleBlock != 0;
+    const bool fine = (along_a && a.scale.column_shift == kMxBlockShift) ||
+                      (along_b && b.scale.column_shift == kMxBlockShift) ||
+                      (along_b && (b.scale.varies_by_row() || cuts_blocks));
     if (!fine) return Scaling::block;
     const bool all_e8m0 =
-        (!along_a || scale_a.type == Type::e8m0) && (!along_b || scale_b.type == Type::e8m0);
+        (!along_a || a.scale.type == Type::e8m0) && (!along_b || b.scale.type == Type::e8m0);
     return all_e8m0 ? Scaling::mx : Scaling::fine;
   }
 
-  // Whether b runs along N, in aligned fours and with 32-bit offsets within a tile.
-  FP8_INLINE bool has_row_major_b() const {
-    return b.transposed().rows_aligned(4 * size_of(b.type)) && n % 4 == 0 && k % kKPack == 0 &&
-           b.column_stride > 1 && b.column_stride <= 1 << 22;
-  }
-
-  // The row at which a group ends, forced into the matrix. Rows past the last offset form one more
-  // group, number `groups`, which is filled with zeros.
-  FP8_INLINE int group_end(int group) const {
-    if (group < 0) return 0;
-    if (group >= groups) return m;
-    const int64_t index = group * offsets.column_stride;
-    const int64_t end = offsets.type == Type::int32 ? static_cast<int32_t*>(offsets.data)[index]
-                                                    : static_cast<int64_t*>(offsets.data)[index];
-    return int(lesser<int64_t>(greater<int64_t>(end, 0), m));
-  }
-
-  // The epilogue multiplies a sum by the product of these two.
-  FP8_INLINE float row_factor(BatchIndex at, int row) const {
-    return scale_a.column_stride ? 1 : scale_a.factor(at, row, 0, 1);
-  }
-  FP8_INLINE float column_factor(BatchIndex at, int column) const {
-    return alpha * column_scale(at, column);
-  }
-  FP8_INLINE float column_scale(BatchIndex at, int column) const {
-    return scale_b.column_stride ? 1 : scale_b.factor(at, column, 0, 1);
-  }
-
-  // Whether anything follows the scales and the bias.
-  FP8_INLINE bool has_extras() const {
-    return addend.data || scale_out.data || activation != Activation::none;
-  }
-  FP8_INLINE float apply_extras(BatchIndex at, int row, int column, float value) const {
-    value =
-        activate(activation, value + (addend.data ? beta * addend.factor(at, row, column, 0) : 0));
-    return scale_out.data ? value / load_factor(scale_out.data, 0, scale_out.type) : value;
+  // Whether b runs along N, aligned to four elements and with 32-bit offsets within a tile.
+  bool has_row_major_b() const {
+    const Matrix& values = b.values;
+    return values.transposed().rows_aligned(4 * size_of(values.type)) && n % 4 == 0 &&
+           k % kKPack == 0 && values.column_stride > 1 && values.column_stride <= 1 << 22;
   }
 };
 
-// Whether a main loop written for `kernel` can run a problem that needs `needed`.
-constexpr bool covers(Scaling kernel, Scaling needed) {
-  return kernel == needed || kernel == Scaling::fine ||
-         (kernel <= Scaling::block && needed <= Scaling::row);
+// The scale of an operand's row, unless it changes along K and the main loop has applied it.
+FP8_INLINE float epilogue_scale(const Matrix& scale, BatchIndex batch, int row) {
+  return scale.column_stride ? 1 : scale.factor(batch, row, 0, 1);
 }
 
-constexpr const char* name_of(Scaling scaling) {
-  constexpr const char* kNames[] = {"outer", "outer", "block", "fine", "mx"};
-  return kNames[int(scaling)];
+// The scales are multiplied first, so that two which cancel cannot overflow.
+FP8_INLINE float apply_scales(float accumulator, float scale_a, float scale_b) {
+  return accumulator * (scale_a * scale_b);
 }
 
 }  // namespace fp8

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/conversion.h"
-#include "core/gemm.h"
+#include "core/features.h"
 
 namespace fp8 {
 
@@ -41,25 +41,28 @@ struct Rates {
 constexpr int kMaxListLength = 32;
 
 struct Kernel {
-  char name[64];
+  char name[80];
   const char* symbol;  // The mangled type of a GPU kernel, which finds it in a disassembly.
   int tile_m, tile_n, tile_k;
   int threads;
   int shared_bytes;
-  int resident_blocks;     // On one compute unit.
-  float macs_per_cycle;    // Of one compute unit, in this kernel's main loop.
-  bool reads_row_major_b;  // It takes only a b for which Problem::has_row_major_b, unpacked.
+  int resident_blocks;   // On one compute unit.
+  float macs_per_cycle;  // Of one compute unit, in this kernel's main loop.
+  Capabilities capabilities;
 
-  // Whether the kernel takes these types and scales. If so, whether it takes the sizes and
-  // `Config`.
-  bool (*accepts)(const Problem&);
+  // The functions see only problems that the capabilities admit. This one checks sizes and strides.
   bool (*supports)(const Kernel&, const Problem&, const Config&);
   float (*estimate_us)(const Kernel&, const Problem&, const Config&, const Rates&, int units);
   size_t (*workspace_bytes)(const Kernel&, const Problem&, const Config&, int units);
-  // A kernel has one of these. A list's problems have no batch and no epilogue beyond their scales.
+  // For problems without and with Feature::list.
   const char* (*launch)(const Kernel&, const Problem&, const Config&, const Context&);
   const char* (*launch_list)(const Kernel&, const Problem*, int count, const Context&);
 };
+
+// Such a kernel takes b as it lies, where others need it packed.
+inline bool reads_row_major_b(const Kernel& kernel) {
+  return kernel.capabilities.required.has(Feature::row_major_b);
+}
 
 struct Device {
   char target[32];    // Names the tuning file: gfx942, sm_90, avx2.

@@ -35,9 +35,13 @@ struct Matrix {
   int row_shift = 0;
   int column_shift = 0;
 
+  FP8_INLINE int64_t batch_offset(BatchIndex batch) const {
+    return batch.outer * outer_stride + batch.inner * inner_stride;
+  }
+
   FP8_INLINE int64_t index(BatchIndex batch, int64_t row, int64_t column) const {
-    return batch.outer * outer_stride + batch.inner * inner_stride +
-           (row >> row_shift) * row_stride + (column >> column_shift) * column_stride;
+    return batch_offset(batch) + (row >> row_shift) * row_stride +
+           (column >> column_shift) * column_stride;
   }
 
   FP8_INLINE char* address(BatchIndex batch, int64_t row, int64_t column) const {

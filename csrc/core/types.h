@@ -20,6 +20,9 @@ enum class Type : uint8_t {
   other,
 };
 
+// As a kernel's template argument: whichever type the call has, chosen by a uniform branch.
+constexpr Type kAnyType = Type::other;
+
 struct TypeInfo {
   const char* name;
   int bits;

@@ -2,6 +2,7 @@
 #include "cpu/conversion.h"
 
 #include <atomic>
+#include <cmath>
 
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
@@ -80,11 +81,7 @@ void convert(const Cast& job, const Region& region) {
   });
 }
 
-uint32_t amax_bits(const float* values, int count) {
-  uint32_t amax = 0;
-  for (int i = 0; i < count; ++i) amax = greater(amax, bits_of(values[i]) & kMagnitudeMask);
-  return amax;
-}
+using cpu::amax_bits;
 
 uint32_t amax_bits(const Cast& job, const Region& region) {
   uint32_t amax = 0;

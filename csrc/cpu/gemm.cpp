@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/cost.h"
+#include "cpu/epilogue.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
@@ -13,66 +14,24 @@
 namespace fp8::cpu {
 namespace {
 
-// Rows of one matrix or group, to be cut into tiles.
-struct Strip {
-  const Problem* problem;
-  BatchIndex batch;
-  int row, row_end;
-  bool is_filler;
+// A problem's tiles, which follow those of the problems before it in a list.
+struct Schedule {
+  const Problem& problem;
+  TileScheduler scheduler;
+  int64_t end;
 };
 
-// Numbers the tiles of some problems. A strip stands for all matrices of its problem's batch.
-class Tiles {
- public:
-  Tiles(const Kernel& kernel, std::span<const Problem> problems) : kernel_(kernel) {
-    for (const Problem& problem : problems) {
-      if (!problem.groups) add({&problem, {}, 0, problem.m, false});
-      for (int group = 0, start = 0; problem.groups && group <= problem.groups; ++group) {
-        const int end = greater(problem.group_end(group), start);
-        add({&problem,
-             {0, lesser(group, problem.groups - 1)},
-             start,
-             end,
-             group == problem.groups});
-        start = end;
-      }
-    }
-  }
-
-  int64_t count() const { return starts_.back(); }
-
-  Tile operator[](int64_t index) const {
-    const size_t at = std::upper_bound(starts_.begin(), starts_.end(), index) - starts_.begin() - 1;
-    const Strip& strip = strips_[at];
-    const Problem& problem = *strip.problem;
-    index -= starts_[at];
-    // Tiles are of equal size, so that the last is no sliver.
-    const int height = strip.row_end - strip.row, down = ceil_div(height, kernel_.tile_m);
-    const int across = ceil_div(problem.n, kernel_.tile_n);
-    const int rows = lesser(round_up(ceil_div(height, down), kTileRows), kernel_.tile_m);
-    const int columns = round_up(ceil_div(problem.n, across), kTileColumns);
-    const int row = strip.row + index % down * rows, column = index / down % across * columns;
-    return {.problem = &problem,
-            .batch = problem.groups ? strip.batch : problem.batch.locate(index / down / across),
-            .row = row,
-            .rows = lesser(rows, strip.row_end - row),
-            .column = column,
-            .columns = lesser(columns, problem.n - column),
-            .is_filler = strip.is_filler};
-  }
-
- private:
-  void add(const Strip& strip) {
-    strips_.push_back(strip);
-    starts_.push_back(count() + strip.problem->batch.count() *
-                                    ceil_div(strip.row_end - strip.row, kernel_.tile_m) *
-                                    ceil_div(strip.problem->n, kernel_.tile_n));
-  }
-
-  const Kernel& kernel_;
-  std::vector<Strip> strips_;
-  std::vector<int64_t> starts_ = {0};
-};
+// Tiles are of equal size, so that the last is no sliver, and they hold whole blocks of out_scales.
+TileScheduler cover(const Kernel& kernel, const Problem& problem) {
+  const auto even = [](int size, int most, int multiple) {
+    return round_up(ceil_div(size, ceil_div(size, most)), multiple);
+  };
+  const Epilogue& epilogue = problem.epilogue;
+  const int block = greater(1 << layout_of(epilogue.out_scaling).column_shift, kTileColumns);
+  const int rows = problem.groups ? kernel.tile_m : even(problem.m, kernel.tile_m, kTileRows);
+  return TileScheduler::cover(problem, lesser(rows, kernel.tile_m),
+                              even(problem.n, kernel.tile_n, block * epilogue.parts()), INT32_MAX);
+}
 
 // Threads whose scratch fits in the 64 MiB that a call may take.
 int workers(const Kernel& kernel, int threads) {
@@ -85,13 +44,24 @@ size_t workspace_bytes(const Kernel& kernel, const Problem&, const Config&, int 
 
 const char* launch_list(const Kernel& kernel, const Problem* problems, int count,
                         const Context& context) {
-  const Tiles tiles(kernel, {problems, size_t(count)});
+  std::vector<Schedule> schedules;
+  int64_t tiles = 0;
+  for (const Problem& problem : std::span(problems, count)) {
+    const TileScheduler scheduler = cover(kernel, problem);
+    tiles += TileScheduler::count(problem, scheduler.tile_m.value, scheduler.tile_n);
+    schedules.push_back({problem, scheduler, tiles});
+  }
   std::atomic<int64_t> next = 0;
-  const int64_t threads = lesser<int64_t>(workers(kernel, context.compute_units), tiles.count());
+  const int64_t threads = lesser<int64_t>(workers(kernel, context.compute_units), tiles);
   return parallel_for(context, threads, 1, [&](int64_t worker, int64_t) {
     float* scratch = static_cast<float*>(context.workspace) + worker * scratch_floats(kernel);
-    for (int64_t index; (index = next++) < tiles.count();)
-      compute_tile(kernel, tiles[index], scratch);
+    int64_t first = 0, index = next++;
+    for (const auto& [problem, scheduler, end] : schedules) {
+      TileScheduler::Group group;
+      for (Tile tile; index < end && scheduler.advance(group, index - first, tile); index = next++)
+        compute_tile(kernel, problem, scheduler, tile, scratch);
+      first = end;
+    }
   });
 }
 
@@ -111,6 +81,11 @@ float estimate_us(const Kernel& kernel, const Problem& problem, const Config&, c
          tile * (spills ? 1.15f : 1) / kernel.macs_per_cycle / rates.cycles_per_us;
 }
 
+constexpr Types kOperandTypes = kEveryFp8 | Types{Type::int8, Type::fp16, Type::bf16};
+constexpr Capabilities kCapabilities =
+    TileScheduler::kCapabilities | loop_capabilities(Scaling::fine) | kEpilogueCapabilities |
+    Capabilities{kOperandTypes, kOperandTypes, {Feature::list, Feature::ragged_k}};
+
 Kernel make_kernel(int tile_m, int tile_n, int tile_k) {
   Kernel kernel = {
       .tile_m = tile_m,
@@ -119,10 +94,12 @@ Kernel make_kernel(int tile_m, int tile_n, int tile_k) {
       .threads = 1,
       .resident_blocks = 1,
       .macs_per_cycle = 2 * kLanes,
-      .accepts = [](const Problem&) { return true; },
+      .capabilities = kCapabilities,
       .supports =
-          [](const Kernel&, const Problem&, const Config& config) {
-            return config.split_k == 1 && config.multicast == Multicast::none;
+          [](const Kernel& self, const Problem& problem, const Config& config) {
+            return config.split_k == 1 && config.multicast == Multicast::none &&
+                   TileScheduler::count(problem, self.tile_m, self.tile_n) <=
+                       TileScheduler::kMaxTiles;
           },
       .estimate_us = estimate_us,
       .workspace_bytes = workspace_bytes,

@@ -6,10 +6,10 @@
 
 namespace fp8::cpu {
 
-// sums[i][j] += a[i] . b[j], for rows of fp32 that are `stride` apart.
+// acc[i][j] += a[i] . b[j], for rows of fp32 that are `stride` apart.
 template <int kRows>
-void multiply_tile(const float* a, const float* b, int stride, int depth, float* sums,
-                   int sums_stride) {
+void multiply_tile(const float* a, const float* b, int stride, int depth, float* acc,
+                   int acc_stride) {
   Floats lanes[kRows][kTileColumns] = {};
   for (int k = 0; k < depth; k += kLanes) {
     Floats of_a[kRows];
@@ -27,7 +27,7 @@ void multiply_tile(const float* a, const float* b, int stride, int depth, float*
   }
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
-    store(sums + i * sums_stride, load<Four>(sums + i * sums_stride) + sum_lanes(lanes[i]));
+    store(acc + i * acc_stride, load<Four>(acc + i * acc_stride) + sum_lanes(lanes[i]));
   }
 }
 
@@ -35,7 +35,7 @@ void multiply_tile(const float* a, const float* b, int stride, int depth, float*
 // `depth` is a multiple of kRun. `scale(j, k)` holds for `span` elements.
 template <Type kType, int kRows, bool kScaled, class Scale>
 void multiply_streaming(const float* a, const char* const* b, int stride, int depth, int span,
-                        Scale scale, int64_t ahead, float* sums, int sums_stride) {
+                        Scale scale, int64_t ahead, float* acc, int acc_stride) {
   Floats lanes[kRows][kTileColumns] = {};
   for (int first = 0; first < depth; first += span) {
     float factor[kTileColumns];
@@ -60,7 +60,7 @@ void multiply_streaming(const float* a, const char* const* b, int stride, int de
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
     const Four more = sum_lanes(lanes[i]) * (kScaled ? 1 : kGain<kType>);
-    store(sums + i * sums_stride, load<Four>(sums + i * sums_stride) + more);
+    store(acc + i * acc_stride, load<Four>(acc + i * acc_stride) + more);
   }
 }
 

@@ -14,6 +14,13 @@ void read_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t colum
 void write_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t column, int count,
                const float* values, bool saturate);
 
+// The largest magnitude, compared as an integer.
+inline uint32_t amax_bits(const float* values, int count) {
+  uint32_t amax = 0;
+  for (int i = 0; i < count; ++i) amax = greater(amax, bits_of(values[i]) & kMagnitudeMask);
+  return amax;
+}
+
 // Calls `body(first, end, factor)` for each stretch of `count` columns that has one scale.
 template <class Body>
 FP8_INLINE void for_each_scale(const Matrix& scale, BatchIndex batch, int64_t row, int64_t column,

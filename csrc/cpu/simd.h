@@ -11,7 +11,8 @@
 
 namespace fp8::cpu {
 
-// kTileRows x kTileColumns sums, with a vector of each row and one of a column, fill the registers.
+// kTileRows x kTileColumns accumulators, with a vector of each row and one of a column, fill the
+// registers.
 #if defined(__AVX512BW__)
 constexpr const char* kTarget = "avx512";
 constexpr int kLanes = 16, kTileRows = 6, kTileColumns = 4;

@@ -2,21 +2,15 @@
 #pragma once
 
 #include "core/library.h"
+#include "core/tile_scheduler.h"
 
 namespace fp8::cpu {
-
-struct Tile {
-  const Problem* problem;
-  BatchIndex batch;
-  int row, rows;
-  int column, columns;
-  bool is_filler;  // The rows are in no group, and get zeros.
-};
 
 // The most rows for which b is widened in registers rather than into the cache.
 int streaming_rows();
 
 size_t scratch_floats(const Kernel& kernel);
-void compute_tile(const Kernel& kernel, const Tile& tile, float* scratch);
+void compute_tile(const Kernel& kernel, const Problem& problem, const TileScheduler& scheduler,
+                  const Tile& tile, float* scratch);
 
 }  // namespace fp8::cpu

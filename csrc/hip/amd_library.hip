@@ -1,18 +1,12 @@
 // The entry point of the AMD library: finds the table for a card.
-#include <hip/hip_runtime.h>
-
 #include <cstdio>
 #include <string>
 #include <string_view>
 
-#include "core/library.h"
+#include "hip/arch/platform.h"
+#include "hip/targets/registry.h"
 
 namespace fp8 {
-
-// A family that the build left out is null.
-__attribute__((weak)) void fill_cdna1(Device&), fill_cdna2(Device&), fill_cdna3(Device&),
-    fill_cdna4(Device&), fill_rdna2(Device&), fill_rdna3(Device&), fill_rdna4(Device&);
-
 namespace {
 
 // The build defines FP8_TARGETS without quotes, which hipcc would pass through a shell.
@@ -21,8 +15,7 @@ namespace {
 constexpr std::string_view kBuiltTargets = FP8_EXPAND_AND_QUOTE(FP8_TARGETS);
 
 struct Target {
-  std::string_view name;
-  void (*fill)(Device&);
+  std::string_view name, family;
   Type native_type;
   int compute_units;  // Of the card named, as HIP counts them. A real card reports its own.
   Rates rates;
@@ -30,18 +23,18 @@ struct Target {
 
 using enum Type;
 const Target kTargets[] = {
-    {"gfx908", fill_cdna1, e4m3fn, 120, {1500, 1.0e6, 20}},    // MI100
-    {"gfx90a", fill_cdna2, e4m3fn, 104, {1700, 1.3e6, 32}},    // MI210, half an MI250
-    {"gfx942", fill_cdna3, e4m3fnuz, 304, {1700, 4.0e6, 40}},  // MI300X
-    {"gfx950", fill_cdna4, e4m3fn, 256, {2000, 6.0e6, 48}},    // MI355X
-    {"gfx1030", fill_rdna2, e4m3fn, 40, {2200, 0.45e6, 40}},   // RX 6900 XT
-    {"gfx1100", fill_rdna3, e4m3fn, 48, {2300, 0.85e6, 48}},   // RX 7900 XTX
-    {"gfx1101", fill_rdna3, e4m3fn, 30, {2300, 0.55e6, 48}},   // RX 7800 XT
-    {"gfx1102", fill_rdna3, e4m3fn, 16, {2400, 0.26e6, 48}},   // RX 7600
-    {"gfx1150", fill_rdna3, e4m3fn, 8, {2600, 0.10e6, 48}},    // Radeon 890M
-    {"gfx1151", fill_rdna3, e4m3fn, 20, {2600, 0.22e6, 48}},   // Radeon 8060S
-    {"gfx1200", fill_rdna4, e4m3fn, 16, {2700, 0.29e6, 64}},   // RX 9060 XT
-    {"gfx1201", fill_rdna4, e4m3fn, 32, {2700, 0.58e6, 64}},   // RX 9070 XT
+    {"gfx908", "cdna1", e4m3fn, 120, {1500, 1.0e6, 20}},    // MI100
+    {"gfx90a", "cdna2", e4m3fn, 104, {1700, 1.3e6, 32}},    // MI210, half an MI250
+    {"gfx942", "cdna3", e4m3fnuz, 304, {1700, 4.0e6, 40}},  // MI300X
+    {"gfx950", "cdna4", e4m3fn, 256, {2000, 6.0e6, 48}},    // MI355X
+    {"gfx1030", "rdna2", e4m3fn, 40, {2200, 0.45e6, 40}},   // RX 6900 XT
+    {"gfx1100", "rdna3", e4m3fn, 48, {2300, 0.85e6, 48}},   // RX 7900 XTX
+    {"gfx1101", "rdna3", e4m3fn, 30, {2300, 0.55e6, 48}},   // RX 7800 XT
+    {"gfx1102", "rdna3", e4m3fn, 16, {2400, 0.26e6, 48}},   // RX 7600
+    {"gfx1150", "rdna3", e4m3fn, 8, {2600, 0.10e6, 48}},    // Radeon 890M
+    {"gfx1151", "rdna3", e4m3fn, 20, {2600, 0.22e6, 48}},   // Radeon 8060S
+    {"gfx1200", "rdna4", e4m3fn, 16, {2700, 0.29e6, 64}},   // RX 9060 XT
+    {"gfx1201", "rdna4", e4m3fn, 32, {2700, 0.58e6, 64}},   // RX 9070 XT
 };
 
 }  // namespace
@@ -65,7 +58,8 @@ const char* fp8_open_device(int index, const char* target, fp8::Device* device) 
         properties.multiProcessorCount ? properties.multiProcessorCount : known.compute_units;
     device->native_type = known.native_type;
     device->rates = known.rates;
-    known.fill(*device);
+    device->is_capturing = fp8::is_capturing;
+    fp8::family_tables().at(known.family).fill(*device);
     return nullptr;
   }
   return "it is not one of the supported AMD targets";

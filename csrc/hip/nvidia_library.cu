@@ -3,25 +3,22 @@
 #include <vector>
 
 #include "hip/arch/platform.h"
+#include "hip/targets/registry.h"
 
 namespace fp8 {
-
-void fill_nvidia(Device&);
-// Null unless sm_90 was built.
-__attribute__((weak)) void add_hopper_kernels(std::vector<Kernel>&);
-
 namespace {
 
 __global__ void probe() {}
 
-void add_hopper(Device& device) {
-  static const std::vector<Kernel> kernels = [&] {
-    std::vector<Kernel> all(device.kernels, device.kernels + device.kernel_count);
-    add_hopper_kernels(all);
+// The shared kernels, and then Hopper's own if sm_90 was built.
+const FamilyTable& hopper_table() {
+  static const FamilyTable table = [] {
+    FamilyTable all = family_tables().at("nvidia");
+    if (const auto own = family_tables().find("hopper"); own != family_tables().end())
+      all.kernels.insert(all.kernels.end(), own->second.kernels.begin(), own->second.kernels.end());
     return all;
   }();
-  device.kernels = kernels.data();
-  device.kernel_count = kernels.size();
+  return table;
 }
 
 }  // namespace
@@ -54,7 +51,7 @@ const char* fp8_open_device(int index, const char* target, fp8::Device* device) 
   device->native_type = Type::e4m3fn;
   // An H100's figures, with memory in proportion to the SMs.
   device->rates = {1600, 2.64e6f / 132 * properties.multiProcessorCount, 53};
-  fill_nvidia(*device);
-  if (version == 90 && add_hopper_kernels) add_hopper(*device);
+  device->is_capturing = is_capturing;
+  (version == 90 ? hopper_table() : family_tables().at("nvidia")).fill(*device);
   return nullptr;
 }

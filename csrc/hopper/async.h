@@ -11,8 +11,8 @@ FP8_DEVICE uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
-// True in one lane of a converged warp. Unlike a test of the lane, it tells the compiler that the
-// copy engine's instructions have one caller, which saves a loop around each.
+// True in one lane of a converged warp. Unlike a test of the lane, it tells the compiler that
+// TMA's instructions have one caller, which saves a loop around each.
 FP8_DEVICE bool is_elected() {
   uint32_t elected;
   asm volatile("{.reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one;}"
@@ -32,7 +32,13 @@ FP8_DEVICE void cluster_barrier() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-class Barrier {
+// For the first kThreads threads of a block.
+template <int kThreads>
+FP8_DEVICE void consumer_barrier() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+class Mbarrier {
  public:
   FP8_DEVICE uint32_t address() const { return shared_address(&state_); }
 
@@ -55,7 +61,7 @@ class Barrier {
                  "r"(bytes)
                  : "memory");
   }
-  // Arrives once this thread's copy_float calls have landed.
+  // Arrives once this thread's copies have landed.
   FP8_DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
@@ -86,7 +92,7 @@ class Barrier {
 };
 
 // Writes to another block's shared memory, and counts the bytes at a barrier there.
-FP8_DEVICE void send_four(uint32_t address, float x, float y, float z, float w, uint32_t barrier) {
+FP8_DEVICE void send128(uint32_t address, float x, float y, float z, float w, uint32_t barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
       "[%5];" ::"r"(address),
@@ -105,11 +111,11 @@ struct Ring {
   }
 };
 
-FP8_DEVICE void copy_float(float* shared, const float* global) {
+FP8_DEVICE void copy32(void* shared, const void* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
                : "memory");
 }
-FP8_DEVICE void copy_four_floats(float* shared, const float* global) {
+FP8_DEVICE void copy128(void* shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
                "l"(global)
                : "memory");
@@ -123,7 +129,7 @@ struct alignas(64) TensorMap {
 };
 
 // Where a box starts in a tensor map.
-struct Corner {
+struct Coordinates {
   int column, row, inner, outer;
 };
 
@@ -131,15 +137,15 @@ FP8_DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-FP8_DEVICE void prefetch_box(const TensorMap& map, Corner at) {
+FP8_DEVICE void tma_prefetch(const TensorMap& map, Coordinates at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                "r"(at.column), "r"(at.row), "r"(at.inner), "r"(at.outer));
 }
 
 // With `blocks`, a mask of cluster ranks, the box lands in each of them and signals each barrier.
-FP8_DEVICE void load_box(uint32_t shared, const TensorMap& map, Corner at, Barrier& landed,
+FP8_DEVICE void tma_load(uint32_t shared, const TensorMap& map, Coordinates at, Mbarrier& landed,
                          uint16_t blocks) {
-#define FP8_LOAD_BOX(multicast, mask)                                                              \
+#define FP8_TMA_LOAD(multicast, mask)                                                              \
   asm volatile(                                                                                    \
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast      \
       " [%0], [%1, {%2, %3, %4, %5}], [%6]" mask ";" ::"r"(shared),                                \
@@ -147,19 +153,17 @@ FP8_DEVICE void load_box(uint32_t shared, const TensorMap& map, Corner at, Barri
       "h"(blocks)                                                                                  \
       : "memory")
   if (blocks) {
-    FP8_LOAD_BOX(".multicast::cluster", ", %7");
+    FP8_TMA_LOAD(".multicast::cluster", ", %7");
   } else {
-    FP8_LOAD_BOX("", "");
+    FP8_TMA_LOAD("", "");
   }
-#undef FP8_LOAD_BOX
+#undef FP8_TMA_LOAD
 }
 
-// Makes this thread's writes to shared memory visible to the copy engine.
-FP8_DEVICE void publish_to_copy_engine() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+// Makes this thread's writes to shared memory visible to TMA.
+FP8_DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-FP8_DEVICE void store_box(const TensorMap& map, Corner at, uint32_t shared) {
+FP8_DEVICE void tma_store(const TensorMap& map, Coordinates at, uint32_t shared) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
           &map),
@@ -168,7 +172,7 @@ FP8_DEVICE void store_box(const TensorMap& map, Corner at, uint32_t shared) {
 }
 
 // Returns once this thread's stores have read their shared memory.
-FP8_DEVICE void wait_for_stores() {
+FP8_DEVICE void wait_for_tma_stores() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
@@ -186,6 +190,23 @@ FP8_DEVICE void store_matrices(uint32_t address, const Vec128& x) {
     FP8_STORE_MATRICES("");
   }
 #undef FP8_STORE_MATRICES
+}
+
+template <bool kTransposed>
+FP8_DEVICE Vec128 load_matrices(uint32_t address) {
+  Vec128 x;
+#define FP8_LOAD_MATRICES(transposed)                                                           \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" transposed ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(x.word[0]), "=r"(x.word[1]), "=r"(x.word[2]), "=r"(x.word[3])             \
+               : "r"(address)                                                                   \
+               : "memory")
+  if constexpr (kTransposed) {
+    FP8_LOAD_MATRICES(".trans");
+  } else {
+    FP8_LOAD_MATRICES("");
+  }
+#undef FP8_LOAD_MATRICES
+  return x;
 }
 
 }  // namespace fp8::hopper

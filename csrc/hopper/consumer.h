@@ -5,7 +5,7 @@
 #pragma once
 
 #include "hip/arch/nvidia.h"
-#include "hip/operand.h"
+#include "hip/source/conversion.h"
 #include "hopper/lane_scales.h"
 #include "hopper/wgmma.h"
 
@@ -17,8 +17,8 @@ class Consumer {
   static constexpr bool kPromotes = L::kPromotion != Promotion::none;
   static constexpr bool kScales = L::kPromotion == Promotion::scale;
   static constexpr int kMultiplies = 4 * size_of(L::kTypeY);  // In one step.
-  static constexpr int kPartSums = L::kWidth / 2;
-  using Sums = typename L::Sums;
+  static constexpr int kPartAcc = L::kPartAcc;
+  using Accumulators = typename L::Accumulators;
   using Stage = typename L::Stage;
 
  public:
@@ -26,30 +26,31 @@ class Consumer {
   // With block scales that was measured to be slower.
   static constexpr bool kPairsSteps =
       L::kPromotion == Promotion::add && L::kParts == 1 && L::kWidth <= 128 && L::kResident == 1;
-  static constexpr int kSumRegisters = L::kSums + (kPromotes + kPairsSteps) * kPartSums;
+  static constexpr int kAccRegisters = L::kAcc + (kPromotes + kPairsSteps) * kPartAcc;
 
-  FP8_DEVICE Consumer(int warp, int lane, int pair, int rank)
+  FP8_DEVICE Consumer(int warp, int lane, int multicast, int rank)
       : shared_(L::shared_once()),
         warp_(warp),
         lane_(lane),
-        releases_(lane < pair),
+        releases_(lane < multicast),
         release_to_(rank ^ lane) {}
 
-  FP8_DEVICE void sum_tile(int steps, Sums& sums) {
+  FP8_DEVICE void accumulate(int steps, Accumulators& acc) {
 #pragma unroll
-    for (int i = 0; i < L::kSums; ++i) sums[i] = 0;
+    for (int i = 0; i < L::kAcc; ++i) acc[i] = 0;
     if constexpr (kScales) {
 #pragma unroll 1
-      for (; steps > 0; steps -= L::kScaleSteps) sum_scaled(lesser(steps, L::kScaleSteps), sums);
+      for (; steps > 0; steps -= L::kScaleSteps)
+        accumulate_scaled(lesser(steps, L::kScaleSteps), acc);
     } else if constexpr (kPromotes || kWidens) {
       if constexpr (kPairsSteps) {
 #pragma unroll 1
-        for (; steps > 1; steps -= 2) sum_two_steps(sums);
+        for (; steps > 1; steps -= 2) accumulate_two_steps(acc);
       }
 #pragma unroll 1
-      for (; steps > 0; --steps) sum_step(sums, [](int, int) { return 1.f; }, [] {});
+      for (; steps > 0; --steps) accumulate_step(acc, [](int, int) { return 1.f; }, [] {});
     } else {
-      sum_unbroken(steps, sums);
+      accumulate_unpromoted(steps, acc);
     }
   }
 
@@ -64,9 +65,9 @@ class Consumer {
     FP8_DEVICE const Vec128& operator[](int i) const { return fragment[i]; }
   };
 
-  FP8_DEVICE auto read_x() const {
+  FP8_DEVICE auto read_x(int part = 0) const {
     const Stage& stage = shared_.stages[ring_.stage];
-    const char* tile = L::kSwapped ? stage.b[0] : stage.a[0];
+    const char* tile = L::kSwapped ? stage.b[0] + part * L::kPartN * 128 : stage.a[0];
     if constexpr (kWidens) {
       const int row = warp_ * 16 + lane_ / 4;
       WidenedX x;
@@ -87,53 +88,53 @@ class Consumer {
   }
 
   template <class X>
-  FP8_DEVICE void issue(float (&sums)[kPartSums], const X& x, int part, bool add) const {
+  FP8_DEVICE void issue(float (&acc)[kPartAcc], const X& x, int part, bool add) const {
     const Stage& stage = shared_.stages[ring_.stage];
     const uint64_t y = tile_descriptor(shared_address(L::kSwapped ? stage.a[0] : stage.b[0]));
-    pin(sums);
+    pin(acc);
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kMultiplies; ++i) {
-      const int offset = (i / 4 * L::kRowsY + part * L::kWidth) * 128 + i % 4 * 32;
-      Wgmma<L::kWidth>::template multiply<L::kTypeX, L::kTypeY>(sums, x[i], y + (offset >> 4),
+      const int offset =
+          (L::kSwapped ? i / 4 : i / 4 * L::kParts + part) * L::kWidth * 128 + i % 4 * 32;
+      Wgmma<L::kWidth>::template multiply<L::kTypeX, L::kTypeY>(acc, x[i], y + (offset >> 4),
                                                                 add || i > 0);
     }
     wgmma_commit();
   }
 
-  // Both blocks of a pair write to this stage, so both are told.
+  // Both blocks of a multicast group write to this stage, so both are told.
   FP8_DEVICE void release(int stage) const {
     if (releases_) shared_.empty[stage].arrive_in_block(release_to_);
   }
 
   // Without promotion, a step's multiplies are issued before the last step's have ended.
-  FP8_DEVICE void sum_unbroken(int steps, Sums& sums) {
+  FP8_DEVICE void accumulate_unpromoted(int steps, Accumulators& acc) {
     static_assert(L::kParts == 1);
     int previous = -1;
 #pragma unroll 1
     for (; steps > 0; --steps, ring_.advance()) {
       shared_.full[ring_.stage].wait(ring_.parity);
-      issue(sums.part[0], read_x(), 0, true);
+      issue(acc.part[0], read_x(), 0, true);
       wgmma_wait<1>();
       if (previous >= 0) release(previous);
       previous = ring_.stage;
     }
     wgmma_wait<0>();
-    pin(sums.part[0]);
+    pin(acc.part[0]);
     if (previous >= 0) release(previous);
   }
 
   // `meanwhile` runs during the step's first multiplies.
   template <class Factor, class Meanwhile>
-  FP8_DEVICE void sum_step(Sums& sums, Factor factor, Meanwhile meanwhile) {
+  FP8_DEVICE void accumulate_step(Accumulators& acc, Factor factor, Meanwhile meanwhile) {
     const int stage = ring_.stage;
     if (!landed_) shared_.full[stage].wait(ring_.parity);
-    const auto x = read_x();
 #pragma unroll
     for (int part = 0; part < L::kParts; ++part) {
-      float fresh[kPartSums];
-      float (&target)[kPartSums] = kPromotes ? fresh : sums.part[part];
-      issue(target, x, part, !kPromotes);
+      float fresh[kPartAcc];
+      float (&target)[kPartAcc] = kPromotes ? fresh : acc.part[part];
+      issue(target, read_x(part), part, !kPromotes);
       if (part == 0) meanwhile();
       if (part == L::kParts - 1) {
         ring_.advance();
@@ -143,14 +144,14 @@ class Consumer {
       pin(target);
       if (part == L::kParts - 1) release(stage);
 #pragma unroll
-      for (int i = 0; i < (kPromotes ? kPartSums : 0); ++i)
-        sums.part[part][i] += fresh[i] * factor(part, i);
+      for (int i = 0; i < (kPromotes ? kPartAcc : 0); ++i)
+        acc.part[part][i] += fresh[i] * factor(part, i);
     }
   }
 
   // The second step is multiplied while the first is promoted.
-  FP8_DEVICE void sum_two_steps(Sums& sums) {
-    float fresh[2][kPartSums];
+  FP8_DEVICE void accumulate_two_steps(Accumulators& acc) {
+    float fresh[2][kPartAcc];
     int stages[2];
 #pragma unroll
     for (int s = 0; s < 2; ++s) {
@@ -166,18 +167,18 @@ class Consumer {
       pin(fresh[s]);
       release(stages[s]);
 #pragma unroll
-      for (int i = 0; i < kPartSums; ++i) sums[i] += fresh[s][i];
+      for (int i = 0; i < kPartAcc; ++i) acc[i] += fresh[s][i];
     }
   }
 
   // The steps of one buffer of scales.
-  FP8_DEVICE void sum_scaled(int steps, Sums& sums) {
+  FP8_DEVICE void accumulate_scaled(int steps, Accumulators& acc) {
     using Scales = LaneScales<L>;
     auto& buffers = shared_.scales;
-    const auto* quads = buffers.quads[scale_ring_.stage];
+    const auto* x4 = buffers.x4[scale_ring_.stage];
     buffers.full[scale_ring_.stage].wait(scale_ring_.parity);
     Scales held;
-    held.read(quads, 0, warp_, lane_);
+    held.read(x4, 0, warp_, lane_);
 #pragma unroll 1
     for (int first = 0; first < steps; first += Scales::kSteps) {
 #pragma unroll
@@ -185,11 +186,9 @@ class Consumer {
         if (s > 0 && first + s == steps) break;
         const Scales scales = held;
         const auto read_ahead = [&] {
-          if (s == Scales::kSteps - 1) held.read(quads, first + Scales::kSteps, warp_, lane_);
+          if (s == Scales::kSteps - 1) held.read(x4, first + Scales::kSteps, warp_, lane_);
         };
-        sum_step(
-            sums, [&](int part, int i) { return scales.of_sum(s, part * kPartSums + i); },
-            read_ahead);
+        accumulate_step(acc, [&](int part, int i) { return scales.of(s, part, i); }, read_ahead);
       }
     }
     wave_barrier();

@@ -7,18 +7,20 @@ namespace fp8::hopper {
 
 template <class L>
 class LaneScales {
-  static constexpr int kRun = L::kScaleColumns / 2;  // The sums that share a scale of b.
-  static constexpr int kCountY = L::kSwapped ? L::kSums / 2 : L::kSums / kRun;
+  static constexpr int kRun = L::kScaleColumns / 2;  // The accumulators that share a scale of b.
+  // A lane has two rows of x, which if swapped share their part's scale.
+  static constexpr int kCountX = L::kSwapped ? L::kParts : 2;
+  static constexpr int kCountY = L::kSwapped ? L::kPartAcc / 2 : L::kAcc / kRun;
 
-  static_assert(!L::kSwapped || L::kScaleColumns == L::kTileN);
+  static_assert(!L::kSwapped || L::kScaleColumns == L::kPartN);
 
  public:
-  // Reads of shared memory queue behind wgmma's. Where registers allow, one serves a whole quad.
+  // Reads of shared memory queue behind wgmma's. Where registers allow, one serves four steps.
   static constexpr int kSteps = kCountY <= 4 && L::kResident == 1 ? 4 : 1;
 
   // A step past the end of the buffer reads its start.
-  FP8_DEVICE void read(const typename L::ScaleQuad* quads, unsigned step, int warp, int lane) {
-    const auto& quad = quads[step % L::kScaleSteps / 4];
+  FP8_DEVICE void read(const typename L::ScalesX4* x4, unsigned step, int warp, int lane) {
+    const auto& scales = x4[step % L::kScaleSteps / 4];
     const auto of_steps = [&](const float (&four)[4]) {
       if constexpr (kSteps == 4) {
         return bit_cast<Steps>(load128(four));
@@ -27,23 +29,25 @@ class LaneScales {
       }
     };
 #pragma unroll
-    for (int h = 0; h < 2; ++h)
-      x_[h] = of_steps(L::kSwapped ? quad.b[0] : quad.a[warp * 16 + lane / 4 + 8 * h]);
+    for (int h = 0; h < kCountX; ++h)
+      x_[h] = of_steps(L::kSwapped ? scales.b[h] : scales.a[warp * 16 + lane / 4 + 8 * h]);
 #pragma unroll
     for (int j = 0; j < kCountY; ++j) {
-      y_[j] = of_steps(L::kSwapped ? quad.a[j / 2 * 8 + lane % 4 * 2 + j % 2] : quad.b[j]);
+      y_[j] = of_steps(L::kSwapped ? scales.a[j / 2 * 8 + lane % 4 * 2 + j % 2] : scales.b[j]);
     }
   }
 
-  FP8_DEVICE float of_sum(int step, int i) const {
-    return x_[i / 2 % 2].value[step] * y_[L::kSwapped ? i / 4 * 2 + i % 2 : i / kRun].value[step];
+  // For accumulator i of a part.
+  FP8_DEVICE float of(int step, int part, int i) const {
+    if constexpr (L::kSwapped) return x_[part].value[step] * y_[i / 4 * 2 + i % 2].value[step];
+    return x_[i / 2 % 2].value[step] * y_[(part * L::kPartAcc + i) / kRun].value[step];
   }
 
  private:
   struct Steps {
     float value[kSteps];
   };
-  Steps x_[2], y_[kCountY];
+  Steps x_[kCountX], y_[kCountY];
 };
 
 }  // namespace fp8::hopper

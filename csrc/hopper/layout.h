@@ -4,36 +4,52 @@
 #include <numeric>
 #include <type_traits>
 
-#include "hip/epilogue.h"
-#include "hopper/schedule.h"
+#include "hip/epilogue/gated.h"
+#include "hopper/arguments.h"
 
 namespace fp8::hopper {
 
 // wgmma keeps about 14 bits of an FP8 sum, so by default each step's sum is added to fp32 apart.
 enum class Promotion { none, add, scale };
 
-// Each of kGroups warpgroups multiplies 64 rows of x by kParts parts of kWidth rows of y. x is a,
-// unless kSwapped: for small M, b takes the 64-row side and a the narrow one.
-template <int kGroupCount, int kPartWidth, int kPartCount, bool kSwap, int kBlocks = 1>
+// One wgmma multiplies 64 rows of x by kWidth rows of y. x is a, unless kSwapped: for small M, b
+// takes the 64-row side and a the narrow one. The warpgroups lie along x. Each issues kParts wgmma
+// for each slice of K, and those lie along N.
+template <int kWarpgroupCount, int kPartWidth, int kPartCount, bool kSwap, int kBlocks = 1>
 struct Shape {
-  static constexpr int kGroups = kGroupCount, kWidth = kPartWidth, kParts = kPartCount;
+  static constexpr int kWarpgroups = kWarpgroupCount, kWidth = kPartWidth, kParts = kPartCount;
   static constexpr bool kSwapped = kSwap;
   static constexpr int kResident = kBlocks;
 };
 
-template <class Shape, Promotion kPromotionKind, Type kA, Type kB>
+template <class Shape, Promotion kPromotionKind, Type kA, Type kB, concepts::Epilogue EpilogueType>
 struct Layout : Shape {
-  using Shape::kGroups, Shape::kWidth, Shape::kParts, Shape::kSwapped, Shape::kResident;
+  using Shape::kWarpgroups, Shape::kWidth, Shape::kParts, Shape::kSwapped, Shape::kResident;
+  using Epilogue = EpilogueType;
   static constexpr Promotion kPromotion = kPromotionKind;
   static constexpr Type kTypeA = kA, kTypeB = kB;
   static constexpr Type kTypeX = kSwapped ? kB : kA, kTypeY = kSwapped ? kA : kB;
   static_assert(size_of(kTypeX) == 1, "Only y may have 16 bits: x is then widened in registers.");
+  static_assert(Epilogue::kParts == 1 || Epilogue::kParts == kParts,
+                "A lane must hold each gate and its up projection.");
 
-  static constexpr int kRowsX = 64 * kGroups, kRowsY = kWidth * kParts;
-  static constexpr int kTileM = kSwapped ? kRowsY : kRowsX, kTileN = kSwapped ? kRowsX : kRowsY;
-  static constexpr int kWarps = 4 * kGroups;  // That multiply. One more warpgroup loads.
-  static constexpr int kThreads = 32 * (kWarps + 4);
-  using Tiles = Schedule<kTileM, kTileN>;
+  static constexpr int kTileM = kSwapped ? kWidth : 64 * kWarpgroups, kTileK = kStepK;
+  static constexpr int kPartN = kSwapped ? 64 * kWarpgroups : kWidth, kTileN = kParts * kPartN;
+  static constexpr int kOutColumns = kTileN / Epilogue::kParts;
+  static constexpr int kWarps = 4 * kWarpgroups;  // That multiply. One more warpgroup loads.
+  static constexpr int kBlockThreads = 32 * (kWarps + 4);
+  using Params = Arguments<Epilogue>;
+  using Cursor = TileCursor<kTileM, kTileN, Epilogue>;
+  using RowsB = TileRows<kTileN, Epilogue::kParts>;
+
+  // A warp's share of the output.
+  static constexpr int kWarpRows = kSwapped ? kWidth : 16;
+  static constexpr int kWarpColumns = kSwapped ? 16 : kOutColumns;
+  static_assert(!kSwapped || kOutColumns == kPartN);
+  // Then a row lies across the warps, which must pass it through shared memory to reduce it.
+  static constexpr bool kGathersRows = kSwapped && ReducesRows<Epilogue>;
+  // With two blocks on an SM, only the stages have room for that. A block then has just one tile.
+  static constexpr bool kGathersInStages = kGathersRows && kResident > 1;
 
   // A step of a 16-bit operand is two boxes of 128 bytes a row.
   struct Stage {
@@ -41,46 +57,52 @@ struct Layout : Shape {
     char b[size_of(kB)][kTileN * 128];
   };
 
-  // Block scales come eight steps at a time, which is one sector of a row-major scale. A quad is
-  // four steps, and its padding keeps the two of a buffer out of each other's banks.
+  // Block scales come eight steps at a time, which is one sector of a row-major scale. They lie in
+  // runs of four steps, whose padding keeps the two of a buffer out of each other's banks.
   static constexpr int kScaleSteps = 8;
-  static constexpr int kScaleColumns = std::gcd(kTileN, kScaleBlock);  // That share a scale of b.
-  struct alignas(16) ScaleQuad {
+  static constexpr int kScaleColumns = std::gcd(kOutColumns, kScaleBlock);  // Share a scale of b.
+  struct alignas(16) ScalesX4 {
     float a[kTileM][4];
-    float b[round_up(kTileN / kScaleColumns, 8) + 4][4];
+    float b[kGathersInStages ? 4 : round_up(kTileN / kScaleColumns, 8) + 4][4];
   };
   struct ScaleBuffers {
-    ScaleQuad quads[2][kScaleSteps / 4];
-    Barrier full[2], empty[2];
+    ScalesX4 x4[2][kScaleSteps / 4];
+    Mbarrier full[2], empty[2];
   };
   struct NoScales {};
   using Scales = std::conditional_t<kPromotion == Promotion::scale, ScaleBuffers, NoScales>;
 
-  // All that the multiplying warps need to know of their tile, so that they compute no schedule.
-  struct Brief {
-    TileFactors<kTileM, kTileN> factors;
+  // All that the multiplying warps need to know of their tile, so that they run no scheduler.
+  using Factors = TileFactors<kTileM, kTileN, Epilogue>;
+  struct Metadata {
+    Factors factors;
     Tile tile;
     int next_steps;  // Of the next tile, or -1 if there is none.
-    Barrier full, empty;
+    Mbarrier full, empty;
   };
 
-  // A warp's results in 16 bits, with room for the general epilogue.
-  static constexpr int kStagingBytes = greater(round_up(16 * kRowsY * 2, 512), 2048);
+  // The padding staggers the rows over the banks.
+  using GatheredRows = float[kTileM][kOutColumns + 4];
+  // A warp's results in 16 bits, with room for the general store.
+  static constexpr int kStagingBytes =
+      kGathersInStages ? 16
+      : kGathersRows   ? sizeof(GatheredRows) / kWarps
+                       : greater(round_up(kWarpRows * kWarpColumns * 2, 512), 2048);
 
   // An SM has 228 KiB, of which each block loses 1 KiB to the system.
   static constexpr int kBudget = 228 / kResident * 1024 - 1024;
   static constexpr int kStages =
-      lesser<int>(16, (kBudget - kWarps * kStagingBytes - sizeof(Brief) - sizeof(Scales) - 128) /
-                          (sizeof(Stage) + 2 * sizeof(Barrier)));
+      lesser<int>(16, (kBudget - kWarps * kStagingBytes - sizeof(Metadata) - sizeof(Scales) - 128) /
+                          (sizeof(Stage) + 2 * sizeof(Mbarrier)));
   static_assert(kStages >= 3);
 
   struct Shared {
     Stage stages[kStages];
     char staging[kWarps][kStagingBytes];
-    Brief brief;
+    Metadata metadata;
     Scales scales;
-    Barrier full[kStages], empty[kStages];
-    Barrier sums_landed[kWarps];
+    Mbarrier full[kStages], empty[kStages];
+    Mbarrier partials_landed[kWarps];
   };
   static constexpr int kSharedBytes = sizeof(Shared);
 
@@ -92,18 +114,22 @@ struct Layout : Shape {
     return *static_cast<Shared*>(__cvta_shared_to_generic(uniform(shared_address(shared_memory))));
   }
 
-  // A thread's sums. Sum 4j + 2h + i of a part is at x row lane / 4 + 8h of the warp's 16, and at
-  // y row 8j + 2 (lane % 4) + i of the part.
-  struct Sums {
-    float part[kParts][kWidth / 2];
-    FP8_DEVICE float& operator[](int i) { return part[i / (kWidth / 2)][i % (kWidth / 2)]; }
+  // A thread's accumulators. Number 4j + 2h + i of a part is at x row lane / 4 + 8h of the warp's
+  // 16, and at y row 8j + 2 (lane % 4) + i.
+  static constexpr int kPartAcc = kWidth / 2, kAcc = kParts * kPartAcc;
+  struct Accumulators {
+    float part[kParts][kPartAcc];
+    FP8_DEVICE float& operator[](int i) { return part[i / kPartAcc][i % kPartAcc]; }
   };
-  static constexpr int kSums = kRowsY / 2;
 
-  // With split-K, a block receives other blocks' sums in its stages, a slot for each sending warp.
-  static constexpr int kSlotBytes = 32 * sizeof(Sums);
+  // With split-K, each warp's results belong to one split, its owner. Owners take turns, unless the
+  // warps must meet in one block.
+  static FP8_INLINE constexpr int owners(int splits) { return kGathersRows ? 1 : splits; }
+
+  // A block receives other blocks' accumulators in its stages, a slot for each sending warp.
+  static constexpr int kSlotBytes = 32 * sizeof(Accumulators);
   static constexpr bool has_slots_for(int splits) {
-    return ceil_div(kWarps, splits) * (splits - 1) * kSlotBytes <= sizeof(Shared::stages);
+    return ceil_div(kWarps, owners(splits)) * (splits - 1) * kSlotBytes <= sizeof(Shared::stages);
   }
 };
 

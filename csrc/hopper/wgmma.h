@@ -6,7 +6,7 @@
 
 namespace fp8::hopper {
 
-// Describes rows of 128 bytes in shared memory, swizzled as the copy engine leaves them. Adding 2
+// Describes rows of 128 bytes in shared memory, swizzled as TMA leaves them. Adding 2
 // moves it 32 bytes along K.
 FP8_DEVICE uint64_t tile_descriptor(uint32_t address) {
   constexpr uint64_t kEightRows = 1024 >> 4, kSwizzle128 = 1;
@@ -23,32 +23,32 @@ FP8_DEVICE void wgmma_wait() {
 
 // Keeps the compiler from moving uses of asynchronously written registers across this point.
 template <int kCount>
-FP8_DEVICE void pin(float (&sums)[kCount]) {
+FP8_DEVICE void pin(float (&acc)[kCount]) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(acc[i])::"memory");
 }
 
-// multiply<x's type, y's type>(sums, x, y, add): x is a descriptor, or four registers of y's type.
+// multiply<x's type, y's type>(acc, x, y, add): x is a descriptor, or four registers of y's type.
 template <int kWidth>
 struct Wgmma;
 
 // Inline assembly must spell out every register, so the lists are built up by macros.
-#define FP8_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define FP8_SUMS_32 FP8_SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define FP8_SUMS_48 FP8_SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
-#define FP8_SUMS_64 FP8_SUMS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define FP8_SUMS_80 FP8_SUMS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define FP8_SUMS_96 FP8_SUMS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define FP8_SUMS_112 FP8_SUMS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
-#define FP8_SUMS_128 FP8_SUMS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define FP8_SUMS_144 FP8_SUMS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
-#define FP8_SUMS_160 FP8_SUMS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
-#define FP8_SUMS_176 FP8_SUMS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
-#define FP8_SUMS_192 FP8_SUMS_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
-#define FP8_SUMS_208 FP8_SUMS_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
-#define FP8_SUMS_224 FP8_SUMS_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
-#define FP8_SUMS_240 FP8_SUMS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
-#define FP8_SUMS_256 FP8_SUMS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
+#define FP8_ACC_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define FP8_ACC_32 FP8_ACC_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define FP8_ACC_48 FP8_ACC_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define FP8_ACC_64 FP8_ACC_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define FP8_ACC_80 FP8_ACC_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define FP8_ACC_96 FP8_ACC_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define FP8_ACC_112 FP8_ACC_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define FP8_ACC_128 FP8_ACC_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define FP8_ACC_144 FP8_ACC_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define FP8_ACC_160 FP8_ACC_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define FP8_ACC_176 FP8_ACC_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define FP8_ACC_192 FP8_ACC_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define FP8_ACC_208 FP8_ACC_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define FP8_ACC_224 FP8_ACC_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define FP8_ACC_240 FP8_ACC_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define FP8_ACC_256 FP8_ACC_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
 #define FP8_BIND(i)                                                                           \
   "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
@@ -70,12 +70,12 @@ struct Wgmma;
 #define FP8_BIND_240 FP8_BIND_224, FP8_BIND(112)
 #define FP8_BIND_256 FP8_BIND_240, FP8_BIND(120)
 
-#define FP8_WGMMA(width, types, add, operands, ...)                                   \
-  asm volatile("{.reg .pred add; setp.ne.b32 add, %" #add                             \
-               ", 0;"                                                                 \
-               "wgmma.mma_async.sync.aligned.m64n" #width types " {" FP8_SUMS_##width \
-               "}, " operands ";}"                                                    \
-               : FP8_BIND_##width                                                     \
+#define FP8_WGMMA(width, types, add, operands, ...)                                  \
+  asm volatile("{.reg .pred add; setp.ne.b32 add, %" #add                            \
+               ", 0;"                                                                \
+               "wgmma.mma_async.sync.aligned.m64n" #width types " {" FP8_ACC_##width \
+               "}, " operands ";}"                                                   \
+               : FP8_BIND_##width                                                    \
                : __VA_ARGS__)
 
 #define FP8_FROM_SHARED(width, types, i0, i1, i2)                                                \
@@ -87,7 +87,7 @@ struct Wgmma;
             "{%" #i2 ", %" #i3 ", %" #i4 ", %" #i5 "}, %" #i1 ", add, 1, 1, 0", "r"(int(add)), \
             "l"(y), "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3]))
 
-// The numbers are those of the operands that follow the sums.
+// The numbers are those of the operands that follow the accumulators.
 #define FP8_DEFINE_WGMMA(width, i0, i1, i2, i3, i4, i5)                                        \
   template <>                                                                                  \
   struct Wgmma<width> {                                                                        \

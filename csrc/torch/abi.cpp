@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-#include "torch/error.h"
+#include "dispatch/error.h"
 
 namespace fp8::torch {
 namespace {

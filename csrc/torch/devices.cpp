@@ -69,16 +69,16 @@ Device describe_target(const std::string& library_path, const std::string& targe
   return open(load(library_path, RTLD_LAZY), 0, target.c_str());
 }
 
-Call::Guard::Guard(DeviceIndex index) {
-  if (index != kCpu && aoti_torch_create_device_guard(index, &handle))
+DeviceGuard::DeviceGuard(DeviceIndex index) {
+  if (index != kCpu && aoti_torch_create_device_guard(index, &handle_))
     fail("cannot select GPU ", index);
 }
 
-Call::Guard::~Guard() {
-  if (handle) aoti_torch_delete_device_guard(handle);
+DeviceGuard::~DeviceGuard() {
+  if (handle_) aoti_torch_delete_device_guard(handle_);
 }
 
-Call::Call(DeviceIndex index) : guard_(index), index(index), device(device_at(index)) {
+Call::Call(DeviceIndex index) : DeviceGuard(index), Executor(index, device_at(index)) {
   context = {.device_index = index,
              .compute_units = device.compute_units,
              .parallel_for = torch_parallel_for};

@@ -18,24 +18,22 @@ const Device& device_at(DeviceIndex index);
 Device describe_target(const std::string& library_path, const std::string& target);
 
 // While one lives, its device is the current one.
-class Call {
-  struct Guard {
-    explicit Guard(DeviceIndex index);
-    Guard(const Guard&) = delete;
-    ~Guard();
-    DeviceGuardOpaque* handle = nullptr;
-  } guard_;
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(DeviceIndex index);
+  DeviceGuard(const DeviceGuard&) = delete;
+  ~DeviceGuard();
 
+ private:
+  DeviceGuardOpaque* handle_ = nullptr;
+};
+
+// An operator's call, on torch's current stream and allocator. The allocator orders the reuse of
+// temporary memory after the call's kernels on that stream.
+class Call final : DeviceGuard, public Executor {
  public:
   explicit Call(DeviceIndex index);
-
-  // Memory that stays valid for the kernels that this call starts. The allocator orders its reuse
-  // after them on the stream.
-  void* allocate(int64_t bytes);
-
-  const DeviceIndex index;
-  const Device& device;
-  Context context;
+  void* allocate(int64_t bytes) override;
 
  private:
   std::vector<Tensor> temporaries_;

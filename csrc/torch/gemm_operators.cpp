@@ -1,9 +1,11 @@
-// fp8::gemm, fp8::grouped_gemm and fp8::gemm_list: from checked arguments to a Problem.
+// The products: from checked arguments to a Problem.
 #include <utility>
 
+#include "dispatch/dispatch.h"
 #include "torch/batching.h"
-#include "torch/dispatch.h"
+#include "torch/devices.h"
 #include "torch/operators.h"
+#include "torch/scaled_mm.h"
 #include "torch/scales.h"
 
 namespace fp8::torch {
@@ -37,18 +39,16 @@ Problem product(Named a, Named b, Named scale_a, Named scale_b, Sizes leading_a,
   return {.m = int(a->size(2)),
           .n = int(b->size(1)),
           .k = int(a->size(1)),
-          .a = a->matrix(),
-          .b = b->matrix().transposed(),
-          .scale_a = scale_matrix(scale_a, a, Depth::columns, leading_a),
-          .scale_b = scale_matrix(scale_b, b, Depth::rows, leading_b).transposed()};
+          .a = {a->matrix(), scale_matrix(scale_a, a, Depth::columns, leading_a)},
+          .b = {b->matrix().transposed(),
+                scale_matrix(scale_b, b, Depth::rows, leading_b).transposed()}};
 }
 
 Activation parse_activation(const std::string& name) {
-  constexpr std::string_view kNames[] = {"none", "relu", "gelu", "gelu_tanh", "silu"};
-  const auto* found = std::ranges::find(kNames, name);
-  if (found == std::end(kNames))
-    fail("activation is '", name, "', but it must be none, relu, gelu, gelu_tanh or silu.");
-  return Activation(found - kNames);
+  const auto* found = std::ranges::find(kActivationNames, name);
+  if (found == std::end(kActivationNames))
+    fail("activation is '", name, "', but it must be ", alternatives(kActivationNames), ".");
+  return Activation(found - kActivationNames);
 }
 
 Matrix wide_matrix(Named argument) {
@@ -103,7 +103,7 @@ Tensor bind_output(Problem& problem, Named out, Sizes sizes, std::optional<Dtype
   if (out.tensor) check_out(out, sizes, dtype, a, b);
   Tensor fresh = out.tensor ? Tensor() : Tensor::empty(sizes, type, a->device());
   if (out.tensor) out->mutable_data();  // Ends any copy-on-write sharing.
-  problem.out = (out.tensor ? out.tensor : fresh).matrix();
+  problem.epilogue.out = (out.tensor ? out.tensor : fresh).matrix();
   return fresh;
 }
 
@@ -137,34 +137,83 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale_a,
       product({"a", a}, {"b", b}, {"scale_a", scale_a}, {"scale_b", scale_b}, leading, leading);
   require_same_device({"a", a}, {{"bias", bias}, {"addend", addend}, {"scale_out", scale_out}});
   require_shape({"bias", bias}, Sizes(sizes).last(1));
-  problem.bias = wide_matrix({"bias", bias});
-  problem.addend = wide_matrix({"addend", addend});
+  problem.epilogue.bias = wide_matrix({"bias", bias});
+  problem.epilogue.addend = wide_matrix({"addend", addend});
   if (addend && (size_t(addend.dim()) > sizes.size() || !broadcasts_to(addend.sizes(), sizes))) {
     fail("addend is ", addend.sizes(), ", but it must broadcast to the output, ", Sizes(sizes),
          ".");
   }
-  if (beta == 0) problem.addend = {};
+  if (beta == 0) problem.epilogue.addend = {};
   if (scale_out && scale_out.numel() != 1)
     fail("scale_out is ", scale_out.sizes(), ", but it must have one element.");
-  problem.scale_out = scale_matrix({"scale_out", scale_out}, {"a", a}, Depth::none, {});
-  problem.alpha = alpha, problem.beta = beta;
-  problem.activation = parse_activation(activation);
+  problem.epilogue.scale_out = scale_matrix({"scale_out", scale_out}, {"a", a}, Depth::none, {});
+  problem.epilogue.alpha = alpha, problem.epilogue.beta = beta;
+  problem.epilogue.activation = parse_activation(activation);
   problem.fast_accum = fast_accum;
 
   Call call(a.device());
   Tensor fresh = bind_output(problem, {"out", out}, sizes, out_dtype, {"a", a}, {"b", b});
   const Tensor& result = out ? static_cast<const Tensor&>(out) : fresh;
   if (result.numel() == 0) return fresh;
-  Batching<6> batching(leading, {{{&a, &problem.a, true},
-                                  {&b, &problem.b, false},
-                                  {&scale_a, &problem.scale_a, true},
-                                  {&scale_b, &problem.scale_b, false},
-                                  {&addend, &problem.addend, true},
-                                  {&result, &problem.out, true}}});
+  Batching<6> batching(leading, {{{&a, &problem.a.values, true},
+                                  {&b, &problem.b.values, false},
+                                  {&scale_a, &problem.a.scale, true},
+                                  {&scale_b, &problem.b.scale, false},
+                                  {&addend, &problem.epilogue.addend, true},
+                                  {&result, &problem.epilogue.out, true}}});
   problem.m = batching.fold_into_rows(problem.m, kMaxExtent);
-  const GemmTensors tensors = {a, b, scale_a, scale_b, bias, result};
-  batching.for_each(problem.batch, [&] { run(problem, call, &tensors); });
+  const ScaledMm vendor({a, b, scale_a, scale_b, bias, result});
+  batching.for_each(problem.batch, [&] { run(problem, call, &vendor); });
   return fresh;
+}
+
+Tensors gated_gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale_a,
+                   const OptionalTensor& scale_b, const OptionalTensor& bias,
+                   const std::string& activation, std::optional<Dtype> out_dtype,
+                   const std::optional<std::string>& out_scaling, bool fast_accum) {
+  std::vector<int64_t> sizes = result_sizes(a, b);
+  const Sizes leading = Sizes(sizes).first(sizes.size() - 2);
+  Problem problem =
+      product({"a", a}, {"b", b}, {"scale_a", scale_a}, {"scale_b", scale_b}, leading, leading);
+  if (problem.n % 2) {
+    fail("b is ", b.sizes(),
+         ", but its width must be even: the gate's N columns, and then the up "
+         "projection's N.");
+  }
+  require_same_device({"a", a}, {{"bias", bias}});
+  require_shape({"bias", bias}, Sizes(sizes).last(1));
+  sizes.back() /= 2;
+  Epilogue& epilogue = problem.epilogue;
+  epilogue.bias = wide_matrix({"bias", bias});
+  epilogue.activation = parse_activation(activation);
+  epilogue.gated = true;
+  problem.fast_accum = fast_accum;
+
+  Call call(a.device());
+  Tensor scales;
+  if (out_scaling) {
+    epilogue.out_scaling = parse_scaling("out_scaling", *out_scaling, {Scaling::fine, Scaling::mx});
+    if (!out_dtype) out_dtype = Dtype::of(call.device.native_type);
+    if (!is_fp8(out_dtype->type))
+      fail("out_dtype is ", out_dtype->name(), ", but out_scaling needs an FP8 type.");
+    scales = empty_scale(sizes, epilogue.out_scaling, a.device());
+    epilogue.out_scales = scale_matrix(scales, epilogue.out_scaling);
+  }
+  Tensor out = bind_output(problem, {"out", Tensor()}, sizes, out_dtype, {"a", a}, {"b", b});
+  if (out.numel()) {
+    Batching<6> batching(leading, {{{&a, &problem.a.values, true},
+                                    {&b, &problem.b.values, false},
+                                    {&scale_a, &problem.a.scale, true},
+                                    {&scale_b, &problem.b.scale, false},
+                                    {&scales, &epilogue.out_scales, true},
+                                    {&out, &epilogue.out, true}}});
+    problem.m = batching.fold_into_rows(problem.m, kMaxExtent);
+    batching.for_each(problem.batch, [&] { run(problem, call); });
+  }
+  Tensors results;
+  results.push_back(std::move(out));
+  if (scales) results.push_back(std::move(scales));
+  return results;
 }
 
 Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets,
@@ -196,11 +245,11 @@ Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets,
   require_shape({"bias", bias}, std::array{groups, b.size(1)});
   problem.groups = groups;
   problem.offsets = offsets.matrix();
-  problem.b.inner_stride = b.stride(3);
-  problem.scale_b.inner_stride = scale_b.stride(3);
-  problem.bias = wide_matrix({"bias", bias});
-  problem.bias.inner_stride = std::exchange(problem.bias.row_stride, 0);
-  problem.activation = parse_activation(activation);
+  problem.b.values.inner_stride = b.stride(3);
+  problem.b.scale.inner_stride = scale_b.stride(3);
+  problem.epilogue.bias = wide_matrix({"bias", bias});
+  problem.epilogue.bias.inner_stride = std::exchange(problem.epilogue.bias.row_stride, 0);
+  problem.epilogue.activation = parse_activation(activation);
   problem.fast_accum = fast_accum;
 
   Call call(a.device());
@@ -208,7 +257,11 @@ Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets,
                              {"a", a}, {"b", b});
   // With no groups every row is zero, which is also the product over no K.
   if (groups == 0)
-    problem = {.m = problem.m, .n = problem.n, .a = problem.a, .b = problem.b, .out = problem.out};
+    problem = {.m = problem.m,
+               .n = problem.n,
+               .a = {problem.a.values},
+               .b = {problem.b.values},
+               .epilogue = {problem.epilogue.out}};
   if (problem.m && problem.n) run(problem, call);
   return fresh;
 }

@@ -3,9 +3,10 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "torch/dispatch.h"
+#include "dispatch/dispatch.h"
+#include "dispatch/recording.h"
+#include "torch/devices.h"
 #include "torch/operators.h"
-#include "torch/recording.h"
 
 namespace fp8::torch {
 namespace {
@@ -27,12 +28,14 @@ Enum parse(const Table& table, std::string_view name, NameOf name_of = {}) {
 }
 
 using Text = std::string_view;
-using ProblemTuple = std::tuple<int, int, int, Text, Text, Text, Text, bool, int, int, bool, bool>;
+using ProblemTuple =
+    std::tuple<int, int, int, Text, Text, Text, Text, bool, int, int, bool, bool, bool, Text>;
 using ConfigTuple = std::tuple<Text, int, int, Text>;
 using EntryTuple = std::tuple<Text, Text, int, float, bool, ProblemTuple, ConfigTuple>;
 
 ProblemKey key_from(const ProblemTuple& tuple) {
-  const auto& [m, n, k, a, b, out, scaling, fast_accum, batch, groups, row_major_b, listed] = tuple;
+  const auto& [m, n, k, a, b, out, scaling, fast_accum, batch, groups, row_major_b, listed, gated,
+               out_scaling] = tuple;
   return {n,
           k,
           batch,
@@ -44,6 +47,10 @@ ProblemKey key_from(const ProblemTuple& tuple) {
           fast_accum,
           row_major_b,
           listed,
+          gated,
+          out_scaling == "none"
+              ? Scaling::tensor
+              : parse<Scaling>(kScaleLayouts, out_scaling, &ScaleLayout::block_name),
           m};
 }
 
@@ -59,7 +66,9 @@ ProblemTuple tuple_of(const ProblemKey& key) {
           key.batch,
           key.groups,
           key.row_major_b,
-          key.listed};
+          key.listed,
+          key.gated,
+          key.out_scaling == Scaling::tensor ? "none" : layout_of(key.out_scaling).block_name};
 }
 
 Config config_from(const ConfigTuple& tuple) {
@@ -74,13 +83,23 @@ ConfigTuple tuple_of(const Config& config, const Device& device) {
           kMulticasts[int(config.multicast)]};
 }
 
+std::vector<Text> names_of(Features features) {
+  std::vector<Text> names;
+  for (size_t i = 0; i < std::size(kFeatureNames); ++i) {
+    if (features.has(Feature(i))) names.push_back(kFeatureNames[i]);
+  }
+  return names;
+}
+
 py::dict describe(const Device& device, int compute_units) {
   py::list kernels;
   for (const Kernel& kernel : std::span(device.kernels, device.kernel_count)) {
     kernels.append(py::dict("name"_a = Text(kernel.name),
                             "symbol"_a = kernel.symbol ? kernel.symbol : "",
                             "tile"_a = py::make_tuple(kernel.tile_m, kernel.tile_n, kernel.tile_k),
-                            "threads"_a = kernel.threads, "shared_bytes"_a = kernel.shared_bytes));
+                            "threads"_a = kernel.threads, "shared_bytes"_a = kernel.shared_bytes,
+                            "features"_a = names_of(kernel.capabilities.accepted()),
+                            "required"_a = names_of(kernel.capabilities.required)));
   }
   return py::dict("target"_a = Text(device.target), "compute_units"_a = compute_units,
                   "native_type"_a = name_of(device.native_type), "kernels"_a = kernels);
@@ -120,14 +139,16 @@ py::list model_candidates(const std::string& library, const std::string& target,
 // Calls `action`, in which GEMMs start no kernel, and returns what each would have done.
 py::list observe(const py::function& action) {
   py::list reports;
-  steering().observer = [&](const Request& request, const Choice& choice) {
+  decltype(Steering::observer) observer = [&](const Request& request, const Choice& choice) {
     const py::gil_scoped_acquire lock;
     reports.append(py::make_tuple(tuple_of(request.key), tuple_of(choice.config, request.device),
                                   kSources[int(choice.source)], choice.vendor,
                                   candidates_of(request)));
   };
-  const std::unique_ptr<Steering, void (*)(Steering*)> reset(
-      &steering(), [](Steering* state) { state->observer = nullptr; });
+  // Swapping again puts back the observer of an enclosing call, even if `action` throws.
+  const auto swap = [&](Steering* state) { state->observer.swap(observer); };
+  swap(&steering());
+  const std::unique_ptr<Steering, decltype(swap)> restore(&steering(), swap);
   action();
   return reports;
 }

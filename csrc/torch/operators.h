@@ -14,6 +14,11 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale_a,
             const OptionalTensor& addend, double alpha, double beta,
             const OptionalTensor& scale_out, bool fast_accum, const OptionalTensor& out);
 
+Tensors gated_gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale_a,
+                   const OptionalTensor& scale_b, const OptionalTensor& bias,
+                   const std::string& activation, std::optional<Dtype> out_dtype,
+                   const std::optional<std::string>& out_scaling, bool fast_accum);
+
 Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets,
                     const OptionalTensor& scale_a, const OptionalTensor& scale_b,
                     const OptionalTensor& bias, std::optional<Dtype> out_dtype,

@@ -50,6 +50,11 @@ std::vector<Operator> operators() {
   return {
       {"gemm", dense + ") -> Tensor", FP8_BOXED("gemm", Overloads<gemm>::allocating())},
       {"gemm.out", dense + out, FP8_BOXED("gemm", Overloads<gemm>::into)},
+      {"gated_gemm",
+       "(Tensor a, Tensor b, Tensor? scale_a=None, Tensor? scale_b=None, Tensor? bias=None, "
+       "str activation=\"silu\", ScalarType? out_dtype=None, str? out_scaling=None, "
+       "bool fast_accum=False) -> Tensor[]",
+       FP8_BOXED("gated_gemm", gated_gemm)},
       {"grouped_gemm", grouped + ") -> Tensor",
        FP8_BOXED("grouped_gemm", Overloads<grouped_gemm>::allocating())},
       {"grouped_gemm.out", grouped + out, FP8_BOXED("grouped_gemm", Overloads<grouped_gemm>::into)},

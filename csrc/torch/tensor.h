@@ -5,8 +5,9 @@
 #include <vector>
 
 #include "core/matrix.h"
+#include "dispatch/error.h"
+#include "dispatch/executor.h"
 #include "torch/abi.h"
-#include "torch/error.h"
 
 namespace fp8::torch {
 
@@ -19,10 +20,6 @@ struct Dtype {
   static Dtype of(Type type);
   const char* name() const;
 };
-
-// A GPU's index, or kCpu.
-using DeviceIndex = int;
-constexpr DeviceIndex kCpu = -1;
 
 class Tensor {
  public:

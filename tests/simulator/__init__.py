@@ -23,15 +23,16 @@ TARGETS = {
 }
 
 
-def describe(target, name=None, table=None, overrides=None):
-    """`table` replaces the family's table, and headers under `overrides` replace those of csrc."""
+def describe(target, name=None, overrides=None):
+    """Headers under `overrides` replace those of csrc."""
     checked = ["-xc++", "-O1", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
-    sources = {source: ["-O3"] for source in sorted(HERE.glob("*.cpp"))}
-    sources[table or libraries.CSRC / f"hip/tables/{AMD_FAMILIES[target]}.hip"] = checked
-    sources[libraries.CSRC / "hip/amd_library.hip"] = [
-        "-xc++",
-        f"-DFP8_TARGETS={target}",
-        "-Dfp8_open_device=open_amd_device",
+    family = AMD_FAMILIES[target]
+    entry_point = ["-xc++", f"-DFP8_TARGETS={target}", "-Dfp8_open_device=open_amd_device"]
+    units = [
+        *libraries.table_units(family, checked, 2),
+        libraries.cast_unit(family, checked),
+        ninja.Unit(libraries.CSRC / "hip/amd_library.hip", entry_point),
+        *(ninja.Unit(source, ["-O3"]) for source in sorted(HERE.glob("*.cpp"))),
     ]
     flags = [
         *([f"-I{overrides}"] if overrides else []),
@@ -48,7 +49,7 @@ def describe(target, name=None, table=None, overrides=None):
     ]
     host = compilers.host()
     link = [*host, "-shared", "-Wl,-Bsymbolic,-z,defs"]
-    return ninja.Library(f"lib{name or target}.so", host + flags, sources, link)
+    return ninja.Library(f"lib{name or target}.so", host + flags, units, link)
 
 
 def build(library):

@@ -51,6 +51,15 @@ uint32_t pack_fp16_toward_zero(float x, float y) {
   return narrow(x) | narrow(y) << 16;
 }
 
+uint32_t round_to_bf16(float x, float y) {
+  const auto narrow = [](float value) {
+    const double step = std::ldexp(1, std::max(std::ilogb(value), -126) - 7);
+    if (std::isfinite(value)) value = std::nearbyint(value / step) * step;
+    return std::bit_cast<uint32_t>(std::isnan(value) ? NAN : value) >> 16;
+  };
+  return narrow(x) | narrow(y) << 16;
+}
+
 }  // namespace simulator
 
 #undef SIMULATOR_MATRIX

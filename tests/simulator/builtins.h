@@ -18,6 +18,10 @@ int read_first_lane(int value);
 void wave_barrier();
 uint32_t permute(uint32_t high, uint32_t low, uint32_t selector);
 uint32_t pack_fp16_toward_zero(float x, float y);
+uint32_t round_to_bf16(float x, float y);
+
+// The transcendental instructions have no subnormals.
+inline float flushed(float x) { return std::abs(x) < 0x1p-126f ? std::copysign(0.f, x) : x; }
 
 template <class A, class B, class Sums>
 Sums multiply(MatrixInstruction instruction, A a, B b, Sums sums, int scale_a = 127,
@@ -64,6 +68,9 @@ inline uint32_t pack_stochastic(float x, uint32_t random, uint32_t old, int byte
 #define __builtin_amdgcn_s_setprio(...)
 #define __builtin_amdgcn_perm(...) simulator::permute(__VA_ARGS__)
 #define __builtin_amdgcn_fmed3f(x, high, low) std::fmin(std::fmax(x, low), high)
+#define __builtin_amdgcn_exp2f(x) simulator::flushed(std::exp2(x))
+#define __builtin_amdgcn_rcpf(x) simulator::flushed(1 / simulator::flushed(x))
+#define __builtin_convertvector(pair, to_bf16) simulator::round_to_bf16(pair[0], pair[1])
 #define __builtin_amdgcn_cvt_pkrtz(x, y) simulator::pack_fp16_toward_zero(x, y)
 #define __builtin_amdgcn_cvt_pk_f32_fp8(...) simulator::unpack(__VA_ARGS__, simulator::kfp8)
 #define __builtin_amdgcn_cvt_pk_f32_bf8(...) simulator::unpack(__VA_ARGS__, simulator::kbf8)

@@ -28,10 +28,13 @@ void allow(const Matrix& matrix, Batch batch, int64_t rows, int64_t columns,
 
 void allow(const Problem& p) {
   const Batch batch = p.groups ? Batch{1, p.groups} : p.batch;
-  allow(p.a, batch, p.m, p.k), allow(p.scale_a, batch, p.m, greater(p.k, 1));
-  allow(p.b, batch, p.n, p.k), allow(p.scale_b, batch, p.n, greater(p.k, 1));
-  allow(p.bias, batch, 1, p.n), allow(p.addend, batch, p.m, p.n), allow(p.scale_out, {}, 1, 1);
-  allow(p.offsets, {}, 1, p.groups), allow(p.out, batch, p.m, p.n, true);
+  const Epilogue& e = p.epilogue;
+  allow(p.a.values, batch, p.m, p.k), allow(p.a.scale, batch, p.m, greater(p.k, 1));
+  allow(p.b.values, batch, p.n, p.k), allow(p.b.scale, batch, p.n, greater(p.k, 1));
+  allow(e.bias, batch, 1, p.n), allow(e.addend, batch, p.m, p.n), allow(e.scale_out, {}, 1, 1);
+  allow(p.offsets, {}, 1, p.groups);
+  allow(e.out, batch, p.m, p.out_columns(), true);
+  allow(e.out_scales, batch, p.m, p.out_columns(), true);
 }
 
 void allow(const Cast& job, bool writes_scale) {

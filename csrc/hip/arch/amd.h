@@ -1,7 +1,7 @@
 // What all AMD families share.
 #pragma once
 
-#include "hip/arch/fragment.h"
+#include "hip/arch/mma.h"
 #include "hip/arch/software_fp8.h"
 
 namespace fp8 {
@@ -23,8 +23,9 @@ struct Amd {
     return ceil_div(threads / kWave * blocks, 4);
   }
 
-  // What to XOR a vec's place in its row with. The first term spreads a column of vecs over all
-  // banks, for reading. The second does the same for the even vecs that widening stores together.
+  // What to XOR a vector's place in its row with. The first term spreads a column of them over all
+  // banks, for reading. The second does the same for the even vectors that widening stores
+  // together.
   static constexpr int kSwizzlePeriod = kBanks / 4;
   template <int kRowVecs>
   static FP8_DEVICE int swizzle(int row, int vec) {
@@ -69,11 +70,13 @@ struct Amd {
     }
   }
 
-  // Rounds four finite values to nearest, saturating.
-  template <Type kType>
+  // Rounds four values to nearest, saturating. The clamp loses a NaN, which kKeepsNan restores.
+  template <Type kType, bool kKeepsNan = false>
   static FP8_DEVICE uint32_t from_fp32(const float* values) {
     float x[4];
     clamp<kType>(values, x);
+#pragma unroll
+    for (int i = 0; i < 4 * kKeepsNan; ++i) x[i] = values[i] == values[i] ? x[i] : values[i];
     if constexpr (kType == kE4m3) {
       const int low = __builtin_amdgcn_cvt_pk_fp8_f32(x[0], x[1], 0, false);
       return __builtin_amdgcn_cvt_pk_fp8_f32(x[2], x[3], low, true);
@@ -120,30 +123,31 @@ struct SquareMma {
   static constexpr int kM = kTile, kN = kTile, kGroups = kGroupCount, kLaneVecs = kVecs;
   static constexpr int kLaneRowsA = 1, kLaneRowsB = 1, kLaneRowsOut = 1;
   static constexpr int kResults = kTile * kTile / Family::kWave;
-  using Sums = Vector<float, kResults>;
+  static constexpr int kColumnLanes = Family::kWave / kTile;
+  using Accumulator = float;
 
   static FP8_DEVICE int group(int lane) { return lane / kTile % kGroups; }
   static FP8_DEVICE int a_row(int lane, int) { return lane % kTile; }
   static FP8_DEVICE int b_row(int lane, int) { return lane % kTile; }
   static FP8_DEVICE int out_row(int lane, int) { return lane % kTile; }
 
-  // Feeds two fragments to `instruction(b, a, sums)`, one `Part` of each at a time.
+  // Feeds two fragments to `instruction(b, a, acc)`, one `Part` of each at a time.
   template <class Part, class Instruction>
   static FP8_DEVICE void feed(const Fragment<1, kVecs>& a, const Fragment<1, kVecs>& b,
-                              float (&sums)[kResults], Instruction instruction) {
+                              float (&acc)[kResults], Instruction instruction) {
     struct Parts {
       Part part[sizeof(a) / sizeof(Part)];
     };
     const auto a_parts = bit_cast<Parts>(a), b_parts = bit_cast<Parts>(b);
-    Sums vector;
+    Vector<float, kResults> vector;
 #pragma unroll
-    for (int r = 0; r < kResults; ++r) vector[r] = sums[r];
+    for (int r = 0; r < kResults; ++r) vector[r] = acc[r];
 #pragma unroll
     for (size_t i = 0; i < sizeof(a) / sizeof(Part); ++i) {
       vector = instruction(b_parts.part[i], a_parts.part[i], vector);
     }
 #pragma unroll
-    for (int r = 0; r < kResults; ++r) sums[r] = vector[r];
+    for (int r = 0; r < kResults; ++r) acc[r] = vector[r];
   }
 };
 

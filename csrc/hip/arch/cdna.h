@@ -7,21 +7,11 @@ namespace fp8 {
 
 // MI100
 struct Cdna1 : Amd<64, 32> {
-#ifdef __gfx908__
-  static constexpr bool kCompiling = true;
-#else
-  static constexpr bool kCompiling = false;
-#endif
   static constexpr int kGeneration = 1;
 };
 
 // MI210, MI250
 struct Cdna2 : Amd<64, 32> {
-#ifdef __gfx90a__
-  static constexpr bool kCompiling = true;
-#else
-  static constexpr bool kCompiling = false;
-#endif
   static constexpr int kGeneration = 2;
 
   // Its MFMA flushes subnormal inputs, which the smallest e5m2 values are in fp16.
@@ -32,18 +22,13 @@ struct Cdna2 : Amd<64, 32> {
 
 // MI300X, MI325X
 struct Cdna3 : Amd<64, 32, Type::e4m3fnuz, Type::e5m2fnuz> {
-#ifdef __gfx942__
-  static constexpr bool kCompiling = true;
-#else
-  static constexpr bool kCompiling = false;
-#endif
   static constexpr int kGeneration = 3;
   static constexpr int kChiplets = 8;
 };
 
 template <class Family, int kTile, Type kA, Type kB, int kVecs = 1>
 struct MfmaLayout : SquareMma<Family, kTile, kA, kB, 64 / kTile, kVecs> {
-  static FP8_DEVICE int out_column(int lane, int r) { return lane / kTile * 4 + r % 4 + r / 4 * 8; }
+  static constexpr int kColumnRun = 4;
 };
 
 // 16x16 on fp16 or bf16, up to CDNA3.
@@ -55,17 +40,17 @@ struct MfmaHalf : MfmaLayout<Family, 16, kType, kType> {
   static constexpr int kMacsPerCycle = Family::kGeneration == 3 ? 1024 : kHalfRate ? 256 : 512;
 
   static FP8_DEVICE void multiply(const Fragment<1, 1>& a, const Fragment<1, 1>& b,
-                                  float (&sums)[4]) {
+                                  float (&acc)[4]) {
     if constexpr (kType == Type::fp16) {
-      MfmaHalf::template feed<Vector<_Float16, 4>>(a, b, sums, [](auto x, auto y, auto c) {
+      MfmaHalf::template feed<Vector<_Float16, 4>>(a, b, acc, [](auto x, auto y, auto c) {
         return __builtin_amdgcn_mfma_f32_16x16x16f16(x, y, c, 0, 0, 0);
       });
     } else if constexpr (kHalfRate) {
-      MfmaHalf::template feed<Vector<short, 2>>(a, b, sums, [](auto x, auto y, auto c) {
+      MfmaHalf::template feed<Vector<short, 2>>(a, b, acc, [](auto x, auto y, auto c) {
         return __builtin_amdgcn_mfma_f32_16x16x8bf16(x, y, c, 0, 0, 0);
       });
     } else {
-      MfmaHalf::template feed<Vector<short, 4>>(a, b, sums, [](auto x, auto y, auto c) {
+      MfmaHalf::template feed<Vector<short, 4>>(a, b, acc, [](auto x, auto y, auto c) {
         return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(x, y, c, 0, 0, 0);
       });
     }
@@ -79,8 +64,8 @@ struct MfmaFp8 : MfmaLayout<Cdna3, kTile, kA, kB> {
   static constexpr int kInstructions = 2, kMacsPerCycle = 2048;
 
   static FP8_DEVICE void multiply(const Fragment<1, 1>& a, const Fragment<1, 1>& b,
-                                  float (&sums)[kTile * kTile / 64]) {
-    MfmaFp8::template feed<long>(a, b, sums, [](auto x, auto y, auto c) {
+                                  float (&acc)[kTile * kTile / 64]) {
+    MfmaFp8::template feed<long>(a, b, acc, [](auto x, auto y, auto c) {
       if constexpr (kTile == 16) {
         FP8_RETURN_BY_FORMATS(__builtin_amdgcn_mfma_f32_16x16x32_, , x, y, c, 0, 0, 0)
       } else {

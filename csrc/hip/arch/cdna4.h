@@ -6,25 +6,19 @@
 namespace fp8 {
 
 struct Cdna4 : Amd<64, 64, Type::e4m3fn, Type::e5m2> {
-#ifdef __gfx950__
-  static constexpr bool kCompiling = true;
-#else
-  static constexpr bool kCompiling = false;
-#endif
   static constexpr int kChiplets = 8;
   static constexpr int kMaxSharedBytes = 160 << 10;
 
-  // Starts copying a vec for each lane from `origin + lane_offset + offset` to `shared[lane]`,
+  // Starts copying 16 bytes for each lane from `origin + lane_offset + offset` to `shared[lane]`,
   // without passing through registers.
   static FP8_DEVICE void copy_to_shared(Vec128* shared, const char* origin, uint32_t lane_offset,
                                         uint32_t offset) {
     constexpr int kDataFormat32 = 4 << 15;
-    // The compiler checks the size for other targets too, though it emits nothing for them.
-    constexpr int kBytes = kCompiling ? sizeof(Vec128) : 4;
     const auto buffer =
         __builtin_amdgcn_make_buffer_rsrc(const_cast<char*>(origin), 0, UINT32_MAX, kDataFormat32);
-    __builtin_amdgcn_raw_ptr_buffer_load_lds(
-        buffer, (__attribute__((address_space(3))) void*)shared, kBytes, lane_offset, offset, 0, 0);
+    __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer,
+                                             (__attribute__((address_space(3))) void*)shared,
+                                             sizeof(Vec128), lane_offset, offset, 0, 0);
   }
 
   // s_waitcnt takes every counter at once. These leave all but one at their largest values.
@@ -53,13 +47,13 @@ struct MfmaHalfWide : MfmaLayout<Cdna4, 16, kType, kType> {
   static constexpr int kInstructions = 1, kMacsPerCycle = 2048;
 
   static FP8_DEVICE void multiply(const Fragment<1, 1>& a, const Fragment<1, 1>& b,
-                                  float (&sums)[4]) {
+                                  float (&acc)[4]) {
     if constexpr (kType == Type::fp16) {
-      MfmaHalfWide::template feed<Vector<_Float16, 8>>(a, b, sums, [](auto x, auto y, auto c) {
+      MfmaHalfWide::template feed<Vector<_Float16, 8>>(a, b, acc, [](auto x, auto y, auto c) {
         return __builtin_amdgcn_mfma_f32_16x16x32_f16(x, y, c, 0, 0, 0);
       });
     } else {
-      MfmaHalfWide::template feed<Vector<__bf16, 8>>(a, b, sums, [](auto x, auto y, auto c) {
+      MfmaHalfWide::template feed<Vector<__bf16, 8>>(a, b, acc, [](auto x, auto y, auto c) {
         return __builtin_amdgcn_mfma_f32_16x16x32_bf16(x, y, c, 0, 0, 0);
       });
     }
@@ -75,9 +69,9 @@ struct MfmaScaled : MfmaLayout<Cdna4, kTile, kA, kB, 2> {
   static constexpr int kUnitScale = 127;
 
   static FP8_DEVICE void multiply(const Fragment<1, 2>& a, const Fragment<1, 2>& b,
-                                  float (&sums)[kTile * kTile / 64], int scale_a = kUnitScale,
+                                  float (&acc)[kTile * kTile / 64], int scale_a = kUnitScale,
                                   int scale_b = kUnitScale) {
-    MfmaScaled::template feed<Vector<int, 8>>(a, b, sums, [=](auto x, auto y, auto c) {
+    MfmaScaled::template feed<Vector<int, 8>>(a, b, acc, [=](auto x, auto y, auto c) {
       constexpr int kFormatX = !is_e4m3(kB), kFormatY = !is_e4m3(kA);
       if constexpr (kTile == 16) {
         return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(x, y, c, kFormatX, kFormatY, 0,

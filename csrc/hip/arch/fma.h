@@ -1,7 +1,7 @@
 // Stand-ins for a matrix instruction, made of fp32 FMAs on 16-bit operands.
 #pragma once
 
-#include "hip/arch/fragment.h"
+#include "hip/arch/mma.h"
 
 namespace fp8 {
 
@@ -9,7 +9,8 @@ template <class Family, Type kType>
 struct FmaBase {
   static constexpr const char* kName = "fma";
   static constexpr Type kTypeA = kType, kTypeB = kType;
-  static constexpr int kLaneVecs = 1, kInstructions = 0, kMacsPerCycle = 128;
+  static constexpr int kLaneVecs = 1, kInstructions = 0, kMacsPerCycle = 128, kColumnRun = 1;
+  using Accumulator = float;
 
   // These FMAs keep subnormals, whatever the family's matrix unit does.
   struct Arch : Family {
@@ -37,7 +38,7 @@ struct FmaBase {
 template <class Family, Type kType>
 struct FmaTile : FmaBase<Family, kType> {
   static constexpr int kRowLanes = Family::kWave / 4;
-  static constexpr int kM = 16, kN = 16, kGroups = 1;
+  static constexpr int kM = 16, kN = 16, kGroups = 1, kColumnLanes = 4;
   static constexpr int kLaneRowsA = kM / kRowLanes, kLaneRowsB = 4;
   static constexpr int kLaneRowsOut = kLaneRowsA, kResults = kLaneRowsA * kLaneRowsB;
 
@@ -45,13 +46,12 @@ struct FmaTile : FmaBase<Family, kType> {
   static FP8_DEVICE int a_row(int lane, int i) { return lane % kRowLanes + i * kRowLanes; }
   static FP8_DEVICE int b_row(int lane, int i) { return lane / kRowLanes + i * 4; }
   static FP8_DEVICE int out_row(int lane, int r) { return a_row(lane, r % kLaneRowsA); }
-  static FP8_DEVICE int out_column(int lane, int r) { return b_row(lane, r / kLaneRowsA); }
 
   static FP8_DEVICE void multiply(const Fragment<kLaneRowsA, 1>& a, const Fragment<4, 1>& b,
-                                  float (&sums)[kResults]) {
+                                  float (&acc)[kResults]) {
 #pragma unroll
     for (int r = 0; r < kResults; ++r) {
-      sums[r] = FmaTile::dot(a.vec[r % kLaneRowsA][0], b.vec[r / kLaneRowsA][0], sums[r]);
+      acc[r] = FmaTile::dot(a.vec[r % kLaneRowsA][0], b.vec[r / kLaneRowsA][0], acc[r]);
     }
   }
 };
@@ -60,18 +60,17 @@ struct FmaTile : FmaBase<Family, kType> {
 // of b is converted twice. Each keeps the sum of its own part of K until `total`.
 template <class Family, Type kType>
 struct FmaDot : FmaBase<Family, kType> {
-  static constexpr int kM = 1, kGroups = 8, kN = Family::kWave / kGroups;
+  static constexpr int kM = 1, kGroups = 8, kN = Family::kWave / kGroups, kColumnLanes = kN;
   static constexpr int kLaneRowsA = 1, kLaneRowsB = 1, kLaneRowsOut = 1, kResults = 1;
 
   static FP8_DEVICE int group(int lane) { return lane % kGroups; }
   static FP8_DEVICE int a_row(int, int) { return 0; }
   static FP8_DEVICE int b_row(int lane, int) { return lane / kGroups; }
   static FP8_DEVICE int out_row(int, int) { return 0; }
-  static FP8_DEVICE int out_column(int lane, int) { return lane / kGroups; }
 
   static FP8_DEVICE void multiply(const Fragment<1, 1>& a, const Fragment<1, 1>& b,
-                                  float (&sums)[1]) {
-    sums[0] = FmaDot::dot(a.vec[0][0], b.vec[0][0], sums[0]);
+                                  float (&acc)[1]) {
+    acc[0] = FmaDot::dot(a.vec[0][0], b.vec[0][0], acc[0]);
   }
 
   static FP8_DEVICE float total(float sum) {

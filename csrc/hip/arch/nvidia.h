@@ -1,7 +1,7 @@
 // NVIDIA cards from sm_80 on, through mma.sync.
 #pragma once
 
-#include "hip/arch/fragment.h"
+#include "hip/arch/mma.h"
 #include "hip/arch/software_fp8.h"
 
 namespace fp8 {
@@ -18,7 +18,7 @@ struct Nvidia {
   static constexpr bool kRoundsStochastically = false;
   static constexpr bool multiplies_exactly(Type, Type) { return true; }
 
-  // A 16-byte load serves 8 lanes at once: four vecs from each of two rows.
+  // A 16-byte load serves 8 lanes at once: four vectors from each of two rows.
   static constexpr int kSwizzlePeriod = 2;
   template <int kRowVecs>
   static FP8_DEVICE int swizzle(int row, int) {
@@ -44,28 +44,26 @@ struct Nvidia {
     return unpack_fp16(to_fp16<kType, kHigh>(codes));
   }
 
-  // Rounds four finite values to nearest, saturating.
+  // Rounds to nearest, saturating. NaN is always kept.
   template <Type kType>
-  static FP8_DEVICE uint32_t from_fp32(const float* x) {
-    uint16_t pair[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if constexpr (kType == Type::e4m3fn) {
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;"
-            : "=h"(pair[i])
-            : "f"(x[2 * i]), "f"(x[2 * i + 1]));
-      } else {
-        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;"
-            : "=h"(pair[i])
-            : "f"(x[2 * i]), "f"(x[2 * i + 1]));
-      }
+  static FP8_DEVICE uint16_t pair_from_fp32(float x, float y) {
+    uint16_t pair;
+    if constexpr (kType == Type::e4m3fn) {
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(x), "f"(y));
+    } else {
+      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(x), "f"(y));
     }
-    return pair[0] | uint32_t(pair[1]) << 16;
+    return pair;
+  }
+
+  template <Type kType, bool kKeepsNan = false>
+  static FP8_DEVICE uint32_t from_fp32(const float* x) {
+    return pair_from_fp32<kType>(x[0], x[1]) | uint32_t(pair_from_fp32<kType>(x[2], x[3])) << 16;
   }
 };
 
 // m16n8k16. FP8 fragments are widened to fp16 first, as sm_90 does for its own FP8 mma.sync, so
-// sums keep fp32's precision on every card.
+// accumulators keep fp32's precision on every card.
 template <Type kA, Type kB = kA>
 struct MmaSync {
   using Arch = Nvidia;
@@ -73,16 +71,17 @@ struct MmaSync {
   static constexpr Type kTypeA = kA, kTypeB = kB;
   static constexpr int kM = 8, kN = 16, kGroups = 4, kLaneVecs = 1;
   static constexpr int kLaneRowsA = 1, kLaneRowsB = 2, kLaneRowsOut = 2, kResults = 4;
+  static constexpr int kColumnLanes = 8, kColumnRun = 1;
+  using Accumulator = float;
   static constexpr int kMacsPerCycle = 1000, kInstructions = 4 / size_of(kA);
 
   static FP8_DEVICE int group(int lane) { return lane % 4; }
   static FP8_DEVICE int a_row(int lane, int) { return lane / 4; }
   static FP8_DEVICE int b_row(int lane, int i) { return lane / 4 + 8 * i; }
   static FP8_DEVICE int out_row(int lane, int r) { return lane % 4 * 2 + r % 2; }
-  static FP8_DEVICE int out_column(int lane, int r) { return lane / 4 + r / 2 * 8; }
 
   static FP8_DEVICE void multiply(const Fragment<1, 1>& a, const Fragment<2, 1>& b,
-                                  float (&sums)[4]) {
+                                  float (&acc)[4]) {
 #pragma unroll
     for (int i = 0; i < 4 / size_of(kA); ++i) {
       const Vec64 x = four<kA>(a.vec[0][0], i);
@@ -90,7 +89,7 @@ struct MmaSync {
 #define FP8_MMA_SYNC(type)                                                            \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                          \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"          \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                    \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])                        \
       : "r"(top.word[0]), "r"(bottom.word[0]), "r"(top.word[1]), "r"(bottom.word[1]), \
         "r"(x.word[0]), "r"(x.word[1]))
       if constexpr (kA == Type::bf16) {
@@ -103,7 +102,7 @@ struct MmaSync {
   }
 
  private:
-  // The i-th four elements of a vec, 16 bits each.
+  // The i-th four elements of a vector, 16 bits each.
   template <Type kType>
   static FP8_DEVICE Vec64 four(const Vec128& vec, int i) {
     if constexpr (is_half(kType)) {

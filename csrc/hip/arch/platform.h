@@ -30,6 +30,11 @@ struct Float2 {
   float x, y;
 };
 
+// HIP counts a grid's threads in 32 bits.
+constexpr int64_t max_blocks(int threads) {
+  return lesser<int64_t>(UINT32_MAX / threads, INT32_MAX);
+}
+
 // What a block prefetches while it waits for the previous kernel. That hides its first misses, and
 // more would take bandwidth from the kernel that is running.
 constexpr int kPrefetchBytes = 16 << 10;

@@ -32,6 +32,15 @@ FP8_DEVICE Vec128 load128_nontemporal(const void* address) {
   return vec;
 }
 
+FP8_DEVICE Vec64 load64(const void* address) {
+  const uint2 words = *static_cast<const uint2*>(address);
+  return {{words.x, words.y}};
+}
+
+FP8_DEVICE void store64(void* address, Vec64 vec) {
+  *static_cast<uint2*>(address) = {vec.word[0], vec.word[1]};
+}
+
 FP8_DEVICE void store128(void* address, Vec128 vec) {
   *static_cast<uint4*>(address) = {vec.word[0], vec.word[1], vec.word[2], vec.word[3]};
 }
@@ -69,6 +78,25 @@ FP8_DEVICE uint32_t multiply_fp16(uint32_t x, uint32_t y) {
 }
 
 FP8_DEVICE uint32_t max_of_halves(uint32_t x, uint32_t y) { return __vmaxu2(x, y); }
+
+// Raises a running maximum of magnitudes, in which NaN ranks above infinity.
+FP8_DEVICE uint32_t max_magnitude(uint32_t amax_bits, float x) {
+  float amax;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(amax) : "f"(float_from(amax_bits)), "f"(fabsf(x)));
+  return bits_of(amax);
+}
+
+// One instruction each, for the activations.
+struct FastMath {
+  static FP8_DEVICE float exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+  static FP8_DEVICE float reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+};
 
 // From sm_90 on, a kernel may start while the one before it runs. Until this call returns it must
 // not read or write global memory, though it may prefetch: L2 is coherent.

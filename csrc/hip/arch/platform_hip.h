@@ -48,6 +48,14 @@ FP8_DEVICE Vec128 load128_nontemporal(const void* address) {
       __builtin_nontemporal_load(static_cast<const Vector<uint32_t, 4>*>(address)));
 }
 
+FP8_DEVICE Vec64 load64(const void* address) {
+  return bit_cast<Vec64>(*static_cast<const Vector<uint32_t, 2>*>(address));
+}
+
+FP8_DEVICE void store64(void* address, Vec64 vec) {
+  *static_cast<Vector<uint32_t, 2>*>(address) = bit_cast<Vector<uint32_t, 2>>(vec);
+}
+
 FP8_DEVICE void store128(void* address, Vec128 vec) {
   *static_cast<Vector<uint32_t, 4>*>(address) = bit_cast<Vector<uint32_t, 4>>(vec);
 }
@@ -74,7 +82,18 @@ FP8_DEVICE uint32_t pack_exact_fp16(float x, float y) {
   return bit_cast<uint32_t>(__builtin_amdgcn_cvt_pkrtz(x, y));
 }
 
-FP8_DEVICE uint32_t pack_bf16(float x, float y) { return encode_bf16(x) | encode_bf16(y) << 16; }
+FP8_DEVICE uint32_t pack_bf16(float x, float y) {
+#ifdef __gfx950__
+  using Pair = Vector<__bf16, 2>;
+  return bit_cast<uint32_t>(__builtin_convertvector((Vector<float, 2>{x, y}), Pair));
+#else
+  // Rounding could carry a NaN's payload into its sign.
+  const auto rounded = [](float value) {
+    return value == value ? bits_of(value) + 0x7fff + (bits_of(value) >> 16 & 1) : kNanBits;
+  };
+  return permute_bytes<0x7632>(rounded(x), rounded(y));
+#endif
+}
 
 FP8_DEVICE uint32_t multiply_fp16(uint32_t x, uint32_t y) {
   using Pair = Vector<_Float16, 2>;
@@ -87,6 +106,17 @@ FP8_DEVICE uint32_t max_of_halves(uint32_t x, uint32_t y) {
   return bit_cast<uint32_t>(left > right ? left : right);
 }
 
+// Raises a running maximum of magnitudes, in which NaN ranks above infinity.
+FP8_DEVICE uint32_t max_magnitude(uint32_t amax_bits, float x) {
+  return greater(amax_bits, bits_of(x) & kMagnitudeMask);
+}
+
+// One instruction each, for the activations.
+struct FastMath {
+  static FP8_DEVICE float exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+  static FP8_DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+};
+
 // HIP starts a kernel only when the one before it has ended.
 constexpr bool kOverlapsLaunches = false;
 FP8_DEVICE void wait_for_previous_kernel() {}
@@ -97,17 +127,11 @@ FP8_DEVICE void prefetch_to_cache(const void*, int) {}
 constexpr bool kHasGridBarrier = false;
 FP8_DEVICE void grid_barrier() {}
 
-// Every code object of a library holds every kernel, so that the runtime finds code for each card
-// in each. The kernels of other families are empty.
 template <class K>
-__global__ void __launch_bounds__(K::kThreads,
-                                  K::Arch::kCompiling
-                                      ? K::Arch::waves_per_simd(K::kThreads, K::kResident)
-                                      : 1) entry(const typename K::Arguments) {
+__global__ void __launch_bounds__(K::kThreads, K::Arch::waves_per_simd(K::kThreads, K::kResident))
+    entry(const typename K::Arguments) {
   // Read in place. A copy would load every field on entry, and spill the epilogue's.
-  if constexpr (K::Arch::kCompiling) {
-    K::run(*(const typename K::Arguments*)__builtin_amdgcn_kernarg_segment_ptr());
-  }
+  K::run(*(const typename K::Arguments*)__builtin_amdgcn_kernarg_segment_ptr());
 }
 
 // The null stream cannot be asked while another is captured, so an error counts as yes.

@@ -6,31 +6,13 @@
 namespace fp8 {
 
 // RX 6800, RX 6900
-struct Rdna2 : Amd<32, 32> {
-#ifdef __gfx1030__
-  static constexpr bool kCompiling = true;
-#else
-  static constexpr bool kCompiling = false;
-#endif
-};
+struct Rdna2 : Amd<32, 32> {};
 
 // RX 7000, Strix Point, Strix Halo
-struct Rdna3 : Amd<32, 32> {
-#ifdef __GFX11__
-  static constexpr bool kCompiling = true;
-#else
-  static constexpr bool kCompiling = false;
-#endif
-};
+struct Rdna3 : Amd<32, 32> {};
 
 // RX 9000, R9700
-struct Rdna4 : Amd<32, 32, Type::e4m3fn, Type::e5m2> {
-#ifdef __GFX12__
-  static constexpr bool kCompiling = true;
-#else
-  static constexpr bool kCompiling = false;
-#endif
-};
+struct Rdna4 : Amd<32, 32, Type::e4m3fn, Type::e5m2> {};
 
 // HIP counts workgroup processors as RDNA's compute units, so the rates below are for one of those.
 
@@ -39,17 +21,16 @@ template <Type kType>
 struct WmmaRdna3 : SquareMma<Rdna3, 16, kType, kType, 1, 2> {
   static constexpr const char* kName = "wmma";
   static constexpr int kInstructions = 1, kMacsPerCycle = 512;
-
-  static FP8_DEVICE int out_column(int lane, int r) { return 2 * r + lane / 16; }
+  static constexpr int kColumnRun = 1;
 
   static FP8_DEVICE void multiply(const Fragment<1, 2>& a, const Fragment<1, 2>& b,
-                                  float (&sums)[8]) {
+                                  float (&acc)[8]) {
     if constexpr (kType == Type::fp16) {
-      WmmaRdna3::template feed<Vector<_Float16, 16>>(a, b, sums, [](auto x, auto y, auto c) {
+      WmmaRdna3::template feed<Vector<_Float16, 16>>(a, b, acc, [](auto x, auto y, auto c) {
         return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(x, y, c);
       });
     } else {
-      WmmaRdna3::template feed<Vector<short, 16>>(a, b, sums, [](auto x, auto y, auto c) {
+      WmmaRdna3::template feed<Vector<short, 16>>(a, b, acc, [](auto x, auto y, auto c) {
         return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(x, y, c);
       });
     }
@@ -61,21 +42,20 @@ template <Type kA, Type kB = kA>
 struct WmmaRdna4 : SquareMma<Rdna4, 16, kA, kB, 2, 1> {
   static constexpr const char* kName = "wmma";
   static constexpr int kInstructions = 2 / size_of(kA), kMacsPerCycle = 2048 / size_of(kA);
-
-  static FP8_DEVICE int out_column(int lane, int r) { return lane / 16 * 8 + r; }
+  static constexpr int kColumnRun = 8;
 
   static FP8_DEVICE void multiply(const Fragment<1, 1>& a, const Fragment<1, 1>& b,
-                                  float (&sums)[8]) {
+                                  float (&acc)[8]) {
     if constexpr (kA == Type::fp16) {
-      WmmaRdna4::template feed<Vector<_Float16, 8>>(a, b, sums, [](auto x, auto y, auto c) {
+      WmmaRdna4::template feed<Vector<_Float16, 8>>(a, b, acc, [](auto x, auto y, auto c) {
         return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(x, y, c);
       });
     } else if constexpr (kA == Type::bf16) {
-      WmmaRdna4::template feed<Vector<short, 8>>(a, b, sums, [](auto x, auto y, auto c) {
+      WmmaRdna4::template feed<Vector<short, 8>>(a, b, acc, [](auto x, auto y, auto c) {
         return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(x, y, c);
       });
     } else {
-      WmmaRdna4::template feed<Vector<int, 2>>(a, b, sums, [](auto x, auto y, auto c) {
+      WmmaRdna4::template feed<Vector<int, 2>>(a, b, acc, [](auto x, auto y, auto c) {
         FP8_RETURN_BY_FORMATS(__builtin_amdgcn_wmma_f32_16x16x16_, _w32_gfx12, x, y, c)
       });
     }

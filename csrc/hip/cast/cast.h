@@ -3,7 +3,6 @@
 
 #include "hip/cast/cast_kernels.h"
 #include "hip/cast/transposing_cast.h"
-#include "hip/tile_order.h"
 
 namespace fp8 {
 

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "core/conversion.h"
-#include "hip/operand.h"
+#include "core/divisor.h"
+#include "hip/source/conversion.h"
 
 namespace fp8 {
 
@@ -10,24 +11,6 @@ constexpr int kOctet = 8;
 
 struct Values {
   float value[kOctet];
-};
-
-// Correctly rounded division by one number, for three operations instead of a dozen: a quotient by
-// the rounded reciprocal, corrected once by its exact remainder.
-struct Divisor {
-  float divisor, reciprocal;
-
-  FP8_DEVICE explicit Divisor(float value) : divisor(value), reciprocal(1 / value) {}
-
-  // Whether no step can overflow, and none can underflow in a quotient that FP8 can hold.
-  FP8_DEVICE bool is_exact_up_to(uint32_t amax_bits) const {
-    return divisor >= 0x1p-60f && divisor <= 0x1p60f && amax_bits <= bits_of(0x1p66f);
-  }
-
-  FP8_DEVICE float divide(float x) const {
-    const float quotient = x * reciprocal;
-    return fmaf(-fmaf(quotient, divisor, -x), reciprocal, quotient);  // This order keeps -0.
-  }
 };
 
 // An octet of a wide type, as it was loaded.

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "hip/cast/patch.h"
-#include "hip/tile_order.h"
 
 namespace fp8 {
 

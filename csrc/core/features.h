@@ -1,0 +1,107 @@
+// What a product asks of a kernel, and the one check that a kernel provides it.
+#pragma once
+
+#include "core/enum_set.h"
+#include "core/gemm.h"
+
+namespace fp8 {
+
+enum class Feature : uint8_t {
+  batch,
+  groups,
+  list,  // It is one of the products of a gemm_list launch.
+  alpha,
+  bias,
+  addend,
+  activation,
+  scale_out,
+  gated,
+  out_scales_1x128,
+  out_scales_mx,
+  block_scales,
+  fine_scales,
+  mx_scales,
+  row_major_b,
+  ragged_k,  // K is not a multiple of kScaleBlock.
+  fast_accum,
+};
+
+// In the order of Feature.
+inline constexpr const char* kFeatureNames[] = {
+    "batch",         "groups",       "list",        "alpha",     "bias",
+    "addend",        "activation",   "scale_out",   "gated",     "out_scales_1x128",
+    "out_scales_mx", "block_scales", "fine_scales", "mx_scales", "row_major_b",
+    "ragged_k",      "fast_accum"};
+
+using Features = EnumSet<Feature>;
+using Types = EnumSet<Type>;
+
+inline constexpr Types kEveryFp8 = {Type::e4m3fn, Type::e5m2, Type::e4m3fnuz, Type::e5m2fnuz};
+
+// Every field of a Problem that changes the result must show here, so that no kernel ignores it.
+inline Features features_of(const Problem& problem) {
+  using enum Feature;
+  const Epilogue& epilogue = problem.epilogue;
+  const Scaling scaling = problem.scaling();
+  Features features;
+  features.add(batch, problem.batch.count() > 1);
+  features.add(groups, problem.groups > 0);
+  features.add(alpha, epilogue.alpha != 1);
+  features.add(bias, epilogue.bias.data);
+  features.add(addend, epilogue.addend.data);
+  features.add(activation, epilogue.activation != Activation::none);
+  features.add(scale_out, epilogue.scale_out.data);
+  features.add(gated, epilogue.gated);
+  features.add(out_scales_1x128, epilogue.out_scaling == Scaling::fine);
+  features.add(out_scales_mx, epilogue.out_scaling == Scaling::mx);
+  features.add(block_scales, scaling == Scaling::block);
+  features.add(fine_scales, scaling == Scaling::fine);
+  features.add(mx_scales, scaling == Scaling::mx);
+  features.add(row_major_b, problem.has_row_major_b());
+  features.add(ragged_k, problem.k % kScaleBlock != 0);
+  features.add(fast_accum, problem.fast_accum);
+  return features;
+}
+
+// What a kernel, or a part of one, declares.
+struct Capabilities {
+  Types a, b;
+  Features supported;
+  Features required;  // A problem must have these. They count as supported.
+
+  // No kernel has to declare these: full precision is always allowed, and a row-major b is packed.
+  static constexpr Features kOptional = {Feature::fast_accum, Feature::row_major_b};
+
+  constexpr Features accepted() const { return supported | required | kOptional; }
+
+  constexpr bool admit(Type a_type, Type b_type, Features features) const {
+    return a.has(a_type) && b.has(b_type) && accepted().includes(features) &&
+           features.includes(required);
+  }
+
+  friend constexpr Capabilities operator|(const Capabilities& x, const Capabilities& y) {
+    return {x.a | y.a, x.b | y.b, x.supported | y.supported, x.required | y.required};
+  }
+};
+
+// Of a main loop that is written for a scaling. The epilogue applies tensor and row scales.
+constexpr Capabilities loop_capabilities(Scaling scaling) {
+  using enum Feature;
+  switch (scaling) {
+    case Scaling::block:
+      return {.supported = {block_scales}};
+    case Scaling::fine:
+      return {.supported = {block_scales, fine_scales, mx_scales}};
+    case Scaling::mx:
+      return {.required = {mx_scales}};
+    default:
+      return {};
+  }
+}
+
+// The word for that in a kernel's name.
+constexpr const char* loop_name(Scaling scaling) {
+  return scaling <= Scaling::row ? "outer" : layout_of(scaling).name;
+}
+
+}  // namespace fp8

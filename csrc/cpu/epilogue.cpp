@@ -1,0 +1,57 @@
+#include "cpu/epilogue.h"
+
+#include "cpu/rows.h"
+
+namespace fp8::cpu {
+namespace {
+
+// The compiler vectorises loops over these, which it cannot do with libm's.
+struct VectorMath {
+  static FP8_INLINE float reciprocal(float x) { return 1 / x; }
+
+  // The clamp gives 0 below 2^-126 and infinity from 2^128 on.
+  static FP8_INLINE float exp2(float x) {
+    constexpr float kRounder = 0x1.8p23f;
+    x = x < -127 ? -127 : x > 128 ? 128 : x;
+    const float rounded = x + kRounder, y = (x - (rounded - kRounder)) * 0.693147181f;
+    // Taylor's series for e^y, with |y| at most ln(2) / 2.
+    float series = ((y * (1.f / 5040) + 1.f / 720) * y + 1.f / 120) * y + 1.f / 24;
+    series = (((series * y + 1.f / 6) * y + 0.5f) * y + 1) * y + 1;
+    return series * float_from((bits_of(rounded) + 127) << 23);
+  }
+};
+
+void quantize(const Epilogue& epilogue, const RowSegment& segment) {
+  const Matrix& scales = epilogue.out_scales;
+  const float max_value = largest_value(epilogue.out.type);
+  for (int first = 0, block = 1 << scales.column_shift; first < segment.count; first += block) {
+    const RowSegment part = {.count = lesser(block, segment.count - first),
+                             .values = segment.values + first};
+    const float scale =
+        scale_for(amax_bits(part.values, part.count), max_value, scales.type == Type::e8m0);
+    store_scale(scales.address(segment.batch, segment.row, segment.column + first), scales.type,
+                scale);
+    part.map([=](float x) { return x / scale; });
+  }
+}
+
+}  // namespace
+
+void finish_row(const Epilogue& epilogue, RowSegment segment, const float* up) {
+  const auto [batch, row, column, count, values] = segment;
+  if (epilogue.addend.data) {
+    for (int j = 0; j < count; ++j)
+      values[j] += epilogue.beta * epilogue.addend.factor(batch, row, column + j, 0);
+  }
+  apply_activation<VectorMath>(epilogue.activation, segment);
+  if (epilogue.gated) {
+    for (int j = 0; j < count; ++j) values[j] *= up[j];
+  }
+  if (epilogue.scale_out.data) {
+    segment.map([scale = epilogue.scale_out.factor({}, 0, 0, 1)](float x) { return x / scale; });
+  }
+  if (epilogue.out_scales.data) quantize(epilogue, segment);
+  write_row(epilogue.out, batch, row, column, count, values, true);
+}
+
+}  // namespace fp8::cpu

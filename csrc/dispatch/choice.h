@@ -1,0 +1,44 @@
+// Chooses the configuration that runs a problem.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "dispatch/tuning_table.h"
+
+namespace fp8 {
+
+enum class Source : uint8_t { measured, nearest, estimated, built_in, forced };
+
+struct Choice {
+  Config config;
+  Source source;
+  bool vendor = false;  // The vendor's library is to be asked first.
+};
+
+bool takes_in_list(const Kernel& kernel, const Problem& problem);
+
+// A problem on a device, as it will be after packing. `key` is of the problem as it came.
+struct Request {
+  const Device& device;
+  int compute_units;
+  const Problem& problem;
+  ProblemKey key;
+  std::span<const Problem> list = {};  // All that a listed problem stands for.
+  Features features = features_asked();
+
+  Features features_asked() const;
+  bool admits(const Kernel& kernel) const;
+  bool supports(const Config& config) const;
+  float estimate_us(const Config& config) const;
+  // Completes a configuration that names its kernel, if that kernel exists and can run it.
+  std::optional<Config> resolve(std::string_view kernel, Config config) const;
+  // Every supported kernel, split and multicast, in the default tile order.
+  std::vector<Config> candidates() const;
+};
+
+// In order: a measured entry, the measured entry with the nearest M, an estimated entry, and the
+// cost model's best. Each thread remembers its choices.
+Choice choose(const Request& request);
+
+}  // namespace fp8

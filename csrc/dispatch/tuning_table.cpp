@@ -1,0 +1,80 @@
+#include "dispatch/tuning_table.h"
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <tuple>
+
+namespace fp8 {
+namespace {
+
+std::mutex mutex;
+std::vector<Entry> table;  // Sorted by target and key.
+std::atomic<uint64_t> generation = 1;
+
+using Position = std::tuple<std::string_view, ProblemKey>;
+Position position_of(const Entry& entry) { return {entry.target, entry.key}; }
+
+}  // namespace
+
+ProblemKey ProblemKey::of(const Problem& problem) {
+  return {.n = problem.n,
+          .k = problem.k,
+          .batch = int(problem.batch.count()),
+          .groups = problem.groups,
+          .a = problem.a.values.type,
+          .b = problem.b.values.type,
+          .out = problem.epilogue.out.type,
+          .scaling = problem.scaling(),
+          .fast_accum = problem.fast_accum,
+          .row_major_b = problem.has_row_major_b(),
+          .listed = false,
+          .gated = problem.epilogue.gated,
+          .out_scaling = problem.epilogue.out_scaling,
+          .m = problem.m};
+}
+
+Problem ProblemKey::example() const {
+  const ScaleLayout& layout = layout_of(scaling);
+  const int padded_k = round_up(k, kKPack);
+  const Matrix scale_b = {.row_stride = scaling != Scaling::tensor,
+                          .column_stride = layout.column_shift != 0,
+                          .type = layout.type,
+                          .row_shift = layout.row_shift,
+                          .column_shift = layout.column_shift};
+  return {.m = m,
+          .n = n,
+          .k = padded_k,
+          .batch = {1, batch},
+          .groups = groups,
+          .a = {{.row_stride = padded_k, .column_stride = 1, .type = a}},
+          .b = {{.row_stride = padded_k, .column_stride = 1, .type = b}, scale_b},
+          .epilogue = {.out = {.type = out}, .gated = gated, .out_scaling = out_scaling},
+          .fast_accum = fast_accum};
+}
+
+void set_tuning_entries(std::vector<Entry> entries) {
+  std::ranges::sort(entries, {}, position_of);
+  const std::lock_guard lock(mutex);
+  table.swap(entries);
+  ++generation;
+}
+
+uint64_t tuning_generation() { return generation; }
+
+std::vector<Entry> entries_near(std::string_view target, const ProblemKey& key) {
+  // Enough to get past estimates and other cards' entries to a measured neighbour.
+  constexpr ptrdiff_t kReach = 16;
+  ProblemKey lowest = key, highest = key;
+  lowest.m = 0, highest.m = INT32_MAX;
+  const std::lock_guard lock(mutex);
+  const auto from = [&](const ProblemKey& at) {
+    return std::ranges::lower_bound(table, Position{target, at}, {}, position_of);
+  };
+  const auto first = from(lowest), last = from(highest);
+  const auto exact = std::ranges::equal_range(table, Position{target, key}, {}, position_of);
+  return {exact.begin() - std::min(kReach, exact.begin() - first),
+          exact.end() + std::min(kReach, last - exact.end())};
+}
+
+}  // namespace fp8

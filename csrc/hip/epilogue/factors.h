@@ -1,0 +1,105 @@
+// The scales and the bias of one tile, in shared memory, and the passes that apply them.
+#pragma once
+
+#include "core/tile_rows.h"
+#include "core/tile_scheduler.h"
+#include "hip/epilogue/epilogue.h"
+
+namespace fp8 {
+
+// What every kernel needs to place a tile and to finish it.
+template <concepts::Epilogue EpilogueType>
+struct TileArguments {
+  TileScheduler scheduler;
+  Matrix scale_a, scale_b;
+  EpilogueType epilogue;
+
+  static TileArguments of(const Problem& problem, int tile_m, int tile_n, int band) {
+    return {TileScheduler::cover(problem, tile_m, tile_n, band), problem.a.scale, problem.b.scale,
+            EpilogueType(problem.epilogue)};
+  }
+};
+
+template <int kTileM, int kTileN, class Epilogue>
+struct alignas(16) TileFactors {
+  static constexpr bool kHasBias = supports<Epilogue>(Feature::bias);
+  static constexpr int kEntries = 2 * kTileN + kTileM;
+
+  float column[kTileN];
+  float bias[kTileN];
+  float row[kTileM];
+  float constant;  // The epilogue's own.
+
+  // One of kThreads threads' entries. `load` is apart from `store` so that a kernel can do other
+  // work while the loads are in flight.
+  template <int kThreads>
+  struct Loader {
+    static constexpr int kCount = ceil_div(kEntries, kThreads);
+    float values[kCount], constant;
+
+    FP8_DEVICE void load(const TileArguments<Epilogue>& arguments, const Tile& tile,
+                         uint32_t thread) {
+      // The remainder tells the compiler which array each round reads.
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        values[i] = load_entry(arguments, tile, i * kThreads + thread % kThreads);
+      constant = arguments.epilogue.load_constant();
+    }
+
+    FP8_DEVICE void store(TileFactors& factors, const Epilogue& epilogue, uint32_t thread) const {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const int entry = i * kThreads + thread % kThreads;
+        if (entry >= kEntries) continue;
+        reinterpret_cast<float*>(&factors)[entry] =
+            entry < kTileN ? epilogue.alpha * values[i] : values[i];
+      }
+      if (thread == 0) factors.constant = constant;
+    }
+  };
+
+  template <class Registers>
+  FP8_DEVICE void scale(Registers& tile) const {
+#pragma unroll
+    for (int i = 0; i < Registers::kSize; ++i) {
+      tile.value[i] = apply_scales(tile.value[i], row[tile.row_of(i % Registers::kOutputs)],
+                                   column[position(tile, i)]);
+    }
+  }
+
+  // Runs the epilogue on a tile that has its scales.
+  template <class Registers>
+  FP8_DEVICE void finish(const Epilogue& epilogue, Registers& tile) const {
+    if constexpr (kHasBias) {
+      if (epilogue.bias.data) {
+#pragma unroll
+        for (int i = 0; i < Registers::kSize; ++i) tile.value[i] += bias[position(tile, i)];
+      }
+    }
+    epilogue.finish(tile, constant);
+  }
+
+ private:
+  template <class Registers>
+  static FP8_DEVICE int position(const Registers& tile, int i) {
+    return i / Registers::kOutputs * (kTileN / Epilogue::kParts) +
+           tile.column_of(i % Registers::kOutputs);
+  }
+
+  // Zeros make a padding tile's results zero, as every activation keeps zero.
+  static FP8_DEVICE float load_entry(const TileArguments<Epilogue>& arguments, const Tile& tile,
+                                     uint32_t entry) {
+    if (tile.is_padding || entry >= kEntries) return 0;
+    if (entry >= 2 * kTileN) {
+      const int row = lesser<int>(tile.row + entry - 2 * kTileN, arguments.scheduler.m - 1);
+      return epilogue_scale(arguments.scale_a, tile.batch, row);
+    }
+    const TileRows<kTileN, Epilogue::kParts> rows(tile.column, arguments.scheduler.n);
+    const int column = rows.first + rows.offset_at(entry % kTileN);
+    if (entry < kTileN) return epilogue_scale(arguments.scale_b, tile.batch, column);
+    if constexpr (kHasBias) return arguments.epilogue.bias.factor(tile.batch, 0, column, 0);
+    return 0;
+  }
+};
+
+}  // namespace fp8

@@ -1,0 +1,113 @@
+// The epilogues of gated_gemm. A lane holds each gate beside its up projection.
+#pragma once
+
+#include "core/divisor.h"
+#include "hip/epilogue/epilogue.h"
+
+namespace fp8 {
+
+struct GatedEpilogue : ActivatedEpilogue {
+  static constexpr Capabilities kCapabilities =
+      ActivatedEpilogue::kCapabilities | Capabilities{.required = {Feature::gated}};
+  static constexpr int kParts = 2;
+  static constexpr const char* kSuffix = "_gated";
+
+  using ActivatedEpilogue::ActivatedEpilogue;
+
+  template <class Tile>
+  FP8_DEVICE void gate(Tile& tile) const {
+    apply_activation<FastMath>(activation, tile);
+#pragma unroll
+    for (int i = 0; i < Tile::kOutputs; ++i) tile.value[i] *= tile.value[Tile::kOutputs + i];
+  }
+
+  template <class Tile>
+  FP8_DEVICE void finish(Tile& tile, float) const {
+    gate(tile);
+    tile.store(out);
+  }
+};
+
+// Can also quantise the result, in blocks of up to kColumns columns. A tile has whole blocks.
+template <int kColumns>
+struct QuantizingEpilogue : GatedEpilogue {
+  static_assert(kColumns == kMxBlock || kColumns == kScaleBlock);
+  static constexpr Capabilities kCapabilities =
+      GatedEpilogue::kCapabilities |
+      Capabilities{.supported = {Feature::out_scales_mx, kColumns == kScaleBlock
+                                                             ? Feature::out_scales_1x128
+                                                             : Feature::out_scales_mx}};
+  static constexpr int kBlockColumns = kColumns;
+  static constexpr const char* kSuffix = "_quantizing";
+
+  Matrix out_scales;
+  float max_value;
+
+  QuantizingEpilogue() = default;
+  explicit QuantizingEpilogue(const Epilogue& from)
+      : GatedEpilogue(from), out_scales(from.out_scales), max_value(largest_value(from.out.type)) {}
+
+  template <class Tile>
+  FP8_DEVICE void finish(Tile& tile, float) const {
+    gate(tile);
+    auto&& rows = tile.by_rows();
+    if (out_scales.data) {
+      clear_past_edge(rows);
+      if (kColumns == kMxBlock || out_scales.column_shift == kMxBlockShift) {
+        quantize<kMxBlock>(rows);
+      } else {
+        quantize<kColumns>(rows);
+      }
+    }
+    rows.store(out);
+  }
+
+ private:
+  // What lies past the last column must not count towards its block's scale.
+  template <class Tile>
+  static FP8_DEVICE void clear_past_edge(Tile& tile) {
+    if (tile.out_column(Tile::kOutputs - 1) < tile.out_columns) return;
+#pragma unroll
+    for (int i = 0; i < Tile::kOutputs; ++i)
+      tile.value[i] = tile.out_column(i) < tile.out_columns ? tile.value[i] : 0;
+  }
+
+  template <int kBlock, class Tile>
+  FP8_DEVICE void quantize(Tile& tile) const {
+    using Layout = typename Tile::Layout;
+    constexpr bool kIsMx = kBlock == kMxBlock;
+    constexpr int kRowBlocks = Layout::column_offset(Tile::kOutputs - 1) / kBlock + 1;
+    constexpr int kBlocks = Layout::kRows * kRowBlocks;
+    const auto block_of = [](int i) {
+      return Layout::row_index(i) * kRowBlocks + Layout::column_offset(i) / kBlock;
+    };
+    uint32_t amax[kBlocks] = {};
+#pragma unroll
+    for (int i = 0; i < Tile::kOutputs; ++i)
+      amax[block_of(i)] = max_magnitude(amax[block_of(i)], tile.value[i]);
+    tile.template max_over_block<kBlock>(amax);
+
+    ScaledDivisor divisors[kBlocks];
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      const float scale = scale_for(amax[block], max_value, kIsMx);
+      divisors[block] = ScaledDivisor(scale);
+      const int row = tile.out_row(0) + Layout::row_offset(block / kRowBlocks);
+      const uint32_t column = tile.out_column(0) + block % kRowBlocks * kBlock;
+      if (column % kBlock != 0 || row >= tile.tile.row_end || column >= tile.out_columns) continue;
+      constexpr Type kType = kIsMx ? Type::e8m0 : Type::fp32;
+      const int64_t index =
+          out_scales.batch_offset(tile.tile.batch) + row * out_scales.row_stride + column / kBlock;
+      store_scale(static_cast<char*>(out_scales.data) + index * size_of(kType), kType, scale);
+    }
+#pragma unroll
+    for (int i = 0; i < Tile::kOutputs; ++i)
+      tile.value[i] = divisors[block_of(i)].divide_finite(tile.value[i]);
+  }
+};
+
+// Whether an epilogue needs whole rows of a tile, and then how many columns of them.
+template <class T>
+concept ReducesRows = requires { T::kBlockColumns; };
+
+}  // namespace fp8

@@ -1,0 +1,93 @@
+// The arguments of the kernels in which a block computes one tile, or one split of its K.
+#pragma once
+
+#include "hip/epilogue/factors.h"
+#include "hip/tile/vector_tile.h"
+
+namespace fp8 {
+
+// The workspace of split-K: each split's accumulators, as [split][part][matrix][m][columns].
+struct Partials {
+  static constexpr int kPadding = 8;  // Rows hold whole vectors.
+
+  Matrix first;  // Its data is null without split-K.
+  int64_t part_stride;
+
+  static int64_t part_elements(const Problem& problem) {
+    return problem.batch.count() * problem.m * round_up(problem.out_columns(), kPadding);
+  }
+
+  static size_t bytes(const Problem& problem, int splits) {
+    if (splits == 1) return 0;
+    return sizeof(float) * splits * problem.epilogue.parts() * part_elements(problem);
+  }
+
+  static Partials in(void* workspace, const Problem& problem) {
+    const int64_t columns = round_up(problem.out_columns(), kPadding);
+    const int64_t matrix = problem.groups ? 0 : problem.m * columns;
+    return {{workspace, columns, 1, problem.batch.inner * matrix, matrix}, part_elements(problem)};
+  }
+
+  template <int kParts>
+  FP8_DEVICE Matrix of(int split, int part) const {
+    Matrix matrix = first;
+    matrix.data = static_cast<float*>(first.data) + (split * kParts + part) * part_stride;
+    return matrix;
+  }
+
+  template <class Layout>
+  FP8_DEVICE void store(const VectorTile<Layout>& tile, int split) const {
+    static_assert(kPadding % Layout::kWidth == 0);
+#pragma unroll
+    for (int part = 0; part < Layout::kParts; ++part)
+      tile.template store_as<Type::fp32>(of<Layout::kParts>(split, part), part);
+  }
+};
+
+// One block's share of a product.
+struct Work {
+  Tile tile;
+  int split;
+  StepRange steps;
+};
+
+// Offsets are read with vector loads, and only this tells the compiler that all lanes agree.
+FP8_DEVICE bool find_tile(const TileScheduler& scheduler, uint32_t index, Tile& tile) {
+  if (!scheduler.find(index, tile)) return false;
+  if (scheduler.groups) {
+    tile = {{0, uniform(tile.batch.inner)},
+            uniform(tile.row),
+            uniform(tile.row_end),
+            uniform(tile.column),
+            bool(uniform(tile.is_padding))};
+  }
+  return true;
+}
+
+// The hardware deals blocks to chiplets in turn. This gives each chiplet, and so each L2, one
+// contiguous run of tiles.
+template <int kChiplets>
+FP8_DEVICE uint32_t gather_by_chiplet(uint32_t block, uint32_t blocks) {
+  const uint32_t chiplet = block % kChiplets;
+  return chiplet * (blocks / kChiplets) + lesser(chiplet, blocks % kChiplets) + block / kChiplets;
+}
+
+template <class Epilogue>
+struct GemmArguments : TileArguments<Epilogue> {
+  Matrix a, b;
+  int k;
+  KSplit k_split;
+  FastDivisor split_blocks;
+  Partials partials;
+
+  // False if the block has nothing to do. Reads memory only for a grouped problem.
+  FP8_DEVICE bool find(uint32_t block, Work& work) const {
+    work.split = split_blocks.divide(block);
+    if (!find_tile(this->scheduler, block - work.split * split_blocks.value, work.tile))
+      return false;
+    work.steps = k_split.range(work.tile, work.split);
+    return true;
+  }
+};
+
+}  // namespace fp8

@@ -1,0 +1,77 @@
+// What the kernels share in which each wave accumulates its own part of a block's tile.
+#pragma once
+
+#include "core/cost.h"
+#include "hip/gemm/arguments.h"
+#include "hip/source/conversion.h"
+#include "hip/tile/accumulators.h"
+#include "hip/tile/wave_tile.h"
+
+namespace fp8 {
+
+// A block's tile, its waves, and how many blocks the registers must leave room for.
+template <int kM, int kN, int kK, int kWavesAlongM, int kWavesAlongN, int kBlocks = 2>
+struct TileShape {
+  static constexpr int kTileM = kM, kTileN = kN, kTileK = kK;
+  static constexpr int kWavesM = kWavesAlongM, kWavesN = kWavesAlongN, kResident = kBlocks;
+};
+
+template <class MathType, class Shape, Scaling kLoopScaling, concepts::Epilogue EpilogueType>
+struct BlockTile {
+  using Math = MathType;
+  using Mma = typename Math::Mma;
+  using Arch = typename Math::Arch;
+  using Epilogue = EpilogueType;
+  using Arguments = GemmArguments<Epilogue>;
+  static constexpr Scaling kScaling = kLoopScaling;
+  static constexpr int kTileM = Shape::kTileM, kTileN = Shape::kTileN, kTileK = Shape::kTileK;
+  static constexpr int kStepK = kTileK, kParts = Epilogue::kParts;
+  static constexpr int kWaves = Shape::kWavesM * Shape::kWavesN;
+  static constexpr int kThreads = kWaves * Arch::kWave, kResident = Shape::kResident;
+  static constexpr int kWaveM = kTileM / Shape::kWavesM, kWaveN = kTileN / Shape::kWavesN;
+  static constexpr Overheads kOverheads = {
+      .step = 1000, .tile = 3000, .per_output = .2f, .reduction = 3200};
+
+  using Acc = Accumulators<Mma, kWaveM, kWaveN, kParts, kScaling>;
+  using Registers = WaveTile<Mma, kTileM, kTileN, Shape::kWavesM, Shape::kWavesN, kParts>;
+  using RowsA = TileRows<kTileM>;
+  using RowsB = TileRows<kTileN, kParts, typename Registers::Layout>;
+
+  // It takes the place of the operands' tiles.
+  struct EpilogueShared {
+    TileFactors<kTileM, kTileN, Epilogue> factors;
+    typename Registers::Maxima maxima;
+  };
+
+  // Where a wave's accumulators start in the shared tiles.
+  struct Wave {
+    int lane, row, column;
+
+    static FP8_DEVICE Wave own() {
+      const int index = uniform(threadIdx.x / Arch::kWave);
+      return {int(threadIdx.x % Arch::kWave), index / Shape::kWavesN * kWaveM,
+              index % Shape::kWavesN * kWaveN};
+    }
+  };
+
+  // No wave may still be using the operands' tiles.
+  static FP8_DEVICE void finish(const Arguments& arguments, const Work& work, const Wave& wave,
+                                const Acc& acc) {
+    auto& [factors, maxima] = *reinterpret_cast<EpilogueShared*>(shared_memory);
+    // Or the compiler would work out the epilogue's addresses early, and hold them through the
+    // loop.
+    const uint32_t thread = opaque(threadIdx.x);
+    Registers tile(acc, work.tile, arguments.scheduler.n, wave.row, wave.column,
+                   thread % Arch::kWave, maxima);
+    if (arguments.partials.first.data) return arguments.partials.store(tile, work.split);
+
+    typename decltype(EpilogueShared::factors)::template Loader<kThreads> loader;
+    loader.load(arguments, work.tile, thread);
+    loader.store(factors, arguments.epilogue, thread);
+    barrier();
+    factors.scale(tile);
+    factors.finish(arguments.epilogue, tile);
+  }
+};
+
+}  // namespace fp8

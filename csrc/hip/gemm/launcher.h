@@ -1,0 +1,80 @@
+// The host side of the kernels in which a block computes one tile, or one split of its K.
+#pragma once
+
+#include <cstdio>
+#include <span>
+
+#include "core/cost.h"
+#include "hip/gemm/split_k.h"
+
+namespace fp8 {
+
+template <class K>
+struct Launcher : K {
+  using Entry = K;
+  using K::kTileM, K::kTileN;
+  using typename K::Arch, typename K::Epilogue, typename K::Math, typename K::Mma;
+  using Reduce = SplitKReduce<Arch, Epilogue>;
+  static constexpr int kBlockThreads = K::kThreads;
+  static constexpr size_t kMaxWorkspaceBytes = 64 << 20;
+  static constexpr Capabilities kCapabilities = K::kCapabilities | Math::kCapabilities |
+                                                Epilogue::kCapabilities |
+                                                TileScheduler::kCapabilities;
+
+  static void write_name(std::span<char> name, const char* kind) {
+    const auto operand = [](Type from, Type to) {
+      return from != kAnyType ? name_of(from) : to == Type::fp16 ? "anyfp16" : "anybf16";
+    };
+    snprintf(name.data(), name.size(), "%s_%dx%dx%d_w%d_%s_%s_%s_%s%s", kind, kTileM, kTileN,
+             K::kTileK, K::kWaves, Mma::kName, operand(Math::kTypeA, Mma::kTypeA),
+             operand(Math::kTypeB, Mma::kTypeB), loop_name(K::kScaling), Epilogue::kSuffix);
+  }
+
+  // Conversions, promotion and small wave tiles all take issue slots from the matrix unit.
+  static constexpr float macs_per_cycle() {
+    const float rows = K::Acc::kTilesM * Mma::kM, columns = K::Acc::kTilesN * Mma::kN;
+    const float conversion = Math::A::kConversionCost / kTileN + Math::B::kConversionCost / kTileM;
+    const float promotion = K::kScaling == Scaling::fine  ? 1.f
+                            : K::kScaling == Scaling::row ? 0
+                                                          : .3f;
+    return Mma::kMacsPerCycle / (1 + 8 / rows + 8 / columns + conversion + promotion);
+  }
+
+  static size_t workspace_bytes(const Kernel&, const Problem& problem, const Config& config, int) {
+    return Partials::bytes(problem, config.split_k);
+  }
+
+  static bool supports(const Kernel&, const Problem& problem, const Config& config) {
+    const int splits = config.split_k;
+    return config.multicast == Multicast::none && K::reaches(problem) &&
+           splits <= greater(problem.k / K::kTileK, 1) &&
+           Partials::bytes(problem, splits) <= kMaxWorkspaceBytes &&
+           TileScheduler::count(problem, kTileM, kTileN) * splits <= max_blocks(K::kThreads) &&
+           (splits == 1 || Reduce::blocks(problem) <= max_blocks(Reduce::kThreads));
+  }
+
+  static float estimate_us(const Kernel& kernel, const Problem& problem, const Config& config,
+                           const Rates& rates, int units) {
+    return model_us(kernel, problem, config, rates, units, units * kernel.resident_blocks,
+                    K::kOverheads);
+  }
+
+  static const char* start(const Kernel&, const Problem& problem, const Config& config,
+                           const Context& context) {
+    const int splits = config.split_k;
+    const uint32_t tiles = TileScheduler::count(problem, kTileM, kTileN);
+    typename K::Arguments arguments = {
+        TileArguments<Epilogue>::of(problem, kTileM, kTileN, config.tile_order),
+        problem.a.values,
+        problem.b.values,
+        problem.k,
+        KSplit::of(ceil_div(problem.k, K::kStepK), splits),
+        FastDivisor(tiles),
+        Partials::in(splits > 1 ? context.workspace : nullptr, problem)};
+    arguments.epilogue.alpha *= Math::kCorrection;
+    if (auto error = launch<K>(arguments, tiles * splits, context)) return error;
+    return splits > 1 ? Reduce::start(problem, arguments, context) : nullptr;
+  }
+};
+
+}  // namespace fp8

@@ -1,0 +1,114 @@
+// Brings an operand from its type in memory to the type that the matrix instruction takes.
+#pragma once
+
+#include "core/features.h"
+#include "hip/arch/mma.h"
+#include "hip/arch/software_fp8.h"
+
+namespace fp8 {
+
+// Widens the low or the high two of four codes to a pair of 16-bit values, exactly.
+template <class Arch, Type kFrom, Type kTo, bool kHigh>
+FP8_DEVICE uint32_t widen_pair(uint32_t codes) {
+  if constexpr (kTo == Type::fp16) {
+    return Arch::template to_fp16<kFrom, kHigh>(codes);
+  } else {
+    const Float2 values = Arch::template to_fp32<kFrom, kHigh>(codes);
+    return permute_bytes<0x7632>(bits_of(values.x), bits_of(values.y));
+  }
+}
+
+// Handles a kpack, which is kKPack consecutive elements of one row.
+template <class Arch, Type kFrom, Type kTo>
+struct Conversion {
+  static constexpr bool kIsAny = kFrom == kAnyType;
+  static constexpr bool kHalves = kFrom == Type::e4m3fn && kTo == Type::e4m3fnuz;
+  static_assert(kFrom == kTo || kHalves || is_half(kTo));
+
+  // What the epilogue multiplies by to undo `convert`.
+  static constexpr float kCorrection = kHalves ? 2 : 1;
+  // For the cost model: how many multiply-adds on the matrix unit one element's conversion is
+  // worth.
+  static constexpr float kConversionCost = kIsAny ? 40 : kFrom == kTo ? 0 : 20;
+  static constexpr int kLoads = kIsAny ? 2 : size_of(kFrom);
+  static constexpr int kVecs = size_of(kTo);
+
+  struct Raw {
+    Vec128 vec[kLoads];
+  };
+  struct Converted {
+    Vec128 vec[kVecs];
+  };
+
+  static constexpr Types accepted_types() {
+    if (!kIsAny) return {kFrom};
+    Types types = {kTo};
+    for (Type type : {Type::e4m3fn, Type::e5m2, Type::e4m3fnuz, Type::e5m2fnuz, Type::int8})
+      types.add(type, Arch::multiplies_exactly(type, kTo));
+    return types;
+  }
+
+  Type type;
+
+  FP8_DEVICE int element_bytes() const { return size_of(kIsAny ? type : kFrom); }
+
+  template <bool kNontemporal = false>
+  FP8_DEVICE Raw load(const char* address) const {
+    Raw raw = {};
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      if (i >= element_bytes()) continue;
+      // The two loads of a 16-bit kpack share cache lines, so they go through the cache.
+      raw.vec[i] = kNontemporal && kLoads == 1 ? load128_nontemporal(address)
+                                               : load128(address + i * sizeof(Vec128));
+    }
+    return raw;
+  }
+
+  FP8_DEVICE Converted convert(const Raw& raw) const {
+    if constexpr (kFrom == kTo) {
+      return bit_cast<Converted>(raw);
+    } else if constexpr (kHalves) {
+      Converted converted;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) converted.vec[0].word[i] = halve_to_fnuz(raw.vec[0].word[i]);
+      return converted;
+    } else if constexpr (!kIsAny) {
+      return widen<kFrom>(raw.vec[0]);
+    } else {
+      if (type == Type::e4m3fn) return widen<Type::e4m3fn>(raw.vec[0]);
+      if (type == Type::e5m2) return widen<Type::e5m2>(raw.vec[0]);
+      if (type == Type::e4m3fnuz) return widen<Type::e4m3fnuz>(raw.vec[0]);
+      if (type == Type::e5m2fnuz) return widen<Type::e5m2fnuz>(raw.vec[0]);
+      if (type == Type::int8) return widen<Type::int8>(raw.vec[0]);
+      return bit_cast<Converted>(raw);
+    }
+  }
+
+ private:
+  template <Type kType>
+  static FP8_DEVICE Converted widen(const Vec128& codes) {
+    Converted wide;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      wide.vec[i / 2].word[i % 2 * 2] = widen_pair<Arch, kType, kTo, false>(codes.word[i]);
+      wide.vec[i / 2].word[i % 2 * 2 + 1] = widen_pair<Arch, kType, kTo, true>(codes.word[i]);
+    }
+    return wide;
+  }
+};
+
+// A matrix instruction, and the types in memory that a kernel feeds it from.
+template <concepts::Mma Instruction, Type kFromA = Instruction::kTypeA,
+          Type kFromB = Instruction::kTypeB>
+struct Math {
+  using Mma = Instruction;
+  using Arch = typename Mma::Arch;
+  using A = Conversion<Arch, kFromA, Mma::kTypeA>;
+  using B = Conversion<Arch, kFromB, Mma::kTypeB>;
+  static constexpr Type kTypeA = kFromA, kTypeB = kFromB;
+  static constexpr Capabilities kCapabilities = {A::accepted_types(), B::accepted_types()};
+  static constexpr float kCorrection = A::kCorrection * B::kCorrection;
+};
+
+}  // namespace fp8

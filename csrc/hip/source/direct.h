@@ -1,0 +1,86 @@
+// Loads an operand's fragments straight from global memory, for a loop that uses each once.
+#pragma once
+
+#include "core/tile_rows.h"
+#include "hip/source/conversion.h"
+
+namespace fp8 {
+
+// One lane's part of one operand: the kpacks of its rows, for one step of K at a time.
+template <class Mma, class Convert, class Rows, bool kIsA, int kStepK>
+class DirectSource {
+  static constexpr int kTileRows = kIsA ? Mma::kM : Mma::kN, kTiles = Rows::kCount / kTileRows;
+  static constexpr int kLaneRows = kIsA ? Mma::kLaneRowsA : Mma::kLaneRowsB;
+  static constexpr int kKPackStride = Mma::kGroups * kKPack, kKPacks = kStepK / kKPackStride;
+  // b bypasses the cache if a load takes at least 64 bytes of each row.
+  static constexpr bool kNontemporal = !kIsA && Mma::kGroups >= 4;
+
+ public:
+  // A round converts whole kpacks into the fragments of whole multiplies.
+  static constexpr int kRoundKPacks = ceil_div(Mma::kLaneVecs, Convert::kVecs);
+  static constexpr int kRounds = kKPacks / kRoundKPacks;
+  static constexpr int kRoundSlices = kRoundKPacks * Convert::kVecs / Mma::kLaneVecs;
+  using Fragments = Fragment<kLaneRows, Mma::kLaneVecs>[kTiles];
+
+  struct Step {
+    typename Convert::Raw raw[kTiles][kLaneRows][kKPacks];
+  };
+
+  FP8_DEVICE DirectSource(const Matrix& matrix, BatchIndex batch, const Rows& rows, int lane)
+      : convert_{matrix.type}, column_(Mma::group(lane) * kKPack) {
+    const char* origin = matrix.address(batch, rows.first, 0);
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+#pragma unroll
+      for (int i = 0; i < kLaneRows; ++i) {
+        const int row = tile * kTileRows + (kIsA ? Mma::a_row(lane, i) : Mma::b_row(lane, i));
+        rows_[tile][i] =
+            origin + (rows.offset(row) * matrix.row_stride + column_) * convert_.element_bytes();
+      }
+    }
+  }
+
+  FP8_DEVICE void load(Step& step, int first_k, int end_k) const {
+    step = {};
+#pragma unroll
+    for (int kpack = 0; kpack < kKPacks; ++kpack) {
+      const int k = first_k + kpack * kKPackStride;
+      if (k + column_ >= end_k) continue;
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+#pragma unroll
+        for (int i = 0; i < kLaneRows; ++i) {
+          const char* address = rows_[tile][i] + int64_t(k) * convert_.element_bytes();
+          step.raw[tile][i][kpack] = convert_.template load<kNontemporal>(address);
+        }
+      }
+    }
+  }
+
+  // `of_slice(s)` gives the fragments to fill for the round's s-th multiply.
+  template <class OfSlice>
+  FP8_DEVICE void convert(const Step& step, int round, OfSlice of_slice) const {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+#pragma unroll
+      for (int i = 0; i < kLaneRows; ++i) {
+#pragma unroll
+        for (int kpack = 0; kpack < kRoundKPacks; ++kpack) {
+          const auto converted = convert_.convert(step.raw[tile][i][round * kRoundKPacks + kpack]);
+#pragma unroll
+          for (int c = 0; c < Convert::kVecs; ++c) {
+            const int vec = kpack * Convert::kVecs + c;
+            of_slice(vec / Mma::kLaneVecs)[tile].vec[i][vec % Mma::kLaneVecs] = converted.vec[c];
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  Convert convert_;
+  int column_;
+  const char* rows_[kTiles][kLaneRows];
+};
+
+}  // namespace fp8

@@ -1,0 +1,94 @@
+// Reads block scales inside a main loop, straight into each lane's registers. Passing them through
+// shared memory would leave room for one block on a compute unit where two fit now.
+#pragma once
+
+#include "core/tile_rows.h"
+#include "hip/arch/mma.h"
+
+namespace fp8 {
+
+// The elements of K that share a scale.
+template <Scaling kScaling>
+constexpr int kScaleSpan = kScaling == Scaling::fine ? kMxBlock : kScaleBlock;
+
+// One operand's scale. If it does not change along K it reads as 1, since the epilogue applies it.
+template <Scaling kScaling, class Rows>
+class ScaleReader {
+ public:
+  // Offsets between a tile's rows have 32 bits.
+  static bool reaches(const Matrix& scale, int rows) {
+    return !scale.column_stride || Rows::largest_offset(rows) * scale.row_stride < INT32_MAX / 4;
+  }
+
+  FP8_DEVICE ScaleReader(const Matrix& scale, const Matrix& operand, BatchIndex batch,
+                         const Rows& rows)
+      : scale_(scale),
+        rows_(rows),
+        // Any readable address keeps a branch out of the loop.
+        origin_(scale.column_stride ? scale.address(batch, rows.first, 0)
+                                    : static_cast<char*>(operand.data)),
+        row_stride_(scale.column_stride ? scale.row_stride : 0) {}
+
+  FP8_DEVICE float read(int row, int k) const {
+    const Type type = kScaling == Scaling::block ? Type::fp32
+                      : kScaling == Scaling::mx  ? Type::e8m0
+                                                 : scale_.type;
+    uint32_t position = Rows::Order::position(row);
+    if (kScaling == Scaling::fine) position = opaque(position);  // Too many offsets to keep.
+    const uint32_t down = ((rows_.first + rows_.offset_at(position)) >> scale_.row_shift) -
+                          (rows_.first >> scale_.row_shift);
+    const int along = k >> (kScaling == Scaling::block ? kScaleBlockShift : scale_.column_shift);
+    const char* column = origin_ + along * scale_.column_stride * size_of(type);
+    const float value = load_factor(column + down * row_stride_ * uint32_t(size_of(type)), 0, type);
+    return scale_.column_stride ? value : 1;
+  }
+
+ private:
+  const Matrix& scale_;
+  Rows rows_;
+  const char* origin_;
+  uint32_t row_stride_;
+};
+
+// Both operands' scales, for the wave whose accumulators start at `row` and `column` of the tile.
+template <class Mma, Scaling kScaling, class RowsA, class RowsB>
+class LoopScales {
+  using ReaderA = ScaleReader<kScaling, RowsA>;
+  using ReaderB = ScaleReader<kScaling, RowsB>;
+
+ public:
+  static constexpr Capabilities kCapabilities = loop_capabilities(kScaling);
+
+  static bool reaches(const Problem& problem) {
+    return ReaderA::reaches(problem.a.scale, problem.m) &&
+           ReaderB::reaches(problem.b.scale, problem.n);
+  }
+
+  template <class Arguments>
+  FP8_DEVICE LoopScales(const Arguments& arguments, BatchIndex batch, const RowsA& rows_a,
+                        const RowsB& rows_b, int row, int column)
+      : a_(arguments.scale_a, arguments.a, batch, rows_a),
+        b_(arguments.scale_b, arguments.b, batch, rows_b),
+        row_(row),
+        column_(column),
+        last_k_(arguments.k - 1) {}
+
+  // Fills the accumulators' `scales` for the span that starts at `k`.
+  template <class Scales>
+  FP8_DEVICE void read(Scales& scales, int k, int lane) const {
+    if constexpr (kScaling != Scaling::row) {
+      // An MX instruction takes the scale of its g-th 32 elements from the lanes of group g.
+      k = lesser(k + (kScaling == Scaling::mx ? Mma::group(lane) * kMxBlock : 0), last_k_);
+      scales.read(
+          lane, [&](int i) { return a_.read(row_ + i, k); },
+          [&](int j) { return b_.read(column_ + j, k); });
+    }
+  }
+
+ private:
+  ReaderA a_;
+  ReaderB b_;
+  int row_, column_, last_k_;
+};
+
+}  // namespace fp8

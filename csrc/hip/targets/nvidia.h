@@ -1,0 +1,42 @@
+// The shared kernels for NVIDIA cards.
+#pragma once
+
+#include "hip/arch/nvidia.h"
+#include "hip/targets/shared_kernels.h"
+
+namespace fp8::nvidia {
+
+using enum Scaling;
+using enum Type;
+using Arch = Nvidia;
+
+struct Shapes {
+  using Large = TileShape<128, 64, 64, 4, 2, 1>;
+  using Medium = TileShape<64, 64, 64, 2, 4>;
+  using Small = TileShape<32, 64, 128, 2, 2>;
+  using Transposing = TileShape<32, 128, 64, 1, 4>;
+  using Skinny = SkinnyShape<8, 16, 8, 2, 3>;
+  using SkinnyAny = SkinnyShape<8, 16, 8, 1>;
+  using Gated = TileShape<64, 256, 64, 2, 4, 1>;
+  using SmallGated = TileShape<32, 256, 64, 2, 4, 1>;
+  using SkinnyGated = SkinnyShape<8, 32, 8, 1>;
+};
+using Square = TileShape<128, 128, 128, 2, 4, 1>;
+using Medium = TileShape<64, 64, 128, 2, 2>;
+using Native = Math<MmaSync<e4m3fn>>;
+
+// clang-format off
+constexpr auto kKernels =
+    tiled<Native, row, Square, Medium> +
+    tiled<Native, block, Square, Medium> +
+    skinny<Native, row, Shapes::Skinny, SkinnyShape<16, 16, 8, 2>> +
+    skinny<Native, block, Shapes::Skinny, SkinnyShape<16, 16, 8, 2>> +
+    list<Native, block, Medium> +
+    transposing<Native, block, TileShape<32, 128, 128, 1, 8, 1>> +
+    gated<Native, block, TileShape<64, 256, 128, 2, 4, 1>> +
+    skinny_gated<Native, block, Shapes::SkinnyGated> +
+    sixteen_bit<MmaSync<fp16>, Shapes>() +
+    sixteen_bit<MmaSync<bf16>, Shapes>();
+// clang-format on
+
+}  // namespace fp8::nvidia

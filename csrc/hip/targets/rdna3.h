@@ -1,0 +1,30 @@
+// The kernels for gfx110x and gfx115x.
+#pragma once
+
+#include "hip/arch/rdna.h"
+#include "hip/targets/shared_kernels.h"
+
+namespace fp8::rdna3 {
+
+using enum Scaling;
+using enum Type;
+using Arch = Rdna3;
+
+struct Shapes {
+  using Unscaled = TileShape<128, 128, 32, 4, 2>;
+  using Large = TileShape<128, 128, 64, 4, 2>;
+  using Medium = TileShape<64, 64, 32, 2, 2, 4>;
+  using Small = TileShape<16, 64, 64, 1, 4, 3>;
+  using Transposing = TileShape<16, 64, 64, 1, 4>;
+  using Skinny = SkinnyShape<16, 16, 8, 4>;
+  using SkinnyWide = SkinnyShape<16, 32, 8, 2>;
+  using SkinnyAny = SkinnyShape<16, 16, 8, 1>;
+  using LargeGated = TileShape<64, 256, 32, 2, 4>;
+  using Gated = TileShape<64, 256, 32, 2, 4>;
+  using SmallGated = TileShape<16, 256, 32, 1, 4>;
+  using SkinnyGated = SkinnyWide;
+};
+
+constexpr auto kKernels = widening<WmmaRdna3, Shapes>();
+
+}  // namespace fp8::rdna3

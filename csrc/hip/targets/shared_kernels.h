@@ -1,0 +1,89 @@
+// The lists from which a family makes its table. Every kernel costs compile time, so the rarer
+// types get few shapes.
+#pragma once
+
+#include "hip/epilogue/gated.h"
+#include "hip/epilogue/linear.h"
+#include "hip/gemm/launcher.h"
+#include "hip/gemm/list.h"
+#include "hip/gemm/skinny.h"
+#include "hip/gemm/tiled.h"
+#include "hip/gemm/tiled_item.h"
+#include "hip/source/transposed.h"
+#include "hip/targets/kernel_list.h"
+
+namespace fp8 {
+
+template <class... Kernels>
+constexpr KernelList<Launcher<Kernels>...> kernels;
+
+template <class Math, Scaling kScaling, class... Shapes>
+constexpr auto tiled = kernels<TiledGemm<Math, Shapes, kScaling, LinearEpilogue>...>;
+
+template <class Math, Scaling kScaling, class... Shapes>
+constexpr auto skinny = kernels<SkinnyGemm<Math, Shapes, kScaling, LinearEpilogue>...>;
+
+// For a row-major b, which then needs no packing pass.
+template <class Math, Scaling kScaling, class Shape>
+constexpr auto transposing =
+    kernels<TiledGemm<Math, Shape, kScaling, LinearEpilogue, TransposedSource>>;
+
+// The tiles are 256 wide, which gives one block of 128 outputs.
+template <class Math, Scaling kScaling, class... Shapes>
+constexpr auto gated =
+    kernels<TiledGemm<Math, Shapes, kScaling, QuantizingEpilogue<kScaleBlock>>...>;
+
+template <class Math, Scaling kScaling, class Shape>
+constexpr auto skinny_gated = kernels<SkinnyGemm<Math, Shape, kScaling, GatedEpilogue>>;
+
+template <class K>
+using TiledList = ListGemm<Launcher<K>, TiledItem<K>>;
+
+template <class Math, Scaling kScaling, class... Shapes>
+constexpr KernelList<TiledList<TiledGemm<Math, Shapes, kScaling, PlainEpilogue>>...> list;
+
+// The pairs of a card's own types that have e5m2 in them.
+template <class Tiled, class Skinny, class... Mmas>
+constexpr auto e5m2_pairs = (tiled<Math<Mmas>, Scaling::block, Tiled> + ...) +
+                            (skinny<Math<Mmas>, Scaling::block, Skinny> + ...);
+
+// The kernels on a 16-bit instruction: for e4m3 weights against that type, and for any two types
+// that widen to it, with every scaling.
+template <class Mma, class Shapes, class SkinnyMma = Mma>
+constexpr auto sixteen_bit() {
+  using enum Scaling;
+  using Weights = Math<Mma, Mma::kTypeA, Type::e4m3fn>;
+  using SkinnyWeights = Math<SkinnyMma, Mma::kTypeA, Type::e4m3fn>;
+  using Any = Math<Mma, kAnyType, kAnyType>;
+  using SkinnyAny = Math<SkinnyMma, kAnyType, kAnyType>;
+  return tiled<Weights, block, typename Shapes::Large, typename Shapes::Small> +
+         skinny<SkinnyWeights, block, typename Shapes::Skinny> +
+         tiled<Any, block, typename Shapes::Medium> + tiled<Any, fine, typename Shapes::Small> +
+         skinny<SkinnyAny, block, typename Shapes::SkinnyAny> +
+         skinny<SkinnyAny, fine, typename Shapes::SkinnyAny> +
+         list<Any, fine, typename Shapes::Small> +
+         transposing<Any, fine, typename Shapes::Transposing> +
+         gated<Weights, block, typename Shapes::Gated> +
+         skinny_gated<SkinnyWeights, block, typename Shapes::SkinnyGated> +
+         gated<Any, fine, typename Shapes::SmallGated>;
+}
+
+// The table of a family with a 16-bit matrix unit, `Half<type>`, and no FP8 one.
+template <template <Type> class Half, class Shapes>
+constexpr auto widening() {
+  using enum Type;
+  using enum Scaling;
+  // Every e4m3 value is normal in fp16, which is the cheaper type to widen to.
+  using E4m3 = Math<Half<fp16>, e4m3fn, e4m3fn>;
+  return tiled<E4m3, row, typename Shapes::Unscaled, typename Shapes::Large> +
+         tiled<E4m3, block, typename Shapes::Large, typename Shapes::Medium,
+               typename Shapes::Small> +
+         skinny<E4m3, row, typename Shapes::Skinny, typename Shapes::SkinnyWide> +
+         skinny<E4m3, block, typename Shapes::Skinny, typename Shapes::SkinnyWide> +
+         gated<E4m3, row, typename Shapes::LargeGated> +
+         gated<E4m3, block, typename Shapes::Gated, typename Shapes::SmallGated> +
+         skinny_gated<E4m3, block, typename Shapes::SkinnyGated> +
+         sixteen_bit<Half<fp16>, Shapes>() + sixteen_bit<Half<bf16>, Shapes>();
+}
+
+}  // namespace fp8

@@ -1,0 +1,46 @@
+// An operand's tile in shared memory.
+#pragma once
+
+#include "hip/arch/mma.h"
+
+namespace fp8 {
+
+// Rows of 16-byte vectors, swizzled so that neither filling them nor reading fragments has bank
+// conflicts.
+template <class Mma, int kRows, int kTileK>
+struct SharedTile {
+  static constexpr int kRowVecs = kTileK * size_of(Mma::kTypeA) / sizeof(Vec128);
+  static_assert(kTileK % kDepth<Mma> == 0);
+
+  Vec128 vecs[kRows * kRowVecs];
+
+  static FP8_DEVICE int swizzled(int row, int vec) {
+    return vec ^ Mma::Arch::template swizzle<kRowVecs>(row, vec);
+  }
+
+  // `aligned_row` is a multiple of the swizzle's period, so it becomes an instruction's offset.
+  FP8_DEVICE Vec128* at(int aligned_row, int row, int vec) {
+    return vecs + (row * kRowVecs + swizzled(row, vec)) + aligned_row * kRowVecs;
+  }
+
+  // Reads the fragments of the `slice`-th multiply of a step, from `first_row` on.
+  template <bool kIsA, int kTiles, int kLaneRows>
+  FP8_DEVICE void read(Fragment<kLaneRows, Mma::kLaneVecs> (&fragments)[kTiles], int first_row,
+                       int slice, int lane) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+#pragma unroll
+      for (int i = 0; i < kLaneRows; ++i) {
+        const int row = kIsA ? Mma::a_row(lane, i) : Mma::b_row(lane, i);
+#pragma unroll
+        for (int c = 0; c < Mma::kLaneVecs; ++c) {
+          const int vec = (slice * Mma::kLaneVecs + c) * Mma::kGroups + Mma::group(lane);
+          fragments[tile].vec[i][c] =
+              load128(at(first_row + tile * (kIsA ? Mma::kM : Mma::kN), row, vec));
+        }
+      }
+    }
+  }
+};
+
+}  // namespace fp8

@@ -1,0 +1,72 @@
+// The two warps that serve the epilogue during the main loop, so that it waits for no global
+// memory. They load each tile's metadata and addend, and store the tile before.
+#pragma once
+
+#include "hopper/staging.h"
+
+namespace fp8::hopper {
+
+template <class L>
+class EpilogueLoader {
+  using Params = typename L::Params;
+  static constexpr int kOwnWarps = 2;
+
+ public:
+  static constexpr int kThreads = 32 * kOwnWarps;
+
+  // Full metadata also says that the staging buffers are free again, or hold the addend.
+  static FP8_DEVICE void run(const Params& params, const Maps& maps, int warp, int lane) {
+    auto& metadata = L::shared().metadata;
+    const int thread = warp * 32 + lane;
+    typename L::Cursor cursor(params);
+    Tile tile;
+    bool found = cursor.next(tile);
+    if (!L::kSwapped && params.stages_out && is_elected()) prefetch_map(maps.out);
+    wait_for_previous_kernel();
+    for (uint32_t parity = 0; found; parity ^= 1) {
+      if (params.stages_addend) copy_addend(params, tile, cursor.split(), warp, lane);
+      typename L::Factors::template Loader<kThreads> loader;
+      loader.load(params, tile, thread);
+      loader.store(metadata.factors, params.epilogue, thread);
+      const Tile current = tile;
+      found = cursor.next(tile);
+      if (thread == 0) {
+        metadata.tile = current;
+        metadata.next_steps = found ? cursor.steps(tile).count() : -1;
+      }
+      if (params.stages_addend) wait_for_copies();
+      metadata.full.arrive();
+      if (params.k_split.splits > 1) cluster_barrier();  // The one in which the splits meet.
+      metadata.empty.wait(parity);
+      if (!L::kSwapped && found) store_staged(params, maps, current, warp);
+    }
+  }
+
+ private:
+  static FP8_DEVICE void copy_addend(const Params& params, const Tile& tile, int split,
+                                     int own_warp, int lane) {
+    if constexpr (supports<typename L::Epilogue>(Feature::addend)) {
+      const int splits = params.k_split.splits;
+#pragma unroll 1
+      for (int warp = own_warp; warp < L::kWarps; warp += kOwnWarps) {
+        if (splits > 1 && warp % L::owners(splits) != split) continue;
+        Staging<L>::template for_each_vec<2, 1>(
+            params.epilogue.addend, tile, params.scheduler.n, warp, lane,
+            [](char* staged, const char* address) { copy128(staged, address); });
+      }
+    }
+  }
+
+  static FP8_DEVICE void store_staged(const Params& params, const Maps& maps, const Tile& tile,
+                                      int own_warp) {
+    if (is_elected()) {
+#pragma unroll 1
+      for (int warp = own_warp; warp < L::kWarps; warp += kOwnWarps)
+        Staging<L>::store_boxes(params, maps, tile, warp);
+      wait_for_tma_stores();
+    }
+    wave_barrier();  // The other lanes may now copy an addend into those buffers.
+  }
+};
+
+}  // namespace fp8::hopper

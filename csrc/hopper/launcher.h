@@ -1,0 +1,159 @@
+// The host side of the Hopper kernel: what it supports, its arguments and its launch.
+#pragma once
+
+#include <cstdio>
+#include <span>
+
+#include "core/cost.h"
+#include "hopper/gemm.h"
+#include "hopper/tensor_map.h"
+
+namespace fp8::hopper {
+
+template <class L>
+struct Launcher : Gemm<L> {
+  using Entry = Gemm<L>;
+  using Epilogue = typename L::Epilogue;
+  using Params = typename L::Params;
+  static constexpr const char* kName = L::kSwapped ? "swapped" : "hopper";
+  static constexpr int kMaxCluster = 8;
+  static constexpr Scaling kScaling =
+      L::kPromotion == Promotion::scale ? Scaling::block : Scaling::row;
+  // 16-bit wgmma accumulates in full fp32, so it needs no promotion.
+  static constexpr bool kLossy = L::kPromotion == Promotion::none && is_fp8(L::kTypeY);
+  static constexpr Capabilities kCapabilities =
+      loop_capabilities(kScaling) | Epilogue::kCapabilities | TileScheduler::kCapabilities |
+      Capabilities{{L::kTypeA},
+                   {L::kTypeB},
+                   {Feature::ragged_k},
+                   kLossy ? Features{Feature::fast_accum} : Features()};
+
+  static void write_name(std::span<char> name, const char* kind) {
+    snprintf(name.data(), name.size(), "%s_%dx%dx%d_n%ds%d_%s_%s_%s%s", kind, L::kTileM, L::kTileN,
+             kStepK, L::kWidth, L::kStages, name_of(L::kTypeA), name_of(L::kTypeB),
+             kLossy ? "fast" : loop_name(kScaling), Epilogue::kSuffix);
+  }
+
+  // A step takes the longer of its multiplies and its shared-memory traffic.
+  static float macs_per_cycle() {
+    const float macs = L::kTileM * L::kTileN * kStepK, y_bytes = size_of(L::kTypeY);
+    const float traffic = L::kWarpgroups * L::kParts * kStepK * (64 + L::kWidth * y_bytes) +
+                          sizeof(typename L::Stage);
+    const float cycles = greater(macs * y_bytes / 4096, traffic / 144) *
+                         (kLossy                             ? .87f
+                          : L::kPromotion == Promotion::none ? 1.35f
+                          : L::kPromotion == Promotion::add  ? .93f
+                                                             : 1.19f) *
+                         (is_half(L::kTypeY) && L::kPromotion == Promotion::scale ? 1.3f : 1);
+    return macs / cycles;
+  }
+
+  static int blocks_m(const Config& config) { return config.multicast == Multicast::b ? 2 : 1; }
+  static int blocks_n(const Config& config) { return config.multicast == Multicast::a ? 2 : 1; }
+  static int cluster_of(const Config& config) {
+    return config.split_k * blocks_m(config) * blocks_n(config);
+  }
+  static int64_t cluster_tiles(const Problem& problem, const Config& config) {
+    return TileScheduler::count(problem, L::kTileM * blocks_m(config),
+                                L::kTileN * blocks_n(config));
+  }
+
+  static size_t workspace_bytes(const Kernel&, const Problem&, const Config&, int) { return 0; }
+
+  static bool supports(const Kernel&, const Problem& problem, const Config& config) {
+    return problem.k > 0 && cluster_of(config) <= kMaxCluster && L::has_slots_for(config.split_k) &&
+           config.split_k <= ceil_div(problem.k, kStepK) &&
+           (config.multicast != Multicast::b || problem.m > L::kTileM) &&
+           (config.multicast != Multicast::a || problem.n > L::kTileN) &&
+           cluster_tiles(problem, config) * cluster_of(config) < TileScheduler::kMaxTiles / 2;
+  }
+
+  static float estimate_us(const Kernel& kernel, const Problem& problem, const Config& config,
+                           const Rates& rates, int units) {
+    constexpr bool kScales = L::kPromotion == Promotion::scale;
+    constexpr Overheads kOverheads = {
+        .step = 110 + 2 * L::kAcc * (kScales ? 2.4f : .7f) + 160 * is_half(L::kTypeY),
+        .tile = 1400,
+        .per_output = L::kSwapped || L::kTileN % 32 == 0 ? .16f : .22f,
+        .exchange = .23f,
+        .per_split = 320};
+    // A cluster lies within one of eight groups of about 16 SMs, so large ones leave some idle.
+    const int cluster = cluster_of(config);
+    const int usable = cluster <= 2 ? units : units - units / 9 - 1;
+    const int in_groups = 8 * (units / 8 * L::kResident / cluster) * cluster;
+    const int slots =
+        cluster <= 2 ? units * L::kResident : lesser(in_groups, usable * L::kResident);
+    const float multicast = config.multicast == Multicast::a   ? 400
+                            : config.multicast == Multicast::b ? 200
+                                                               : 0;
+    return model_us(kernel, problem, config, rates, usable, greater(slots, cluster), kOverheads) +
+           multicast / rates.cycles_per_us;
+  }
+
+  static const char* prepare(Params& params, Maps& maps, const Problem& problem,
+                             const Config& config, const Context& context) {
+    const Matrix &a = problem.a.values, &b = problem.b.values, &out = problem.epilogue.out;
+    const Matrix& addend = problem.epilogue.addend;
+    const auto has_whole_vecs = [&](const Matrix& matrix) {
+      return matrix.rows_aligned(16) && problem.out_columns() * size_of(matrix.type) % 16 == 0;
+    };
+    const int steps = ceil_div(problem.k, kStepK);
+    params = {TileArguments<Epilogue>::of(problem, L::kTileM * blocks_m(config),
+                                          L::kTileN * blocks_n(config), config.tile_order)};
+    params.k_split = KSplit::of(steps, config.split_k);
+    params.blocks_m = blocks_m(config), params.blocks_n = blocks_n(config);
+    params.clusters = cluster_tiles(problem, config);
+    if (config.split_k == 1 && !L::kGathersInStages) {
+      params.clusters = lesser<uint32_t>(params.clusters,
+                                         context.compute_units * L::kResident / params.multicast());
+    }
+    params.mask_a = BatchMask::of(a), params.mask_b = BatchMask::of(b);
+    params.mask_out = BatchMask::of(out);
+    params.copies_scales_x4 =
+        problem.a.scale.rows_aligned(16) && !problem.a.scale.row_shift && steps % 4 == 0;
+    params.stages_out = Staging<L>::takes(out.type) && has_whole_vecs(out);
+    params.stages_addend = addend.data && is_half(addend.type) && has_whole_vecs(addend);
+
+    const int rows_a =
+        params.blocks_n == 1 ? lesser(problem.m, L::kTileM) : Producer<L>::SourceA::box_rows(true);
+    const int rows_b = Producer<L>::SourceB::box_rows(params.blocks_m > 1);
+    params.step_bytes =
+        kStepK * (rows_a * params.blocks_n * size_of(L::kTypeA) + L::kTileN * size_of(L::kTypeB));
+    const Batch batch = problem.groups ? Batch{1, problem.groups} : problem.batch;
+    // Encoding a map needs a current context, which a new thread does not have yet.
+    if (auto error = describe(cudaSetDevice(context.device_index))) return error;
+    if (auto error = make_map(maps.a, a, problem.m, problem.k, batch, rows_a, 128)) return error;
+    if (auto error = make_map(maps.b, b, problem.n, problem.k, batch, rows_b, 128)) return error;
+    if (L::kSwapped || !params.stages_out) return nullptr;
+    return make_map(maps.out, out, problem.m, problem.out_columns(), batch, 16,
+                    Staging<L>::box_bytes(size_of(out.type)));
+  }
+
+  static const char* start(const Kernel&, const Problem& problem, const Config& config,
+                           const Context& context) {
+    typename Entry::Arguments arguments;
+    if (auto error = prepare(arguments.params, arguments.maps, problem, config, context))
+      return error;
+    const int cluster = arguments.params.cluster();
+    return launch<Entry>(arguments, arguments.params.clusters * cluster, context, L::kBlockThreads,
+                         cluster);
+  }
+};
+
+// One problem of a list.
+template <class L>
+struct ListItem : L::Params {
+  static constexpr size_t kMaxArgumentBytes = 32764;
+
+  Maps maps;
+
+  const char* prepare(const Problem& problem, const Context& context, int64_t& blocks) {
+    const char* error = Launcher<L>::prepare(*this, maps, problem, {}, context);
+    blocks += this->clusters;
+    return error;
+  }
+
+  FP8_DEVICE void run() const { Gemm<L>::run(*this, maps); }
+};
+
+}  // namespace fp8::hopper

@@ -1,0 +1,60 @@
+// Split-K within a cluster. The owner of a warp's results adds the other splits' accumulators to
+// its own in a fixed order. A block that splits K has one tile, so after that tile its stages are
+// free to receive them.
+#pragma once
+
+#include "hopper/layout.h"
+
+namespace fp8::hopper {
+
+template <class L>
+class ClusterReduction {
+ public:
+  FP8_DEVICE ClusterReduction(const typename L::Params& params, const typename L::Cursor& cursor,
+                              int warp, int lane) {
+    const int splits = params.k_split.splits, split = cursor.split();
+    const int owner = warp % L::owners(splits);
+    is_owner_ = owner == split;
+    const int index =
+        warp / L::owners(splits) * (splits - 1) + (is_owner_ ? 0 : split - (split > owner));
+    slot_ = index * L::kSlotBytes + lane * sizeof(Float4);
+    if (is_owner_) return;
+    const int rank = owner * params.multicast() + cursor.multicast_rank();
+    slot_ = in_block(shared_address(shared_memory) + slot_, rank);
+    landed_ = in_block(L::shared().partials_landed[warp].address(), rank);
+  }
+
+  FP8_DEVICE bool is_owner() const { return is_owner_; }
+
+  FP8_DEVICE void run(int splits, typename L::Accumulators& acc, int warp, int lane) const {
+    constexpr int kVecs = L::kAcc / 4, kVecStride = 32 * sizeof(Float4);
+    Mbarrier& landed = L::shared().partials_landed[warp];
+    if (is_owner_ && lane == 0) landed.arrive_expecting((splits - 1) * L::kSlotBytes);
+    cluster_barrier();
+    if (!is_owner_) {
+#pragma unroll
+      for (int i = 0; i < kVecs; ++i) {
+        send128(slot_ + i * kVecStride, acc[4 * i], acc[4 * i + 1], acc[4 * i + 2], acc[4 * i + 3],
+                landed_);
+      }
+      return;
+    }
+    landed.wait(0);
+#pragma unroll 1
+    for (int other = 0; other < splits - 1; ++other) {
+#pragma unroll
+      for (int i = 0; i < kVecs; ++i) {
+        const auto more = bit_cast<Float4>(
+            load128(shared_memory + slot_ + other * L::kSlotBytes + i * kVecStride));
+#pragma unroll
+        for (int j = 0; j < 4; ++j) acc[4 * i + j] += more.value[j];
+      }
+    }
+  }
+
+ private:
+  bool is_owner_;
+  uint32_t slot_, landed_;  // For the owner, its first slot. For the others, where to send.
+};
+
+}  // namespace fp8::hopper

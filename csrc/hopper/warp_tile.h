@@ -1,0 +1,205 @@
+// A warp's accumulators as a register tile. It stores its own results, and waits for no other warp.
+#pragma once
+
+#include "hip/arch/nvidia.h"
+#include "hip/tile/vector_tile.h"
+#include "hopper/staging.h"
+
+namespace fp8::hopper {
+
+template <class L>
+struct WgmmaLayout {
+  static constexpr int kParts = L::Epilogue::kParts, kOutputs = L::kAcc / kParts;
+  static constexpr int kRows = L::kSwapped ? kOutputs / 2 : 2;
+  static constexpr int kWidth = 2, kRowLanes = 4, kLaneStride = 1;  // Unless it is swapped.
+
+  static FP8_INLINE constexpr int row_index(uint32_t i) {
+    return L::kSwapped ? i / 4 * 2 + i % 2 : i / 2 % 2;
+  }
+  static FP8_INLINE constexpr int row_offset(uint32_t r) {
+    return L::kSwapped ? r / 2 * 8 + r % 2 : r * 8;
+  }
+  static FP8_INLINE constexpr int column_offset(uint32_t i) {
+    return L::kSwapped ? i / 2 % 2 * 8 : i / 4 * 8 + i % 2;
+  }
+};
+
+template <class L>
+class WarpTile : public RegisterTile<WgmmaLayout<L>> {
+  using Base = RegisterTile<WgmmaLayout<L>>;
+  using Buffer = Staging<L>;
+  // One stmatrix moves a fragment of 16x16, which is eight values of each lane.
+  static constexpr int kFragments = Base::kOutputs / 8;
+
+ public:
+  using Base::value, Base::tile, Base::row, Base::column, Base::out_columns;
+
+  FP8_DEVICE WarpTile(const typename L::Params& params, const Tile& own,
+                      typename L::Accumulators& acc, int warp, int lane)
+      : params_(params), warp_(warp), lane_(lane) {
+    const int x = warp * 16 + lane / 4, y = lane % 4 * 2;
+    tile = own, out_columns = uint32_t(params.scheduler.n) / L::Epilogue::kParts;
+    row = L::kSwapped ? y : x, column = L::kSwapped ? x : y;
+#pragma unroll
+    for (int i = 0; i < L::kAcc; ++i) value[i] = acc[i];
+  }
+
+  FP8_DEVICE void finish(const typename L::Factors& factors) {
+    if (tile.row + Buffer::first_row(warp_) >= tile.row_end) return;
+    // Reading a scale for each column takes longer than the arithmetic, so it is done only if
+    // needed.
+    const Matrix& scale_b = params_.scale_b;
+    const bool per_column = L::kSwapped || (scale_b.row_stride && !scale_b.column_stride);
+    if (per_column) factors.scale(*this);
+    if constexpr (!L::kSwapped) {
+      // Not an else: the compiler would merge the two, and hold a factor for every value.
+      const float whole = factors.column[0];
+      const float of_row[] = {per_column ? 1 : factors.row[row] * whole,
+                              per_column ? 1 : factors.row[row + 8] * whole};
+      if (of_row[0] != 1 || of_row[1] != 1) {
+#pragma unroll
+        for (int i = 0; i < L::kAcc; ++i) value[i] *= of_row[Base::Layout::row_index(i)];
+      }
+    }
+    factors.finish(params_.epilogue, *this);
+  }
+
+  FP8_DEVICE void add(const Matrix& addend, float beta) {
+    if (!params_.stages_addend) return this->add_strided(addend, beta);
+    addend.type == Type::bf16 ? add_staged<Type::bf16>(beta) : add_staged<Type::fp16>(beta);
+    wave_barrier();
+  }
+
+  FP8_DEVICE void store(const Matrix& out) const {
+    if (!Buffer::holds_out(params_, tile, warp_)) return store_general(out);
+    if (out.type == Type::bf16) return store_half<Type::bf16>(out);
+    if (out.type == Type::fp16) return store_half<Type::fp16>(out);
+    out.type == Type::e4m3fn ? store_fp8<Type::e4m3fn>(out) : store_fp8<Type::e5m2>(out);
+  }
+
+  // The same values, in a tile that has each row in the lanes of one warp.
+  FP8_DEVICE decltype(auto) by_rows() {
+    if constexpr (L::kGathersRows) {
+      return gather_rows();
+    } else {
+      return (*this);
+    }
+  }
+
+ private:
+  // The lane's row of a fragment, for ldmatrix and stmatrix.
+  FP8_DEVICE uint32_t fragment_address(int fragment) const {
+    const uint32_t lane = lane_;
+    return shared_address(Buffer::of(warp_)) +
+           (L::kSwapped ? (fragment * 32 + lane) * uint32_t(sizeof(Vec128))
+                        : Buffer::template offset<2>(lane % 16, fragment * 2 + lane / 16));
+  }
+
+  template <Type kType>
+  FP8_DEVICE void add_staged(float beta) {
+#pragma unroll
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      const auto packed =
+          bit_cast<Packed<kType, 8>>(load_matrices<L::kSwapped>(fragment_address(fragment)));
+#pragma unroll
+      for (int i = 0; i < 8; ++i) value[fragment * 8 + i] += beta * packed[i];
+    }
+  }
+
+  template <Type kType>
+  FP8_DEVICE void store_half(const Matrix& out) const {
+#pragma unroll
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      const auto packed = Packed<kType, 8>::template round<Nvidia>(value + fragment * 8);
+      store_matrices<L::kSwapped>(fragment_address(fragment), bit_cast<Vec128>(packed));
+    }
+    release<2>(out);
+  }
+
+  template <Type kType>
+  FP8_DEVICE void store_fp8(const Matrix& out) const {
+    using Layout = typename Base::Layout;
+    char* buffer = Buffer::of(warp_);
+    const uint32_t x = uint32_t(lane_) / 4, y = uint32_t(lane_) % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < Base::kOutputs; i += 2) {
+      const uint16_t pair = Nvidia::pair_from_fp32<kType>(value[i], value[i + 1]);
+      const int down = Layout::row_offset(Layout::row_index(i)), across = Layout::column_offset(i);
+      if constexpr (L::kSwapped) {
+        char* first = buffer + Buffer::template offset<1>(y + down, 0) + x + across;
+        first[0] = pair, first[sizeof(Vec128)] = pair >> 8;
+      } else {
+        char* vec = buffer + Buffer::template offset<1>(x + down, across / 16);
+        *reinterpret_cast<uint16_t*>(vec + across % 16 + y) = pair;
+      }
+    }
+    release<1>(out);
+  }
+
+  // A swapped tile's rows are too short to be worth TMA's latency.
+  template <int kElementBytes>
+  FP8_DEVICE void release(const Matrix& out) const {
+    if constexpr (L::kSwapped) {
+      wave_barrier();
+      Buffer::template for_each_vec<kElementBytes, kFragments>(
+          out, tile, out_columns, warp_, lane_,
+          [](const char* staged, char* address) { store128(address, load128(staged)); });
+    } else {
+      fence_for_tma();
+    }
+  }
+
+  // Transposes a fragment at a time, so that each lane has four columns of a row.
+  FP8_DEVICE void store_general(const Matrix& out) const {
+    using Rows = float[16][20];
+    static_assert(sizeof(Rows) <= L::kStagingBytes);
+    Rows& rows = *reinterpret_cast<Rows*>(Buffer::of(warp_));
+#pragma unroll 1
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      with_constant<kFragments>(fragment, [&](int constant) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+          rows[this->row_of(i) % 16u][this->column_of(i) % 16u] = value[constant * 8 + i];
+      });
+      wave_barrier();
+      const int top = tile.row + 16 * (L::kSwapped ? fragment : warp_);
+      const int left = uint32_t(tile.column) / L::Epilogue::kParts +
+                       16 * (L::kSwapped ? warp_ : fragment) + lane_ % 4 * 4;
+#pragma unroll 1
+      for (int down = lane_ / 4; down < 16; down += 8) {
+        if (top + down >= tile.row_end || left >= out_columns) continue;
+        auto x = bit_cast<Float4>(load128(&rows[down][lane_ % 4 * 4]));
+        store_any<Nvidia>(out, out.address(tile.batch, top + down, left), out_columns - left,
+                          x.value);
+      }
+      wave_barrier();
+    }
+  }
+
+  FP8_DEVICE auto gather_rows() const {
+    using Layout = RowLayout<Nvidia, 1, L::kTileM, L::kOutColumns, 32 * L::kWarps>;
+    char* buffer = L::kGathersInStages ? shared_memory : Buffer::of(0);
+    auto& rows = *reinterpret_cast<typename L::GatheredRows*>(buffer);
+    if constexpr (L::kGathersInStages) consumer_barrier<32 * L::kWarps>();
+#pragma unroll
+    for (int i = 0; i < Base::kOutputs; ++i) rows[this->row_of(i)][this->column_of(i)] = value[i];
+    consumer_barrier<32 * L::kWarps>();
+
+    const int thread = warp_ * 32 + lane_;
+    VectorTile<Layout> gathered = {
+        {tile, out_columns, Layout::first_row(thread), Layout::first_column(thread)}};
+    gathered.tile.column = uint32_t(tile.column) / L::Epilogue::kParts;
+#pragma unroll
+    for (int i = 0; i < Layout::kOutputs; i += 4) {
+      const auto packed = Packed<Type::fp32, 4>::load(&rows[gathered.row_of(i)][gathered.column]);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) gathered.value[i + j] = packed[j];
+    }
+    return gathered;
+  }
+
+  const typename L::Params& params_;
+  int warp_, lane_;
+};
+
+}  // namespace fp8::hopper
