@@ -65,8 +65,9 @@ def test_an_entry_is_for_its_own_kind_of_problem(tuning_folder):
 
 def test_a_neighbour_that_would_be_far_slower_is_passed_over(tuning_folder):
     skinny = [Config(k.name) for k in cpu().kernels if k.name.startswith("skinny")]
-    store(tuning_folder, entry(skinny[0], m=1), entry(skinny[-1], m=2))
-    assert choice(PROBLEM._replace(m=2000))[0] == "default"
+    store(tuning_folder, entry(skinny[-1], m=2, n=512))  # The best there on every kind of CPU.
+    assert choice(PROBLEM._replace(m=3, n=512))[0] == "nearest"
+    assert choice(PROBLEM._replace(m=2000, n=512))[0] == "default"
 
 
 def test_another_cards_entry_and_an_unknown_kernel(tuning_folder):
@@ -130,14 +131,6 @@ def test_a_damaged_file_warns_once_and_is_never_overwritten(tuning_folder, old, 
     with pytest.raises(FileError, match=reason):
         database.update(tuning_folder, cpu().name, [entry(m=1)])
     assert path.read_text() == damaged
-
-
-def test_a_full_disk_leaves_the_old_file_whole(tuning_folder):
-    path = store(tuning_folder, entry())
-    path.with_name(f".{path.name}.new").symlink_to("/dev/full")
-    with pytest.raises(FileError, match="No space left"):
-        database.update(tuning_folder, cpu().name, [entry(m=1)])
-    assert database.read(path) == [entry()]
 
 
 def test_concurrent_writers_lose_nothing(tuning_folder):

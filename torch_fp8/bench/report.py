@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torch_fp8.bench.measure import Result
+from torch_fp8.tuning import files
 from torch_fp8.tuning.problem import Problem
 
 FORMAT_VERSION = 1
@@ -26,10 +27,9 @@ def write_json(path: Path, results: Sequence[Result], machine: str) -> None:
         }
         for result in results
     ]
-    path.write_text(
-        json.dumps({"version": FORMAT_VERSION, "machine": machine, "results": records}, indent=1)
-        + "\n"
-    )
+    document = {"version": FORMAT_VERSION, "machine": machine, "results": records}
+    with files.replacing(path) as file:
+        file.write(f"{json.dumps(document, indent=1)}\n".encode())
 
 
 def _best(times: Sequence[tuple[Problem, float | None]]) -> dict[Problem, float]:
@@ -64,7 +64,7 @@ def compare(
     return {
         result.problem: (earlier[result.problem], now[result.problem])
         for result in results
-        if result.problem in earlier.keys() & now.keys()
+        if result.problem in earlier and result.problem in now
     }
 
 
@@ -91,4 +91,5 @@ def plot(path: Path, results: Sequence[Result], machine: str) -> None:
         axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xlabel="the peer's time over ours" if peers else "TFLOP/s", title=machine)
     axes.legend()
-    figure.savefig(path)
+    with files.replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower() or None)

@@ -6,7 +6,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,7 +42,7 @@ class Entry(NamedTuple):
 
 def user_folder() -> Path:
     if named := os.getenv("TORCH_FP8_TUNING_DB"):
-        return Path(named).expanduser()
+        return files.user_path(named)
     from platformdirs import user_data_path
 
     return user_data_path("torch_fp8") / "tuning_db"
@@ -107,6 +107,15 @@ def _header(path: Path) -> dict[str, Any]:
 def read(path: Path) -> list[Entry]:
     """A missing file is empty."""
     return files.read(path, _header(path), "entries", decode)
+
+
+def read_folder(folder: Path) -> dict[str, list[Entry]]:
+    """The entries of each target. Recordings and benchmark results may share the folder."""
+    entries = {}
+    for path in sorted(folder.glob("*.json")):
+        with suppress(files.OtherKindError):
+            entries[path.stem] = read(path)
+    return entries
 
 
 def fastest(entries: Iterable[Entry]) -> dict[tuple[Any, ...], Entry]:

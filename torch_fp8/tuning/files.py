@@ -1,12 +1,15 @@
-"""Versioned JSON files that many processes may update, replaced whole or not at all."""
+"""Files that are replaced whole or not at all, and versioned JSON that many processes update."""
 
+import glob
 import json
 import os
+import stat
+import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 Item = TypeVar("Item")
 
@@ -15,6 +18,78 @@ MAX_FILE_BYTES = 256 << 20
 
 class FileError(ValueError):
     """A file that cannot be read or written. The message names it."""
+
+
+class OtherKindError(FileError):
+    """A JSON file that is whole, but that holds something else."""
+
+
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """A shell leaves the ~ of `--db=~/x` as it is."""
+    # Path.expanduser would raise for a file whose name merely starts with ~.
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def _behind_links(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+@contextmanager
+def _naming_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(f"cannot write {path}: {error}") from error
+
+
+def _inherit_access(draft: int, old: os.stat_result) -> None:
+    """Only root can give a file away, and some file systems have no owners or modes."""
+    with suppress(OSError):
+        os.fchown(draft, -1, old.st_gid)
+        os.fchown(draft, old.st_uid, -1)
+    with suppress(PermissionError):
+        os.fchmod(draft, stat.S_IMODE(old.st_mode))
+
+
+def check_replaceable(path: Path) -> None:
+    """Lets a command fail before its work, and not after."""
+    if path.exists() and not path.is_file():
+        return
+    if path.exists() and not path.stat().st_mode & 0o222:
+        raise FileError(f"cannot write {path}: it is read-only")
+    if not os.access(folder := _behind_links(path).parent, os.W_OK):
+        raise FileError(f"cannot write {path}: {folder} is missing or not writable")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which takes the place of `path` only once it is whole and on the disk.
+
+    A link stays a link, and the file keeps its mode, group and owner. A device or a pipe, such as
+    /dev/stdout, has nothing to lose and is written directly.
+    """
+    with _naming_errors(path):
+        try:
+            old = path.stat()
+        except FileNotFoundError:
+            old = None
+        if old and not stat.S_ISREG(old.st_mode):
+            with path.open("wb") as file:
+                yield file
+            return
+        check_replaceable(path)
+        target = _behind_links(path)
+        draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.new")
+        try:
+            with draft.open("xb") as file:
+                if old:
+                    _inherit_access(file.fileno(), old)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 @dataclass(slots=True)
@@ -27,7 +102,7 @@ def read(
 ) -> list[Item]:
     """Decodes the list `name` of a file with the fields of `header`. A missing file is empty."""
     items: list[Item] = []
-    reading_items = False
+    reading_items, fault = False, FileError
 
     def decode_at_once(fields: dict[str, Any]) -> Any:
         """Holding every item's dicts would double the time. Errors wait for the header's."""
@@ -40,6 +115,8 @@ def read(
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
         document = json.loads(path.read_bytes(), object_hook=decode_at_once)
+        if not isinstance(document, dict) or not document.keys() & (header.keys() - {"version"}):
+            fault = OtherKindError
         if (version := document["version"]) != header["version"]:
             raise ValueError(
                 f"it has format version {version!r}, and this release reads {header['version']}"
@@ -54,32 +131,27 @@ def read(
     except (KeyError, OSError, ValueError, TypeError, RecursionError) as error:
         where = f"in entry {len(items) + 1}, " * reading_items
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise FileError(f"cannot read {path}: {where}{cause}") from error
+        raise fault(f"cannot read {path}: {where}{cause}") from error
     return items
 
 
 @contextmanager
 def updating(path: Path) -> Iterator[None]:
-    """Makes other writers wait."""
+    """Makes other writers wait, through whichever link they name the file."""
     from filelock import FileLock
 
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name(f".{path.name}.lock")):
+    with _naming_errors(path):
+        target = _behind_links(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_name(f".{target.name}.lock")):
+            for draft in target.parent.glob(f".{glob.escape(target.name)}.{'?' * 8}.new"):
+                with suppress(OSError):
+                    draft.unlink()  # Its writer was killed.
             yield
-    except OSError as error:
-        raise FileError(f"cannot write {path}: {error}") from error
 
 
 def write(path: Path, header: dict[str, Any], name: str, items: Iterable[Any]) -> None:
     """Puts each item on its own line. The caller is `updating` the file."""
     lines = ",\n".join(f"  {json.dumps(item)}" for item in items)
-    draft = path.with_name(f".{path.name}.new")
-    try:
-        with draft.open("w") as file:
-            file.write(f'{json.dumps(header)[:-1]}, "{name}": [\n{lines}\n]}}\n')
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(f'{json.dumps(header)[:-1]}, "{name}": [\n{lines}\n]}}\n'.encode())

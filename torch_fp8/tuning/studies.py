@@ -1,6 +1,9 @@
 """Where workers share their optuna studies: a journal file, or a database named by its URL."""
 
 import fcntl
+import json
+import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,10 +12,77 @@ import optuna
 from filelock import FileLock
 from optuna.storages.journal import BaseJournalBackend, JournalFileBackend
 
+from torch_fp8.tuning import files
 
-def _journal(path: str) -> BaseJournalBackend:
-    # optuna's own lock outlives a killed process, and the kernel releases this one.
-    return JournalFileBackend(path, lock_obj=FileLock(f"{path}.lock"))  # type: ignore[arg-type]
+# How optuna begins every line of a journal.
+_RECORD_START = b'{"op_code":'
+
+
+def _is_record(line: bytes) -> bool:
+    try:
+        return line.endswith(b"\n") and line.startswith(_RECORD_START) and bool(json.loads(line))
+    except ValueError:
+        return False
+
+
+def _cut_at_damage(path: Path) -> None:
+    """optuna reads nothing past a damaged line, and later records may depend on the lost one. Whole
+    lines that are cut off are kept in another file. The caller holds the journal's lock."""
+    with path.open("r+b") as journal:
+        end = 0
+        for number, line in enumerate(journal, 1):
+            if _is_record(line):
+                end += len(line)
+                continue
+            if line.endswith(b"\n"):
+                with (kept := path.with_name(f"{path.name}.damaged")).open("ab") as file:
+                    file.write(line + journal.read())
+                logging.getLogger(__name__).warning(
+                    "%s is damaged at line %d. The rest of it was moved to %s.", path, number, kept
+                )
+            journal.truncate(end)
+            return
+
+
+class _JournalLock:
+    """optuna holds it to append. Its own lock outlives a killed process, and the kernel releases
+    this one."""
+
+    def __init__(self, journal: Path) -> None:
+        self._journal, self.lock = journal, FileLock(f"{journal}.lock")
+
+    def acquire(self) -> bool:
+        """A full disk or a killed writer leaves half a line, which would spoil the next."""
+        self.lock.acquire()
+        try:
+            with self._journal.open("rb") as journal:
+                journal.seek(max(journal.seek(0, os.SEEK_END) - 1, 0))
+                is_whole = journal.read(1) in (b"", b"\n")
+            if not is_whole:
+                _cut_at_damage(self._journal)
+        except BaseException:
+            self.release()
+            raise
+        return True
+
+    def release(self) -> None:
+        self.lock.release()
+
+
+def _journal(location: str) -> BaseJournalBackend:
+    path = files.user_path(location).resolve()
+    if path.exists() and not path.is_file():
+        raise ValueError("it is not a file")
+    with path.open("a+b") as file:
+        file.seek(0)
+        if not _RECORD_START.startswith(file.read(len(_RECORD_START))):
+            raise ValueError(
+                "it is not an optuna journal. Name a new file, or a database as sqlite:///FILE"
+            )
+    lock = _JournalLock(path)
+    with lock.lock:
+        _cut_at_damage(path)
+    return JournalFileBackend(str(path), lock_obj=lock)  # type: ignore[arg-type]
 
 
 def connect(location: str) -> optuna.storages.BaseStorage:
@@ -34,11 +104,9 @@ def scratch_journal(folder: Path, target: str) -> Iterator[str]:
     path = folder / f".{target}.journal"
     with (folder / f".{target}.tuners").open("a+") as tuners:
         fcntl.flock(tuners, fcntl.LOCK_SH)
-        with suppress(FileNotFoundError), FileLock(f"{path}.lock"):
-            # A full disk can leave half a line, which would spoil all that followed it.
-            if not (lines := path.read_bytes()).endswith(b"\n"):
-                with path.open("r+b") as journal:
-                    journal.truncate(lines.rfind(b"\n") + 1)
+        # This file is ours, so even one that no longer looks like a journal is repaired.
+        with suppress(FileNotFoundError), _JournalLock(path).lock:
+            _cut_at_damage(path)
         yield str(path)
         with suppress(BlockingIOError):
             fcntl.flock(tuners, fcntl.LOCK_EX | fcntl.LOCK_NB)
