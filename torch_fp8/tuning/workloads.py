@@ -8,7 +8,7 @@ import torch
 
 from torch_fp8.formats import NAMES
 from torch_fp8.nn import Linear
-from torch_fp8.tuning import recording, shape_lists
+from torch_fp8.tuning import files, recording, shape_lists
 from torch_fp8.tuning.problem import Problem
 
 Workload = Counter[Problem]
@@ -69,10 +69,12 @@ def costliest_first(workload: Workload) -> list[Problem]:
 def _read_file(path: Path, template: Problem) -> Workload:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
-    text = path.read_text(encoding="utf-8-sig")
-    if text.lstrip().startswith("{") and "hipblaslt-bench" not in text:
+    # A log may hold any bytes, and so may a table's notes. Sizes are ASCII.
+    lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
+    first = next(filter(None, map(str.strip, lines)), "")
+    if first.startswith("{") and not shape_lists.is_log(lines):
         return recording.read(path)
-    return Counter(shape_lists.read(text.split("\n"), template))
+    return Counter(shape_lists.read(lines, template, path.name))
 
 
 def read(argument: str, template: Problem) -> Workload:
@@ -80,15 +82,13 @@ def read(argument: str, template: Problem) -> Workload:
     try:
         if match := shape_lists.SHAPE.fullmatch(argument.strip()):
             return Counter([shape_lists.sized(template, match.groups())])
-        if not Path(argument).exists():
+        if not (path := files.user_path(argument)).exists():
             raise ValueError("it is neither MxNxK nor a file")
-        if not (workload := _read_file(Path(argument), template)):
+        if not (workload := _read_file(path, template)):
             raise ValueError(
                 "it has no line MxNxK, no rows under a header of M, N and K, and no logged FP8 "
-                "products"
+                "products, when read as UTF-8"
             )
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{argument}: it is not UTF-8 text") from error
     except (OSError, ValueError) as error:
         raise ValueError(f"{argument}: {error}") from error
     return workload

@@ -1,0 +1,196 @@
+"""A list is read whole, or the line that is not is named."""
+
+import re
+import time
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from torch_fp8.tuning import shape_lists, workloads
+from torch_fp8.tuning.problem import Problem
+
+OCP, FNUZ = Problem(1, 1, 1), Problem(1, 1, 1, "e4m3fnuz", "e4m3fnuz")
+BOTH = [Problem(16, 4096, 512), Problem(32, 1024, 4096)]
+CALL = "hipblaslt-bench --api_method c -m 4096 -n 16 -k 512 --transA T --scaleA 2 --scaleB 2 "
+CALL += "--a_type f8_r --b_type f8_r --d_type bf16_r"
+TUNABLE = "ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_BFloat16_TN,"
+TUNABLE += "tn_1024_32_4096_ld_4096_4096_1024_rw_1_bias_None"
+
+
+def read(text, template=OCP, name=""):
+    return list(shape_lists.read(text.split("\n"), template, name))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "16x4096x512\n32x1024x4096  # k_proj",
+        "16x4096x512#q, 1x2x3\n# 7x8x9\n32 * 1024 * 4096 # from GemmTunableOp_Half_TN",
+        "16x4096x512, 32x1024x4096",
+        "Llama 8x7B\n- `16x4096x512`\n2. 32x1024x4096",
+        "\ufeff16x4096x512\n\ufeff32x1024x4096",
+        "op,M,N,K\nmean,16,4096,512\nsum,32,1024,4096",
+        "op,M,N,K\ntotal,16,4096,512\nas in TunableOp,32,1024,4096\nTotal,,5120,",
+        'M,N,K\n---,---,---\n16,"4,096",512\n32,1\xa0024,4096',
+        "#,M,N,K\n1,16,4096,512\n2,32,1024,4096",
+        "op,M,N,K\nlayer #1,16,4096,512\nlayer #2,32,1024,4096",
+        "M,N,K # sizes\n16,4096,512 # q, k\nAttention,,\n32,1024,4096,a note",
+        "Sizes in m n k order\n16x4096x512\n32x1024x4096",
+        "M   N     K\n16  4096  512 # q\n32\t1024  4096\nThat is all.",
+        "# Shapes\n\n| op | **M** | N | K |\n|---|--:|:-:|---|\n| a\\|b | 16 | 4096 | `512` |\n"
+        "| sum | 32 | 1024 | 4096 |\n\nMeasured on 2026-01-05, by us.",
+        "M | N | K\n--- | --- | ---\n| 16 | 4096 | 512 |\n32 | 1024 | 4096",
+        f"{CALL}\n{TUNABLE}",
+        f"[worker #3] {CALL} {TUNABLE}",
+        f"M,N,K\n16,4096,512\n{TUNABLE}",
+    ],
+)
+def test_every_problem_is_read(text, caplog):
+    assert read(text) == BOTH and not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("M,N,K\n16,4,096,4,096", "it has 5 cells, but the header has 3"),
+        ("M,N,K,op\n16,7,168,512,q", "it has 5 cells, but the header has 4"),
+        ("M,N,K,op,us\n16,4,096,4,096", "'4,096' is two cells"),
+        ("M N K\n16 7 168 512", "it has 4 cells"),
+        ("M;N;K\n16;4,000;512", "N is '4,000'"),
+        ("M,N,K\n16,4096", "K is ''"),
+        ("M,N,K\n16,,", "N is ''"),
+        ("M,N,K\n16 4096 512", "does not fit the header"),
+        ("op,M,N,K\nsum,16,4O96,512", "N is '4O96'"),
+        ("B,M,N,K\ntwo,16,4096,512", "B is 'two'"),
+        ("M,N,K,w_scale_block\n1,2,3,7x7", "w_scale_block is '7x7'"),
+        ("\nM,N,K,m", "names one of M, N and K twice"),
+        *(
+            (f"1x2x3\n{line}", "is not MxNxK")
+            for line in [
+                "k_proj: 32x1024x4096",
+                "32x1024x4096 bf16",
+                "2x32x1024x4096",
+                "16x4,096x4,096",
+                "16x4O96x512",
+                "16x4096xK",
+                "16x4096 # q",
+                "16 4096 512",
+                "(16, 4096, 512)",
+                "M=16, N=4096, K=512",
+            ]
+        ),
+        ("\n" + CALL.replace("--scaleA 2", "--scaleA 5"), "the scale mode is '5'"),
+        ("\n" + CALL.replace("-k 512", ""), "needs -m, -n and -k"),
+    ],
+)
+def test_an_error_names_the_line(text, cause):
+    with pytest.raises(ValueError, match=f"^line 2: .*{re.escape(cause)}"):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    ("noise", "is_reported"),
+    [
+        ("1, 2, 3", True),
+        ("resized to 3x224x224", True),
+        (CALL[:70], True),
+        ("no result for ScaledGemmTunableOp_Float8_e4m3fn", True),
+        ("token k " * 30_000, False),
+        ("the order is m n k\nready in 12 s", False),
+        ("m n k m n k", False),
+        ("m, n, k\nready", False),
+        ("[0]:transA,transB,m,n,k,a_type\nT,N,64,8,32,bf16_r", False),
+        ("Cijk_Alik_MT128x192x128 chosen by hipblaslt-bench", False),
+        (TUNABLE.replace("Float8_e4m3fn", "unknown"), False),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_log_gives_its_problems_whatever_else_it_holds(noise, is_reported, caplog):
+    assert read(f"{noise}\n{CALL}\n{noise}\n{TUNABLE}", name="server.log") == BOTH
+    assert ("server.log: passed over line 1: " in caplog.text) == is_reported
+
+
+def test_a_log_may_begin_with_json_and_hold_any_bytes(tmp_path):
+    (path := tmp_path / "log").write_bytes(b'{"level": "info"}\n\xff\xfe\0\n' + TUNABLE.encode())
+    assert workloads.read(str(path), OCP) == Counter(BOTH[1:])
+
+
+@pytest.mark.parametrize("line", ["Total,48,5120,4608", "16 by 4096 by 512"])
+def test_a_doubtful_line_of_a_list_is_reported(line, caplog):
+    assert read(f"op,M,N,K\nq,16,4096,512\nk,32,1024,4096\n{line}") == BOTH
+    assert "passed over line 4" in caplog.text
+
+
+def test_hipblaslts_fp8_is_the_cards_own():
+    call = CALL.replace("--b_type f8_r", "--b_type bf8_r").replace("bf16_r", "f8_r")
+    assert [p[3:6] for p in read(call) + read(call, FNUZ)] == [
+        ("e5m2", "e4m3fn", "e4m3fn"),
+        ("e5m2fnuz", "e4m3fnuz", "e4m3fnuz"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "scaling"),
+    [
+        ("--scaleA 1001 --scaleB 1001", "mx"),
+        ("--scaleA 2 --scaleB 1001", "mx"),
+        ("--scaleA 1 --scaleB 2", "row"),
+        ("--scaleA --scaleB", "tensor"),
+    ],
+)
+def test_hipblaslts_scale_modes(flags, scaling):
+    assert read(CALL.replace("--scaleA 2 --scaleB 2", flags)) == [BOTH[0]._replace(scaling=scaling)]
+
+
+def test_hipblaslts_groups():
+    assert read(f"{CALL} -m 4096 -n 5 -k 512") == [Problem(21, 4096, 512, groups=2)]
+    assert read(f"{CALL} -m 1024 -n 32 -k 4096") == BOTH
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "cells", "fields"),
+    [
+        ("a8w8_untuned_batched_gemm.csv", "B", "4", {"batch": 4}),
+        ("types.csv", "A,B", "fp8,fp8", {}),
+        ("a8w8_blockscale_untuned_gemm.csv", "us", "1.5", {"scaling": "block"}),
+        ("a8w8_blockscale_tuned_gemm.csv", "kernelName", "_ZN5aiter3fp8", {"scaling": "block"}),
+        ("a8w8_mxfp8_bpreshuffle_tuned_gemm.csv", "us", "1.5", {"scaling": "mx"}),
+        ("a8w8_blockscale_mxscale_tuned.csv", "w_scale_block", "1x32", {"scaling": "mx"}),
+        ("a8w8.csv", "op,q_dtype_w", "#1,torch.float8_e5m2", {"a": "e5m2", "b": "e5m2"}),
+    ],
+)
+def test_aiters_columns_and_file_names(tmp_path, name, columns, cells, fields):
+    (folder := tmp_path / "blockscale").mkdir()
+    (folder / name).write_text(f"M,N,K,{columns}\n16, 4096, 512,{cells}\n")
+    assert workloads.read(str(folder / name), OCP) == {BOTH[0]._replace(**fields): 1}
+
+
+def test_aiters_other_types_are_passed_over():
+    rows = [f"1,2,3,torch.{name}" for name in ("int8", "uint8", "float4_e2m1fn_x2", "bfloat16")]
+    assert read("\n".join(["M,N,K,q_dtype_w", *rows, "16,4096,512,"])) == BOTH[:1]
+
+
+PIECES = [*'x,;|\t "#-.\n\n', "16", "096", "1e99", "M,N,K", "m n k", "sum", "-m ", CALL, TUNABLE]
+
+
+@settings(max_examples=500, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from(PIECES) | st.text(max_size=2), max_size=25).map("".join))
+def test_any_text_is_read_to_its_end_or_refused_by_line(text):
+    try:
+        problems = read(f"{text}\n16x4096x512")
+    except ValueError as error:
+        assert re.match(r"line \d+: ", str(error))
+    else:
+        assert problems[-1] == BOTH[0] and all(p == p.check() for p in problems)
+
+
+@pytest.mark.parametrize("piece", ["1", "1 ", "1,", " ", "1x", "-", "k ", "m=1 ", "1x2x3\n"])
+def test_time_grows_in_step_with_the_text(piece):
+    def seconds(count):
+        began = time.process_time()
+        assert read(f"{piece * count}?\n{CALL}")[-1] == BOTH[0]
+        return time.process_time() - began
+
+    assert seconds(20_000) < 30 * seconds(2_000) + 0.1
