@@ -10,6 +10,7 @@ from typing import Any
 
 from torch_fp8 import _C
 from torch_fp8.tuning import files
+from torch_fp8.tuning.endings import Endings
 from torch_fp8.tuning.problem import Problem
 
 _HEADER = {"version": 1, "kind": "torch_fp8 workload"}
@@ -53,33 +54,36 @@ class record:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path).expanduser().resolve()
+        self._path = files.user_path(path).resolve()
 
     def __enter__(self) -> None:
         _add(self._path, Counter())  # Fails now, not after the run.
         _C.start_counting()
         self._start()
         _open.add(self)
+        _endings.watch()
 
     def __exit__(self, *_: object) -> None:
-        _open.discard(self)
         self._closed.set()
         self._saver.join()
         try:
             self._save()
         finally:
+            _open.discard(self)
             _C.stop_counting()
 
     def _start(self) -> None:
         self._saved, self._closed = _counted(), threading.Event()
+        self._saving = threading.RLock()
         self._saver = threading.Thread(target=self._keep_saving, daemon=True)
         self._saver.start()
 
     def _save(self) -> None:
-        counted = _counted()
-        if fresh := counted - self._saved:
-            _add(self._path, fresh)
-            self._saved = counted
+        with self._saving:
+            counted = _counted()
+            if fresh := counted - self._saved:
+                _add(self._path, fresh)
+                self._saved = counted
 
     def _keep_saving(self) -> None:
         while not self._closed.wait(_SAVE_EVERY_SECONDS):
@@ -90,6 +94,17 @@ class record:
 
 
 _open: set[record] = set()
+
+
+def _save_all() -> None:
+    for recording in list(_open):
+        try:
+            recording._save()
+        except files.FileError as error:
+            warnings.warn(f"torch_fp8 {error}. Its last calls are lost.", stacklevel=1)
+
+
+_endings = Endings(_save_all, is_needed=lambda: bool(_open))
 
 
 def _continue_in_child() -> None:
@@ -104,3 +119,4 @@ def record_until_exit(path: str) -> None:
     recording = record(path)
     recording.__enter__()
     atexit.register(recording.__exit__)
+    _endings.watch_sigterm()  # This may be a spawned worker of a pool.
