@@ -77,6 +77,29 @@ def test_workers_and_hosts_share_studies(tmp_path, tuning_folder, location):
     assert trials() == counts
 
 
+class Stuck(Candidates):
+    def is_right(self, config):
+        print(os.getpid(), flush=True)
+        ctypes.PyDLL(None).sleep(120)  # It holds the GIL, so no thread of its own can end it.
+
+
+def test_a_hung_worker_ends_with_its_tuner(tuning_folder):
+    script = """
+from test_tuner_faults import CPU, Problem, Stuck, session
+list(session.tune_all([Problem(8, 8, 16)], [CPU], session.Settings(candidates=Stuck)))"""
+    environment = {**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
+    tuner = subprocess.Popen(
+        [sys.executable, "-c", script], env=environment, stdout=subprocess.PIPE
+    )
+    worker = int(tuner.stdout.readline())
+    tuner.kill()
+    try:
+        assert tuner.communicate(timeout=20)[0] == b""  # The pipe closes when the worker has gone.
+    except subprocess.TimeoutExpired:
+        os.kill(worker, signal.SIGKILL)
+        raise
+
+
 def start(shapes):
     command = [sys.executable, "-m", "torch_fp8.cli.tune", *shapes, "--trials=3", "--device=cpu"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -1,6 +1,8 @@
 """The process that tunes on one device, and reports to its supervisor before each risky step."""
 
+import ctypes
 import math
+import multiprocessing
 import signal
 import zlib
 from collections.abc import Iterator
@@ -21,6 +23,7 @@ from torch_fp8.tuning.database import Entry
 from torch_fp8.tuning.problem import Config, Problem
 
 _NEIGHBOURS = 4
+_PR_SET_PDEATHSIG = 1
 
 
 @dataclass
@@ -141,8 +144,16 @@ class _Worker:
         return [self.entries[other].config for other in similar[:_NEIGHBOURS]]
 
 
+def _end_with_supervisor() -> None:
+    """Has Linux kill this process, which may be too stuck to notice that its supervisor is gone."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if (supervisor := multiprocessing.parent_process()) and not supervisor.is_alive():
+        raise SystemExit  # It went while this process was starting.
+
+
 def main(job: Job, device: torch.device, supervisor: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor ends its workers.
+    _end_with_supervisor()
     torch.set_num_threads(job.threads)
     end_overrides()
     # A supervisor that was killed shows as a broken pipe.
