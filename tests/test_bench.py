@@ -56,6 +56,27 @@ def test_one_wrong_element_fails_and_is_not_timed(tmp_path, monkeypatch, capsys)
     assert "WRONG" in capsys.readouterr().out
 
 
+def test_each_problem_is_announced_before_it_is_measured(tmp_path, monkeypatch, capsys):
+    honest, announced = bench.measure.make_operands, []
+
+    def make_operands(*arguments):
+        announced.append(capsys.readouterr().err.split()[:2])
+        return honest(*arguments)
+
+    monkeypatch.setattr(bench.measure, "make_operands", make_operands)
+    run(tmp_path, "2x8x16", "3x8x16", "--device", "cpu")
+    assert announced == [["1/2", "2x8x16"], ["2/2", "3x8x16"]]
+
+
+def test_a_terminals_bar_leaves_redirected_output_alone(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "200")
+    run(tmp_path, "2x8x16", "--device", "cpu", "--print")
+    out, err = capsys.readouterr()
+    assert "scale_a =" in out and "Measuring" in err and "2x8x16" in err
+
+
 def test_printing_plotting_and_comparing(tmp_path, capsys):
     common = ["2x2x16", "--device", "cpu", "--init", "ones"]
     run(tmp_path, *common, "--print", "--plot", tmp_path / "plot.png")

@@ -4,14 +4,14 @@ import argparse
 import importlib.util
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
 from torch_fp8 import backend, devices
 from torch_fp8.bench import measure, report
-from torch_fp8.cli import common
+from torch_fp8.cli import common, progress
 from torch_fp8.override import end_overrides
+from torch_fp8.tuning import files
 from torch_fp8.tuning.operands import FILLS, Operands
 from torch_fp8.tuning.problem import Problem
 
@@ -80,9 +80,19 @@ def make_parser() -> common.Parser:
     add("--no-verify", action="store_true", help="do not check results")
     add("--no-peers", action="store_true", help="do not time PyTorch")
     add("--print", action="store_true", help="print the tensors; large ones are abridged")
-    add("--json", type=Path, metavar="FILE", help="write the results")
-    add("--plot", type=Path, metavar="FILE", help="draw the results, as .png, .svg or .pdf")
-    add("--compare", type=Path, metavar="FILE", help="flag regressions against an earlier --json")
+    add("--json", type=files.user_path, metavar="FILE", help="write the results")
+    add(
+        "--plot",
+        type=files.user_path,
+        metavar="FILE",
+        help="draw the results, as .png, .svg or .pdf",
+    )
+    add(
+        "--compare",
+        type=files.user_path,
+        metavar="FILE",
+        help="flag regressions against an earlier --json",
+    )
     add(
         "--tolerance",
         type=common.at_least(0, float),
@@ -113,6 +123,7 @@ def _check_outputs(options: argparse.Namespace) -> None:
     for path in filter(None, (options.json, options.plot)):
         if not path.parent.is_dir() or path.is_dir():
             raise ValueError(f"cannot write {path}: it must name a file in a folder that exists")
+        files.check_replaceable(path)
     if options.plot and options.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"cannot draw {options.plot}: it must end in .png, .svg or .pdf")
     if options.plot and not importlib.util.find_spec("matplotlib"):
@@ -188,15 +199,17 @@ def main(options: argparse.Namespace) -> int:
     _check_outputs(options)
     earlier_machine, earlier = report.read_times(options.compare) if options.compare else ("", {})
     machine = f"{devices.describe(device)}, torch {torch.__version__}"
-    print(machine)
+    print(machine, flush=True)
 
     results: list[measure.Result] = []
     try:
-        for problem in problems:
-            operands = measure.make_operands(problem, device, settings)
-            results += measure.measure(operands, settings)
-            if options.print:
-                _print_tensors(operands)
+        with progress.shown("Measuring", len(problems), before=True) as step:
+            for problem in problems:
+                step(problem)
+                operands = measure.make_operands(problem, device, settings)
+                results += measure.measure(operands, settings)
+                if options.print:
+                    _print_tensors(operands)
     finally:
         if results:
             print_results(results)

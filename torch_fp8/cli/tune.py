@@ -1,6 +1,7 @@
 """torch_fp8-tune: finds the fastest configuration for each problem, and stores it."""
 
 import argparse
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -8,13 +9,11 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from torch_fp8 import devices
 from torch_fp8.checkpoints import hugging_face
-from torch_fp8.cli import common
-from torch_fp8.tuning import database, estimate, model_shapes, search, session, workloads
+from torch_fp8.cli import common, progress
+from torch_fp8.tuning import database, estimate, files, model_shapes, search, session, workloads
 from torch_fp8.tuning.problem import MAX_EXTENT, VENDOR, Problem
 from torch_fp8.tuning.worker import Outcome
 
@@ -41,7 +40,12 @@ def make_parser() -> common.Parser:
     )
     common.add_problem_arguments(parser)
     add = parser.add_argument
-    add("--model", metavar="NAME", help="a Hugging Face model's name, folder or config.json")
+    add(
+        "--model",
+        type=os.path.expanduser,
+        metavar="NAME",
+        help="a Hugging Face model's name, folder or config.json",
+    )
     add(
         "--tp",
         type=common.at_least(1),
@@ -82,7 +86,7 @@ def make_parser() -> common.Parser:
     )
     add(
         "--db",
-        type=Path,
+        type=files.user_path,
         metavar="DIR",
         help=f"the database folder (default: {database.user_folder()})".replace("%", "%%"),
     )
@@ -109,17 +113,17 @@ def make_parser() -> common.Parser:
     mode("--show", action="store_true", help="print the database and exit")
     mode(
         "--merge",
-        type=Path,
+        type=files.user_path,
         metavar="DIR",
         help="add another database, keeping the faster of two entries",
     )
     return parser
 
 
-def _files_in(folder: Path) -> list[Path]:
-    if not (files := sorted(folder.glob("*.json"))):
+def _database_in(folder: Path) -> dict[str, list[database.Entry]]:
+    if not (entries := database.read_folder(folder)):
         raise ValueError(f"{folder} has no tuning files")
-    return files
+    return entries
 
 
 def _route(entry: database.Entry) -> str:
@@ -128,30 +132,23 @@ def _route(entry: database.Entry) -> str:
 
 def show(folder: Path) -> None:
     rows = [
-        (path.stem, e.compute_units, e.problem, e.time_us or "estimated", e.vendor_us, _route(e))
-        for path in _files_in(folder)
-        for e in database.read(path)
+        (target, e.compute_units, e.problem, e.time_us or "estimated", e.vendor_us, _route(e))
+        for target, entries in _database_in(folder).items()
+        for e in entries
     ]
     common.print_table(["target", "units", "problem", "us", "vendor, us", "configuration"], rows)
 
 
 def merge(source: Path, folder: Path) -> None:
-    for target, entries in {path.stem: database.read(path) for path in _files_in(source)}.items():
+    for target, entries in _database_in(source).items():
         path = database.update(folder, target, entries, keep_faster=True)
         print(f"Merged {len(entries)} entries into {path}")
 
 
 def _with_progress(results: Iterable[Item], total: int) -> Iterator[Item]:
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("Tuning", total=total)
-        for number, result in enumerate(results, 1):
-            bar.advance(task)
-            if not console.is_terminal:
-                console.print(f"{number}/{total} {result.problem}", markup=False, soft_wrap=True)
+    with progress.shown("Tuning", total) as step:
+        for result in results:
+            step(result.problem)
             yield result
 
 
