@@ -21,10 +21,16 @@ def make_parser() -> common.Parser:
 @common.command(make_parser)
 def main(options: argparse.Namespace) -> int:
     target = devices.absent_amd_target(options.target)
-    compiled = disassembly.read(libraries.path_of("amd"), target)
+    try:
+        found = disassembly.read(libraries.path_of("amd"), target)
+        compiled = {kernel.name: found[kernel.name] for kernel in target.kernels}
+    except KeyError as error:
+        raise ValueError(
+            f"LLVM's listing lacks {error}. Its tools may be too old for {target.name}. "
+            "Set ROCM_PATH to a ROCm install."
+        ) from error
     rows = []
-    for name in (kernel.name for kernel in target.kernels):
-        kernel = compiled[name]
+    for name, kernel in compiled.items():
         counts = disassembly.by_class(kernel.main_loop).values()
         rows.append(
             (

@@ -63,9 +63,15 @@ def _llvm(tool: str, *arguments: str | Path, text: str | None = None) -> str:
         raise ValueError(
             f"{tool} is not in {root}/llvm/bin or PATH. Set ROCM_PATH to a ROCm install."
         )
-    return subprocess.run(
-        [program, *arguments], input=text, capture_output=True, text=True, check=True
-    ).stdout
+    result = subprocess.run([program, *arguments], input=text, capture_output=True, text=True)
+    # For a target that it does not know, llvm-objdump may only warn, and then decode wrongly.
+    if result.returncode or "not a recognized processor" in result.stderr:
+        cause = result.stderr.strip().partition("\n")[0] or f"status {result.returncode}"
+        raise ValueError(
+            f"{program} failed ({cause}). It may be too old for this target. "
+            "Set ROCM_PATH to a ROCm install."
+        )
+    return result.stdout
 
 
 def code_objects(library: Path, target: str) -> Iterator[bytes]:
