@@ -76,7 +76,8 @@ def _hipblaslt_sizes(pairs: list[tuple[str, str]], kind: Problem) -> list[Proble
 
 def _hipblaslt(command: str, template: Problem) -> list[Problem]:
     pairs = list(pairwise(re.findall(r"[^\s,;\"'=\\]+", command)))
-    flags, fp8 = dict(pairs), _hipblaslt_fp8(template)
+    flags: dict[str, str] = dict(pairs)
+    fp8 = _hipblaslt_fp8(template)
     precision = flags.get("--precision") or flags.get("-r") or ""
     b, a = (flags.get(f"--{operand}_type", precision) for operand in "ab")
     if not (a.endswith("_r") and b.endswith("_r")):
