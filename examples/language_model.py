@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import torch_fp8
 from torch_fp8 import devices
 from torch_fp8.cli.common import print_table
-from torch_fp8.formats import LAYER_SCALINGS
+from torch_fp8.recipes import LAYER_RECIPES
 from torch_fp8.tuning import search, session, workloads
 
 TEXT = Path(__file__).with_name("perplexity_text.txt")
@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder"
     )
-    parser.add_argument("--scaling", default="row", choices=list(LAYER_SCALINGS))
+    parser.add_argument("--scaling", default="row", choices=list(LAYER_RECIPES))
     parser.add_argument("--device", help="default: the GPU, if there is one")
     parser.add_argument("--prompt", default="Why is the sky blue?")
     parser.add_argument("--tokens", type=int, default=48, help="how many to generate")

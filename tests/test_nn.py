@@ -8,8 +8,8 @@ from torch import nn
 
 import torch_fp8
 from torch_fp8 import convert, native_dtype, reference
-from torch_fp8.formats import LAYER_SCALINGS
 from torch_fp8.nn import Linear
+from torch_fp8.recipes import LAYER_RECIPES
 
 
 def relative_error(actual, expected):
@@ -20,7 +20,7 @@ def relative_error(actual, expected):
 QUANTISATION_ERROR = 0.06
 
 
-@pytest.mark.parametrize("scaling", LAYER_SCALINGS)
+@pytest.mark.parametrize("scaling", LAYER_RECIPES)
 @pytest.mark.parametrize("weight_only", [False, True])
 @pytest.mark.parametrize("dtype", [FP32, BF16, FP16], ids=oracle.name)
 def test_a_layer_multiplies_what_it_quantised(real_device, scaling, weight_only, dtype):
@@ -28,7 +28,9 @@ def test_a_layer_multiplies_what_it_quantised(real_device, scaling, weight_only,
     layer = Linear.from_float(wide, scaling, weight_only)
     x = torch.randn(2, 3, 200, device=real_device, dtype=dtype)
     rows = x.flatten(0, 1)
-    a, scale_a = reference.quantize(rows, native_dtype(real_device), LAYER_SCALINGS[scaling][0])
+    a, scale_a = reference.quantize(
+        rows, native_dtype(real_device), {"block": "1x128"}.get(scaling, scaling)
+    )
     if weight_only:
         a, scale_a = rows.bfloat16() if dtype == FP32 else rows, None
     expected, magnitudes = oracle.product(a, layer.weight.t(), scale_a, layer.weight_scale.t())
@@ -50,7 +52,7 @@ def test_any_leading_dimensions():
         layer(torch.ones(2, 8))
 
 
-@pytest.mark.parametrize("scaling", LAYER_SCALINGS)
+@pytest.mark.parametrize("scaling", LAYER_RECIPES)
 def test_a_layer_survives_being_moved_copied_and_saved(real_device, scaling):
     layer, x = Linear(160, 8, bias=False, scaling=scaling), torch.randn(3, 160, device=real_device)
     expected = layer.to(real_device)(x)

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fp8.formats import BLOCKS, default_out_dtype
+from torch_fp8.formats import default_out_dtype
+from torch_fp8.recipes import LAYOUTS
 
 
 def _product(a: Tensor, b: Tensor, leading: Any, out_dtype: torch.dtype | None) -> Tensor:
@@ -59,14 +60,12 @@ def _cast(x: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
 def _quantize(
     x: Tensor, dtype: torch.dtype, scaling: str = "row", *_: Any
 ) -> tuple[Tensor, Tensor]:
-    *leading, rows, columns = (1, 1) if scaling == "tensor" else torch.atleast_2d(x).shape
-    if scaling in BLOCKS:
-        height, width = BLOCKS[scaling]
-        rows, columns = (rows + height - 1) // height, (columns + width - 1) // width
-    else:
-        columns = 1
-    scale_dtype = torch.float8_e8m0fnu if scaling == "mx" else torch.float32
-    return _cast(x, dtype), x.new_empty((*leading, rows, columns), dtype=scale_dtype)
+    torch._check(
+        scaling in LAYOUTS,
+        lambda: f"scaling is {scaling!r}, but it must be one of {', '.join(LAYOUTS)}.",
+    )
+    layout = LAYOUTS[scaling]
+    return _cast(x, dtype), x.new_empty(layout.scale_shape(x.shape), dtype=layout.dtype)
 
 
 def register() -> None:

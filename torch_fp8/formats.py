@@ -17,17 +17,6 @@ DTYPES = {
 }
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
-# The rows and columns that one scale covers, for each blocked scaling of `quantize`.
-BLOCKS = {"1x128": (1, 128), "128x128": (128, 128), "mx": (1, 32)}
-
-# For each scaling of `convert`, those of `quantize` for the input and for the weight.
-LAYER_SCALINGS = {
-    "tensor": ("tensor", "tensor"),
-    "row": ("row", "row"),
-    "block": ("1x128", "128x128"),
-    "mx": ("mx", "mx"),
-}
-
 
 def short_name(text: str) -> str:
     """Accepts `e4m3fn`, `float8_e4m3fn` and `torch.float8_e4m3fn`, in any case."""
@@ -54,4 +43,4 @@ def default_out_dtype(a: torch.dtype, b: torch.dtype) -> torch.dtype:
 
 
 def ceil_div(size: int, block: int) -> int:
-    return -(-size // block)
+    return (size + block - 1) // block

@@ -42,7 +42,7 @@ def gemm(
         activation: none, relu, gelu, gelu_tanh or silu.
         addend: broadcasts to the output. It is not read if beta is 0.
         scale_out: one element.
-        fast_accum: lets the matrix unit sum all of K at its own precision.
+        fast_accum: lets the matrix unit accumulate all of K at its own precision.
         out: receives the result, which is otherwise allocated.
     """
     arguments = (
@@ -101,7 +101,7 @@ def gemm_list(
     out_dtype: torch.dtype | None = None,
     out: Sequence[Tensor] | None = None,
 ) -> list[Tensor]:
-    """Multiplies matrices that differ in size and strides, up to 32 pairs in a launch."""
+    """Multiplies matrices that differ in size and strides, up to 32 products in a launch."""
     scales = [[None] * len(a) if given is None else list(given) for given in (scale_a, scale_b)]
     if not (a or b or out or scales[0] or scales[1]):
         return []  # torch cannot dispatch a call that has no tensors.

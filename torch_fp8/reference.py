@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_fp8.formats import BLOCKS, FP8_DTYPES, default_out_dtype
+from torch_fp8.formats import FP8_DTYPES, default_out_dtype
+from torch_fp8.recipes import LAYOUTS, block_size
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -29,7 +30,7 @@ def expand_scale(scale: Tensor | None, x: Tensor, vector_dim: int = -1) -> Tenso
         return scale[:, None] if vector_dim == -2 else scale
     for dim, size in zip((-2, -1), torch.atleast_2d(x).shape[-2:], strict=True):
         if scale.shape[dim] not in (1, size):
-            block = 128 if scale.shape[dim] == (size + 127) // 128 else 32
+            block = block_size(size, scale.shape[dim])
             scale = scale.repeat_interleave(block, dim).narrow(dim, 0, size)
     return scale
 
@@ -70,6 +71,15 @@ def cast(
     return round_to(values, dtype, saturate, seed).reshape(x.shape).contiguous()
 
 
+def _block_amax(magnitudes: Tensor, dim: int, block: int | None) -> Tensor:
+    """Zeros pad the last block, and give an empty dimension a maximum."""
+    rows = magnitudes.movedim(dim, -1)
+    if block is None:
+        return F.pad(rows, (0, 1)).amax(-1, keepdim=True).movedim(-1, dim)
+    padded = F.pad(rows, (0, -rows.shape[-1] % block))
+    return padded.unflatten(-1, (padded.shape[-1] // block, block)).amax(-1).movedim(-1, dim)
+
+
 def quantize(
     x: Tensor,
     dtype: torch.dtype,
@@ -78,22 +88,18 @@ def quantize(
     max_value: float | None = None,
     seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    magnitudes = x.reshape(1, -1) if scaling == "tensor" else torch.atleast_2d(x)
-    magnitudes = magnitudes.float().abs()
-    rows, columns = magnitudes.shape[-2:]
-    height, width = BLOCKS.get(scaling, (1, columns + 1))
-    padded = F.pad(magnitudes, (0, -columns % width if scaling in BLOCKS else 1, 0, -rows % height))
-    blocks = padded.unflatten(-1, (padded.shape[-1] // width, width)).amax(-1)
-    amax = blocks.unflatten(-2, (blocks.shape[-2] // height, height)).amax(-2)
+    layout = LAYOUTS[scaling]
+    matrices = x.reshape(1, -1) if layout.block_rows is None else torch.atleast_2d(x)
+    amax = _block_amax(matrices.float().abs(), -1, layout.block_k)
+    amax = _block_amax(amax, -2, layout.block_rows)
 
     # A GPU would multiply by the reciprocal of a Python number.
     largest = torch.full_like(amax, max_value or torch.finfo(dtype).max)
     scale = (amax / largest).clamp(min=2.0**-126).nan_to_num(torch.nan, torch.nan)
-    if pow2 or scaling == "mx":
+    if pow2 or layout.dtype == torch.float8_e8m0fnu:
         bits = (scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000
         scale = torch.where(scale.isnan(), scale, bits.view(torch.float32))
-    if scaling == "mx":
-        scale = scale.to(torch.float8_e8m0fnu)
+    scale = scale.to(layout.dtype)
     return cast(x, dtype, scale, True, seed), scale.contiguous()
 
 

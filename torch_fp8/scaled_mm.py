@@ -9,14 +9,22 @@ from torch.nn.functional import ScalingType
 
 from torch_fp8 import ops
 from torch_fp8.formats import FP8_DTYPES, ceil_div
+from torch_fp8.recipes import BLOCK_1X128, BLOCK_128X128, MX, PER_ROW, PER_TENSOR
 
 _RECIPES = {kind.value: name for name, kind in ScalingType.__members__.items()}
+_LAYOUTS = {
+    "TensorWise": PER_TENSOR,
+    "RowWise": PER_ROW,
+    "BlockWise1x128": BLOCK_1X128,
+    "BlockWise128x128": BLOCK_128X128,
+    "BlockWise1x32": MX,
+}
 
 
 def _mx_scale(scale: Tensor, operand: Tensor, swizzled: bool) -> Tensor:
     """As [rows, K / 32]. NVIDIA's layout has tiles of 128 rows by 4 blocks, in four bands of 32."""
     rows, k = operand.shape
-    columns = ceil_div(k, 32)
+    _, columns = MX.matrix_shape(rows, k)
     down, across = ceil_div(rows, 128), ceil_div(columns, 4)
     if swizzled and scale.numel() == down * across * 512:
         tiles = scale.view(torch.uint8).reshape(down, across, 32, 4, 4).permute(0, 3, 2, 1, 4)
@@ -83,21 +91,15 @@ def _by_recipe(
 ) -> Tensor:
     """The scale of an operand of [rows, K], in that order."""
     (rows, k), recipe = operand.shape, [_RECIPES.get(each, str(each)) for each in recipes]
-    shapes = {
-        "TensorWise": (1, 1),
-        "RowWise": (rows, 1),
-        "BlockWise1x128": (rows, ceil_div(k, 128)),
-        "BlockWise128x128": (ceil_div(rows, 128), ceil_div(k, 128)),
-    }
-    if len(scales) != 1 or len(recipe) != 1 or recipe[0] not in (*shapes, "BlockWise1x32"):
+    if len(scales) != 1 or len(recipe) != 1 or recipe[0] not in _LAYOUTS:
         raise RuntimeError(
             f"an FP8 operand takes one scale, and no recipe {' with '.join(recipe)}."
         )
-    scale = scales[0]
-    if recipe[0] == "BlockWise1x32":
+    scale, layout = scales[0], _LAYOUTS[recipe[0]]
+    if layout is MX:
         return _mx_scale(scale, operand, any(swizzles))
-    shape = shapes[recipe[0]]
-    if recipe[0] == "BlockWise128x128" and scale.dim() == 2:
+    shape = layout.matrix_shape(rows, k)
+    if layout is BLOCK_128X128 and scale.dim() == 2:
         scale = scale.mT[:, : shape[1]]  # It comes with K first, padded to a multiple of 4.
     if [size for size in scale.shape if size != 1] != [size for size in shape if size != 1]:
         raise RuntimeError(

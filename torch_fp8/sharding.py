@@ -10,7 +10,8 @@ import torch
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
-from torch_fp8.formats import BLOCKS, FP8_DTYPES
+from torch_fp8.formats import FP8_DTYPES
+from torch_fp8.recipes import LAYOUTS, block_size
 
 _ops = torch.ops.fp8
 # The placements of the results, and of the arguments. A rule's None forbids it.
@@ -27,7 +28,7 @@ def _follow(other: Any, covered: Any, dim: int, vector_dim: int = -1) -> Placeme
     if other.ndim < -dim or other.shape[dim] == 1:
         return Replicate()
     size, count, ranks = covered.shape[dim], other.shape[dim], covered.mesh.size()
-    whole_blocks = size in (32 * count, 128 * count) and count % ranks == 0
+    whole_blocks = size == block_size(size, count) * count and count % ranks == 0
     return Shard(other.ndim + dim) if count == size or whole_blocks else None
 
 
@@ -126,8 +127,9 @@ def _quantize(
     seed: Any = None,
 ) -> list[_Rule]:
     """A shard holds whole blocks, so each scale is what one device would find."""
-    blocks = [*[1] * (x.ndim - 2), *BLOCKS.get(scaling, (1, 0))]
-    shardable = x.ndim >= 2 and scaling != "tensor" and seed is None
+    layout = LAYOUTS[scaling]
+    blocks = [*[1] * (x.ndim - 2), layout.block_rows, layout.block_k]
+    shardable = x.ndim >= 2 and layout.block_rows is not None and seed is None
     rules: list[_Rule] = [
         ([Shard(dim), Shard(dim)], [Shard(dim), Replicate()])
         for dim, block in enumerate(blocks if shardable else ())

@@ -10,6 +10,7 @@ import torch
 from torch_fp8 import ops, reference
 from torch_fp8.devices import Kernel, target_of
 from torch_fp8.formats import DTYPES, FP8_DTYPES, NAMES
+from torch_fp8.recipes import LAYOUTS
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import Problem
 from torch_fp8.tuning.steering import forced, observe
@@ -56,7 +57,7 @@ def _check_gemm(kernel: Kernel, kind: Problem | None, device: torch.device) -> s
 def _check_conversions(wide: torch.dtype, narrow: torch.dtype, device: torch.device) -> str | None:
     values = torch.randn(136, 264, generator=torch.Generator().manual_seed(0)).to(wide)
     layouts = {"plain": lambda x: x, "transposed": torch.t, "unaligned": lambda x: x[:, 1:]}
-    for layout, scaling in itertools.product(layouts, ["tensor", "row", "1x128", "128x128", "mx"]):
+    for layout, scaling in itertools.product(layouts, LAYOUTS):
         # A maximum beyond the type's own makes some values saturate.
         options = (narrow, scaling, False, 1.5 * torch.finfo(narrow).max)
         data, scale = ops.quantize(layouts[layout](values.to(device)), *options)

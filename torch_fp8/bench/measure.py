@@ -86,8 +86,8 @@ def make_operands(problem: Problem, device: torch.device, settings: Settings) ->
 def error_bound(operands: Operands, expected: Tensor) -> Tensor:
     """How far each result may lie from the fp32 reference.
 
-    Each of two fp32 sums loses at most 2^-24 of the products' magnitudes for each term. A GPU's
-    matrix unit may keep only 13 bits: over runs short enough for 1e-3 in all, or with fast
+    Each of two fp32 accumulations loses at most 2^-24 of the products' magnitudes for each term.
+    A GPU's matrix unit may keep only 13 bits: over runs short enough for 1e-3 in all, or with fast
     accumulation over every instruction's 32 terms. Rounding the output adds half a step.
     """
     problem, dtype = operands.problem, operands.out.dtype

@@ -17,6 +17,7 @@ from torch_fp8.checkpoints.schemes import Scheme
 from torch_fp8.nn import Conv2d, Experts, GroupedLinear, Linear
 from torch_fp8.nn.functional import Frozen
 from torch_fp8.nn.selection import is_linear
+from torch_fp8.recipes import RECIPES
 
 
 def _stored_layers(model: Module) -> Iterator[tuple[str, Frozen, str]]:
@@ -41,8 +42,9 @@ def _stored_layers(model: Module) -> Iterator[tuple[str, Frozen, str]]:
 
 def _tensors_of(name: str, frozen: Frozen, scaling: str) -> dict[str, Tensor]:
     weight, scale, _, input_scale = weights.as_ocp(frozen)
-    scale = scale.view(torch.uint8) if scaling == "mx" else scale
-    tensors = {"weight": weight, "weight_scale": scale.reshape(1) if scaling == "tensor" else scale}
+    layout = RECIPES[scaling].weight
+    scale = scale.view(torch.uint8) if layout.dtype == torch.float8_e8m0fnu else scale
+    tensors = {"weight": weight, "weight_scale": scale if layout.block_rows else scale.reshape(1)}
     if input_scale is not None:
         tensors["input_scale"] = input_scale
     return {f"{name}.{suffix}": tensor for suffix, tensor in tensors.items()}

@@ -6,9 +6,12 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from torch_fp8.formats import LAYER_SCALINGS
+import torch
+
+from torch_fp8.recipes import BLOCK_1X128, LAYOUTS, MX, PER_TENSOR, RECIPES, ScaleLayout
 
 STATIC = "static"
+_BLOCK = [RECIPES["block"].weight.block_rows, RECIPES["block"].weight.block_k]
 
 
 class Scheme(NamedTuple):
@@ -28,8 +31,8 @@ class UnsupportedError(ValueError):
 
 
 def _check_block(method: str, sizes: Any) -> str:
-    if list(sizes or ()) != [128, 128]:
-        raise UnsupportedError(method, f"blocks of {sizes} in place of [128, 128]")
+    if list(sizes or ()) != _BLOCK:
+        raise UnsupportedError(method, f"blocks of {sizes} in place of {_BLOCK}")
     return "block"
 
 
@@ -42,9 +45,9 @@ def _tensors_arguments(arguments: dict[str, Any], role: str) -> str:
     if strategy == "block" and role == "weights":
         return _check_block("compressed-tensors", arguments.get("block_structure"))
     known = {"tensor": "tensor", "channel": "row", "token": "row"}
-    if strategy == "group" and size == 32 and "uint8" in str(arguments.get("scale_dtype")):
+    if strategy == "group" and size == MX.block_k and "uint8" in str(arguments.get("scale_dtype")):
         return "mx"
-    if strategy == "group" and size == 128 and role == "inputs":
+    if strategy == "group" and size == BLOCK_1X128.block_k and role == "inputs":
         return "1x128"
     if strategy not in known:
         raise UnsupportedError("compressed-tensors", f"{role} scaled by {strategy} of {size}")
@@ -101,7 +104,7 @@ def _modelopt(config: dict[str, Any]) -> Schemes:
     if not (scheme := known.get(algorithm := str(config.get("quant_algo")).upper())):
         raise UnsupportedError("modelopt", f"quant_algo {algorithm}")
     if scheme.scaling == "block":
-        _check_block("modelopt", [config.get("group_size") or 128] * 2)
+        _check_block("modelopt", [size] * 2 if (size := config.get("group_size")) else _BLOCK)
     return lambda *_: scheme
 
 
@@ -112,9 +115,9 @@ def _quark_side(side: Any, role: str) -> str:
     scheme, size = side.get("qscheme"), side.get("group_size")
     if scheme == "per_block" and role == "weights":
         return _check_block("quark", side.get("block_size"))
-    if scheme == "per_group" and size == 32 and side.get("scale_format") == "e8m0":
+    if scheme == "per_group" and size == MX.block_k and side.get("scale_format") == "e8m0":
         return "mx"
-    if scheme == "per_group" and size == 128 and role == "inputs":
+    if scheme == "per_group" and size == BLOCK_1X128.block_k and role == "inputs":
         return "1x128"
     if scheme not in ("per_tensor", "per_channel"):
         raise UnsupportedError("quark", f"{role} scaled {scheme} of {size}")
@@ -169,18 +172,21 @@ def read(config: Any) -> Schemes:
 
 
 _FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
-_STRATEGIES: dict[str, dict[str, Any]] = {
-    "tensor": {"strategy": "tensor"},
-    STATIC: {"strategy": "tensor"},
-    "1x128": {"strategy": "group", "group_size": 128},
-    "128x128": {"strategy": "block", "block_structure": [128, 128]},
-    "mx": {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"},
-}
+
+
+def _strategy(layout: ScaleLayout, row_name: str) -> dict[str, Any]:
+    """compressed-tensors calls a weight's row a channel, and an input's a token."""
+    if layout.block_k is None:
+        return {"strategy": row_name if layout.block_rows else "tensor"}
+    if layout.block_rows != 1:
+        return {"strategy": "block", "block_structure": [layout.block_rows, layout.block_k]}
+    stored = {"scale_dtype": "torch.uint8"} if layout.dtype == torch.float8_e8m0fnu else {}
+    return {"strategy": "group", "group_size": layout.block_k, **stored}
 
 
 def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
-    weights = _STRATEGIES.get(LAYER_SCALINGS[scheme.scaling][1], {"strategy": "channel"})
-    inputs = scheme.inputs and _STRATEGIES.get(scheme.inputs, {"strategy": "token"})
+    weights = _strategy(RECIPES[scheme.scaling].weight, "channel")
+    inputs = scheme.inputs and _strategy({**LAYOUTS, STATIC: PER_TENSOR}[scheme.inputs], "token")
     return {
         "targets": targets,
         "format": "mxfp8-quantized" if scheme.scaling == "mx" else "float-quantized",

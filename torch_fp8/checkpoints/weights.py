@@ -8,9 +8,8 @@ from torch import Tensor
 from torch_fp8 import ops
 from torch_fp8.checkpoints.schemes import STATIC, Scheme
 from torch_fp8.checkpoints.tensors import Tensors
-from torch_fp8.formats import ceil_div
 from torch_fp8.nn.functional import Frozen
-from torch_fp8.reference import expand_scale
+from torch_fp8.recipes import RECIPES
 
 WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scale_weight")
 _INPUT_SCALES = ("input_scale", "activation_scale", "scale_input")
@@ -20,17 +19,9 @@ def has_input_scale(tensors: Tensors, name: str) -> bool:
     return any(f"{name}.{suffix}" in tensors for suffix in _INPUT_SCALES)
 
 
-def scale_shape(scaling: str, n: int, k: int) -> tuple[int, int]:
-    sizes = {
-        "row": (n, 1),
-        "block": (ceil_div(n, 128), ceil_div(k, 128)),
-        "mx": (n, ceil_div(k, 32)),
-    }
-    return sizes.get(scaling, (1, 1))
-
-
 def _weight_scale(scale: Tensor, name: str, scaling: str, weight: Tensor) -> Tensor:
-    shape = scale_shape(scaling, *weight.shape)
+    layout = RECIPES[scaling].weight
+    shape = layout.matrix_shape(*weight.shape)
     if scale.dtype == torch.uint8:
         scale = scale.view(torch.float8_e8m0fnu)
     if [size for size in scale.shape if size != 1] != [size for size in shape if size != 1]:
@@ -38,7 +29,7 @@ def _weight_scale(scale: Tensor, name: str, scaling: str, weight: Tensor) -> Ten
             f"the scale of {name} is {list(scale.shape)}, but {scaling} scaling of a weight of "
             f"{list(weight.shape)} needs {list(shape)}"
         )
-    return (scale if scaling == "mx" else scale.float()).reshape(shape)
+    return (scale.float() if layout.dtype == torch.float32 else scale).reshape(shape)
 
 
 def read(
@@ -97,20 +88,14 @@ def as_ocp(frozen: Frozen) -> Frozen:
     )
 
 
-def _scale_of_each_row(frozen: Frozen) -> Tensor:
-    shape = (frozen.weight.shape[-2], frozen.scale.shape[-1])
-    spread = expand_scale(frozen.scale, torch.empty(shape, device="meta"))
-    return torch.as_tensor(spread).expand(shape)
-
-
 def joined(experts: Sequence[Sequence[Frozen]], scaling: str) -> Frozen:
     """Stacks the experts, each of which is its parts one above the other. They share the largest of
     their static input scales."""
     parts = [part for expert in experts for part in expert]
     first = parts[0]
-    cuts_scales = scaling == "tensor" or (scaling == "block" and len(first.weight) % 128)
-    by_row = len(experts[0]) > 1 and cuts_scales
-    scales = [_scale_of_each_row(part) if by_row else part.scale for part in parts]
+    block = RECIPES[scaling].weight.block_rows
+    by_row = len(experts[0]) > 1 and (block is None or len(first.weight) % block)
+    scales = [part.scale_by_row() if by_row else part.scale for part in parts]
     statics = [part.input_scale for part in parts if part.input_scale is not None]
     return Frozen(
         torch.cat([part.weight for part in parts]).unflatten(0, (len(experts), -1)),
@@ -124,12 +109,13 @@ def split(frozen: Frozen, count: int, scaling: str) -> Iterator[list[Frozen]]:
     """The inverse of `joined`, for `count` parts in each expert."""
     n = frozen.weight.shape[1] // count
     by_row = frozen.scale.shape[1] == count * n
-    if scaling == "block" and count > 1 and n % 128 and not by_row:
+    block = RECIPES[scaling].weight.block_rows or n
+    if count > 1 and n % block and not by_row:
         raise ValueError(
-            f"a block of 128 spans the gate and up weights of these experts, which have {n} rows "
-            "each, and compressed-tensors stores them apart. Convert with row scaling."
+            f"a block of {block} spans the gate and up weights of these experts, which have {n} "
+            "rows each, and compressed-tensors stores them apart. Convert with row scaling."
         )
-    step = {"tensor": n, "block": 128}.get(scaling, 1) if by_row else 1
+    step = block if by_row else 1
     for weight, scale in zip(frozen.weight, frozen.scale, strict=True):
         scales = scale.chunk(count) if len(scale) > 1 else [scale] * count
         pairs = zip(weight.chunk(count), scales, strict=True)

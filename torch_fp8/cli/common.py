@@ -11,8 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from torch_fp8.formats import short_name
+from torch_fp8.recipes import RECIPES
 from torch_fp8.tuning import workloads
-from torch_fp8.tuning.problem import SCALINGS, Problem
+from torch_fp8.tuning.problem import Problem
 
 
 class Parser(argparse.ArgumentParser):
@@ -39,12 +40,15 @@ def add_problem_arguments(parser: Parser) -> None:
         help="a shape, a recording, a CSV table, or a TunableOp, AITER or hipBLASLt list",
     )
     add(
-        "--scaling", type=str.lower, choices=SCALINGS, help="default: what a file says, or else row"
+        "--scaling",
+        type=str.lower,
+        choices=list(RECIPES),
+        help="default: what a file says, or else row",
     )
     add("--dtype", metavar="T", help="the operands' type (default: the device's own e4m3)")
     add("--input-dtype", metavar="T", help="the type of a, if it differs: bf16 for weight-only")
     add("--out-dtype", metavar="T", help="default: the 16-bit operand's type, or else bf16")
-    add("--fast-accum", action="store_true", help="let the matrix unit sum all of K")
+    add("--fast-accum", action="store_true", help="let the matrix unit accumulate all of K")
     add("--batch", type=at_least(1), default=1, metavar="B", help="matrices in a batch")
     add(
         "--groups",

@@ -16,7 +16,7 @@ class GroupedLinear(Linear):
     """A frozen weight of [groups, out, in], and a bias of [groups, out]."""
 
     def _quantized(self, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        if self.scaling != "tensor":
+        if self.recipe.weight.block_rows is not None:
             return super()._quantized(weight, dtype)
         data, scale = ops.quantize(weight.detach().flatten(1), dtype, "row")  # One for each group.
         return data.view(weight.shape), scale[:, None]

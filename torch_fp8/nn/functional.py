@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torch_fp8 import ops
 from torch_fp8.autograd import sum_by_group
-from torch_fp8.formats import LAYER_SCALINGS, e4m3_like, half_like
+from torch_fp8.formats import e4m3_like, half_like
+from torch_fp8.recipes import RECIPES, Recipe, block_size
 
 
 class Frozen(NamedTuple):
@@ -18,6 +19,12 @@ class Frozen(NamedTuple):
     scale: Tensor
     input_scaling: str | None  # For `quantize`. None keeps the input in 16 bits.
     input_scale: Tensor | None  # A static scale, which replaces `input_scaling`.
+
+    def scale_by_row(self) -> Tensor:
+        """The scale of a 2-D weight, repeated so that each of its rows has its own."""
+        rows = len(self.weight)
+        block = block_size(rows, len(self.scale))
+        return self.scale if block == 1 else self.scale.repeat_interleave(block, 0)[:rows]
 
 
 def _product(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
@@ -76,11 +83,11 @@ class _FrozenWeight(torch.autograd.Function):
 
 
 def _trained_product(
-    x: Tensor, y: Tensor, scalings: tuple[str, str], bias: Tensor | None, dtype: torch.dtype
+    x: Tensor, y: Tensor, recipe: Recipe, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """x @ y.T, each quantised along the dimension that is summed."""
-    a, scale_a = ops.quantize(x.detach(), None, scalings[0])
-    b, scale_b = ops.quantize(y.detach(), None, scalings[1])
+    """x @ y.T, each quantised along the contracted dimension."""
+    a, scale_a = ops.quantize(x.detach(), None, recipe.input.name)
+    b, scale_b = ops.quantize(y.detach(), None, recipe.weight.name)
     return ops.gemm(a, b.t(), scale_a, scale_b.t(), bias, dtype)
 
 
@@ -90,8 +97,8 @@ class TrainedWeight(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, scaling: str) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.scalings = LAYER_SCALINGS[scaling]
-        return _trained_product(x, weight, ctx.scalings, bias, x.dtype)
+        ctx.recipe = RECIPES[scaling]
+        return _trained_product(x, weight, ctx.recipe, bias, x.dtype)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -100,7 +107,7 @@ class TrainedWeight(torch.autograd.Function):
         needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
         grad_x = grad_weight = None
         if needs_x:
-            grad_x = _trained_product(grad, weight.t(), ctx.scalings, None, x.dtype)
+            grad_x = _trained_product(grad, weight.t(), ctx.recipe, None, x.dtype)
         if needs_weight:
-            grad_weight = _trained_product(grad.t(), x.t(), ctx.scalings, None, weight.dtype)
+            grad_weight = _trained_product(grad.t(), x.t(), ctx.recipe, None, weight.dtype)
         return grad_x, grad_weight, grad.sum(0) if needs_bias else None, None

@@ -10,16 +10,17 @@ from torch.nn import Module, Parameter
 
 from torch_fp8 import ops
 from torch_fp8.devices import native_dtype
-from torch_fp8.formats import FP8_DTYPES, LAYER_SCALINGS, e4m3_like, half_like
+from torch_fp8.formats import FP8_DTYPES, e4m3_like, half_like
 from torch_fp8.nn import functional
+from torch_fp8.recipes import LAYER_RECIPES, Recipe
 
 Layer = TypeVar("Layer", bound="Linear")
 
 
 def check_options(scaling: str, weight_only: bool, training: bool) -> None:
-    if scaling not in LAYER_SCALINGS:
+    if scaling not in LAYER_RECIPES:
         raise ValueError(
-            f"scaling is {scaling!r}, but it must be one of {', '.join(LAYER_SCALINGS)}."
+            f"scaling is {scaling!r}, but it must be one of {', '.join(LAYER_RECIPES)}."
         )
     if weight_only and training:
         raise ValueError("weight_only stores FP8 weights and training keeps wide ones: choose one.")
@@ -108,7 +109,7 @@ class Linear(torch.nn.Linear):
         self, weight: Tensor, bias: Parameter | None, scaling: str, weight_only: bool, learns: bool
     ) -> None:
         self.scaling = scaling
-        self.input_scaling = None if weight_only else LAYER_SCALINGS[scaling][0]
+        self.input_scaling = None if weight_only else self.recipe.input.name
         self.register_parameter("bias", bias)
         if not learns:
             quantized = self._quantized(weight, native_dtype(weight.device))
@@ -119,7 +120,7 @@ class Linear(torch.nn.Linear):
             self.weight = Parameter(weight.detach().contiguous(), weight.requires_grad)
 
     def _quantized(self, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        return ops.quantize(weight.detach(), dtype, LAYER_SCALINGS[self.scaling][1])
+        return ops.quantize(weight.detach(), dtype, self.recipe.weight.name)
 
     def freeze(self, frozen: functional.Frozen) -> None:
         """Takes this FP8 weight and these scales in place of its own."""
@@ -127,6 +128,11 @@ class Linear(torch.nn.Linear):
         self.weight = Parameter(frozen.weight, requires_grad=False)
         self.register_buffer("weight_scale", frozen.scale)
         self.register_buffer("input_scale", frozen.input_scale)
+
+    @property
+    def recipe(self) -> Recipe:
+        """What `scaling` names. A loaded or calibrated layer may scale its input otherwise."""
+        return LAYER_RECIPES[self.scaling]
 
     @property
     def frozen(self) -> functional.Frozen:

@@ -10,6 +10,7 @@ from torch.nn import Module
 
 from torch_fp8.formats import ceil_div
 from torch_fp8.nn import functional
+from torch_fp8.recipes import block_size
 
 
 class _KeepingOwnParts(ParallelStyle):
@@ -35,7 +36,7 @@ def _local_scale(scale: Tensor, dim: int, size: int, start: int, count: int) -> 
     """The part of a weight's scale that covers `count` of `size` elements along `dim`."""
     if scale.shape[dim] == 1:
         return scale
-    block = 1 if scale.shape[dim] == size else 32 if scale.dtype == torch.float8_e8m0fnu else 128
+    block = block_size(size, scale.shape[dim])
     if start % block == 0:
         return scale.narrow(dim, start // block, ceil_div(count, block))
     return scale.repeat_interleave(block, 0).narrow(0, start, count)  # Each row gets its own.
@@ -66,7 +67,7 @@ def sharded_linear(layer: Any, input: Tensor) -> Tensor:
         scale, static = (s.to_local() if isinstance(s, DTensor) else s for s in layer.frozen[1::2])
         dim, size = int(by_k), weight.shape[int(by_k)]
         each = ceil_div(size, mesh.size()) if by_k or by_n else size
-        block = 32 if layer.scaling == "mx" else 128
+        block = block_size(size, scale.shape[dim])
         if by_k and scale.shape[1] > 1 and each % block:
             raise ValueError(
                 f"{mesh.size()} ranks would each take {each} of the {size} input features, which "

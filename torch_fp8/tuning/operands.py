@@ -8,19 +8,11 @@ import torch
 from torch import Tensor
 
 from torch_fp8 import ops, reference
-from torch_fp8.formats import DTYPES, ceil_div
+from torch_fp8.formats import DTYPES
+from torch_fp8.recipes import RECIPES, ScaleLayout
 from torch_fp8.tuning.problem import Problem
 
-# The rows and the K that one scale covers, for a and for b's transpose. 0 is all of them.
-_COVERS = {
-    "tensor": ((0, 0), (0, 0)),
-    "row": ((1, 0), (1, 0)),
-    "block": ((1, 128), (128, 128)),
-    "fine": ((1, 128), (1, 128)),
-    "mx": ((1, 32), (1, 32)),
-}
-
-# Each fills an fp32 tensor. Sums of the integers are exact in any order and on any matrix unit.
+# Each fills an fp32 tensor. The integers accumulate exactly, in any order and on any matrix unit.
 FILLS: dict[str, Callable[[Tensor, torch.Generator], Tensor]] = {
     "normal": lambda x, generator: x.normal_(generator=generator),
     "uniform": lambda x, generator: x.uniform_(generator=generator),
@@ -47,25 +39,21 @@ class Operands:
         batch = (problem.batch,) * (problem.batch > 1 or problem.listed)
 
         def operand(
-            name: str, leading: tuple[int, ...], rows: int, cover: tuple[int, int]
+            name: str, leading: tuple[int, ...], rows: int, layout: ScaleLayout
         ) -> tuple[Tensor, Tensor | None]:
             data = torch.empty(*leading, rows, problem.k, dtype=DTYPES[name], device=device)
             for matrix in data.view(-1, rows, problem.k) if problem.groups else [data]:
                 matrix.copy_(FILLS[fill](torch.empty(matrix.shape, device=device), generator))
             if data.itemsize > 1:
                 return data, None
-            sizes = [
-                ceil_div(size, each) if each else 1
-                for size, each in zip((rows, problem.k), cover, strict=True)
-            ]
+            sizes = layout.matrix_shape(rows, problem.k)
             exponents = torch.randint(-1, 2, (*leading, *sizes), generator=generator, device=device)
-            dtype = torch.float8_e8m0fnu if problem.scaling == "mx" else torch.float32
-            return data, exponents.float().exp2().to(dtype)
+            return data, exponents.float().exp2().to(layout.dtype)
 
-        cover_a, cover_b = _COVERS[problem.scaling]
-        a, scale_a = operand(problem.a, batch, problem.m, cover_a)
+        recipe = RECIPES[problem.scaling]
+        a, scale_a = operand(problem.a, batch, problem.m, recipe.input)
         b, scale_b = operand(
-            problem.b, (problem.groups,) if problem.groups else batch, problem.n, cover_b
+            problem.b, (problem.groups,) if problem.groups else batch, problem.n, recipe.weight
         )
         offsets = None
         if problem.groups:

@@ -4,9 +4,8 @@ import functools
 from typing import Any, NamedTuple
 
 from torch_fp8.formats import DTYPES, FP8_DTYPES, HALF_DTYPES
+from torch_fp8.recipes import RECIPES
 
-# `fine` has a scale for each row of a, each column of b and each 128 of K.
-SCALINGS = ("tensor", "row", "block", "fine", "mx")
 MULTICASTS = ("none", "a", "b")
 MAX_EXTENT = 2_000_000_000
 MAX_LIST = 32
@@ -19,7 +18,7 @@ class Problem(NamedTuple):
     a: str = "e4m3fn"
     b: str = "e4m3fn"
     out: str = "bf16"
-    scaling: str = "row"
+    scaling: str = "row"  # The name of a recipe.
     fast_accum: bool = False
     batch: int = 1
     groups: int = 0  # If not 0, `m` counts the rows of all groups.
@@ -73,7 +72,7 @@ def _checked_kind(*fields: Any, **named: Any) -> tuple[Any, ...]:
     check_count("groups", kind.groups, 0)
     for name in ("a", "b", "out"):
         _check_choice(name, getattr(kind, name), tuple(DTYPES))
-    _check_choice("scaling", kind.scaling, SCALINGS)
+    _check_choice("scaling", kind.scaling, tuple(RECIPES))
     for name in ("fast_accum", "row_major_b", "listed"):
         _check_choice(name, getattr(kind, name), (False, True))
     narrow, wide = sorted((DTYPES[kind.a], DTYPES[kind.b]), key=lambda dtype: dtype.itemsize)
@@ -98,7 +97,7 @@ class Config(NamedTuple):
     kernel: str
     split_k: int = 1
     tile_order: int = 8  # Tiles are visited in bands of this many along M.
-    multicast: str = "none"  # The operand that two neighbouring blocks load together.
+    multicast: str = "none"  # The operand that TMA multicasts to the two blocks of a cluster.
 
     def __str__(self) -> str:
         shared = "" if self.multicast == "none" else f" multicast={self.multicast}"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torch_fp8.recipes import BLOCK_1X128, PER_ROW, RECIPES
 from torch_fp8.tuning.operands import Operands
 
 
@@ -23,9 +24,10 @@ def fp8_call(operands: Operands) -> Callable[[], Tensor]:
         return lambda: torch._scaled_grouped_mm(
             a, b, rows, columns, operands.offsets, out_dtype=dtype, use_fast_accum=fast
         )
-    if problem.scaling in ("block", "fine"):
+    recipe = RECIPES[problem.scaling]
+    if recipe.input is BLOCK_1X128:
         scale_a = scale_a.t().contiguous().t()
-    if problem.scaling in ("row", "fine"):
+    if recipe.weight in (PER_ROW, BLOCK_1X128):
         scale_b = scale_b.contiguous()
     return lambda: torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=dtype, use_fast_accum=fast)
 
