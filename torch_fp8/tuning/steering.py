@@ -1,5 +1,6 @@
 """Shows which configuration a call would use, and makes it use another."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -49,14 +50,28 @@ def explain(*arguments: Any, **keywords: Any) -> Explanation:
     return explanations[0]
 
 
+class _Forced(threading.local):
+    """Mirrors the binding's own setting, which is for one thread and cannot be read."""
+
+    config: Config | None = None
+
+    def set(self, config: Config | None) -> None:
+        _C.force(config)
+        self.config = config
+
+
+_forced = _Forced()
+
+
 @contextmanager
 def forced(config: Config) -> Iterator[None]:
     """GEMMs on this thread use `config`, and raise if it cannot run them.
 
-    `forced(config)(call)` is `call` with the same effect whenever it runs.
+    `forced(config)(call)` is `call` with the same effect whenever it runs. Uses may nest.
     """
-    _C.force(config)
+    outer = _forced.config
+    _forced.set(config)
     try:
         yield
     finally:
-        _C.force(None)
+        _forced.set(outer)
