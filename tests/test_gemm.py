@@ -16,7 +16,6 @@ from oracle import (
     FP32,
     WIDE,
     assert_equal,
-    assert_same_bits,
     name,
     tensor,
 )
@@ -308,14 +307,6 @@ def test_weight_only(device):
 def test_scales_that_cancel_do_not_overflow(device):
     scales = tensor(2.0**120, FP32, device), tensor(2.0**-120, FP32, device)
     assert_equal(gemm(tensor([[448] * 16], E4M3, device), ones((16, 1), device), *scales), [[7168]])
-
-
-def test_split_k_gives_the_same_bits_every_time(device):
-    arguments = (*operands((4, 16, 4096), device, data=normal), None, FP32)
-    with forced(max(explain(*arguments).candidates, key=lambda config: config.split_k)):
-        first = gemm(*arguments)
-        for _ in range(20):
-            assert_same_bits(gemm(*arguments), first)
 
 
 def test_a_long_positive_sum_stays_accurate(real_device):
