@@ -113,6 +113,38 @@ def assert_within(actual, expected, error):
     )
 
 
+def assert_quantized_within(data, scale, expected, error, block):
+    """`data` and `scale` are those of values within `error` of `expected`, with one scale for each
+    `block` of a row, or for the whole row if that is 0."""
+    assert data.shape == expected.shape
+    expected, error = torch.atleast_2d(expected), torch.atleast_2d(error)
+    block = block or expected.shape[-1]
+
+    def scale_of(magnitudes, rounding):
+        amax = torch.stack([part.amax(-1) for part in magnitudes.split(block, -1)], -1)
+        ideal = (amax / torch.finfo(data.dtype).max * rounding).clamp(min=2.0**-126)
+        return ideal.log2().ceil().exp2() if scale.dtype == E8M0 else ideal
+
+    least = scale_of(expected.abs() - error, 1 - 2.0**-23)
+    most = scale_of(expected.abs() + error, 1 + 2.0**-23)
+    assert scale.shape == least.shape
+    assert ((least <= exact(scale)) & (exact(scale) <= most)).all(), "a scale is off"
+    each = exact(scale).repeat_interleave(block, -1)[..., : expected.shape[-1]]
+    divided_error = (error + 2.0**-23 * expected.abs()) / each
+    assert_within(torch.atleast_2d(data), expected / each, divided_error)
+
+
+def gated(both, activation):
+    gate, up = both.tensor_split(2, -1)
+    return ACTIVATIONS[activation](gate) * up
+
+
+def normalized(h, weight, bias, eps, norm):
+    centred = h - h.mean(-1, keepdim=True) if norm == "layer" else h
+    y = centred / (centred.square().mean(-1, keepdim=True) + eps).sqrt() * weight
+    return y if bias is None else y + bias
+
+
 def sum_error(k, magnitudes, device):
     """fp32 loses at most 2^-24 of the magnitudes for each term and each scale. A GPU's matrix unit
     may add short runs at its own precision, for which the interface promises 1e-3."""

@@ -73,6 +73,40 @@ def operators(mesh):
         assert_same_bits(result.full_tensor(), torch_fp8.grouped_gemm(a, b, ends))
 
 
+def fused_operators(mesh):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    def spread(x, dim=None):
+        place = Replicate() if dim is None else Shard(dim)
+        return distribute_tensor(x, mesh, [place], src_data_rank=None)
+
+    def compare(results, expected, dim):
+        """Shards along other dimensions than the rows' may end up as either."""
+        results, expected = (x if isinstance(x, tuple) else (x,) for x in (results, expected))
+        for result, right in zip(results, expected, strict=True):
+            assert dim not in (0, 1) or result.placements == (Shard(dim),)
+            local = result.to_local()
+            if (place := result.placements[0]).is_shard():
+                right = right.chunk(2, place.dim)[mesh.get_rank()]
+            assert_same_bits(local, right)
+
+    a, b, bias = integers((2, 7, 256), BF16, CPU), integers((256, 512), BF16, CPU), torch.randn(512)
+    scales = scale_for(a.shape, "1x128", CPU), scale_for((512, 256), "128x128", CPU).t()
+    for out_scaling, dims in itertools.product(
+        [None, "1x128", "mx"], [(0, None), (1, None), (None, 1), (2, 0)]
+    ):
+        placed = spread(a, dims[0]), spread(b, dims[1]), *map(spread, (*scales, bias))
+        results = torch_fp8.gated_gemm(*placed, "relu", None, out_scaling)
+        expected = torch_fp8.gated_gemm(a, b, *scales, bias, "relu", None, out_scaling)
+        compare(results, expected, dims[0])
+
+    x, residual, weight = torch.randn(2, 7, 256), torch.randn(2, 7, 256), torch.randn(256)
+    for scaling, dim, added in itertools.product(["row", "mx"], range(3), [None, residual]):
+        placed = None if added is None else spread(added, dim)
+        results = torch_fp8.norm_quantize(spread(x, dim), spread(weight), 1e-6, placed, scaling)
+        compare(results, torch_fp8.norm_quantize(x, weight, 1e-6, added, scaling), dim)
+
+
 def mlp(hidden, **options):
     layers = (torch.nn.Linear(256, hidden), torch.nn.ReLU(), torch.nn.Linear(hidden, 96))
     return torch_fp8.convert(torch.nn.Sequential(*layers), **options)
@@ -89,7 +123,7 @@ def tensor_parallel(mesh):
 
     x = torch.randn(3, 5, 256, requires_grad=True)
     upstream = torch.randn(3, 5, 96)
-    # Where each rank's scales are those of one process, only the order of sums differs.
+    # Where each rank's scales are those of one process, only the order of additions differs.
     for options, error in [
         ({"scaling": "block"}, 1e-5),
         ({"scaling": "mx"}, 1e-5),
@@ -129,7 +163,7 @@ def fully_sharded(mesh):
         torch.testing.assert_close(ours.full_tensor(), expected)
 
 
-@pytest.mark.parametrize("check", [operators, tensor_parallel, fully_sharded])
+@pytest.mark.parametrize("check", [operators, fused_operators, tensor_parallel, fully_sharded])
 def test_two_processes(tmp_path, monkeypatch, check):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(_in_group, (tmp_path / "meeting", check), nprocs=2)

@@ -3,11 +3,11 @@
 import oracle
 import pytest
 import torch
-from oracle import BF16, E4M3, FP32
+from oracle import BF16, E4M3, E5M2, FP32
 from samples import integers, normal, scale_for
 from torch.utils._pytree import tree_leaves
 
-from torch_fp8 import cast, gemm, gemm_list, grouped_gemm, quantize
+from torch_fp8 import cast, gated_gemm, gemm, gemm_list, grouped_gemm, norm_quantize, quantize
 
 ops = torch.ops.fp8
 
@@ -18,7 +18,8 @@ def examples(device):
     x = normal((5, 32), BF16, device).requires_grad_()
     scale, ends = scale_for(a.shape, "row", device), torch.tensor([2, 4], device=device)
     bias, out = normal((2, 8), FP32, device), torch.zeros(5, 8, device=device)
-    learned = bias.clone().requires_grad_()
+    learned, gate_bias = bias.clone().requires_grad_(), bias[0].clone().requires_grad_()
+    rows = x.detach()
     return [
         (ops.gemm.default, (a, b, scale), {}),
         (
@@ -38,10 +39,17 @@ def examples(device):
             (ops.quantize.default, (x.detach(), E4M3, s), {})
             for s in ("tensor", "row", "128x128", "mx")
         ],
+        (ops.gated_gemm.default, (a, b, scale), {}),
+        (ops.gated_gemm.default, (x, b[0], None, None, gate_bias, "gelu", FP32), {}),
+        (ops.gated_gemm.default, (a, b, scale, None, bias[0], "relu", None, "1x128"), {}),
+        (ops.gated_gemm.default, (a, b[0], None, None, None, "silu", E5M2, "mx"), {}),
+        (ops.norm_quantize.default, (rows[0], rows[1]), {}),
+        (ops.norm_quantize.default, (rows.t(), rows[:, 0], 1e-5, rows.t(), "1x128"), {}),
+        (ops.norm_quantize.default, (rows, rows[0], 1e-5, rows, "mx", E5M2, rows[1], "layer"), {}),
     ]
 
 
-@pytest.mark.parametrize("index", range(14))
+@pytest.mark.parametrize("index", range(len(examples("cpu"))))
 def test_opcheck(real_device, index):
     operator, arguments, keywords = examples(real_device)[index]
     # The schema check cannot compare FP8 tensors. The test below does its job.
@@ -110,6 +118,51 @@ def test_gradients_of_gemm(real_device, activation):
     assert_gradients(leaves, copies)
 
 
+@pytest.mark.parametrize("activation", oracle.ACTIVATIONS)
+def test_gradients_of_gated_gemm(real_device, activation):
+    shapes = [(2, 5, 48), (48, 14), (14,)]
+    a, b, bias = leaves = [normal(shape, BF16, real_device).requires_grad_() for shape in shapes]
+    scale, weights = scale_for((5, 48), "row", real_device), normal((2, 5, 7), FP32, real_device)
+    (gated_gemm(a, b, scale / 8, None, bias, activation, FP32) * weights).sum().backward()
+    a, b, bias = copies = wide_copies(*leaves)
+    (oracle.gated((a * scale / 8) @ b + bias, activation) * weights).sum().backward()
+    assert_gradients(leaves, copies)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_gradients_of_the_new_residual(real_device, compiled):
+    x, residual, weight = (
+        normal(shape, BF16, real_device).requires_grad_() for shape in [(3, 40), (3, 40), (40,)]
+    )
+
+    def new_residual(x, residual):
+        return norm_quantize(x, weight, residual=residual)[2]
+
+    if compiled:
+        new_residual = torch.compile(new_residual, fullgraph=True, backend="aot_eager")
+    upstream = normal((3, 40), BF16, real_device)
+    new_residual(x, residual).backward(upstream)
+    oracle.assert_same_bits(x.grad, upstream)
+    oracle.assert_same_bits(residual.grad, upstream)
+    assert weight.grad is None
+
+
+def test_fused_operators_compile_once_for_any_number_of_rows(real_device):
+    weight, b = normal((160,), FP32, real_device), normal((272, 160), E4M3, real_device).t()
+
+    def layer(x, residual):
+        data, scale, new_residual = norm_quantize(x, weight, residual=residual, scaling="1x128")
+        wide = gated_gemm(data, b, scale)
+        return wide, *gated_gemm(data, b, scale, out_scaling="mx"), new_residual
+
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows, stance in [(3, "default"), (20, "fail_on_recompile")]:
+        inputs = [normal((rows, 160), BF16, real_device) for _ in range(2)]
+        with torch.compiler.set_stance(stance):
+            for actual, expected in zip(compiled(*inputs), layer(*inputs), strict=True):
+                oracle.assert_same_bits(actual, expected)
+
+
 def test_gradients_of_groups_and_lists(real_device):
     a, b, bias = leaves = [
         normal(shape, BF16, real_device).requires_grad_() for shape in [(9, 32), (3, 32, 8), (3, 8)]
@@ -137,9 +190,26 @@ def test_a_gradient_that_is_not_offered_raises():
         "cast offers no gradient": cast(x, E4M3),
         "quantize offers no gradient": quantize(x)[1],
     }
-    for message, result in results.items():
+    half, ones = x.bfloat16(), torch.ones(16)
+    data, data_scale, new_residual = norm_quantize(x, ones, residual=x)
+    fused = [
+        ("gated_gemm offers no gradient for scale_b", gated_gemm(half, w, None, scale)),
+        ("gated_gemm offers no gradient for a", gated_gemm(x.to(E4M3), w)),
+        ("gradient for an FP8 output.*GatedMLP", gated_gemm(half, w, out_dtype=E4M3)),
+        *[("gradient for an FP8 output", y) for y in gated_gemm(half, w, out_scaling="1x128")],
+        *[("gradient for an FP8 output", y) for y in gated_gemm(half, w, out_scaling="mx")],
+        *[
+            ("norm_quantize offers no gradient for its FP8 data.*GatedMLP", y)
+            for y in (
+                data,
+                data_scale * new_residual,
+                norm_quantize(x.detach(), ones * scale)[0],
+            )
+        ],
+    ]
+    for message, result in [*results.items(), *fused]:
         with pytest.raises(RuntimeError, match=message):
-            result.float().sum().backward()
+            result.float().sum().backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="out offers no gradients"):
         gemm(x.bfloat16(), w, out=torch.empty(2, 4))
 

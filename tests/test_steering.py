@@ -7,8 +7,8 @@ import pytest
 import torch
 from oracle import E4M3
 
-from torch_fp8 import explain
-from torch_fp8.tuning.steering import forced
+from torch_fp8 import explain, gemm
+from torch_fp8.tuning.steering import forced, observe
 
 ONES = torch.ones(4, 32).to(E4M3)
 
@@ -60,3 +60,15 @@ def test_each_thread_returns_to_its_own_outer_one(configs):
     with forced(inner), ThreadPoolExecutor(2) as pool:
         assert list(pool.map(work, outers)) == [[None, inner, outer, None] for outer in outers]
         assert in_force() == inner
+
+
+def test_leaving_an_inner_observe_restores_the_outer_one():
+    inner = []
+
+    def action():
+        gemm(ONES[:1], ONES.t())
+        inner.append(explain(ONES[:2], ONES.t()))
+        gemm(ONES[:3], ONES.t())
+
+    assert [each.problem.m for each in observe(action)] == [1, 3]
+    assert inner[0].problem.m == 2

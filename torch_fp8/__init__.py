@@ -7,7 +7,7 @@ from torch_fp8.checkpoints.saving import save
 from torch_fp8.devices import native_dtype
 from torch_fp8.nn.calibration import calibrate
 from torch_fp8.nn.conversion import convert
-from torch_fp8.ops import cast, gemm, gemm_list, grouped_gemm, quantize
+from torch_fp8.ops import cast, gated_gemm, gemm, gemm_list, grouped_gemm, norm_quantize, quantize
 from torch_fp8.override import override_scaled_mm
 from torch_fp8.tuning.recording import record
 from torch_fp8.tuning.steering import explain
@@ -17,6 +17,7 @@ __all__ = [
     "cast",
     "convert",
     "explain",
+    "gated_gemm",
     "gemm",
     "gemm_list",
     "grouped_gemm",
@@ -24,6 +25,7 @@ __all__ = [
     "load_into",
     "native_dtype",
     "nn",
+    "norm_quantize",
     "override_scaled_mm",
     "quantize",
     "record",

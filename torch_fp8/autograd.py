@@ -1,4 +1,5 @@
-"""Gradients. They reach 16-bit operands, `bias` and `addend`; asking for another one raises."""
+"""Gradients. They reach 16-bit operands, `bias` and `addend`, and pass through a norm's new
+residual. Asking for another one raises."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,15 +8,16 @@ import torch
 from torch import Tensor
 
 from torch_fp8.formats import FP8_DTYPES, HALF_DTYPES
-from torch_fp8.reference import ACTIVATIONS, dequantize, expand_scale
+from torch_fp8.reference import ACTIVATIONS, dequantize, expand_scale, gate
 
 _ops = torch.ops.fp8
 _Gradients = tuple[Any, ...]
 
 
 def _refuse(operator: str, what: str) -> RuntimeError:
+    layer = "GatedMLP" if operator in ("gated_gemm", "norm_quantize") else "Linear"
     return RuntimeError(
-        f"fp8::{operator} offers no gradient for {what}. Detach it, or use torch_fp8.nn.Linear, "
+        f"fp8::{operator} offers no gradient for {what}. Detach it, or use torch_fp8.nn.{layer}, "
         "which passes gradients through quantisation."
     )
 
@@ -80,13 +82,43 @@ def _gemm(ctx: Any, grad: Tensor) -> _Gradients:
     return tuple(grads[: len(ctx.needs_input_grad)])
 
 
+def _gated_gemm(ctx: Any, results: list[Tensor]) -> _Gradients:
+    a, b, scale_a, scale_b, bias, activation, _, _, fast = _saved(ctx)
+    _require_offered("gated_gemm", a, b, scale_a=scale_a, scale_b=scale_b)
+    if results[0].dtype in FP8_DTYPES:
+        raise _refuse("gated_gemm", "an FP8 output")
+    both = _ops.gemm.default(a, b, scale_a, scale_b, bias, torch.float32, fast_accum=fast)
+    grad = gate_gradient(results[0], both, activation)
+    grads: list[Tensor | None] = [None] * 9
+    grads[:2] = _operand_gradients(grad, a, b, scale_a, scale_b)
+    grads[4] = _reduced_like(grad, bias) if _wants(bias) else None
+    return tuple(grads[: len(ctx.needs_input_grad)])
+
+
+def gate_gradient(grad: Tensor, both: Tensor, activation: str) -> Tensor:
+    """From the gradient of activation(gate) * up, that of `both`, which is [gate, up] in fp32."""
+    return torch.func.vjp(lambda y: gate(y, activation), both)[1](grad.float())[0]
+
+
+def _leave_unused_gradients_out(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    ctx.set_materialize_grads(False)
+
+
+def _norm_quantize(ctx: Any, results: list[Tensor | None]) -> _Gradients:
+    if results[0] is not None or results[1] is not None:
+        raise _refuse("norm_quantize", "its FP8 data or their scale")
+    grads: list[Tensor | None] = [None] * 8
+    grads[0] = grads[3] = results[-1]  # x and residual
+    return tuple(grads[: len(ctx.needs_input_grad)])
+
+
 def _group_of_rows(x: Tensor, offsets: Tensor) -> Tensor:
     return torch.searchsorted(offsets.long(), torch.arange(len(x), device=x.device), right=True)
 
 
 def sum_by_group(x: Tensor, offsets: Tensor) -> Tensor:
-    sums = x.new_zeros(len(offsets) + 1, x.shape[1], dtype=torch.float32)
-    return sums.index_add(0, _group_of_rows(x, offsets), x.float())[:-1]
+    totals = x.new_zeros(len(offsets) + 1, x.shape[1], dtype=torch.float32)
+    return totals.index_add(0, _group_of_rows(x, offsets), x.float())[:-1]
 
 
 def _grouped_gemm(ctx: Any, grad: Tensor) -> _Gradients:
@@ -161,6 +193,10 @@ def register() -> None:
     torch.library.register_autograd("fp8::gemm", _gemm, setup_context=_save)
     torch.library.register_autograd("fp8::grouped_gemm", _grouped_gemm, setup_context=_save)
     torch.library.register_autograd("fp8::gemm_list", _gemm_list, setup_context=_save_lists)
+    torch.library.register_autograd("fp8::gated_gemm", _gated_gemm, setup_context=_save)
+    torch.library.register_autograd(
+        "fp8::norm_quantize", _norm_quantize, setup_context=_leave_unused_gradients_out
+    )
     for operator in ("cast", "quantize"):
         torch.library.register_autograd(f"fp8::{operator}", _refusing(operator))
     for operator in ("gemm", "grouped_gemm", "gemm_list"):

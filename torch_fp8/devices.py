@@ -19,6 +19,13 @@ class Kernel:
     tile: tuple[int, int, int]
     threads: int
     shared_bytes: int
+    features: frozenset[str]  # What a problem may have, such as bias, groups or mx_scales.
+    required: frozenset[str]  # What a problem must have, such as gated or list.
+
+    @classmethod
+    def from_description(cls, fields: dict[str, Any]) -> "Kernel":
+        sets: dict[str, Any] = {name: frozenset(fields[name]) for name in ("features", "required")}
+        return cls(**fields | sets)
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ class Target:
 
     @classmethod
     def from_description(cls, fields: dict[str, Any]) -> "Target":
-        kernels = tuple(Kernel(**kernel) for kernel in fields["kernels"])
+        kernels = tuple(map(Kernel.from_description, fields["kernels"]))
         return cls(fields["target"], fields["compute_units"], fields["native_type"], kernels)
 
 

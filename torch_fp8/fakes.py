@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_fp8.devices import native_dtype
 from torch_fp8.formats import default_out_dtype
-from torch_fp8.recipes import LAYOUTS
+from torch_fp8.recipes import EPILOGUE_LAYOUTS, LAYOUTS, NORM_LAYOUTS, ScaleLayout
 
 
 def _product(a: Tensor, b: Tensor, leading: Any, out_dtype: torch.dtype | None) -> Tensor:
@@ -16,6 +17,19 @@ def _product(a: Tensor, b: Tensor, leading: Any, out_dtype: torch.dtype | None) 
     )
     dtype = out_dtype or default_out_dtype(a.dtype, b.dtype)
     return a.new_empty((*leading, a.shape[-2], b.shape[-1]), dtype=dtype)
+
+
+def _layout(argument: str, name: str, choices: dict[str, ScaleLayout]) -> ScaleLayout:
+    torch._check(
+        name in choices,
+        lambda: f"{argument} is {name!r}, but it must be one of {', '.join(choices)}.",
+    )
+    return choices[name]
+
+
+def _quantized(x: Tensor, dtype: torch.dtype | None, layout: ScaleLayout) -> tuple[Tensor, Tensor]:
+    data = x.new_empty(x.shape, dtype=dtype or native_dtype(x.device))
+    return data, x.new_empty(layout.scale_shape(x.shape), dtype=layout.dtype)
 
 
 def _gemm(
@@ -28,6 +42,28 @@ def _gemm(
     *_: Any,
 ) -> Tensor:
     return _product(a, b, torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), out_dtype)
+
+
+def _gated_gemm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    bias: Any = None,
+    activation: str = "silu",
+    out_dtype: torch.dtype | None = None,
+    out_scaling: str | None = None,
+    *_: Any,
+) -> list[Tensor]:
+    both = _gemm(a, b, out_dtype=out_dtype)
+    torch._check(
+        b.shape[-1] % 2 == 0,
+        lambda: f"b is {list(b.shape)}, but its width must be even: N gate columns and N up ones.",
+    )
+    out = both.new_empty((*both.shape[:-1], b.shape[-1] // 2))
+    if out_scaling is None:
+        return [out]
+    return list(_quantized(out, out_dtype, _layout("out_scaling", out_scaling, EPILOGUE_LAYOUTS)))
 
 
 def _grouped_gemm(
@@ -60,16 +96,24 @@ def _cast(x: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
 def _quantize(
     x: Tensor, dtype: torch.dtype, scaling: str = "row", *_: Any
 ) -> tuple[Tensor, Tensor]:
-    torch._check(
-        scaling in LAYOUTS,
-        lambda: f"scaling is {scaling!r}, but it must be one of {', '.join(LAYOUTS)}.",
-    )
-    layout = LAYOUTS[scaling]
-    return _cast(x, dtype), x.new_empty(layout.scale_shape(x.shape), dtype=layout.dtype)
+    return _quantized(x, dtype, _layout("scaling", scaling, LAYOUTS))
+
+
+def _norm_quantize(
+    x: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    residual: Tensor | None = None,
+    scaling: str = "row",
+    dtype: torch.dtype | None = None,
+    *_: Any,
+) -> list[Tensor]:
+    data, scale = _quantized(x, dtype, _layout("scaling", scaling, NORM_LAYOUTS))
+    return [data, scale] if residual is None else [data, scale, x.new_empty(x.shape)]
 
 
 def register() -> None:
-    for fake in (_gemm, _grouped_gemm, _gemm_list, _cast, _quantize):
+    for fake in (_gemm, _gated_gemm, _grouped_gemm, _gemm_list, _cast, _quantize, _norm_quantize):
         torch.library.register_fake(f"fp8::{fake.__name__[1:]}", fake)
     for name in ("gemm", "grouped_gemm", "gemm_list"):
         torch.library.register_fake(f"fp8::{name}.out", lambda *_: None)

@@ -6,6 +6,7 @@ ceil(d / 128) (blocks), or ceil(K / 32) with dtype float8_e8m0fnu (MX blocks alo
 """
 
 from collections.abc import Sequence
+from typing import overload
 
 import torch
 from torch import Tensor
@@ -63,6 +64,73 @@ def gemm(
         return _ops.gemm.default(*arguments)
     _ops.gemm.out(*arguments, out)
     return out
+
+
+@overload
+def gated_gemm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str = "silu",
+    out_dtype: torch.dtype | None = None,
+    out_scaling: None = None,
+    fast_accum: bool = False,
+) -> Tensor: ...
+@overload
+def gated_gemm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str = "silu",
+    out_dtype: torch.dtype | None = None,
+    *,
+    out_scaling: str,
+    fast_accum: bool = False,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def gated_gemm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str = "silu",
+    out_dtype: torch.dtype | None = None,
+    out_scaling: str | None = None,
+    fast_accum: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def gated_gemm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str = "silu",
+    out_dtype: torch.dtype | None = None,
+    out_scaling: str | None = None,
+    fast_accum: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """activation(gate) * up, which are the halves of (a * scale_a) @ (b * scale_b) + bias.
+
+    Returns the result, [..., M, N], or with `out_scaling` its FP8 data and their scale.
+
+    Args:
+        a, scale_a, scale_b, activation, fast_accum: as for `gemm`.
+        b: [K, 2N] or [..., K, 2N], with the gate's columns first.
+        bias: [2N].
+        out_dtype: as for `gemm`. With `out_scaling` it is FP8, by default the device's native type.
+        out_scaling: 1x128 or mx. The fp32 result is quantised exactly as `quantize` would.
+    """
+    if out_scaling is not None:
+        out_dtype = out_dtype or native_dtype(a.device)
+    results = _ops.gated_gemm.default(
+        a, b, scale_a, scale_b, bias, activation, out_dtype, out_scaling, fast_accum
+    )
+    return results[0] if out_scaling is None else (results[0], results[1])
 
 
 def grouped_gemm(
@@ -147,3 +215,30 @@ def quantize(
         seed: as for `cast`.
     """
     return _ops.quantize.default(x, dtype or native_dtype(x.device), scaling, pow2, max_value, seed)
+
+
+def norm_quantize(
+    x: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    residual: Tensor | None = None,
+    scaling: str = "row",
+    dtype: torch.dtype | None = None,
+    bias: Tensor | None = None,
+    norm: str = "rms",
+) -> tuple[Tensor, ...]:
+    """Adds the residual, normalises each row and quantises it, in one pass.
+
+    Returns FP8 data and its scale, and then the new residual, x + residual, if one was given. That
+    is rounded to the type of x before it is normalised. The rest is computed in fp32.
+
+    Args:
+        x: [..., K] in fp32, bf16 or fp16, with any strides.
+        weight, bias: [K], in any of those types. They apply after the normalisation.
+        residual: has the shape and type of x, and is left as it is.
+        scaling: row, 1x128 or mx, as for `quantize`.
+        dtype: by default, the device's native type.
+        norm: rms, or layer, which first subtracts the row's mean.
+    """
+    dtype = dtype or native_dtype(x.device)
+    return tuple(_ops.norm_quantize.default(x, weight, eps, residual, scaling, dtype, bias, norm))

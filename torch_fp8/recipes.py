@@ -44,7 +44,9 @@ MX = ScaleLayout("mx", 1, 32, torch.float8_e8m0fnu)
 
 LAYOUTS = {each.name: each for each in (PER_TENSOR, PER_ROW, BLOCK_1X128, BLOCK_128X128, MX)}
 
-# Those that a GEMM's epilogue can find for its output, as a block lies within one tile.
+# A fused kernel finds only the scales whose blocks it holds whole: a norm has a row, and a GEMM's
+# epilogue has a tile.
+NORM_LAYOUTS = {each.name: each for each in (PER_ROW, BLOCK_1X128, MX)}
 EPILOGUE_LAYOUTS = {each.name: each for each in (BLOCK_1X128, MX)}
 
 _BLOCK_SIZES = sorted({each.block_k for each in LAYOUTS.values() if each.block_k}, reverse=True)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_fp8.devices import native_dtype
 from torch_fp8.formats import FP8_DTYPES, default_out_dtype
 from torch_fp8.recipes import LAYOUTS, block_size
 
@@ -103,6 +104,31 @@ def quantize(
     return cast(x, dtype, scale, True, seed), scale.contiguous()
 
 
+def normalize(h: Tensor, weight: Tensor, bias: Tensor | None, eps: float, norm: str) -> Tensor:
+    """RMS or layer norm, in fp32."""
+    h = h.float()
+    if norm == "layer":
+        h = h - h.mean(-1, keepdim=True)
+    y = h * (h.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.float()
+    return y if bias is None else y + bias.float()
+
+
+def norm_quantize(
+    x: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    residual: Tensor | None = None,
+    scaling: str = "row",
+    dtype: torch.dtype | None = None,
+    bias: Tensor | None = None,
+    norm: str = "rms",
+) -> list[Tensor]:
+    h = x if residual is None else (x + residual).contiguous()
+    y = normalize(h, weight, bias, eps, norm)
+    data, scale = quantize(y, dtype or native_dtype(x.device), scaling)
+    return [data, scale] if residual is None else [data, scale, h]
+
+
 def gemm(
     a: Tensor,
     b: Tensor,
@@ -125,6 +151,29 @@ def gemm(
         y = y + beta * addend.float()
     y = ACTIVATIONS[activation](y) / expand_scale(scale_out, y)
     return round_to(y, out_dtype or default_out_dtype(a.dtype, b.dtype))
+
+
+def gate(y: Tensor, activation: str) -> Tensor:
+    """[..., 2N] to [..., N]."""
+    n = y.shape[-1] // 2
+    return ACTIVATIONS[activation](y[..., :n]) * y[..., n:]
+
+
+def gated_gemm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str = "silu",
+    out_dtype: torch.dtype | None = None,
+    out_scaling: str | None = None,
+    fast_accum: bool = False,
+) -> list[Tensor]:
+    y = gate(gemm(a, b, scale_a, scale_b, bias, torch.float32), activation)
+    if out_scaling is None:
+        return [round_to(y, out_dtype or default_out_dtype(a.dtype, b.dtype))]
+    return list(quantize(y, out_dtype or native_dtype(a.device), out_scaling))
 
 
 def grouped_gemm(
@@ -180,7 +229,9 @@ def _writing_to_out(function: Callable[..., Any], dtype_position: int) -> Callab
 
 def register() -> None:
     """Makes these functions the operators' kernels."""
-    kernels: dict[str, Callable[..., Any]] = {"cast": cast, "quantize": quantize}
+    kernels: dict[str, Callable[..., Any]] = {
+        function.__name__: function for function in (cast, quantize, norm_quantize, gated_gemm)
+    }
     for function, dtype_position in ((gemm, 5), (grouped_gemm, 6), (gemm_list, 4)):
         kernels[function.__name__] = function
         kernels[f"{function.__name__}.out"] = _writing_to_out(function, dtype_position)

@@ -3,12 +3,13 @@
 The package imports this as soon as a program has imported `torch.distributed.tensor`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.tensor import Partial, Placement, Replicate, Shard
-from torch.distributed.tensor.experimental import register_sharding
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor._op_schema import OpSchema, OpStrategy, RuntimeSchemaInfo
+from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 
 from torch_fp8.formats import FP8_DTYPES
 from torch_fp8.recipes import LAYOUTS, block_size
@@ -16,6 +17,36 @@ from torch_fp8.recipes import LAYOUTS, block_size
 _ops = torch.ops.fp8
 # The placements of the results, and of the arguments. A rule's None forbids it.
 _Rule = tuple[list[Placement], list[Placement | None]]
+
+
+def _register(operator: Any) -> Callable[[Callable[..., list[_Rule]]], None]:
+    """Like torch's `register_sharding`, which would take a list of results for one result."""
+
+    def register(rules_of: Callable[..., list[_Rule]]) -> None:
+        def strategy(call: OpSchema) -> OpStrategy:
+            rules = rules_of(
+                *(
+                    each.strategies[0].output_spec if isinstance(each, OpStrategy) else each
+                    for each in call.args_schema
+                )
+            )
+            results = len(rules[0][0])
+            expanded = expand_to_full_mesh_op_strategy(
+                call.get_mesh_from_args(),
+                call,
+                [[*outputs, *inputs] for outputs, inputs in rules],
+                input_index=results,
+            )
+            if results == 1 and call.return_type_list_tensor_like():
+                for choice in expanded.strategies:
+                    choice.output_specs = (choice.output_spec,)
+            return expanded
+
+        DTensor._op_dispatcher.sharding_propagator.register_op_strategy(
+            operator, strategy, RuntimeSchemaInfo(static_argnum=1)
+        )
+
+    return register
 
 
 def _follow(other: Any, covered: Any, dim: int, vector_dim: int = -1) -> Placement | None:
@@ -42,7 +73,22 @@ def _rules(tensors: Sequence[Any], *sharded: _Rule, results: int = 1) -> list[_R
     ]
 
 
-@register_sharding(_ops.gemm.default)
+def _broadcast(x: Any, dim: int) -> Placement:
+    is_whole = x is None or x.ndim < -dim or x.shape[dim] == 1
+    return Replicate() if is_whole else Shard(x.ndim + dim)
+
+
+def _by_rows(a: Any, b: Any, scale_a: Any, scale_b: Any) -> dict[int, list[Placement | None]]:
+    """The placements of these four, for a result that is sharded along M or a batch dimension."""
+    whole = Replicate()
+    ways = {-2: [Shard(a.ndim - 2), whole, _follow(scale_a, a, -2, -2), whole]}
+    for dim in range(-max(a.ndim, b.ndim), -2):
+        if _broadcast(a, dim).is_shard() or _broadcast(b, dim).is_shard():
+            ways[dim] = [_broadcast(x, dim) for x in (a, b, scale_a, scale_b)]
+    return ways
+
+
+@_register(_ops.gemm.default)
 def _gemm(
     a: Any,
     b: Any,
@@ -58,20 +104,12 @@ def _gemm(
     fast_accum: bool = False,
 ) -> list[_Rule]:
     ndim, whole = max(a.ndim, b.ndim), Replicate()
-
-    def broadcast(x: Any, dim: int) -> Placement:
-        return whole if x is None or x.ndim < -dim or x.shape[dim] == 1 else Shard(x.ndim + dim)
-
-    rows = [Shard(a.ndim - 2), whole, _follow(scale_a, a, -2, -2), whole, whole]
-    columns = [whole, Shard(b.ndim - 1), whole, _follow(scale_b, b, -1), broadcast(bias, -1)]
     rules: list[_Rule] = [
-        ([Shard(ndim - 2)], [*rows, broadcast(addend, -2), whole]),
-        ([Shard(ndim - 1)], [*columns, broadcast(addend, -1), whole]),
+        ([Shard(ndim + dim)], [*operands, whole, _broadcast(addend, dim), whole])
+        for dim, operands in _by_rows(a, b, scale_a, scale_b).items()
     ]
-    for dim in range(-ndim, -2):
-        batched = [broadcast(x, dim) for x in (a, b, scale_a, scale_b, None, addend, None)]
-        if any(place.is_shard() for place in batched[:2]):
-            rules.append(([Shard(ndim + dim)], list(batched)))
+    columns = [whole, Shard(b.ndim - 1), whole, _follow(scale_b, b, -1), _broadcast(bias, -1)]
+    rules.append(([Shard(ndim - 1)], [*columns, _broadcast(addend, -1), whole]))
     if bias is None and addend is None and activation == "none" and out_dtype not in FP8_DTYPES:
         depth = [
             Shard(a.ndim - 1),
@@ -83,7 +121,29 @@ def _gemm(
     return _rules((a, b, scale_a, scale_b, bias, addend, scale_out), *rules)
 
 
-@register_sharding(_ops.grouped_gemm.default)
+@_register(_ops.gated_gemm.default)
+def _gated_gemm(
+    a: Any,
+    b: Any,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    bias: Any = None,
+    activation: str = "silu",
+    out_dtype: torch.dtype | None = None,
+    out_scaling: str | None = None,
+    fast_accum: bool = False,
+) -> list[_Rule]:
+    """Shards of b's columns would part each gate column from its up column, and the activation
+    needs all of K."""
+    ndim, results = max(a.ndim, b.ndim), 1 if out_scaling is None else 2
+    rules: list[_Rule] = [
+        ([Shard(ndim + dim)] * results, [*operands, Replicate()])
+        for dim, operands in _by_rows(a, b, scale_a, scale_b).items()
+    ]
+    return _rules((a, b, scale_a, scale_b, bias), *rules, results=results)
+
+
+@_register(_ops.grouped_gemm.default)
 def _grouped_gemm(
     a: Any,
     b: Any,
@@ -105,7 +165,7 @@ def _grouped_gemm(
     return _rules((a, b, offsets, scale_a, scale_b, bias), *rules)
 
 
-@register_sharding(_ops.cast.default)
+@_register(_ops.cast.default)
 def _cast(
     x: Any, dtype: Any, scale: Any = None, saturate: bool = True, seed: Any = None
 ) -> list[_Rule]:
@@ -117,7 +177,7 @@ def _cast(
     return _rules((x, scale, seed), *rules)
 
 
-@register_sharding(_ops.quantize.default)
+@_register(_ops.quantize.default)
 def _quantize(
     x: Any,
     dtype: Any,
@@ -136,3 +196,23 @@ def _quantize(
         if block == 1 or (block and x.shape[dim] % (block * x.mesh.size()) == 0)
     ]
     return _rules((x, seed), *rules, results=2)
+
+
+@_register(_ops.norm_quantize.default)
+def _norm_quantize(
+    x: Any,
+    weight: Any,
+    eps: float = 1e-6,
+    residual: Any = None,
+    scaling: str = "row",
+    dtype: Any = None,
+    bias: Any = None,
+    norm: str = "rms",
+) -> list[_Rule]:
+    """A shard holds whole rows."""
+    whole, results = Replicate(), 2 if residual is None else 3
+    rules: list[_Rule] = [
+        ([Shard(dim)] * results, [Shard(dim), whole, Shard(dim), whole])
+        for dim in range(x.ndim - 1)
+    ]
+    return _rules((x, weight, residual, bias), *rules, results=results)

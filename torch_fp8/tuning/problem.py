@@ -4,11 +4,12 @@ import functools
 from typing import Any, NamedTuple
 
 from torch_fp8.formats import DTYPES, FP8_DTYPES, HALF_DTYPES
-from torch_fp8.recipes import RECIPES
+from torch_fp8.recipes import EPILOGUE_LAYOUTS, RECIPES
 
 MULTICASTS = ("none", "a", "b")
 MAX_EXTENT = 2_000_000_000
 MAX_LIST = 32
+_RARE_FIELDS = ("row_major_b", "listed", "gated", "out_scaling")
 
 
 class Problem(NamedTuple):
@@ -24,6 +25,8 @@ class Problem(NamedTuple):
     groups: int = 0  # If not 0, `m` counts the rows of all groups.
     row_major_b: bool = False
     listed: bool = False  # A `gemm_list` of `batch` problems, of which this is the largest.
+    gated: bool = False  # A `gated_gemm`, for which `n` counts the gate's and the up columns.
+    out_scaling: str = "none"  # Of a gated result that the epilogue quantises.
 
     def __str__(self) -> str:
         words = [f"{self.m}x{self.n}x{self.k}", f"{self.a}*{self.b}->{self.out}", self.scaling]
@@ -33,7 +36,13 @@ class Problem(NamedTuple):
             self.batch > 1 or self.listed
         )
         words += [f"groups={self.groups}"] * (self.groups > 0)
+        words += ["gated"] * self.gated
+        words += [f"out_scaling={self.out_scaling}"] * (self.out_scaling != "none")
         return " ".join(words)
+
+    @property
+    def out_columns(self) -> int:
+        return self.n // 2 if self.gated else self.n
 
     @property
     def operations(self) -> int:
@@ -44,12 +53,15 @@ class Problem(NamedTuple):
         """Of the operands and the output."""
         a, b, out = (DTYPES[name].itemsize for name in (self.a, self.b, self.out))
         weights = max(self.groups, 1) * self.n * self.k * b
-        return self.batch * (self.m * (self.k * a + self.n * out) + weights)
+        return self.batch * (self.m * (self.k * a + self.out_columns * out) + weights)
 
     def fields(self) -> dict[str, Any]:
-        """As files hold it: without the rare flags, unless they are set."""
-        rare = ("row_major_b", "listed")
-        return {name: value for name, value in self._asdict().items() if value or name not in rare}
+        """As files hold it: without the rare fields, unless they are set."""
+        return {
+            name: value
+            for name, value in self._asdict().items()
+            if name not in _RARE_FIELDS or value != self._field_defaults[name]
+        }
 
     def check(self) -> "Problem":
         return checked_problem(*self)
@@ -62,7 +74,13 @@ def checked_problem(m: int, n: int, k: int, *kind: Any, **named: Any) -> Problem
     ):
         for name, size in zip("mnk", (m, n, k), strict=True):
             check_count(name, size)
-    return Problem._make((m, n, k, *_checked_kind(*kind, **named)))
+    problem = Problem._make((m, n, k, *_checked_kind(*kind, **named)))
+    if problem.gated and n % 2:
+        raise ValueError(
+            f"n is {n}, but it must be even in a gated problem: it counts the gate's columns and "
+            "the up columns together"
+        )
+    return problem
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
@@ -73,7 +91,7 @@ def _checked_kind(*fields: Any, **named: Any) -> tuple[Any, ...]:
     for name in ("a", "b", "out"):
         _check_choice(name, getattr(kind, name), tuple(DTYPES))
     _check_choice("scaling", kind.scaling, tuple(RECIPES))
-    for name in ("fast_accum", "row_major_b", "listed"):
+    for name in ("fast_accum", "row_major_b", "listed", "gated"):
         _check_choice(name, getattr(kind, name), (False, True))
     narrow, wide = sorted((DTYPES[kind.a], DTYPES[kind.b]), key=lambda dtype: dtype.itemsize)
     widens = wide in HALF_DTYPES and (narrow.itemsize == 1 or narrow == wide)
@@ -89,6 +107,14 @@ def _checked_kind(*fields: Any, **named: Any) -> tuple[Any, ...]:
         raise ValueError(
             f"a list has at most {MAX_LIST} problems, and no groups, fast accumulation or "
             "row-major b"
+        )
+    if kind.gated and (kind.groups or kind.listed):
+        raise ValueError("a gated problem cannot have groups or be a list")
+    _check_choice("out_scaling", kind.out_scaling, ("none", *EPILOGUE_LAYOUTS))
+    if kind.out_scaling != "none" and not (kind.gated and DTYPES[kind.out] in FP8_DTYPES):
+        raise ValueError(
+            f"out_scaling is {kind.out_scaling}, which needs a gated problem with an FP8 output, "
+            f"but this one {f'gives {kind.out}' if kind.gated else 'is not gated'}"
         )
     return kind[3:]
 

@@ -42,9 +42,10 @@ def observe(action: Callable[[], object]) -> list[Explanation]:
     ]
 
 
-def explain(*arguments: Any, **keywords: Any) -> Explanation:
-    """Says what `gemm` would run for these arguments, and why."""
-    explanations = observe(lambda: ops.gemm(*arguments, **keywords))
+def explain(*arguments: Any, gated: bool = False, **keywords: Any) -> Explanation:
+    """Says what `gemm`, or with `gated` `gated_gemm`, would run for these arguments, and why."""
+    operator = ops.gated_gemm if gated else ops.gemm
+    explanations = observe(lambda: operator(*arguments, **keywords))
     if not explanations:
         raise ValueError("no kernel runs: the result is empty, or TORCH_FP8_BACKEND is reference.")
     return explanations[0]
