@@ -14,7 +14,7 @@ from torch.nn import Module
 
 from torch_fp8.checkpoints import hugging_face, schemes, weights
 from torch_fp8.checkpoints.schemes import Scheme
-from torch_fp8.nn import Conv2d, Experts, GroupedLinear, Linear
+from torch_fp8.nn import Conv2d, Experts, GatedMLP, GroupedLinear, Linear
 from torch_fp8.nn.functional import Frozen
 from torch_fp8.nn.selection import is_linear
 from torch_fp8.recipes import RECIPES
@@ -25,7 +25,7 @@ def _stored_layers(model: Module) -> Iterator[tuple[str, Frozen, str]]:
     parts_of = hugging_face.expert_names(model)
     for name, layer in model.named_modules(remove_duplicate=False):
         parent, _, projection = name.rpartition(".")
-        if isinstance(layer, Conv2d) or (
+        if isinstance(layer, Conv2d | GatedMLP) or (
             isinstance(layer, GroupedLinear) and layer.bias is not None
         ):
             raise ValueError(f"compressed-tensors cannot hold {name}. Save the state_dict instead.")

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_fp8 import ops
 from torch_fp8.checkpoints.schemes import STATIC, Scheme
 from torch_fp8.checkpoints.tensors import Tensors
-from torch_fp8.nn.functional import Frozen
+from torch_fp8.nn.functional import Frozen, joined_scale
 from torch_fp8.recipes import RECIPES
 
 WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scale_weight")
@@ -93,13 +93,11 @@ def joined(experts: Sequence[Sequence[Frozen]], scaling: str) -> Frozen:
     their static input scales."""
     parts = [part for expert in experts for part in expert]
     first = parts[0]
-    block = RECIPES[scaling].weight.block_rows
-    by_row = len(experts[0]) > 1 and (block is None or len(first.weight) % block)
-    scales = [part.scale_by_row() if by_row else part.scale for part in parts]
+    scales = [joined_scale(expert, RECIPES[scaling].weight) for expert in experts]
     statics = [part.input_scale for part in parts if part.input_scale is not None]
     return Frozen(
         torch.cat([part.weight for part in parts]).unflatten(0, (len(experts), -1)),
-        torch.cat(scales).unflatten(0, (len(experts), -1)),
+        torch.stack(scales),
         first.input_scaling,
         torch.stack(statics).amax(0) if statics else None,
     )

@@ -2,6 +2,7 @@
 
 from torch_fp8.nn.conv import Conv2d
 from torch_fp8.nn.experts import Experts, GroupedLinear
+from torch_fp8.nn.gated_mlp import GatedMLP
 from torch_fp8.nn.linear import Linear
 
-__all__ = ["Conv2d", "Experts", "GroupedLinear", "Linear"]
+__all__ = ["Conv2d", "Experts", "GatedMLP", "GroupedLinear", "Linear"]

@@ -1,6 +1,7 @@
 """What an FP8 layer computes, forwards and backwards."""
 
-from contextlib import nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch_fp8 import ops
 from torch_fp8.autograd import sum_by_group
 from torch_fp8.formats import e4m3_like, half_like
-from torch_fp8.recipes import RECIPES, Recipe, block_size
+from torch_fp8.recipes import RECIPES, Recipe, ScaleLayout
 
 
 class Frozen(NamedTuple):
@@ -20,11 +21,15 @@ class Frozen(NamedTuple):
     input_scaling: str | None  # For `quantize`. None keeps the input in 16 bits.
     input_scale: Tensor | None  # A static scale, which replaces `input_scaling`.
 
-    def scale_by_row(self) -> Tensor:
-        """The scale of a 2-D weight, repeated so that each of its rows has its own."""
-        rows = len(self.weight)
-        block = block_size(rows, len(self.scale))
-        return self.scale if block == 1 else self.scale.repeat_interleave(block, 0)[:rows]
+
+def joined_scale(parts: Sequence[Frozen], layout: ScaleLayout) -> Tensor:
+    """The scale of 2-D weights of one shape that are laid one above the other. Where a block would
+    span two of them, each row gets a copy of its own scale, so no value changes."""
+    rows = len(parts[0].weight)
+    block = layout.block_rows or rows
+    if len(parts) == 1 or (layout.block_rows and rows % block == 0):
+        return torch.cat([part.scale for part in parts])
+    return torch.cat([part.scale.repeat_interleave(block, 0)[:rows] for part in parts])
 
 
 def _product(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
@@ -40,12 +45,16 @@ def _product(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | N
     return ops.grouped_gemm(data, weight.mT, offsets, x_scale, scale.mT, bias, x.dtype)
 
 
+def below_autograd() -> AbstractContextManager[Any]:
+    """For calls that want no gradient, whose time on the host the autograd layer would double."""
+    return nullcontext() if torch.compiler.is_compiling() else torch._C._AutoDispatchBelowAutograd()
+
+
 def linear(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | None = None) -> Tensor:
     """x @ (weight * scale).T + bias for a 2-D x. With `offsets`, each group has its own weight."""
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return _FrozenWeight.apply(x, bias, offsets, *frozen)
-    # No gradient is wanted, and the operators' autograd layer would double their time on the host.
-    with nullcontext() if torch.compiler.is_compiling() else torch._C._AutoDispatchBelowAutograd():
+    with below_autograd():
         return _product(x, frozen, bias, offsets)
 
 

@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from torch_fp8.formats import NAMES
-from torch_fp8.nn import Linear
+from torch_fp8.nn import GatedMLP, Linear
 from torch_fp8.tuning import files, recording, shape_lists
 from torch_fp8.tuning.problem import Problem
+from torch_fp8.tuning.steering import observe
 
 Workload = Counter[Problem]
 
@@ -49,8 +51,15 @@ def usual(template: Problem, rows: Iterable[int], on_cpu: bool) -> Workload:
 def of_model(model: torch.nn.Module, rows: Sequence[int], dtype: torch.dtype) -> Workload:
     """The forward products of a converted model's dense layers, for inputs of `dtype`."""
     workload = Workload()
+    fused = {
+        part for mlp in model.modules() if isinstance(mlp, GatedMLP) for part in mlp.children()
+    }
     for layer in model.modules():
-        if type(layer) is Linear:
+        if isinstance(layer, GatedMLP):
+            row = layer.norm_weight.new_zeros(1, len(layer.norm_weight), dtype=dtype)
+            for product in observe(partial(layer, row)):
+                workload.update(product.problem._replace(m=m) for m in rows)
+        elif type(layer) is Linear and layer not in fused:
             a, b = (NAMES[each] for each in layer.operand_dtypes(dtype))
             kind = Problem(
                 1, layer.out_features, layer.in_features, a, b, NAMES[dtype], layer.scaling
