@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor
 
+from torch_fp8 import reference
 from torch_fp8.formats import FP8_DTYPES
 from torch_fp8.tuning import timing, vendor
 from torch_fp8.tuning.operands import Operands
@@ -73,6 +74,8 @@ def _laid_out(x: Tensor, name: str, layout: str, stride: int | None) -> Tensor:
 
 
 def make_operands(problem: Problem, device: torch.device, settings: Settings) -> Operands:
+    if problem.gated and settings.strides[2] is not None:
+        raise ValueError("gated_gemm allocates its own output, so that takes no stride")
     plain = Operands.make(problem, device, settings.fill)
     layout_b = "row" if problem.row_major_b else settings.layouts[1]
     return replace(
@@ -95,14 +98,27 @@ def error_bound(operands: Operands, expected: Tensor) -> Tensor:
     if operands.a.is_cuda:
         relative = max(relative, 1e-3, problem.fast_accum * problem.k / 32 * 2.0**-13)
     error, info = relative * operands.magnitudes(), torch.finfo(dtype)
+    if problem.gated:
+        # silu's slope is below 1.1, and it is no larger than its argument.
+        (gate, up), (gate_error, up_error) = (x.chunk(2, -1) for x in (operands.product(), error))
+        error = 1.1 * gate_error * (up.abs() + up_error) + gate.abs() * up_error
+    largest = expected.abs() + error
+    scale = None
+    if problem.out_scaling != "none":
+        _, scale = reference.quantize(largest, dtype, problem.out_scaling)
+    least_normal = info.smallest_normal * reference.expand_scale(scale, largest)
     step = 0.25 if dtype in FP8_DTYPES and info.max > 1000 else info.eps
-    return error + step / 2 * (expected.abs() + error).clamp(min=info.smallest_normal)
+    return error + step / 2 * largest.clamp(
+        min=torch.as_tensor(least_normal, device=largest.device)
+    )
 
 
 def _checker(operands: Operands) -> Callable[[Config], float]:
     largest = torch.finfo(operands.out.dtype).max
-    expected = operands.expected(torch.float32)
-    if operands.out.dtype in FP8_DTYPES:
+    expected = operands.product()
+    if operands.problem.gated:
+        expected = reference.gate(expected, "silu")
+    if operands.out.dtype in FP8_DTYPES and operands.problem.out_scaling == "none":
         expected = expected.clamp(-largest, largest)
     bound = error_bound(operands, expected)
 

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from torch_fp8.formats import short_name
-from torch_fp8.recipes import RECIPES
+from torch_fp8.recipes import EPILOGUE_LAYOUTS, RECIPES
 from torch_fp8.tuning import workloads
 from torch_fp8.tuning.problem import Problem
 
@@ -58,24 +58,35 @@ def add_problem_arguments(parser: Parser) -> None:
         help="equal groups that the M rows form",
     )
     add("--as-list", action="store_true", help="run the batch as one gemm_list")
+    add("--gated", action="store_true", help="run gated_gemm; N counts the gate's and up columns")
+    add(
+        "--out-scaling",
+        type=str.lower,
+        choices=list(EPILOGUE_LAYOUTS),
+        help="quantise a gated result, by default to the device's own e4m3",
+    )
 
 
 def template_of(options: argparse.Namespace, native_type: str) -> Problem:
     """The problem that the options describe, apart from its sizes."""
     b = short_name(options.dtype or native_type)
     a = short_name(options.input_dtype or b)
-    out = short_name(options.out_dtype or ("fp16" if "fp16" in (a, b) else "bf16"))
+    half = "fp16" if "fp16" in (a, b) else "bf16"
+    out = short_name(options.out_dtype or (native_type if options.out_scaling else half))
     kind = (options.scaling or "row", options.fast_accum, options.batch, options.groups)
-    return Problem(1, 1, 1, a, b, out, *kind, listed=options.as_list).check()
+    gate = {"gated": options.gated, "out_scaling": options.out_scaling or "none"}
+    return Problem(1, 2, 1, a, b, out, *kind, listed=options.as_list, **gate).check()
 
 
 def named_workload(options: argparse.Namespace, template: Problem) -> workloads.Workload:
-    """Types and a scaling that are given as options replace those in a file."""
+    """Types, scalings and a gate that are given as options replace those in a file."""
     given = {
         "a": options.input_dtype or options.dtype,
         "b": options.dtype,
-        "out": options.out_dtype,
+        "out": options.out_dtype or options.out_scaling,
         "scaling": options.scaling,
+        "gated": options.gated,
+        "out_scaling": options.out_scaling,
     }
     overrides = {name: getattr(template, name) for name, value in given.items() if value}
     workload = workloads.Workload()

@@ -24,7 +24,7 @@ class Candidates:
         self.device, self._watch = device, watch
         self.rejected: dict[Config, str] = {}
         self._timers: dict[Config, timing.Timer] = {}
-        self._exact = Operands.make(problem, device, "integers")
+        self._exact = Operands.exact(problem, device)
         self._expected = self._exact.expected()
         first = Operands.make(problem, device)
         self.explanation = observe(first.run)[0]

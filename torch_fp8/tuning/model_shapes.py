@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_fp8.checkpoints import hugging_face, schemes
+from torch_fp8.formats import DTYPES, NAMES, half_like
 from torch_fp8.nn import experts, selection
 from torch_fp8.nn.linear import weight_of
 from torch_fp8.tuning.problem import Problem
@@ -27,6 +28,7 @@ _SPLIT_ALONG_K = (
 _WHOLE = ("q_a_proj", "kv_a_proj_with_mqa")
 # Serving engines join each of these sets of siblings into one layer.
 _JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), _WHOLE)
+_GATED = ("gate_proj", "gate_up_proj")
 
 
 class _Layer(NamedTuple):
@@ -84,22 +86,28 @@ def as_served(config: Any, template: Problem) -> Problem:
     if scheme is None:
         return template
     by_row = scheme.scaling == "tensor" and scheme.inputs == "row"
-    a = template.out if scheme.inputs is None else template.a
+    a = NAMES[half_like(DTYPES[template.out])] if scheme.inputs is None else template.a
     return template._replace(a=a, scaling="row" if by_row else scheme.scaling)
 
 
 def derive(
     config: Any, template: Problem, rows: Iterable[int], ranks: int = 1, fused: bool = False
 ) -> Counter[Problem]:
-    """The layers that `convert` would replace, on one of `ranks` tensor-parallel ranks."""
+    """The layers that `convert` would replace, on one of `ranks` tensor-parallel ranks. A gated
+    template takes only the joined gate and up layers."""
     with torch.device("meta"):
         model = hugging_face.build(config)
     text = config.get_text_config()
     layers = [_shard(layer, ranks, text) for layer in _layers(model)]
+    layers = _joined(layers) if fused or template.gated else layers
+    if template.gated:
+        layers = [x for x in layers if x.name.endswith(_GATED) and not x.groups]
+        if not layers:
+            raise ValueError(f"--gated needs a dense {' or '.join(_GATED)}, and the model has none")
     return Counter(
         template._replace(
             m=m * (_experts_per_token(text) if groups else 1), n=n, k=k, groups=groups
         ).check()
         for m in rows
-        for _, n, k, groups in (_joined(layers) if fused else layers)
+        for _, n, k, groups in layers
     )

@@ -1,7 +1,7 @@
 """Tensors for a problem, and calls on them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_fp8 import ops, reference
 from torch_fp8.formats import DTYPES
-from torch_fp8.recipes import RECIPES, ScaleLayout
+from torch_fp8.recipes import EPILOGUE_LAYOUTS, RECIPES, ScaleLayout
 from torch_fp8.tuning.problem import Problem
 
 # Each fills an fp32 tensor. The integers accumulate exactly, in any order and on any matrix unit.
@@ -30,7 +30,8 @@ class Operands:
     scale_a: Tensor | None
     scale_b: Tensor | None
     offsets: Tensor | None
-    out: Tensor
+    out: Tensor  # `gated_gemm` allocates its own, of this shape and type.
+    epilogue: dict[str, Any] = field(default_factory=dict)  # More of the operator's arguments.
 
     @classmethod
     def make(cls, problem: Problem, device: torch.device, fill: str = "normal") -> "Operands":
@@ -59,9 +60,18 @@ class Operands:
         if problem.groups:
             ends = torch.arange(1, problem.groups + 1, device=device) * problem.m // problem.groups
             offsets = ends.int()
-        out = torch.empty(*batch, problem.m, problem.n, dtype=DTYPES[problem.out], device=device)
+        out = torch.empty(
+            *batch, problem.m, problem.out_columns, dtype=DTYPES[problem.out], device=device
+        )
         b = b.mT.contiguous() if problem.row_major_b else b.mT
         return cls(problem, a, b, scale_a, None if scale_b is None else scale_b.mT, offsets, out)
+
+    @classmethod
+    def exact(cls, problem: Problem, device: torch.device) -> "Operands":
+        """Every right kernel gives exactly what these expect. A gate takes relu in place of silu,
+        which would round."""
+        operands = cls.make(problem, device, "integers")
+        return replace(operands, epilogue={"activation": "relu"}) if problem.gated else operands
 
     def with_own_weights(self) -> "Operands":
         """The same values, with b elsewhere in memory."""
@@ -70,15 +80,28 @@ class Operands:
         )
         return replace(self, b=b.copy_(self.b))
 
-    def _call(self, module: Any, **keywords: Any) -> Tensor:
+    def _call(self, module: Any, **keywords: Any) -> Any:
         keywords.update(
-            scale_a=self.scale_a, scale_b=self.scale_b, fast_accum=self.problem.fast_accum
+            self.epilogue,
+            scale_a=self.scale_a,
+            scale_b=self.scale_b,
+            fast_accum=self.problem.fast_accum,
         )
-        if self.offsets is None:
-            return module.gemm(self.a, self.b, **keywords)
-        return module.grouped_gemm(self.a, self.b, self.offsets, **keywords)
+        if self.offsets is not None:
+            return module.grouped_gemm(self.a, self.b, self.offsets, **keywords)
+        return (module.gated_gemm if self.problem.gated else module.gemm)(
+            self.a, self.b, **keywords
+        )
+
+    def _call_gated(self, module: Any) -> list[Tensor]:
+        """The result, followed by its scale if it has one."""
+        scaling = None if self.problem.out_scaling == "none" else self.problem.out_scaling
+        results = self._call(module, out_dtype=self.out.dtype, out_scaling=scaling)
+        return [results] if isinstance(results, Tensor) else list(results)
 
     def run(self) -> Tensor:
+        if self.problem.gated:
+            return self._call_gated(ops)[0]
         if not self.problem.listed:
             return self._call(ops, out=self.out)
         a, b, scale_a, scale_b, out = (
@@ -88,14 +111,40 @@ class Operands:
         ops.gemm_list(a or [], b or [], scale_a, scale_b, out=out)
         return self.out
 
-    def run_poisoned(self) -> Tensor:
-        """Runs on an output of NaN, so that an element that is not written shows."""
-        self.out.fill_(torch.nan)
-        return self.run()
+    def _poison_free_memory(self) -> None:
+        """The allocator hands these blocks to the next call, which would otherwise find an earlier
+        call's right results in them."""
+        blocks = [torch.empty_like(self.out)]
+        if layout := EPILOGUE_LAYOUTS.get(self.problem.out_scaling):
+            blocks.append(
+                self.out.new_empty(layout.scale_shape(self.out.shape), dtype=layout.dtype)
+            )
+        for block in blocks:
+            block.fill_(torch.nan)
 
-    def expected(self, dtype: torch.dtype | None = None) -> Tensor:
-        return self._call(reference, out_dtype=dtype or self.out.dtype)
+    def run_poisoned(self) -> Tensor:
+        """Runs on an output of NaN, so that an element that is not written shows. A result that
+        has scales comes back multiplied by them."""
+        if not self.problem.gated:
+            self.out.fill_(torch.nan)
+            return self.run()
+        self._poison_free_memory()
+        data, *scale = self._call_gated(ops)
+        self.out.copy_(data)
+        return reference.dequantize(data, scale[0]) if scale else self.out
+
+    def expected(self) -> Tensor:
+        """What `run_poisoned` should return."""
+        if not self.problem.gated:
+            return self._call(reference, out_dtype=self.out.dtype)
+        data, *scale = self._call_gated(reference)
+        return reference.dequantize(data, scale[0]) if scale else data
+
+    def product(self) -> Tensor:
+        """The reference's fp32 result, before any gate."""
+        plain = replace(self, problem=self.problem._replace(gated=False), epilogue={})
+        return plain._call(reference, out_dtype=torch.float32)
 
     def magnitudes(self) -> Tensor:
-        """The sum of the products' magnitudes, which bounds the error of each result."""
-        return replace(self, a=self.a.float().abs(), b=self.b.float().abs()).expected(torch.float32)
+        """The sum of the products' magnitudes, which bounds the error of `product`."""
+        return replace(self, a=self.a.float().abs(), b=self.b.float().abs()).product()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torch_fp8 import reference
 from torch_fp8.recipes import BLOCK_1X128, PER_ROW, RECIPES
 from torch_fp8.tuning.operands import Operands
 
@@ -16,6 +17,8 @@ def fp8_call(operands: Operands) -> Callable[[], Tensor]:
     """
     problem, a, b = operands.problem, operands.a, operands.b
     scale_a, scale_b = operands.scale_a, operands.scale_b
+    if problem.gated:
+        raise ValueError("PyTorch has no gated FP8 product")
     if scale_a is None or scale_b is None:
         raise ValueError("PyTorch has no FP8 product with a 16-bit operand")
     dtype, fast = operands.out.dtype, problem.fast_accum
@@ -42,8 +45,10 @@ def takes(operands: Operands) -> bool:
 
 
 def bf16_call(operands: Operands) -> Callable[[], Tensor]:
-    """The same product on unscaled bf16 copies of the operands."""
+    """The same product on unscaled bf16 copies of the operands, with the gate if there is one."""
     a, b = operands.a.bfloat16(), operands.b.bfloat16()
+    if operands.problem.gated:
+        return lambda: reference.gate(a @ b, "silu")
     if operands.offsets is None:
         return lambda: a @ b
     return lambda: torch._grouped_mm(a, b, operands.offsets)
