@@ -85,7 +85,7 @@ def test_every_command_takes_its_flags():
 )
 def test_a_pickled_layer_gives_what_it_gave(name):
     layer, inputs, expected = torch.load(RELEASED / "layers.pt", weights_only=False)[name]
-    # CPUs differ in the order of their sums, and a layer may round its result to bf16.
+    # CPUs differ in the order of their additions, and a layer may round its result to bf16.
     torch.testing.assert_close(layer(*inputs), expected, rtol=2**-7, atol=1e-4)
 
 
