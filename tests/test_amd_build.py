@@ -5,8 +5,10 @@ import re
 import subprocess
 
 import pytest
+import torch
 from processes import ROOT, output_of
 
+from build_support.targets import AMD_FAMILIES
 from torch_fp8 import devices, libraries
 from torch_fp8.cli import kernels, tune
 from torch_fp8.tuning import database, disassembly
@@ -127,11 +129,20 @@ def test_estimates_carry_no_time(tuning_folder):
     assert tiles[small.config.kernel][0] <= 32 and tiles[large.config.kernel][0] >= 64
 
 
-def test_the_conformance_program():
+def test_the_conformance_program_passes_only_on_a_card():
+    """test_simulator.py runs its checks."""
     subprocess.run([ROOT / "scripts/conformance"], check=True)
     result = subprocess.run(
         [ROOT / "build/conformance", libraries.path_of("amd")], capture_output=True, text=True
     )
-    assert (
-        result.returncode == 0 or "cannot open GPU 0 : no ROCm-capable device" in result.stderr
-    ), result.stdout + result.stderr
+    if torch.version.hip and torch.cuda.is_available():
+        assert result.returncode == 0, result.stdout + result.stderr
+    else:
+        assert result.returncode == 2 and "no ROCm-capable device" in result.stderr
+
+
+@pytest.mark.parametrize("target", BUILT)
+def test_a_target_has_code_for_its_own_family_alone(target):
+    own = {kernel.name for kernel in devices.absent_amd_target(target).kernels}
+    others = [name for name in compiled(target) if name not in own]
+    assert others and all(f"<{AMD_FAMILIES[target].title()}" in name for name in others)

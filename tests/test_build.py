@@ -73,7 +73,10 @@ def test_only_what_changed_is_compiled_again(tmp_path, capfd):
         (folder / name).write_text(text)
     host = compilers.host()
     library = ninja.Library(
-        "libx.so", host, [ninja.Unit(folder / name) for name in ("one.cpp", "two.cpp")], [*host, "-shared"]
+        "libx.so",
+        host,
+        [ninja.Unit(folder / name) for name in ("one.cpp", "two.cpp")],
+        [*host, "-shared"],
     )
     ninja.build([library], tmp_path / "build")
     capfd.readouterr()

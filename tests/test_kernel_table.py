@@ -8,11 +8,13 @@ import oracle
 import pytest
 import torch
 from oracle import BF16, E4M3, E4M3Z, E5M2, E5M2Z, FP16, FP32
-from samples import integers, poisoned, scale_for
+from samples import integers, poisoned, scale_for, transposed
 from test_grouped import expected_groups
 
-from torch_fp8 import gemm, gemm_list, grouped_gemm
+from torch_fp8 import gated_gemm, gemm, gemm_list, grouped_gemm, quantize
 from torch_fp8.devices import target_of
+from torch_fp8.formats import DTYPES
+from torch_fp8.tuning.problem import Config
 from torch_fp8.tuning.steering import forced, observe
 
 TYPES = [
@@ -29,23 +31,29 @@ COVERS = {
 }
 
 
-def make_call(device, types, covers, shape, dtype, ends=None, batch=(), row_major=False):
-    """A call that poisons its output first, and the right answer."""
+def make_operands(device, types, covers, shape, ends=None, batch=(), row_major=False):
     m, n, k = shape
     a = integers((*batch, m, k), types[0], device, 2)
     b = integers((len(ends), n, k) if ends else (*batch, n, k), types[1], device, 2)
     b = b.mT.contiguous().mT if row_major else b
-    scales = scale_for(a.shape, covers[0], device), scale_for(b.shape, covers[1], device).mT
+    scale_a, scale_b = scale_for(a.shape, covers[0], device), scale_for(b.shape, covers[1], device)
     bias = integers((len(ends), n) if ends else (n,), BF16, device)
+    return a, b.mT, scale_a, transposed(scale_b), bias
+
+
+def make_call(device, types, covers, shape, dtype, ends=None, batch=(), row_major=False):
+    """A call that poisons its output first, and the right answer."""
+    m, n, _ = shape
+    a, b, *scales, bias = make_operands(device, types, covers, shape, ends, batch, row_major)
     poison = poisoned((*batch, m, n), dtype, device)
     if ends:
         offsets = torch.tensor(ends, device=device)
-        expected = expected_groups(a, b.mT, ends, *scales, bias)
+        expected = expected_groups(a, b, ends, *scales, bias)
         return lambda: grouped_gemm(
-            a, b.mT, offsets, *scales, bias, fast_accum=True, out=poison.clone()
+            a, b, offsets, *scales, bias, fast_accum=True, out=poison.clone()
         ), expected
-    expected = oracle.product(a, b.mT, *scales)[0] + oracle.exact(bias)
-    return lambda: gemm(a, b.mT, *scales, bias, fast_accum=True, out=poison.clone()), expected
+    expected = oracle.product(a, b, *scales)[0] + oracle.exact(bias)
+    return lambda: gemm(a, b, *scales, bias, fast_accum=True, out=poison.clone()), expected
 
 
 def candidates(call, kernel):
@@ -53,25 +61,42 @@ def candidates(call, kernel):
 
 
 def kinds_by_kernel(device):
-    """For each kernel, the types and scales that ask the most of it."""
+    """For each kernel that is not for lists, the types and scales that ask the most of it."""
     kinds = {}
     for covers, types in itertools.product(COVERS.values(), TYPES):
-        call, _ = make_call(device, types, covers, (2, 132, 256), FP32, row_major=True)
-        for config in observe(call)[0].candidates:
-            if kinds.get(config.kernel, (None, None))[1] != COVERS["fine"]:
-                kinds[config.kernel] = types, covers
+        operands = make_operands(device, types, covers, (2, 256, 256), row_major=True)
+        for operator in (gemm, gated_gemm):
+            for config in observe(partial(operator, *operands, fast_accum=True))[0].candidates:
+                if kinds.get(config.kernel, (None, None))[1] != COVERS["fine"]:
+                    kinds[config.kernel] = types, covers
     return kinds
+
+
+def linear_kernels(device):
+    return [k for k in target_of(device).kernels if not k.required & {"list", "gated"}]
+
+
+def k_tail(kernel):
+    return 48 if "ragged_k" in kernel.features else 0
+
+
+def configs_to_run(device, call, kernel, unsplit, split):
+    """The simulator is too slow for them all."""
+    configs = candidates(call, kernel)
+    assert configs, f"{kernel.name} does not take the problem"
+    if device.type != "cpu":
+        return configs
+    splitting = [config for config in configs if 1 < config.split_k < 5]
+    return configs[:1] * (unsplit or not splitting) + splitting[-1:] * split
 
 
 @pytest.mark.parametrize("case", ["ragged", "split", "grouped", "batched"])
 def test_every_kernel(device, case):
     kinds, choose = kinds_by_kernel(device), random.Random(0).choice
-    kernels = [kernel for kernel in target_of(device).kernels if not kernel.name.startswith("list")]
-    assert set(kinds) == {kernel.name for kernel in kernels}
+    assert set(kinds) == {k.name for k in target_of(device).kernels if "list" not in k.required}
 
-    for kernel in kernels:
-        tile_m, tile_n, tile_k = kernel.tile
-        tail = 0 if kernel.name.startswith("alternating") else 48
+    for kernel in linear_kernels(device):
+        (tile_m, tile_n, tile_k), tail = kernel.tile, k_tail(kernel)
         shape, dtype, ends, batch = {
             "ragged": ((tile_m + 3, tile_n + 133, tile_k + 128 + tail), FP32, None, ()),
             "split": (
@@ -83,22 +108,130 @@ def test_every_kernel(device, case):
             "grouped": ((tile_m + 30, 24, 2 * tile_k + tail), BF16, [3, 3, tile_m + 25], ()),
             "batched": ((5, 8, tail or 128), FP16, None, (2, 2)),
         }[case]
-        if row_major := kernel.name.startswith("transposing"):
+        if row_major := "row_major_b" in kernel.required:
             shape = (shape[0], shape[1] // 4 * 4, shape[2])
         call, expected = make_call(
             device, *kinds[kernel.name], shape, dtype, ends, batch, row_major
         )
-        configs = candidates(call, kernel)
-        if device.type == "cpu":  # The simulator is too slow for them all.
-            splitting = [config for config in configs if 1 < config.split_k < 5]
-            configs = [configs[0]] * (case != "split" or not splitting) + splitting[-1:] * (
-                case in ("split", "grouped")
-            )
-        assert configs
         expected = oracle.rounded(expected.float().numpy(), dtype).to(device)
-        for config in configs:
+        splits = case in ("split", "grouped")
+        for config in configs_to_run(device, call, kernel, case != "split", splits):
             with forced(config._replace(tile_order=choose([1, 2, 8]))):
                 assert torch.equal(call(), expected), config
+
+
+# The activation, the addend's type, the output's type, and the columns past a whole tile. The first
+# three take the unrolled paths, and the last two the general ones.
+EPILOGUES = [
+    ("silu", BF16, BF16, 16),
+    ("gelu", FP16, "native", 16),
+    ("relu", FP32, FP16, 8),
+    ("gelu_tanh", BF16, FP32, 3),
+    ("relu", FP32, E5M2Z, 4),
+]
+
+
+def check_epilogue(device, kernel, kind, activation, addend_type, dtype, more_columns):
+    """All is exact but the activation and the division, which lose a few last places."""
+    tile_m, tile_n, tile_k = kernel.tile
+    row_major = "row_major_b" in kernel.required
+    m, n = tile_m + 3, (tile_n + more_columns + 3 * row_major) // 4**row_major * 4**row_major
+    if device.type == "cpu" and tile_m * tile_n > 4096:  # The simulator has time for one tile.
+        m, n = m - 8, n - 32
+    shape = (m, n, tile_k if device.type == "cpu" else 3 * max(tile_k, 128))
+    operands = make_operands(device, *kind, shape, row_major=row_major)
+    dtype = DTYPES[target_of(device).native_type] if dtype == "native" else dtype
+    addend, scale_out = integers((m, n), addend_type, device), oracle.tensor(0.375, FP32, device)
+    poison = poisoned((m, n), dtype, device)
+
+    def call():
+        epilogue = (activation, addend, 1 / 32, -0.5, scale_out)
+        return gemm(*operands, dtype, *epilogue, fast_accum=True, out=poison.clone())
+
+    x = oracle.product(*operands[:4])[0] / 32 + oracle.exact(operands[4]) - oracle.exact(addend) / 2
+    first, *others = configs_to_run(device, call, kernel, True, False)
+    result = forced(first)(call)()
+    expected = oracle.ACTIVATIONS[activation](x) / 0.375
+    oracle.assert_within(result, expected, 4 * 2.0**-23 * x.abs() / 0.375)
+    for config in others:
+        assert torch.equal(forced(config)(call)().float(), result.float()), config
+
+
+def test_every_kernels_epilogue(device):
+    kinds = kinds_by_kernel(device)
+    for index, kernel in enumerate(linear_kernels(device)):
+        # In the simulator, kernels take turns with the cases.
+        own = [EPILOGUES[index % 3], EPILOGUES[3 + index % 2]]
+        for epilogue in own if device.type == "cpu" else EPILOGUES:
+            check_epilogue(device, kernel, kinds[kernel.name], *epilogue)
+
+
+def check_gated(device, kernel, kind, out_scaling, width, split):
+    """relu keeps everything exact, up to the one division by the scale."""
+    tile_m, _, tile_k = kernel.tile
+    shape = (tile_m + 3, 2 * width, (3 if split else 1) * max(tile_k, 128) + k_tail(kernel))
+    operands = make_operands(device, *kind, shape)
+    gate, up = (oracle.product(*operands[:4])[0] + oracle.exact(operands[4])).chunk(2, -1)
+    expected = (gate.clamp(min=0) * up).float()
+    dtype = DTYPES[target_of(device).native_type] if out_scaling else FP16 if split else BF16
+    call = partial(gated_gemm, *operands, "relu", dtype, out_scaling, True)
+    if out_scaling:
+        block, largest = COVER_WIDTHS[out_scaling], torch.tensor(torch.finfo(dtype).max)
+        padded = torch.nn.functional.pad(expected, (0, -width % block)).unflatten(1, (-1, block))
+        scale = (padded.abs().amax(2) / largest).clamp(min=2.0**-126)
+        scale = scale.double().log2().ceil().exp2().float() if out_scaling == "mx" else scale
+        expected = expected / scale.repeat_interleave(block, 1)[:, :width]
+
+    for config in configs_to_run(device, call, kernel, not split, split):
+        with forced(config):
+            results = call()
+        data, *scales = results if out_scaling else [results]
+        oracle.assert_equal(data, expected)
+        for each in (data, *scales):
+            assert each is data or torch.equal(each.cpu().float(), scale), config
+            each.view(torch.uint8).fill_(0x55)  # The next call may get this memory.
+
+
+COVER_WIDTHS = {"1x128": 128, "mx": 32}
+
+
+def test_every_gated_kernel(device):
+    kinds = kinds_by_kernel(device)
+    kernels = [kernel for kernel in target_of(device).kernels if "gated" in kernel.features]
+    assert kernels
+    for index, kernel in enumerate(kernels):
+        types, covers = kinds[kernel.name]
+        scalings = [None, *(s for s in COVER_WIDTHS if f"out_scales_{s}" in kernel.features)]
+        for turn, out_scaling in enumerate(scalings, index):
+            # Blocks of 128 columns need a gate of whole blocks.
+            cases = [((types, covers), 256 if covers == COVERS["block"] else 176)]
+            if "mx_scales" not in kernel.required:
+                cases.append(((types, COVERS["outer"]), 139))
+            cases = list(itertools.product(cases, [False, True]))
+            if device.type == "cpu":
+                cases = [cases[turn % len(cases)]]
+            for (kind, width), split in cases:
+                check_gated(device, kernel, kind, out_scaling, width, split)
+
+
+def test_a_kernel_is_refused_a_feature_that_it_does_not_declare(device):
+    """Every kernel is asked for a gate with 1x128 output, and for a plain product."""
+    kinds = kinds_by_kernel(device)
+    for kernel in target_of(device).kernels:
+        if kernel.name not in kinds:
+            continue
+        operands = make_operands(device, *kinds[kernel.name], (2, 256, 256), row_major=True)
+        for call, takes in [
+            (partial(gemm, *operands), "gated" not in kernel.required),
+            (
+                partial(gated_gemm, *operands, out_scaling="1x128"),
+                "out_scales_1x128" in kernel.features,
+            ),
+        ]:
+            assert bool(candidates(partial(call, fast_accum=True), kernel)) == takes, kernel.name
+            if not takes:
+                with forced(Config(kernel.name)), pytest.raises(RuntimeError, match="cannot run"):
+                    call(fast_accum=True)
 
 
 def test_every_list_kernel(device):
@@ -119,7 +252,7 @@ def test_every_list_kernel(device):
             for result, *problem in zip(out, *operands, strict=True):
                 oracle.assert_equal(result, oracle.product(*problem)[0])
             ran.add(config.kernel)
-    assert ran >= {k.name for k in target_of(device).kernels if k.name.startswith("list")}
+    assert ran >= {k.name for k in target_of(device).kernels if "list" in k.required}
 
 
 @pytest.mark.parametrize("types", TYPES, ids=lambda types: "-".join(map(oracle.name, types)))
@@ -131,7 +264,9 @@ def test_a_small_product_with_a_row_major_b_needs_no_packing(device, types):
     target = target_of(device).name
     flushes = (target, types) == ("gfx90a", (FP16, E5M2))
     if target.startswith(("gfx", "sm")) and not flushes:
-        assert observe(call)[0].kernel.startswith("transposing")
+        chosen = observe(call)[0].kernel
+        (kernel,) = (each for each in target_of(device).kernels if each.name == chosen)
+        assert "row_major_b" in kernel.required
 
 
 def test_many_tiles_for_each_block(gpu):
@@ -148,3 +283,28 @@ def test_many_tiles_for_each_block(gpu):
                 if config.split_k <= 2:
                     with forced(config):
                         assert torch.equal(call(), expected), config
+
+
+def test_fused_epilogues_over_many_tiles(gpu):
+    """A tile's addend comes into the buffer that the tile before it is still leaving."""
+    for covers in (COVERS["outer"], COVERS["block"]):
+        operands = make_operands(gpu, (E4M3, E4M3), covers, (3100, 3072, 272))
+        x = (oracle.product(*operands[:4])[0] + oracle.exact(operands[4])).float().to(gpu)
+        addend = integers(x.shape, BF16, gpu)
+        gate, up = x.chunk(2, 1)
+
+        def in_place(operands=operands, addend=addend):
+            out = addend.clone()
+            return [gemm(*operands, activation="relu", addend=out, out=out)]
+
+        for call, expected in [
+            (in_place, [(x + addend).relu().bfloat16()]),
+            (
+                partial(gated_gemm, *operands, "relu", out_scaling="1x128"),
+                quantize(gate.relu() * up, scaling="1x128"),
+            ),
+        ]:
+            for config in observe(call)[0].candidates:
+                if config.split_k <= 2:
+                    for result, right in zip(forced(config)(call)(), expected, strict=True):
+                        assert torch.equal(result.float(), right.float()), config

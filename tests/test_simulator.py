@@ -2,8 +2,11 @@
 
 import ctypes
 import json
+import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import oracle
@@ -13,7 +16,16 @@ import torch
 from conftest import serve_cpu_tensors_with
 from oracle import E4M3, E4M3Z, E5M2, FP16, FP32, tensor
 from samples import integers
-from test_kernel_table import candidates, kinds_by_kernel, make_call
+from test_kernel_table import (
+    COVERS,
+    EPILOGUES,
+    candidates,
+    check_epilogue,
+    kinds_by_kernel,
+    linear_kernels,
+    make_call,
+)
+from test_split_k import check_split_k_order
 
 from build_support.libraries import CSRC
 from build_support.targets import AMD_FAMILIES
@@ -61,7 +73,7 @@ def test_main_loops_have_no_bank_conflicts(target):
         forced(candidates(call, kernel)[0])(call)()
         return np.array(counts_at().contents) - before
 
-    for kernel in target_of(CPU).kernels:
+    for kernel in linear_kernels(CPU):
         if kernel.name.startswith(("tiled", "alternating")):
             instructions, conflicts = count(kernel, 9) - count(kernel, 8)
             assert instructions > 0 and conflicts == 0, kernel.name
@@ -82,82 +94,146 @@ def smallest_e5m2():
     )
 
 
-SHAPE = "TileShape<64, 64, 128, 2, 2>, Scaling::row"
-TILED = f"TiledGemm<Math<MfmaFp8<16>, e4m3fn, e4m3fn>, {SHAPE}>"
-FP16_MFMA = f"TiledGemm<Math<MfmaHalf<Cdna2, fp16>, e5m2, e5m2>, {SHAPE}>"
+def fused_product():
+    kernel = next(kernel for kernel in linear_kernels(CPU) if "64x64" in kernel.name)
+    check_epilogue(CPU, kernel, ((E4M3Z, E4M3Z), COVERS["outer"]), *EPILOGUES[0])
 
-# The target, its one kernel, a file, the text to change in it, what to run, and what must be seen.
+
+def conforms(library):
+    result = simulator.conform(library, "tiled_64x64")
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", simulator.TARGETS)
+def test_the_conformance_program_runs_every_kernel(target):
+    serve_cpu_tensors_with(target)
+    result = simulator.conform(simulator.library_of(target))
+    assert result.returncode == 0, result.stdout + result.stderr
+    ran = set(re.findall(r"^ok   (\S+) split_k=1", result.stdout, re.MULTILINE))
+    assert ran == {kernel.name for kernel in target_of(CPU).kernels}
+
+
+@pytest.mark.slow
+def test_the_conformance_program_fails_if_no_kernel_ran():
+    result = simulator.conform(simulator.library_of("gfx942"), "no such kernel")
+    assert result.returncode == 1 and "no kernel ran" in result.stdout
+
+
+SHAPE = "Scaling::row, TileShape<64, 64, 128, 2, 2>"
+TILED = f"tiled<Math<MfmaFp8<16>, e4m3fn, e4m3fn>, {SHAPE}>"
+NATIVE = f"tiled<Math<MfmaFp8<16>>, {SHAPE}>"
+
+
+class Fault(NamedTuple):
+    file: str
+    old: str
+    new: str
+    check: Callable  # Takes the library, which also serves CPU tensors.
+    symptom: str
+    target: str = "gfx942"
+    kernels: str = TILED  # The only ones in its table.
+
+
 FAULTS = {
-    "read": (
-        "gfx942",
-        TILED,
-        "shared_tile.h",
-        ("lesser(row_end - first_row, kRows) - 1", "kRows - 1"),
-        product,
+    "read": Fault(
+        "source/strided.h",
+        "rows.offset(lesser(pass * kPassRows + pass_row(), kRows - 1))",
+        "pass * kPassRows + pass_row()",
+        lambda _: product(),
         "global read is out of bounds",
     ),
-    "write": (
-        "gfx942",
-        TILED,
-        "split_k.h",
-        ("row < tile.row_end &&", "row <= tile.row_end &&"),
-        product,
+    "write": Fault(
+        "tile/register_tile.h",
+        "out_row(i) < tile.row_end &&",
+        "out_row(i) <= tile.row_end &&",
+        lambda _: product(),
         "global write is out of bounds",
     ),
-    "barrier": (
-        "gfx942",
-        TILED,
-        "tiled_gemm.h",
-        ("kSlices - 1);\n      barrier();", "kSlices - 1);"),
-        product,
+    "barrier": Fault(
+        "gemm/tiled.h",
+        "kSlices - 1);\n      barrier();",
+        "kSlices - 1);",
+        lambda _: product(),
         "LDS race",
     ),
-    "wait": (
-        "gfx950",
-        "AlternatingGemm<Math<MfmaScaled<16>>>",
-        "alternating_gemm.h",
-        ("<0>();\n      Arch::wait_for_copies();", "<0>();"),
-        product,
+    "wait": Fault(
+        "gemm/ping_pong.h",
+        "<0>();\n      Arch::wait_for_copies();",
+        "<0>();",
+        lambda _: product(),
         "before the copy into it was waited for",
+        "gfx950",
+        "kernels<PingPongGemm<Math<MfmaScaled<16>>, LinearEpilogue>>",
     ),
-    "clamp": (
-        "gfx942",
-        TILED,
+    "clamp": Fault(
         "arch/amd.h",
-        ("__builtin_amdgcn_fmed3f(values[i], largest, -largest)", "values[i]"),
-        overflow,
+        "__builtin_amdgcn_fmed3f(values[i], largest, -largest)",
+        "values[i]",
+        lambda _: overflow(),
         "not equal",
     ),
-    "denormals": ("gfx90a", FP16_MFMA, "arch/cdna.h", ("", ""), smallest_e5m2, "not equal"),
+    "denormals": Fault(
+        "arch/cdna.h",
+        "",
+        "",
+        lambda _: smallest_e5m2(),
+        "not equal",
+        "gfx90a",
+        f"tiled<Math<MfmaHalf<Cdna2, fp16>, e5m2, e5m2>, {SHAPE}>",
+    ),
+    "launch": Fault(
+        "gemm/launcher.h",
+        "if (auto error = launch<K>(arguments, tiles * splits, context)) return error;",
+        "",
+        conforms,
+        r"FAIL tiled\S+ split_k=1: \d+ wrong",
+    ),
+    "split order": Fault(
+        "gemm/split_k.h",
+        "of<kParts>(split, part)",
+        "of<kParts>(arguments.splits - 1 - split, part)",
+        lambda _: check_split_k_order(CPU),
+        "does not add its splits in the fixed order",
+        kernels=NATIVE,
+    ),
+    "addend": Fault(
+        "tile/vector_tile.h",
+        "value[i + j] += beta * packed[j];",
+        "value[i + j] += beta * packed[j ^ 1];",
+        lambda _: fused_product(),
+        "are off",
+        kernels=NATIVE,
+    ),
+    "activation": Fault(
+        "epilogue/linear.h",
+        "apply_activation<FastMath>(activation, tile);",
+        "",
+        lambda _: fused_product(),
+        "are off",
+        kernels=NATIVE,
+    ),
 }
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_caught(fault, tmp_path):
-    target, kernel, file, (old, new), check, symptom = FAULTS[fault]
-    serve_cpu_tensors_with(target)
-    check()
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_caught(name, tmp_path):
+    fault = FAULTS[name]
+    serve_cpu_tensors_with(fault.target)
+    fault.check(simulator.library_of(fault.target))
 
     shutil.copytree(CSRC / "hip", tmp_path / "hip")
-    path, family = tmp_path / "hip" / file, AMD_FAMILIES[target]
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new))
-    (table := tmp_path / "table.cpp").write_text(f"""
-        #include "hip/alternating_gemm.h"
-        #include "hip/arch/cdna4.h"
-        #include "hip/kernel_table.h"
-        namespace fp8 {{
-        void fill_{family}(Device& device) {{
-          using enum Type;
-          static KernelTable table;
-          table.add<{kernel}>();
-          table.fill<{family.title()}>(device);
-        }}
-        }}""")
-    _C.use_cpu_library(simulator.build(simulator.describe(target, fault, table, tmp_path)))
-    with pytest.raises((RuntimeError, AssertionError), match=symptom):
-        check()
+    path, family = tmp_path / "hip" / fault.file, AMD_FAMILIES[fault.target]
+    assert fault.old in path.read_text()
+    path.write_text(path.read_text().replace(fault.old, fault.new))
+    table = tmp_path / f"hip/targets/{family}.h"
+    only = f"kKernels = {fault.kernels};"
+    table.write_text(re.sub(r"kKernels =[^;]*;", only, table.read_text()))
+    library = simulator.build(simulator.describe(fault.target, name.replace(" ", "_"), tmp_path))
+    _C.use_cpu_library(library)
+    with pytest.raises((RuntimeError, AssertionError), match=fault.symptom):
+        fault.check(library)
 
 
 def test_gfx90a_multiplies_fp16_by_the_smallest_e5m2():

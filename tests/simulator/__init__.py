@@ -1,6 +1,7 @@
 """Builds an AMD family's kernels for the host, as a kernel library that serves CPU tensors."""
 
 import functools
+import subprocess
 from pathlib import Path
 
 from filelock import FileLock
@@ -62,3 +63,13 @@ def build(library):
 @functools.cache
 def library_of(target):
     return build(describe(target))
+
+
+def conform(library, *arguments):
+    """Runs the conformance program on a simulated library."""
+    host, source = compilers.host(), HERE.parent / "conformance/main.cpp"
+    flags = [*libraries.LANGUAGE, "-O2", f"-I{HERE}", f"-I{HERE.parent}"]
+    program = build(
+        ninja.Library("conformance", host + flags, [ninja.Unit(source)], host, ["-ldl"])
+    )
+    return subprocess.run([program, library, *arguments], capture_output=True, text=True)

@@ -17,7 +17,7 @@ from torch_fp8.libraries import rocm_root
 _BUNDLE_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
 
 # For each target: a SIMD's registers for one lane, how they are rounded, its most waves, and the
-# LDS that four SIMDs share. gfx908 has a second file of 256 for sums.
+# LDS that four SIMDs share. gfx908 has a second file of 256 for accumulators.
 _LIMITS = {
     "gfx908": (256, 4, 10, 64 << 10),
     "gfx90a": (512, 8, 8, 64 << 10),
@@ -156,8 +156,6 @@ def read(library: Path, target: Target) -> dict[str, CompiledKernel]:
     for code_object in code_objects(library, target.name):
         for function, fields, listing in functions(code_object):
             instructions = Counter(re.findall(r"^\s+(\w+).*//", listing, re.MULTILINE))
-            if not by_class(instructions)["global"]:
-                continue  # Another family's kernel, which is empty here.
             kind = function.removeprefix("void fp8::entry<").partition(">(")[0].strip()
             kernel = table.get(kind)
             shared = kernel.shared_bytes if kernel else 0
