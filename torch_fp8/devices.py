@@ -19,8 +19,8 @@ class Kernel:
     tile: tuple[int, int, int]
     threads: int
     shared_bytes: int
-    features: frozenset[str]  # What a problem may have, such as bias, groups or mx_scales.
-    required: frozenset[str]  # What a problem must have, such as gated or list.
+    features: frozenset[str] = frozenset()  # What a problem may have, such as bias or groups.
+    required: frozenset[str] = frozenset()  # What a problem must have, such as gated or list.
 
     @classmethod
     def from_description(cls, fields: dict[str, Any]) -> "Kernel":
