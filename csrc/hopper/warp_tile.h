@@ -102,7 +102,10 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
       const auto packed =
           bit_cast<Packed<kType, 8>>(load_matrices<L::kSwapped>(fragment_address(fragment)));
 #pragma unroll
-      for (int i = 0; i < 8; ++i) value[fragment * 8 + i] += beta * packed[i];
+      for (int i = 0; i < 8; ++i) {
+        // Or the compiler would share these between the types, and hold the whole addend at once.
+        value[fragment * 8 + i] = opaque_float(value[fragment * 8 + i] + beta * packed[i]);
+      }
     }
   }
 
