@@ -20,6 +20,9 @@ enum class Type : uint8_t {
   other,
 };
 
+// As a kernel's operand type: whichever the problem has, chosen by a branch that all lanes share.
+constexpr Type kAnyType = Type::other;
+
 struct TypeInfo {
   const char* name;
   int bits;

@@ -6,8 +6,7 @@
 #include <vector>
 
 #include "core/cost.h"
-#include "hip/cast/cast.h"
-#include "hip/cast/pack.h"
+#include "hip/cast/table.h"
 #include "hip/list_gemm.h"
 #include "hip/skinny_gemm.h"
 #include "hip/tiled_gemm.h"
@@ -148,9 +147,7 @@ class KernelTable {
   void fill(Device& device) const {
     device.kernels = kernels_.data();
     device.kernel_count = kernels_.size();
-    device.cast = start_cast<Arch>;
-    device.quantize = start_quantize<Arch>;
-    device.pack = PackKernel<Arch>::start;
+    add_conversions<Arch>(device);
     device.is_capturing = is_capturing;
   }
 

@@ -6,9 +6,6 @@
 
 namespace fp8 {
 
-// As a kernel's operand type: whichever the problem has, chosen by a branch that all lanes share.
-constexpr Type kAnyType = Type::other;
-
 // Widens the low or the high two of four codes to a pair of 16-bit values, exactly.
 template <class Arch, Type kFrom, Type kTo, bool kHigh>
 FP8_DEVICE uint32_t widen_pair(uint32_t codes) {

@@ -5,11 +5,6 @@
 
 namespace fp8 {
 
-// HIP counts a grid's threads in 32 bits.
-constexpr int64_t max_blocks(int threads) {
-  return lesser<int64_t>(UINT32_MAX / threads, INT32_MAX);
-}
-
 struct Tile {
   BatchIndex batch;
   int matrix;  // The batch index as one number.

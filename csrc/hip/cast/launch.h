@@ -2,8 +2,7 @@
 #pragma once
 
 #include "hip/cast/cast_kernels.h"
-#include "hip/cast/transposing_cast.h"
-#include "hip/tile_order.h"
+#include "hip/cast/transposing_kernel.h"
 
 namespace fp8 {
 
@@ -19,9 +18,9 @@ template <class Arch>
 const char* start_conversion(const CastArguments& arguments, const Context& context) {
   const Cast& job = arguments.job;
   const auto start = [&]<class K>() {
-    return launch<K>(arguments, arguments.grid.blocks(), context, arguments.grid.threads());
+    return launch<K>(arguments, arguments.grid.blocks(), context, arguments.grid.groups.threads());
   };
-  if (!moves_octets(job, arguments.grid) || (is_fp8(job.in.type) && job.seed)) {
+  if (!is_vectorizable(job, arguments.grid) || (is_fp8(job.in.type) && job.seed)) {
     return start.template operator()<ElementKernel<Arch>>();
   }
   if (is_fp8(job.in.type)) return start.template operator()<WidenKernel<Arch>>();
@@ -43,8 +42,9 @@ const char* start_conversion(const CastArguments& arguments, const Context& cont
 template <class Arch>
 const char* start_transposing(const CastArguments& cast, bool gathers, const Context& context) {
   const Cast& job = cast.job;
-  const int64_t across = gathers ? Quantize::kRowMaxima : ceil_div(job.columns, kTurnTile);
-  const int64_t down = ceil_div(job.rows, kTurnTile), blocks = across * down * job.batch.count();
+  const int64_t across = gathers ? Quantize::kRowMaxima : ceil_div(job.columns, kTransposeTile);
+  const int64_t down = ceil_div(job.rows, kTransposeTile),
+                blocks = across * down * job.batch.count();
   if (blocks > max_blocks(kSmallBlock)) return kTooManyElements;
   const TransposingArguments arguments = {cast, uint32_t(across), uint32_t(down), gathers};
   return with_wide_type(job.in.type, [&]<Type kFrom>() {
@@ -57,7 +57,7 @@ const char* start_transposing(const CastArguments& cast, bool gathers, const Con
 template <class Arch>
 const char* start_cast(const Cast& cast, const Context& context) {
   CastArguments arguments = {.job = {cast}, .source = ScaleSource::given};
-  if (turns_squares(cast)) return start_transposing<Arch>(arguments, false, context);
+  if (needs_transpose(cast)) return start_transposing<Arch>(arguments, false, context);
   const bool blocked = cast.scale.column_stride && cast.scale.column_shift;
   const bool fits = blocked
                         ? arguments.grid.cover(cast, 1, 1 << cast.scale.column_shift, Arch::kWave)
@@ -80,9 +80,9 @@ template <class Arch>
 const char* start_first_pass(const CastArguments& arguments, const Context& context) {
   const auto start = [&]<Type kType>() {
     return launch<AmaxKernel<Arch, kType>>(arguments, arguments.maxima_count, context,
-                                           arguments.grid.threads());
+                                           arguments.grid.groups.threads());
   };
-  if (!moves_octets(arguments.job, arguments.grid)) return start.template operator()<kAnyType>();
+  if (!is_vectorizable(arguments.job, arguments.grid)) return start.template operator()<kAnyType>();
   return with_wide_type(arguments.job.in.type, start);
 }
 
@@ -91,10 +91,10 @@ const char* start_tensor_quantize(CastArguments arguments, const Context& contex
   if (!plan_first_pass<Arch>(arguments, context)) return kTooManyElements;
   const Quantize& job = arguments.job;
   if constexpr (kHasGridBarrier) {
-    if (moves_octets(job, arguments.grid) && !job.seed && job.out.type == Arch::kE4m3) {
+    if (is_vectorizable(job, arguments.grid) && !job.seed && job.out.type == Arch::kE4m3) {
       return with_wide_type(job.in.type, [&]<Type kFrom>() {
         return launch<TensorKernel<Arch, kFrom>>(arguments, arguments.maxima_count, context,
-                                                 arguments.grid.threads());
+                                                 arguments.grid.groups.threads());
       });
     }
   }
@@ -105,7 +105,7 @@ const char* start_tensor_quantize(CastArguments arguments, const Context& contex
 template <class Arch>
 const char* start_transposing_quantize(CastArguments arguments, const Context& context) {
   if (arguments.job.scaling == Scaling::tensor) {
-    // A maximum does not depend on the order, so this pass reads the input as it lies.
+    // A maximum does not depend on the order, so this pass reads the input in memory order.
     CastArguments along = arguments;
     std::swap(along.job.rows, along.job.columns);
     along.job.in = along.job.in.transposed();
@@ -121,13 +121,12 @@ const char* start_transposing_quantize(CastArguments arguments, const Context& c
 
 template <class Arch>
 const char* start_quantize(const Quantize& job, const Context& context) {
-  CastArguments arguments = {.job = job,
-                             .source = ScaleSource::patch,
-                             .maxima = static_cast<uint32_t*>(context.workspace)};
-  if (turns_squares(job)) return start_transposing_quantize<Arch>(arguments, context);
-  const bool one_patch =
-      job.rows * job.batch.count() == 1 && job.columns <= kMaxTeam * kThreadOctets * kOctet;
-  if (job.scaling == Scaling::tensor && !one_patch) {
+  CastArguments arguments = {
+      .job = job, .source = ScaleSource::tile, .maxima = static_cast<uint32_t*>(context.workspace)};
+  if (needs_transpose(job)) return start_transposing_quantize<Arch>(arguments, context);
+  const bool one_tile = job.rows * job.batch.count() == 1 &&
+                        job.columns <= kMaxGroupSize * kVectorsPerThread * kVectorWidth;
+  if (job.scaling == Scaling::tensor && !one_tile) {
     return start_tensor_quantize<Arch>(arguments, context);
   }
   const bool fits = arguments.grid.cover(job, job.block_rows(), job.block_columns(), Arch::kWave);

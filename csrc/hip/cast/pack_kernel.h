@@ -1,9 +1,8 @@
-// The packing pass for operands that are not K-contiguous and aligned: a copy through a tile of
-// shared memory, so that it reads and writes along memory whichever way the input lies.
+// Packs an operand that is not K-contiguous and aligned. The copy goes through shared memory, so
+// that loads and stores are both coalesced whatever the layout of the input.
 #pragma once
 
-#include "hip/cast/patch.h"
-#include "hip/tile_order.h"
+#include "hip/cast/grid.h"
 
 namespace fp8 {
 

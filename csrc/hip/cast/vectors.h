@@ -1,19 +1,23 @@
-// Eight consecutive elements of a row: the unit of the cast and quantise kernels.
+// Loads, converts and stores vectors of eight elements, which are 16 bytes of a 16-bit type.
 #pragma once
 
 #include "core/conversion.h"
-#include "hip/operand.h"
+#include "hip/arch/platform.h"
 
 namespace fp8 {
 
-constexpr int kOctet = 8;
+constexpr int kVectorWidth = 8;
 
-struct Values {
-  float value[kOctet];
+inline bool has_aligned_vectors(const Matrix& matrix) {
+  return matrix.rows_aligned(lesser<int>(kVectorWidth * size_of(matrix.type), sizeof(Vec128)));
+}
+
+struct FloatX8 {
+  float value[kVectorWidth];
 };
 
-// Correctly rounded division by one number, for three operations instead of a dozen: a quotient by
-// the rounded reciprocal, corrected once by its exact remainder.
+// Divides by one number, correctly rounded, in three operations instead of a dozen. The product
+// with the rounded reciprocal is corrected once by its exact remainder.
 struct Divisor {
   float divisor, reciprocal;
 
@@ -30,24 +34,48 @@ struct Divisor {
   }
 };
 
-// An octet of a wide type, as it was loaded.
+// Rounds to bf16 or fp16.
+FP8_DEVICE Vec128 pack_halves(const FloatX8& x, Type type) {
+  Vec128 halves;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float low = x.value[2 * i], high = x.value[2 * i + 1];
+    halves.word[i] = type == Type::bf16 ? pack_bf16(low, high) : pack_fp16(low, high);
+  }
+  return halves;
+}
+
+// Eight elements of a wide type. They stay packed, because that saves registers.
 template <Type kType>
-struct Octet {
+struct WideX8 {
   static constexpr int kElementBytes = size_of(kType), kVecs = kElementBytes / 2;
   Vec128 vec[kVecs];
 
-  static FP8_DEVICE Octet load(const char* address) {
-    Octet octet;
+  static FP8_DEVICE WideX8 load(const char* address) {
+    WideX8 loaded;
 #pragma unroll
-    for (int i = 0; i < kVecs; ++i) octet.vec[i] = load128(address + i * sizeof(Vec128));
-    return octet;
+    for (int i = 0; i < kVecs; ++i) loaded.vec[i] = load128(address + i * sizeof(Vec128));
+    return loaded;
   }
 
-  FP8_DEVICE Values values() const {
+  FP8_DEVICE void store(char* address) const {
+#pragma unroll
+    for (int i = 0; i < kVecs; ++i) store128(address + i * sizeof(Vec128), vec[i]);
+  }
+
+  static FP8_DEVICE WideX8 from(const FloatX8& x) {
     if constexpr (kType == Type::fp32) {
-      return bit_cast<Values>(*this);
+      return bit_cast<WideX8>(x);
     } else {
-      Values x;
+      return {pack_halves(x, kType)};
+    }
+  }
+
+  FP8_DEVICE FloatX8 values() const {
+    if constexpr (kType == Type::fp32) {
+      return bit_cast<FloatX8>(*this);
+    } else {
+      FloatX8 x;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const uint32_t word = vec[0].word[i];
@@ -60,47 +88,47 @@ struct Octet {
     }
   }
 
-  // Raises a running maximum of magnitudes, which for a 16-bit type is a pair of them.
-  FP8_DEVICE uint32_t raise(uint32_t largest) const {
+  // Updates a running maximum of magnitudes. For a 16-bit type that is two packed maxima, so that
+  // one instruction serves two elements.
+  FP8_DEVICE uint32_t update_max(uint32_t largest) const {
 #pragma unroll
-    for (int i = 0; i < 4 * kVecs; ++i) largest = raised(largest, vec[i / 4].word[i % 4]);
+    for (int i = 0; i < 4 * kVecs; ++i) largest = max_of_words(largest, vec[i / 4].word[i % 4]);
     return largest;
   }
 
-  // Raises each element to the magnitude of `other`'s.
-  FP8_DEVICE void raise_each(const Octet& other) {
+  // Keeps the larger magnitude at each of the eight positions.
+  FP8_DEVICE void update_each_max(const WideX8& other) {
 #pragma unroll
     for (int i = 0; i < 4 * kVecs; ++i) {
       uint32_t& own = vec[i / 4].word[i % 4];
-      own = raised(own, other.vec[i / 4].word[i % 4]);
+      own = max_of_words(own, other.vec[i / 4].word[i % 4]);
     }
   }
 
-  static FP8_DEVICE uint32_t raised(uint32_t largest, uint32_t word) {
+  static FP8_DEVICE uint32_t max_of_words(uint32_t largest, uint32_t word) {
     return is_half(kType) ? max_of_halves(largest, word & 0x7fff7fff)
                           : greater(largest, word & kMagnitudeMask);
   }
 
-  // A running maximum as the bits of an fp32.
+  // Converts a running maximum to the bits of an fp32, which is how kernels compare magnitudes.
   static FP8_DEVICE uint32_t amax_bits(uint32_t largest) {
     if (kType == Type::fp32) return largest;
     largest = greater(largest >> 16, largest & 0xffff);
     return kType == Type::bf16 ? largest << 16 : bits_of(unpack_fp16(largest).x) & kMagnitudeMask;
   }
-  FP8_DEVICE uint32_t amax_bits() const { return amax_bits(raise(0)); }
+  FP8_DEVICE uint32_t amax_bits() const { return amax_bits(update_max(0)); }
 };
 
-// An octet of FP8 codes.
-struct CodeOctet {
+struct Fp8X8 {
   static constexpr int kElementBytes = 1;
   Vec64 codes;
 
-  static FP8_DEVICE CodeOctet load(const char* address) {
+  static FP8_DEVICE Fp8X8 load(const char* address) {
     return {*reinterpret_cast<const Vec64*>(address)};
   }
 
   template <class Arch>
-  FP8_DEVICE Octet<Type::fp32> decode(Type type) const {
+  FP8_DEVICE WideX8<Type::fp32> decode(Type type) const {
     if (type == Type::e4m3fn) return decode<Arch, Type::e4m3fn>();
     if (type == Type::e5m2) return decode<Arch, Type::e5m2>();
     if (type == Type::e4m3fnuz) return decode<Arch, Type::e4m3fnuz>();
@@ -108,19 +136,19 @@ struct CodeOctet {
   }
 
   template <class Arch, Type kType>
-  FP8_DEVICE Octet<Type::fp32> decode() const {
+  FP8_DEVICE WideX8<Type::fp32> decode() const {
     const struct {
       Float2 pair[4];
     } pairs = {{Arch::template to_fp32<kType, false>(codes.word[0]),
                 Arch::template to_fp32<kType, true>(codes.word[0]),
                 Arch::template to_fp32<kType, false>(codes.word[1]),
                 Arch::template to_fp32<kType, true>(codes.word[1])}};
-    return bit_cast<Octet<Type::fp32>>(pairs);
+    return bit_cast<WideX8<Type::fp32>>(pairs);
   }
 };
 
-// Rounds four finite values to FP8: with the card's instruction for kType, or for kAnyType in
-// software. `random` is read only if kStochastic.
+// Rounds four finite values to FP8 with the card's instruction for kType, or in software for
+// kAnyType. `random` is read only if kStochastic.
 template <class Arch, Type kType, bool kStochastic>
 FP8_DEVICE uint32_t encode_four(const Cast& cast, const float* x, const uint32_t* random) {
   if constexpr (kType == kAnyType) {
@@ -140,16 +168,16 @@ FP8_DEVICE uint32_t encode_four(const Cast& cast, const float* x, const uint32_t
   }
 }
 
-// Divides, rounds and stores an octet. kTo is the type of the output if that saturates, or
-// kAnyType.
+// Divides, rounds and stores a vector. The instructions always saturate, so kTo is kAnyType for a
+// cast that must not.
 template <class Arch, Type kTo, bool kStochastic>
-FP8_DEVICE void store_narrowed(const Cast& cast, Values x, const Divisor& divisor, char* out) {
+FP8_DEVICE void store_narrowed(const Cast& cast, FloatX8 x, const Divisor& divisor, char* out) {
   constexpr bool kInHardware =
       kTo != kAnyType && Arch::converts(kTo) && (!kStochastic || Arch::kRoundsStochastically);
   constexpr Type kEncoder = kInHardware ? kTo : kAnyType;
-  uint32_t random[kOctet];
+  uint32_t random[kVectorWidth];
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
+  for (int i = 0; i < kVectorWidth; ++i) {
     x.value[i] = divisor.divide(x.value[i]);
     if constexpr (kStochastic)
       random[i] = cast.random_bits(*cast.seed, out + i - static_cast<char*>(cast.out.data));
@@ -159,28 +187,20 @@ FP8_DEVICE void store_narrowed(const Cast& cast, Values x, const Divisor& diviso
       encode_four<Arch, kEncoder, kStochastic>(cast, x.value + 4, random + 4)};
 }
 
-// Multiplies, rounds and stores values that came from FP8.
+// Multiplies, rounds and stores a vector that came from FP8.
 template <class Arch>
-FP8_DEVICE void store_widened(const Cast& cast, Values x, float scale, char* out) {
+FP8_DEVICE void store_widened(const Cast& cast, FloatX8 x, float scale, char* out) {
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) x.value[i] *= scale;
+  for (int i = 0; i < kVectorWidth; ++i) x.value[i] *= scale;
   const Type type = cast.out.type;
   if (is_fp8(type)) {
     *reinterpret_cast<Vec64*>(out) = {
         encode_four<Arch, kAnyType, false>(cast, x.value, nullptr),
         encode_four<Arch, kAnyType, false>(cast, x.value + 4, nullptr)};
   } else if (type == Type::fp32) {
-    const auto floats = bit_cast<Octet<Type::fp32>>(x);
-    store128(out, floats.vec[0]);
-    store128(out + sizeof(Vec128), floats.vec[1]);
+    WideX8<Type::fp32>::from(x).store(out);
   } else {
-    Vec128 halves;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float low = x.value[2 * i], high = x.value[2 * i + 1];
-      halves.word[i] = type == Type::bf16 ? pack_bf16(low, high) : pack_fp16(low, high);
-    }
-    store128(out, halves);
+    store128(out, pack_halves(x, type));
   }
 }
 

@@ -1,0 +1,65 @@
+// Splits a block into groups of threads, and reduces a value over each group.
+#pragma once
+
+#include <bit>
+
+#include "hip/arch/platform.h"
+
+namespace fp8 {
+
+constexpr int kMaxGroupSize = 512;
+
+struct ThreadGroups {
+  int size, per_block;
+  int shift;
+
+  // A group is a power of two or the whole block, so that a thread finds its group by a shift.
+  static ThreadGroups of(int threads, int block_size, int wave) {
+    const int size =
+        threads > block_size / 2 ? round_up(threads, wave) : std::bit_ceil(unsigned(threads));
+    return {size, greater(block_size / size, 1), int(std::bit_width(unsigned(size - 1)))};
+  }
+
+  FP8_INLINE int threads() const { return size * per_block; }
+  FP8_INLINE uint32_t blocks_for(int64_t groups) const { return ceil_div(groups, per_block); }
+  // These are the thread's place in its group, and the group's place in the grid.
+  FP8_DEVICE int rank() const { return threadIdx.x & ((1 << shift) - 1); }
+  FP8_DEVICE uint32_t index() const { return blockIdx.x * per_block + (threadIdx.x >> shift); }
+};
+
+// The shared memory of one reduction. Reductions with no barrier between them need a `slot` each.
+template <class Arch>
+constexpr int kReductionBytes = kMaxGroupSize / Arch::kWave * sizeof(uint32_t);
+
+// Combines the values of a group of `size` threads, where 0 must change nothing. The order is
+// fixed, so every thread gets the same bits on every run.
+template <class Arch, class Value, class Combine>
+FP8_DEVICE Value group_reduce(Value value, int size, int slot, Combine combine) {
+#pragma unroll
+  for (int mask = 1; mask < Arch::kWave; mask *= 2) {
+    if (mask >= size) return value;
+    value = combine(value, bit_cast<Value>(shuffle_xor(bit_cast<uint32_t>(value), mask)));
+  }
+  if (size == Arch::kWave) return value;
+  Value* of_wave = reinterpret_cast<Value*>(shared_memory + slot * kReductionBytes<Arch>);
+  if (threadIdx.x % Arch::kWave == 0) of_wave[threadIdx.x / Arch::kWave] = value;
+  barrier();
+  if (threadIdx.x >= size) of_wave += (threadIdx.x & -size) / Arch::kWave;
+  value = 0;
+#pragma unroll 4
+  for (int wave = 0; wave < size / Arch::kWave; ++wave) value = combine(value, of_wave[wave]);
+  return value;
+}
+
+template <class Arch>
+FP8_DEVICE uint32_t group_max(uint32_t value, int size, int slot = 0) {
+  return group_reduce<Arch>(value, size, slot,
+                            [](uint32_t x, uint32_t y) { return greater(x, y); });
+}
+
+template <class Arch>
+FP8_DEVICE float group_sum(float value, int size, int slot = 0) {
+  return group_reduce<Arch>(value, size, slot, [](float x, float y) { return x + y; });
+}
+
+}  // namespace fp8
