@@ -38,6 +38,13 @@ def quantize_in_torch(x: Tensor) -> tuple[Tensor, Tensor]:
     return (x / scale).to(FP8), scale
 
 
+def norm_quantize_in_torch(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor
+) -> tuple[Tensor, ...]:
+    h = x + residual
+    return *quantize_in_torch(F.rms_norm(h.float(), weight.shape, weight.float(), eps)), h
+
+
 def conversions() -> Iterator[Row]:
     inputs = [random(4096, 4096) for _ in range(6)] * 4
     compiled = torch.compile(quantize_in_torch)
@@ -58,6 +65,29 @@ def conversions() -> Iterator[Row]:
     calls["transposing 1x128"] = partial(torch_fp8.quantize, x.t(), FP8, "1x128")
     for kind, call in calls.items():
         yield compare(f"{kind} 16384x14336, beside a copy", [call] * 4, [as_many_bytes.clone] * 4)
+
+
+def norms() -> Iterator[Row]:
+    """RMS norm and quantisation in one pass. A residual adds one read and one write of a row."""
+    norm_quantize = torch.ops.fp8.norm_quantize
+    for k in (4096, 16384):
+        x, weight = random(16384, k), random(k)
+        for residual in (None, random(16384, k)):
+            kind, bytes_moved = ("", 3) if residual is None else (" with a residual", 7)
+            as_many_bytes = torch.empty(x.numel() * bytes_moved // 2, dtype=torch.uint8, device=GPU)
+            for scaling in ("row", "1x128", "mx"):
+                call = partial(norm_quantize, x, weight, 1e-6, residual, scaling)
+                name = f"norm_quantize {scaling} 16384x{k}{kind}, beside a copy"
+                yield compare(name, [call] * 4, [as_many_bytes.clone] * 4)
+
+    compiled = torch.compile(norm_quantize_in_torch, dynamic=False)
+    for m in (1, 64):
+        arguments = random(m, 4096), random(4096), 1e-6, random(m, 4096)
+        yield compare(
+            f"norm_quantize {m}x4096 with a residual, beside torch.compile",
+            [partial(norm_quantize, *arguments)] * 32,
+            [partial(compiled, *arguments)] * 32,
+        )
 
 
 def linear_layers() -> Iterator[Row]:
@@ -122,5 +152,5 @@ def host_time() -> Row:
 if __name__ == "__main__":
     print(f"{devices.describe(GPU)}, torch {torch.__version__}")
     with torch.inference_mode():
-        rows = [*conversions(), *linear_layers(), host_time()]
+        rows = [*conversions(), *norms(), *linear_layers(), host_time()]
     print_table(["work", "ours, us", "peer, us", "ratio"], [*rows, *training_steps()])

@@ -1,8 +1,6 @@
 // Casts and quantisation, as kernel libraries see them.
 #pragma once
 
-#include <cmath>
-
 #include "core/matrix.h"
 
 namespace fp8 {
@@ -74,20 +72,14 @@ struct Quantize : Cast {
 enum class Norm : uint8_t { rms, layer };
 
 // Adds the residual, normalises each row in fp32 and quantises it. A scale never spans two rows.
+// `out`, `scale` and `new_residual` are contiguous, through the batch too.
 struct NormQuantize : Quantize {
   Norm norm = Norm::rms;
   float eps = 0;
-  Matrix weight;    // One row.
-  Matrix bias;      // One row, or absent.
-  Matrix residual;  // Of the type of `in`, or absent.
-  // in + residual, rounded to their type, in contiguous rows. The norm sees the rounded sum, so
-  // that the result is the same as that of a separate addition.
-  Matrix new_residual;
-
-  FP8_INLINE float mean_of(float sum) const { return sum / float(columns); }
-  FP8_INLINE float inverse_rms(float sum_of_squares) const {
-    return 1 / sqrtf(mean_of(sum_of_squares) + eps);
-  }
+  Matrix weight, bias;  // Each is one row with a row stride of 0. The bias may be absent.
+  // Both are absent, or have the type of `in`. The norm sees the rounded in + residual, so that
+  // the result is that of a separate addition.
+  Matrix residual, new_residual;
 };
 
 // Copies `in` to `out`, whose contiguous rows are padded with zeros up to its row stride.

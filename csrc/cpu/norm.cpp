@@ -1,5 +1,6 @@
 // norm_quantize: each row is normalised in an fp32 buffer, and quantised from there.
 #include <atomic>
+#include <cmath>
 #include <memory>
 #include <new>
 
@@ -31,9 +32,9 @@ void read_input(const NormQuantize& job, BatchIndex batch, int64_t row, float* v
   });
 }
 
-// The sum of `term(value)`. Segments are added in double, so that the error does not grow with K.
+// The mean of `term(value)`. Segments are added in double, so that the error does not grow with K.
 template <class Term>
-float sum_of(const float* values, int64_t columns, Term term) {
+float mean_of(const float* values, int64_t columns, Term term) {
   double total = 0;
   for_each_segment(columns, [&](int64_t first, int count) {
     Floats lanes = {};
@@ -42,15 +43,15 @@ float sum_of(const float* values, int64_t columns, Term term) {
     for (; i < count; ++i) total += term(values[first + i]);
     total += sum_lanes({lanes})[0];
   });
-  return total;
+  return float(total) / columns;
 }
 
 void normalize(const NormQuantize& job, float* values) {
-  const float mean = job.norm == Norm::layer
-                         ? job.mean_of(sum_of(values, job.columns, [](auto x) { return x; }))
-                         : 0;
-  const float inverse_rms =
-      job.inverse_rms(sum_of(values, job.columns, [=](auto x) { return (x - mean) * (x - mean); }));
+  const float mean =
+      job.norm == Norm::layer ? mean_of(values, job.columns, [](auto x) { return x; }) : 0;
+  const float mean_square =
+      mean_of(values, job.columns, [=](auto x) { return (x - mean) * (x - mean); });
+  const float inverse_rms = 1 / std::sqrt(mean_square + job.eps);
   for_each_segment(job.columns, [&](int64_t first, int count) {
     alignas(Floats) float factors[kSegment];
     float* x = values + first;

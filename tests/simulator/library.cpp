@@ -76,6 +76,15 @@ const char* run_quantize(const Quantize& job, const Context& context) {
   return amd.quantize(job, context);
 }
 
+const char* run_norm_quantize(const NormQuantize& job, const Context& context) {
+  const auto lock = take_machine();
+  allow(job, true);
+  allow(job.weight, {}, 1, job.columns), allow(job.bias, {}, 1, job.columns);
+  allow(job.residual, job.batch, job.rows, job.columns);
+  allow(job.new_residual, job.batch, job.rows, job.columns, true);
+  return amd.norm_quantize(job, context);
+}
+
 const char* run_pack(const Pack& job, const Context& context) {
   const auto lock = take_machine();
   allow(job.in, job.batch, job.rows, job.columns);
@@ -104,6 +113,7 @@ const char* fp8_open_device(int index, const char* target, fp8::Device* device) 
   }
   device->kernels = kernels.data();
   device->cast = run_cast, device->quantize = run_quantize, device->pack = run_pack;
+  device->norm_quantize = run_norm_quantize;
   return nullptr;
 }
 

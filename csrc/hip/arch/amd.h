@@ -15,6 +15,7 @@ struct Amd {
   static constexpr Type kE4m3 = kOwnE4m3, kE5m2 = kOwnE5m2;
   static constexpr bool converts(Type type) { return type == kE4m3 || type == kE5m2; }
   static constexpr bool kRoundsStochastically = true;
+  static constexpr bool kHasWaveMax = false;  // No instruction reduces a whole wave.
   // Whether the matrix unit keeps every value of an 8-bit type once it is widened to a 16-bit one.
   static constexpr bool multiplies_exactly(Type, Type) { return true; }
 

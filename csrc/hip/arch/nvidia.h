@@ -18,6 +18,9 @@ struct Nvidia {
   static constexpr bool kRoundsStochastically = false;
   static constexpr bool multiplies_exactly(Type, Type) { return true; }
 
+  static constexpr bool kHasWaveMax = true;
+  static FP8_DEVICE uint32_t wave_max(uint32_t value) { return __reduce_max_sync(~0u, value); }
+
   // A 16-byte load serves 8 lanes at once: four vecs from each of two rows.
   static constexpr int kSwizzlePeriod = 2;
   template <int kRowVecs>

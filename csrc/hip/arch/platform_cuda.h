@@ -70,6 +70,16 @@ FP8_DEVICE uint32_t multiply_fp16(uint32_t x, uint32_t y) {
 
 FP8_DEVICE uint32_t max_of_halves(uint32_t x, uint32_t y) { return __vmaxu2(x, y); }
 
+// The greater of a magnitude's bits and those of |x|. NaN is the greatest, which fmaxf would drop.
+FP8_DEVICE uint32_t max_magnitude(uint32_t bits, float x) {
+  float largest;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(largest) : "f"(float_from(bits)), "f"(fabsf(x)));
+  return bits_of(largest);
+}
+
+// Within two units in the last place.
+FP8_DEVICE float reciprocal_sqrt(float x) { return rsqrtf(x); }
+
 // From sm_90 on, a kernel may start while the one before it runs. Until this call returns it must
 // not read or write global memory, though it may prefetch: L2 is coherent.
 constexpr bool kOverlapsLaunches = true;

@@ -87,6 +87,13 @@ FP8_DEVICE uint32_t max_of_halves(uint32_t x, uint32_t y) {
   return bit_cast<uint32_t>(left > right ? left : right);
 }
 
+// The greater of a magnitude's bits and those of |x|. NaN is the greatest, which fmaxf would drop.
+FP8_DEVICE uint32_t max_magnitude(uint32_t bits, float x) {
+  return greater(bits, bits_of(x) & kMagnitudeMask);
+}
+
+FP8_DEVICE float reciprocal_sqrt(float x) { return 1 / sqrtf(x); }
+
 // HIP starts a kernel only when the one before it has ended.
 constexpr bool kOverlapsLaunches = false;
 FP8_DEVICE void wait_for_previous_kernel() {}

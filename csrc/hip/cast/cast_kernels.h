@@ -6,39 +6,6 @@
 
 namespace fp8 {
 
-// The vectors that a thread holds at once. Those past the end are zeros, which change no maximum.
-template <class Loaded>
-struct ThreadVectors {
-  Loaded vectors[kVectorsPerThread];
-
-  FP8_DEVICE void load(const CastGrid& grid, const char* first, int left) {
-#pragma unroll
-    for (int i = 0; i < kVectorsPerThread; ++i) {
-      vectors[i] = {};
-      if (i * grid.stride < left)
-        vectors[i] = Loaded::load(first + i * grid.in_step * Loaded::kElementBytes);
-    }
-  }
-
-  FP8_DEVICE uint32_t amax_bits() const {
-    uint32_t largest = 0;
-#pragma unroll
-    for (int i = 0; i < kVectorsPerThread; ++i) largest = vectors[i].update_max(largest);
-    return Loaded::amax_bits(largest);
-  }
-
-  template <class Arch, Type kTo, bool kStochastic>
-  FP8_DEVICE void store(const Cast& job, const CastGrid& grid, const Divisor& divisor, char* first,
-                        int left) const {
-#pragma unroll
-    for (int i = 0; i < kVectorsPerThread; ++i) {
-      if (i * grid.stride >= left) break;
-      store_narrowed<Arch, kTo, kStochastic>(job, vectors[i].values(), divisor,
-                                             first + i * grid.out_step);
-    }
-  }
-};
-
 // Casts a wide type to FP8. A tile stays in registers while its scale is found, so it is read once.
 template <class Arch, Type kFrom, Type kTo, bool kStochastic>
 struct NarrowKernel : CastKernel<Arch> {
@@ -111,8 +78,7 @@ struct WidenKernel : CastKernel<Arch> {
       if (decoded.amax_bits() >= kInfinityBits)
         return WidenKernel::convert_by_element(arguments, grid.groups.index(), scale);
       store_widened<Arch>(job, decoded.values(), scale, out);
-#pragma unroll
-      for (int i = 1; i < kVectorsPerThread; ++i) held.vectors[i - 1] = held.vectors[i];
+      shift_down(held.vectors);
     }
   }
 };

@@ -1,5 +1,4 @@
-// Divides a batch of matrices into tiles that have one scale each, and gives each to a thread
-// group.
+// Divides a batch of matrices into tiles with one scale each, and gives each to a thread group.
 #pragma once
 
 #include "core/fast_divisor.h"

@@ -1,4 +1,5 @@
-// What the cast kernels share: their arguments, a tile's scale, and the scalar fallback.
+// What the cast kernels share: their arguments, a thread's vectors, a tile's scale and the scalar
+// fallback.
 #pragma once
 
 #include "hip/cast/grid.h"
@@ -17,6 +18,42 @@ struct CastArguments {
   ScaleSource source;
   uint32_t* maxima;  // Each block of the first pass writes the largest magnitude that it saw.
   int maxima_count;
+};
+
+// The vectors that a thread holds at once. Those past the end are zeros, which change no maximum.
+template <class Loaded>
+struct ThreadVectors {
+  Loaded vectors[kVectorsPerThread];
+
+  // The vectors are `stride` apart as `left` counts, and `step` elements apart in memory.
+  FP8_DEVICE void load(const char* first, int left, int stride, int64_t step) {
+#pragma unroll
+    for (int i = 0; i < kVectorsPerThread; ++i) {
+      vectors[i] = {};
+      if (i * stride < left) vectors[i] = Loaded::load(first + i * step * Loaded::kElementBytes);
+    }
+  }
+  FP8_DEVICE void load(const CastGrid& grid, const char* first, int left) {
+    load(first, left, grid.stride, grid.in_step);
+  }
+
+  FP8_DEVICE uint32_t amax_bits() const {
+    uint32_t largest = 0;
+#pragma unroll
+    for (int i = 0; i < kVectorsPerThread; ++i) largest = vectors[i].update_max(largest);
+    return Loaded::amax_bits(largest);
+  }
+
+  template <class Arch, Type kTo, bool kStochastic>
+  FP8_DEVICE void store(const Cast& job, const CastGrid& grid, const Divisor& divisor, char* first,
+                        int left) const {
+#pragma unroll
+    for (int i = 0; i < kVectorsPerThread; ++i) {
+      if (i * grid.stride >= left) break;
+      store_narrowed<Arch, kTo, kStochastic>(job, vectors[i].values(), divisor,
+                                             first + i * grid.out_step);
+    }
+  }
 };
 
 template <class Family>

@@ -1,7 +1,11 @@
-// Chooses and starts the kernels for a cast or a quantisation.
+// Chooses and starts the kernels for a cast, a quantisation or a norm.
 #pragma once
 
+#include <algorithm>
+
 #include "hip/cast/cast_kernels.h"
+#include "hip/cast/multi_pass_norm_kernel.h"
+#include "hip/cast/norm_kernel.h"
 #include "hip/cast/transposing_kernel.h"
 
 namespace fp8 {
@@ -131,6 +135,57 @@ const char* start_quantize(const Quantize& job, const Context& context) {
   }
   const bool fits = arguments.grid.cover(job, job.block_rows(), job.block_columns(), Arch::kWave);
   return fits ? start_conversion<Arch>(arguments, context) : kTooManyElements;
+}
+
+inline bool has_aligned_vectors(const NormQuantize& job) {
+  for (const Matrix* matrix :
+       {&job.in, &job.out, &job.weight, &job.bias, &job.residual, &job.new_residual}) {
+    if (matrix->data && !has_aligned_vectors(*matrix)) return false;
+  }
+  return job.columns % kVectorWidth == 0;
+}
+
+// Each pair of types costs compile time, so only the usual ones have a NormKernel.
+inline bool has_usual_types(const NormQuantize& job) {
+  return (job.weight.type == job.in.type || job.weight.type == Type::fp32) &&
+         (!job.bias.data || job.bias.type == job.weight.type);
+}
+
+// The number of rows never changes a row's thread group, and so never changes the row's bits.
+template <class Arch>
+const char* start_norm_quantize(const NormQuantize& job, const Context& context) {
+  // A larger block would round its group up to more idle waves.
+  constexpr int kBlockSize = 128;
+  // This is about what a compute unit reads during one memory latency. A residual already keeps
+  // enough loads in flight.
+  constexpr int64_t kPrefetchBytesPerUnit = 24 << 10;
+  const int64_t prefetch_bytes =
+      job.residual.data ? 0 : kPrefetchBytesPerUnit * context.compute_units;
+  NormArguments arguments = {
+      .job = job,
+      .columns = Divisor(job.columns),
+      .prefetch_rows = int(prefetch_bytes / (job.columns * size_of(job.in.type))),
+      .aligned = has_aligned_vectors(job)};
+
+  // A group has whole scale blocks, so that shuffles within a block stay within the group.
+  const int64_t lanes = ceil_div(job.columns, kScaleBlock) * kBlockLanes;
+  const bool in_registers = arguments.aligned && has_usual_types(job) && lanes <= kMaxGroupSize;
+  const int threads =
+      std::clamp<int64_t>(lanes, in_registers ? 1 : kScaleBlock / kVectorWidth, kMaxGroupSize);
+  CastGrid& grid = arguments.grid;
+  if (!grid.cover(job, 1, job.columns, Arch::kWave)) return kTooManyElements;
+  grid.groups = ThreadGroups::of(threads, kBlockSize, Arch::kWave);
+  if (grid.blocks() > max_blocks(grid.groups.threads())) return kTooManyElements;
+
+  const auto start = [&]<class K>() {
+    return launch<K>(arguments, grid.blocks(), context, grid.groups.threads());
+  };
+  if (!in_registers) return start.template operator()<MultiPassNormKernel<Arch>>();
+  return with_wide_type(job.in.type, [&]<Type kFrom>() {
+    return job.weight.type == kFrom
+               ? start.template operator()<NormKernel<Arch, kFrom, kFrom>>()
+               : start.template operator()<NormKernel<Arch, kFrom, Type::fp32>>();
+  });
 }
 
 }  // namespace fp8

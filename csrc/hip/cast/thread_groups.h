@@ -27,39 +27,54 @@ struct ThreadGroups {
   FP8_DEVICE uint32_t index() const { return blockIdx.x * per_block + (threadIdx.x >> shift); }
 };
 
-// The shared memory of one reduction. Reductions with no barrier between them need a `slot` each.
 template <class Arch>
-constexpr int kReductionBytes = kMaxGroupSize / Arch::kWave * sizeof(uint32_t);
+constexpr int kMaxGroupWaves = kMaxGroupSize / Arch::kWave;
 
-// Combines the values of a group of `size` threads, where 0 must change nothing. The order is
-// fixed, so every thread gets the same bits on every run.
+// A reduction takes this much shared memory. Two with no barrier between them need a `slot` each.
+template <class Arch>
+constexpr int kReductionBytes = kMaxGroupWaves<Arch> * sizeof(uint32_t);
+
+// Combines the values of `lanes` neighbouring lanes, which are a power of two or a whole wave.
 template <class Arch, class Value, class Combine>
-FP8_DEVICE Value group_reduce(Value value, int size, int slot, Combine combine) {
+FP8_DEVICE Value butterfly(Value value, int lanes, Combine combine) {
 #pragma unroll
   for (int mask = 1; mask < Arch::kWave; mask *= 2) {
-    if (mask >= size) return value;
-    value = combine(value, bit_cast<Value>(shuffle_xor(bit_cast<uint32_t>(value), mask)));
+    if (mask < lanes)
+      value = combine(value, bit_cast<Value>(shuffle_xor(bit_cast<uint32_t>(value), mask)));
   }
-  if (size == Arch::kWave) return value;
+  return value;
+}
+
+// Reduces over a group of `size` threads with `reduce(value, lanes)`, for which 0 must change
+// nothing. The order is fixed, so every thread gets the same bits on every run.
+template <class Arch, class Value, class Reduce>
+FP8_DEVICE Value group_reduce(Value value, int size, int slot, Reduce reduce) {
+  value = reduce(value, size);
+  if (size <= Arch::kWave) return value;
   Value* of_wave = reinterpret_cast<Value*>(shared_memory + slot * kReductionBytes<Arch>);
   if (threadIdx.x % Arch::kWave == 0) of_wave[threadIdx.x / Arch::kWave] = value;
   barrier();
   if (threadIdx.x >= size) of_wave += (threadIdx.x & -size) / Arch::kWave;
-  value = 0;
-#pragma unroll 4
-  for (int wave = 0; wave < size / Arch::kWave; ++wave) value = combine(value, of_wave[wave]);
-  return value;
+  const int wave = threadIdx.x % kMaxGroupWaves<Arch>;
+  return reduce(wave * Arch::kWave < size ? of_wave[wave] : 0, kMaxGroupWaves<Arch>);
 }
 
 template <class Arch>
 FP8_DEVICE uint32_t group_max(uint32_t value, int size, int slot = 0) {
-  return group_reduce<Arch>(value, size, slot,
-                            [](uint32_t x, uint32_t y) { return greater(x, y); });
+  return group_reduce<Arch>(value, size, slot, [size](uint32_t own, int lanes) {
+    // Such a group has its waves to itself, and a maximum may count a value twice.
+    if constexpr (Arch::kHasWaveMax) {
+      if (size >= Arch::kWave) return Arch::wave_max(own);
+    }
+    return butterfly<Arch>(own, lanes, [](uint32_t x, uint32_t y) { return greater(x, y); });
+  });
 }
 
 template <class Arch>
 FP8_DEVICE float group_sum(float value, int size, int slot = 0) {
-  return group_reduce<Arch>(value, size, slot, [](float x, float y) { return x + y; });
+  return group_reduce<Arch>(value, size, slot, [](float own, int lanes) {
+    return butterfly<Arch>(own, lanes, [](float x, float y) { return x + y; });
+  });
 }
 
 }  // namespace fp8

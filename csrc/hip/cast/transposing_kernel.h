@@ -146,8 +146,7 @@ struct TransposingKernel : CastKernel<Arch> {
 #pragma unroll 1
       for (int j = 0; j < kVectorWidth * (inexact_rows >> i & 1); ++j)
         job.convert(batch, row + i, column + j, scales[0]);
-#pragma unroll
-      for (int later = 1; later < kVectorWidth; ++later) scales[later - 1] = scales[later];
+      shift_down(scales);
     }
   }
 };

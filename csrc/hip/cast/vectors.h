@@ -1,6 +1,8 @@
 // Loads, converts and stores vectors of eight elements, which are 16 bytes of a 16-bit type.
 #pragma once
 
+#include <type_traits>
+
 #include "core/conversion.h"
 #include "hip/arch/platform.h"
 
@@ -12,8 +14,51 @@ inline bool has_aligned_vectors(const Matrix& matrix) {
   return matrix.rows_aligned(lesser<int>(kVectorWidth * size_of(matrix.type), sizeof(Vec128)));
 }
 
+// Lets a rolled loop step through an array, which a run-time index would move out of registers.
+template <class T, int kCount>
+FP8_DEVICE void shift_down(T (&items)[kCount]) {
+#pragma unroll
+  for (int i = 1; i < kCount; ++i) items[i - 1] = items[i];
+}
+
 struct FloatX8 {
   float value[kVectorWidth];
+
+  // Calls `body(value, i)` for each element, unrolled so that the elements stay in registers.
+  template <class Body>
+  FP8_DEVICE void for_each(Body body) {
+#pragma unroll
+    for (int i = 0; i < kVectorWidth; ++i) body(value[i], i);
+  }
+
+  static FP8_DEVICE FloatX8 all(float x) { return {{x, x, x, x, x, x, x, x}}; }
+
+  FP8_DEVICE FloatX8 operator+(FloatX8 other) const {
+    other.for_each([&](float& x, int i) { x += value[i]; });
+    return other;
+  }
+
+  FP8_DEVICE FloatX8 operator*(FloatX8 other) const {
+    other.for_each([&](float& x, int i) { x *= value[i]; });
+    return other;
+  }
+
+  template <class Result, class Combine>
+  FP8_DEVICE Result fold(Result result, Combine combine) const {
+#pragma unroll
+    for (int i = 0; i < kVectorWidth; ++i) result = combine(result, value[i]);
+    return result;
+  }
+
+  FP8_DEVICE float sum() const {
+    return fold(0.f, [](float sum, float x) { return sum + x; });
+  }
+  FP8_DEVICE float sum_of_squares() const {
+    return fold(0.f, [](float sum, float x) { return fmaf(x, x, sum); });
+  }
+  FP8_DEVICE uint32_t amax_bits() const {
+    return fold(0u, [](uint32_t largest, float x) { return max_magnitude(largest, x); });
+  }
 };
 
 // Divides by one number, correctly rounded, in three operations instead of a dozen. The product
@@ -21,11 +66,22 @@ struct FloatX8 {
 struct Divisor {
   float divisor, reciprocal;
 
-  FP8_DEVICE explicit Divisor(float value) : divisor(value), reciprocal(1 / value) {}
+  Divisor() = default;
+  FP8_INLINE explicit Divisor(float value) : divisor(value), reciprocal(1 / value) {}
 
-  // Whether no step can overflow, and none can underflow in a quotient that FP8 can hold.
+  // The divisor of the lane whose index differs by `mask`.
+  FP8_DEVICE Divisor shuffled(int mask) const {
+    Divisor other;
+    other.divisor = float_from(shuffle_xor(bits_of(divisor), mask));
+    other.reciprocal = float_from(shuffle_xor(bits_of(reciprocal), mask));
+    return other;
+  }
+
+  // Whether no step can underflow or overflow in a quotient that FP8 can hold.
+  FP8_DEVICE bool is_in_range() const { return divisor >= 0x1p-60f && divisor <= 0x1p60f; }
+  // A given scale does not bound the quotient, so then the dividend must be bounded.
   FP8_DEVICE bool is_exact_up_to(uint32_t amax_bits) const {
-    return divisor >= 0x1p-60f && divisor <= 0x1p60f && amax_bits <= bits_of(0x1p66f);
+    return is_in_range() && amax_bits <= bits_of(0x1p66f);
   }
 
   FP8_DEVICE float divide(float x) const {
@@ -55,6 +111,19 @@ struct WideX8 {
     WideX8 loaded;
 #pragma unroll
     for (int i = 0; i < kVecs; ++i) loaded.vec[i] = load128(address + i * sizeof(Vec128));
+    return loaded;
+  }
+
+  // Loads `count` elements that are `stride` apart, at any alignment. The others are zeros.
+  static FP8_DEVICE WideX8 gather(const char* address, int64_t stride, int count) {
+    using Element = std::conditional_t<is_half(kType), uint16_t, uint32_t>;
+    WideX8 loaded = {};
+#pragma unroll
+    for (int i = 0; i < kVectorWidth; ++i) {
+      const uint32_t bits = i < count ? reinterpret_cast<const Element*>(address)[i * stride] : 0;
+      const int byte = i * kElementBytes;
+      loaded.vec[byte / 16].word[byte / 4 % 4] |= bits << byte % 4 * 8;
+    }
     return loaded;
   }
 
@@ -119,6 +188,23 @@ struct WideX8 {
   FP8_DEVICE uint32_t amax_bits() const { return amax_bits(update_max(0)); }
 };
 
+// Reads a vector of whichever wide type `matrix` has. Unless `aligned`, it reads only `count`
+// elements, one at a time.
+FP8_DEVICE FloatX8 load_wide(const Matrix& matrix, const char* address, bool aligned, int count) {
+  const auto load = [&]<class Loaded>() {
+    return aligned ? Loaded::load(address) : Loaded::gather(address, matrix.column_stride, count);
+  };
+  if (matrix.type == Type::fp32) return load.template operator()<WideX8<Type::fp32>>().values();
+  const auto halves = load.template operator()<WideX8<Type::bf16>>();
+  return matrix.type == Type::bf16 ? halves.values()
+                                   : bit_cast<WideX8<Type::fp16>>(halves).values();
+}
+
+FP8_DEVICE void store_wide(char* address, const FloatX8& x, Type type) {
+  if (type == Type::fp32) return WideX8<Type::fp32>::from(x).store(address);
+  store128(address, pack_halves(x, type));
+}
+
 struct Fp8X8 {
   static constexpr int kElementBytes = 1;
   Vec64 codes;
@@ -168,10 +254,10 @@ FP8_DEVICE uint32_t encode_four(const Cast& cast, const float* x, const uint32_t
   }
 }
 
-// Divides, rounds and stores a vector. The instructions always saturate, so kTo is kAnyType for a
-// cast that must not.
+// Divides and rounds a vector. The instructions always saturate, so kTo is kAnyType for a cast that
+// must not. The place of the result, `out`, keys the random bits.
 template <class Arch, Type kTo, bool kStochastic>
-FP8_DEVICE void store_narrowed(const Cast& cast, FloatX8 x, const Divisor& divisor, char* out) {
+FP8_DEVICE Vec64 narrow(const Cast& cast, FloatX8 x, const Divisor& divisor, const char* out) {
   constexpr bool kInHardware =
       kTo != kAnyType && Arch::converts(kTo) && (!kStochastic || Arch::kRoundsStochastically);
   constexpr Type kEncoder = kInHardware ? kTo : kAnyType;
@@ -182,9 +268,13 @@ FP8_DEVICE void store_narrowed(const Cast& cast, FloatX8 x, const Divisor& divis
     if constexpr (kStochastic)
       random[i] = cast.random_bits(*cast.seed, out + i - static_cast<char*>(cast.out.data));
   }
-  *reinterpret_cast<Vec64*>(out) = {
-      encode_four<Arch, kEncoder, kStochastic>(cast, x.value, random),
-      encode_four<Arch, kEncoder, kStochastic>(cast, x.value + 4, random + 4)};
+  return {encode_four<Arch, kEncoder, kStochastic>(cast, x.value, random),
+          encode_four<Arch, kEncoder, kStochastic>(cast, x.value + 4, random + 4)};
+}
+
+template <class Arch, Type kTo, bool kStochastic>
+FP8_DEVICE void store_narrowed(const Cast& cast, FloatX8 x, const Divisor& divisor, char* out) {
+  *reinterpret_cast<Vec64*>(out) = narrow<Arch, kTo, kStochastic>(cast, x, divisor, out);
 }
 
 // Multiplies, rounds and stores a vector that came from FP8.
@@ -197,10 +287,8 @@ FP8_DEVICE void store_widened(const Cast& cast, FloatX8 x, float scale, char* ou
     *reinterpret_cast<Vec64*>(out) = {
         encode_four<Arch, kAnyType, false>(cast, x.value, nullptr),
         encode_four<Arch, kAnyType, false>(cast, x.value + 4, nullptr)};
-  } else if (type == Type::fp32) {
-    WideX8<Type::fp32>::from(x).store(out);
   } else {
-    store128(out, pack_halves(x, type));
+    store_wide(out, x, type);
   }
 }
 
