@@ -35,12 +35,14 @@ template <class Arch>
 constexpr int kReductionBytes = kMaxGroupWaves<Arch> * sizeof(uint32_t);
 
 // Combines the values of `lanes` neighbouring lanes, which are a power of two or a whole wave.
-template <class Arch, class Value, class Combine>
+// It recurses, because older compilers do not unroll a loop of shuffles that can end early.
+template <class Arch, int kMask = 1, class Value, class Combine>
 FP8_DEVICE Value butterfly(Value value, int lanes, Combine combine) {
-#pragma unroll
-  for (int mask = 1; mask < Arch::kWave; mask *= 2) {
-    if (mask < lanes)
-      value = combine(value, bit_cast<Value>(shuffle_xor(bit_cast<uint32_t>(value), mask)));
+  if constexpr (kMask < Arch::kWave) {
+    if (kMask < lanes) {
+      const Value other = bit_cast<Value>(shuffle_xor(bit_cast<uint32_t>(value), kMask));
+      return butterfly<Arch, 2 * kMask>(combine(value, other), lanes, combine);
+    }
   }
   return value;
 }
