@@ -76,12 +76,15 @@ struct CastKernel {
   // Reduces each thread's largest magnitude to its group's, and stores the scale for it.
   static FP8_DEVICE float derive_scale(const Arguments& arguments, void* address, uint32_t& amax) {
     const CastGrid& grid = arguments.grid;
-    const bool one_for_all = arguments.source == ScaleSource::maxima;
+    int group_size = grid.groups.size;
+    if (arguments.source == ScaleSource::maxima) {
+      group_size = grid.groups.threads();
 #pragma unroll 1
-    for (int i = threadIdx.x; i < arguments.maxima_count; i += grid.groups.threads()) {
-      amax = greater(amax, arguments.maxima[i]);
+      for (int i = threadIdx.x; i < arguments.maxima_count; i += group_size) {
+        amax = greater(amax, arguments.maxima[i]);
+      }
     }
-    amax = group_max<Arch>(amax, one_for_all ? grid.groups.threads() : grid.groups.size);
+    amax = group_max<Arch>(amax, group_size);
     const float scale = arguments.job.scale_for(amax);
     if (address) arguments.job.store_scale(address, scale);
     return scale;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bit>
+#include <type_traits>
 
 #include "hip/arch/platform.h"
 
@@ -34,6 +35,10 @@ constexpr int kMaxGroupWaves = kMaxGroupSize / Arch::kWave;
 template <class Arch>
 constexpr int kReductionBytes = kMaxGroupWaves<Arch> * sizeof(uint32_t);
 
+struct MaxOf {
+  FP8_DEVICE uint32_t operator()(uint32_t x, uint32_t y) const { return greater(x, y); }
+};
+
 // Combines the values of `lanes` neighbouring lanes, which are a power of two or a whole wave.
 // It recurses, because older compilers do not unroll a loop of shuffles that can end early.
 template <class Arch, int kMask = 1, class Value, class Combine>
@@ -47,36 +52,37 @@ FP8_DEVICE Value butterfly(Value value, int lanes, Combine combine) {
   return value;
 }
 
-// Reduces over a group of `size` threads with `reduce(value, lanes)`, for which 0 must change
-// nothing. The order is fixed, so every thread gets the same bits on every run.
-template <class Arch, class Value, class Reduce>
-FP8_DEVICE Value group_reduce(Value value, int size, int slot, Reduce reduce) {
-  value = reduce(value, size);
-  if (size <= Arch::kWave) return value;
+// Combines the values of a group of `size` threads, where 0 must change nothing. The order is
+// fixed, so every thread gets the same bits on every run.
+template <class Arch, class Value, class Combine>
+FP8_DEVICE Value group_reduce(Value value, int size, int slot, Combine combine) {
+  if (size < Arch::kWave) return butterfly<Arch>(value, size, combine);
+  // The values repeat every `lanes` lanes, so the whole wave has the same maximum.
+  const auto reduce_wave = [&](Value own, int lanes) {
+    if constexpr (Arch::kHasWaveMax && std::is_same_v<Combine, MaxOf>) {
+      return Arch::wave_max(own);
+    } else {
+      return butterfly<Arch>(own, lanes, combine);
+    }
+  };
+  value = reduce_wave(value, Arch::kWave);
+  if (size == Arch::kWave) return value;
   Value* of_wave = reinterpret_cast<Value*>(shared_memory + slot * kReductionBytes<Arch>);
   if (threadIdx.x % Arch::kWave == 0) of_wave[threadIdx.x / Arch::kWave] = value;
   barrier();
   if (threadIdx.x >= size) of_wave += (threadIdx.x & -size) / Arch::kWave;
   const int wave = threadIdx.x % kMaxGroupWaves<Arch>;
-  return reduce(wave * Arch::kWave < size ? of_wave[wave] : 0, kMaxGroupWaves<Arch>);
+  return reduce_wave(wave * Arch::kWave < size ? of_wave[wave] : 0, kMaxGroupWaves<Arch>);
 }
 
 template <class Arch>
 FP8_DEVICE uint32_t group_max(uint32_t value, int size, int slot = 0) {
-  return group_reduce<Arch>(value, size, slot, [size](uint32_t own, int lanes) {
-    // Such a group has its waves to itself, and a maximum may count a value twice.
-    if constexpr (Arch::kHasWaveMax) {
-      if (size >= Arch::kWave) return Arch::wave_max(own);
-    }
-    return butterfly<Arch>(own, lanes, [](uint32_t x, uint32_t y) { return greater(x, y); });
-  });
+  return group_reduce<Arch>(value, size, slot, MaxOf{});
 }
 
 template <class Arch>
 FP8_DEVICE float group_sum(float value, int size, int slot = 0) {
-  return group_reduce<Arch>(value, size, slot, [](float own, int lanes) {
-    return butterfly<Arch>(own, lanes, [](float x, float y) { return x + y; });
-  });
+  return group_reduce<Arch>(value, size, slot, [](float x, float y) { return x + y; });
 }
 
 }  // namespace fp8
