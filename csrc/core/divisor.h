@@ -13,9 +13,11 @@ struct Divisor {
   Divisor() = default;
   FP8_INLINE explicit Divisor(float value) : divisor(value), reciprocal(1 / value) {}
 
-  // Whether no step can overflow, and none can underflow in a quotient that FP8 can hold.
+  // Whether no step can underflow or overflow in a quotient that FP8 can hold.
+  FP8_INLINE bool is_in_range() const { return divisor >= 0x1p-60f && divisor <= 0x1p60f; }
+  // A given scale does not bound the quotient, so then the dividend must be bounded.
   FP8_INLINE bool is_exact_up_to(uint32_t amax_bits) const {
-    return divisor >= 0x1p-60f && divisor <= 0x1p60f && amax_bits <= bits_of(0x1p66f);
+    return is_in_range() && amax_bits <= bits_of(0x1p66f);
   }
 
   FP8_INLINE float divide(float x) const {

@@ -38,7 +38,7 @@ class Buffer {
   ~Buffer() { require(hipFree(matrix_.data)); }
 
   // Makes the matrix run down its columns.
-  void turn(Matrix& matrix) {
+  void transpose(Matrix& matrix) {
     matrix.row_stride = 1, matrix.column_stride = count_ / columns_;
     matrix_ = matrix;
   }

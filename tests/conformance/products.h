@@ -51,7 +51,7 @@ class Product {
         scale_a_(problem_.a.scale, problem_.m, problem_.k),
         scale_b_(problem_.b.scale, problem_.n, problem_.k),
         out_(problem_.epilogue.out, problem_.m, problem_.out_columns()) {
-    if (reads_row_major_b(kernel)) b_.turn(problem_.b.values);
+    if (reads_row_major_b(kernel)) b_.transpose(problem_.b.values);
     for (Buffer* operand : {&a_, &b_}) operand->fill([] { return rand() % 5 - 2; });
     for (Buffer* scale : {&scale_a_, &scale_b_}) scale->fill([] { return 1 << rand() % 2; });
     Epilogue& epilogue = problem_.epilogue;

@@ -1,8 +1,6 @@
 // The CUDA half of platform.h.
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include <atomic>
 
 namespace fp8 {
@@ -98,6 +96,9 @@ struct FastMath {
   }
 };
 
+// Within two units in the last place.
+FP8_DEVICE float reciprocal_sqrt(float x) { return rsqrtf(x); }
+
 // From sm_90 on, a kernel may start while the one before it runs. Until this call returns it must
 // not read or write global memory, though it may prefetch: L2 is coherent.
 constexpr bool kOverlapsLaunches = true;
@@ -120,10 +121,6 @@ FP8_DEVICE void prefetch_to_cache(const void* address, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #endif
 }
-
-// For a kernel that declares kCooperates, and whose blocks are all resident.
-constexpr bool kHasGridBarrier = true;
-FP8_DEVICE void grid_barrier() { cooperative_groups::this_grid().sync(); }
 
 template <class K>
 __global__ void __launch_bounds__(K::kThreads, K::kResident)

@@ -117,15 +117,13 @@ struct FastMath {
   static FP8_DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 };
 
+FP8_DEVICE float reciprocal_sqrt(float x) { return 1 / sqrtf(x); }
+
 // HIP starts a kernel only when the one before it has ended.
 constexpr bool kOverlapsLaunches = false;
 FP8_DEVICE void wait_for_previous_kernel() {}
 FP8_DEVICE void launch_dependents() {}
 FP8_DEVICE void prefetch_to_cache(const void*, int) {}
-
-// No AMD card has shown that a cooperative launch pays, so two launches are used in its place.
-constexpr bool kHasGridBarrier = false;
-FP8_DEVICE void grid_barrier() {}
 
 template <class K>
 __global__ void __launch_bounds__(K::kThreads, K::Arch::waves_per_simd(K::kThreads, K::kResident))

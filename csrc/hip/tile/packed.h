@@ -7,6 +7,13 @@
 
 namespace fp8 {
 
+// Lets a rolled loop step through an array, which a run-time index would move out of registers.
+template <class T, int kCount>
+FP8_DEVICE void shift_down(T (&items)[kCount]) {
+#pragma unroll
+  for (int i = 1; i < kCount; ++i) items[i - 1] = items[i];
+}
+
 // The FP8 type that a family's epilogues write from unrolled code.
 template <class Arch>
 constexpr Type kNativeFp8 = is_fp8(Arch::kE4m3) ? Arch::kE4m3 : Type::e4m3fn;
@@ -97,8 +104,7 @@ template <class Arch, int kCount>
 FP8_DEVICE void store_any(const Matrix& out, char* address, int count, float (&x)[kCount]) {
   const auto next = [&] {
     const float first = x[0];
-#pragma unroll
-    for (int i = 1; i < kCount; ++i) x[i - 1] = x[i];
+    shift_down(x);
     return first;
   };
   if (count < kCount || out.column_stride != 1 ||

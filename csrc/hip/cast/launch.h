@@ -1,8 +1,12 @@
-// Chooses and starts the kernels for a cast or a quantisation.
+// Chooses and starts the kernels for a cast, a quantisation or a norm.
 #pragma once
 
+#include <algorithm>
+
 #include "hip/cast/cast_kernels.h"
-#include "hip/cast/transposing_cast.h"
+#include "hip/cast/multi_pass_norm_kernel.h"
+#include "hip/cast/norm_kernel.h"
+#include "hip/cast/transposing_kernel.h"
 
 namespace fp8 {
 
@@ -18,9 +22,9 @@ template <class Arch>
 const char* start_conversion(const CastArguments& arguments, const Context& context) {
   const Cast& job = arguments.job;
   const auto start = [&]<class K>() {
-    return launch<K>(arguments, arguments.grid.blocks(), context, arguments.grid.threads());
+    return launch<K>(arguments, arguments.grid.blocks(), context, arguments.grid.groups.threads());
   };
-  if (!moves_octets(job, arguments.grid) || (is_fp8(job.in.type) && job.seed)) {
+  if (!is_vectorizable(job, arguments.grid) || (is_fp8(job.in.type) && job.seed)) {
     return start.template operator()<ElementKernel<Arch>>();
   }
   if (is_fp8(job.in.type)) return start.template operator()<WidenKernel<Arch>>();
@@ -42,8 +46,9 @@ const char* start_conversion(const CastArguments& arguments, const Context& cont
 template <class Arch>
 const char* start_transposing(const CastArguments& cast, bool gathers, const Context& context) {
   const Cast& job = cast.job;
-  const int64_t across = gathers ? Quantize::kRowMaxima : ceil_div(job.columns, kTurnTile);
-  const int64_t down = ceil_div(job.rows, kTurnTile), blocks = across * down * job.batch.count();
+  const int64_t across = gathers ? Quantize::kRowMaxima : ceil_div(job.columns, kTransposeTile);
+  const int64_t down = ceil_div(job.rows, kTransposeTile),
+                blocks = across * down * job.batch.count();
   if (blocks > max_blocks(kSmallBlock)) return kTooManyElements;
   const TransposingArguments arguments = {cast, uint32_t(across), uint32_t(down), gathers};
   return with_wide_type(job.in.type, [&]<Type kFrom>() {
@@ -56,7 +61,7 @@ const char* start_transposing(const CastArguments& cast, bool gathers, const Con
 template <class Arch>
 const char* start_cast(const Cast& cast, const Context& context) {
   CastArguments arguments = {.job = {cast}, .source = ScaleSource::given};
-  if (turns_squares(cast)) return start_transposing<Arch>(arguments, false, context);
+  if (needs_transpose(cast)) return start_transposing<Arch>(arguments, false, context);
   const bool blocked = cast.scale.column_stride && cast.scale.column_shift;
   const bool fits = blocked
                         ? arguments.grid.cover(cast, 1, 1 << cast.scale.column_shift, Arch::kWave)
@@ -79,9 +84,9 @@ template <class Arch>
 const char* start_first_pass(const CastArguments& arguments, const Context& context) {
   const auto start = [&]<Type kType>() {
     return launch<AmaxKernel<Arch, kType>>(arguments, arguments.maxima_count, context,
-                                           arguments.grid.threads());
+                                           arguments.grid.groups.threads());
   };
-  if (!moves_octets(arguments.job, arguments.grid)) return start.template operator()<kAnyType>();
+  if (!is_vectorizable(arguments.job, arguments.grid)) return start.template operator()<kAnyType>();
   return with_wide_type(arguments.job.in.type, start);
 }
 
@@ -90,10 +95,10 @@ const char* start_tensor_quantize(CastArguments arguments, const Context& contex
   if (!plan_first_pass<Arch>(arguments, context)) return kTooManyElements;
   const Quantize& job = arguments.job;
   if constexpr (kHasGridBarrier) {
-    if (moves_octets(job, arguments.grid) && !job.seed && job.out.type == Arch::kE4m3) {
+    if (is_vectorizable(job, arguments.grid) && !job.seed && job.out.type == Arch::kE4m3) {
       return with_wide_type(job.in.type, [&]<Type kFrom>() {
         return launch<TensorKernel<Arch, kFrom>>(arguments, arguments.maxima_count, context,
-                                                 arguments.grid.threads());
+                                                 arguments.grid.groups.threads());
       });
     }
   }
@@ -104,7 +109,7 @@ const char* start_tensor_quantize(CastArguments arguments, const Context& contex
 template <class Arch>
 const char* start_transposing_quantize(CastArguments arguments, const Context& context) {
   if (arguments.job.scaling == Scaling::tensor) {
-    // A maximum does not depend on the order, so this pass reads the input as it lies.
+    // A maximum does not depend on the order, so this pass reads the input in memory order.
     CastArguments along = arguments;
     std::swap(along.job.rows, along.job.columns);
     along.job.in = along.job.in.transposed();
@@ -120,17 +125,67 @@ const char* start_transposing_quantize(CastArguments arguments, const Context& c
 
 template <class Arch>
 const char* start_quantize(const Quantize& job, const Context& context) {
-  CastArguments arguments = {.job = job,
-                             .source = ScaleSource::patch,
-                             .maxima = static_cast<uint32_t*>(context.workspace)};
-  if (turns_squares(job)) return start_transposing_quantize<Arch>(arguments, context);
-  const bool one_patch =
-      job.rows * job.batch.count() == 1 && job.columns <= kMaxTeam * kThreadOctets * kOctet;
-  if (job.scaling == Scaling::tensor && !one_patch) {
+  CastArguments arguments = {
+      .job = job, .source = ScaleSource::tile, .maxima = static_cast<uint32_t*>(context.workspace)};
+  if (needs_transpose(job)) return start_transposing_quantize<Arch>(arguments, context);
+  const bool one_tile = job.rows * job.batch.count() == 1 &&
+                        job.columns <= kMaxGroupSize * kVectorsPerThread * kVectorWidth;
+  if (job.scaling == Scaling::tensor && !one_tile) {
     return start_tensor_quantize<Arch>(arguments, context);
   }
   const bool fits = arguments.grid.cover(job, job.block_rows(), job.block_columns(), Arch::kWave);
   return fits ? start_conversion<Arch>(arguments, context) : kTooManyElements;
+}
+
+inline bool has_aligned_vectors(const NormQuantize& job) {
+  for (const Matrix* matrix :
+       {&job.in, &job.out, &job.weight, &job.bias, &job.residual, &job.new_residual}) {
+    if (matrix->data && !has_aligned_vectors(*matrix)) return false;
+  }
+  return job.columns % kVectorWidth == 0;
+}
+
+// Each pair of types costs compile time, so only the usual ones have a NormKernel.
+inline bool has_usual_types(const NormQuantize& job) {
+  return (job.weight.type == job.in.type || job.weight.type == Type::fp32) &&
+         (!job.bias.data || job.bias.type == job.weight.type);
+}
+
+// The number of rows never changes a row's thread group, and so never changes the row's bits.
+template <class Arch>
+const char* start_norm_quantize(const NormQuantize& job, const Context& context) {
+  // A larger block would round its group up to more idle waves.
+  constexpr int kBlockSize = 128;
+  // This is about what a compute unit reads during one memory latency. A residual already keeps
+  // enough loads in flight.
+  constexpr int64_t kPrefetchBytesPerUnit = 24 << 10;
+  const int64_t prefetch_bytes =
+      job.residual.data ? 0 : kPrefetchBytesPerUnit * context.compute_units;
+  NormArguments arguments = {
+      .job = job,
+      .columns = Divisor(job.columns),
+      .prefetch_rows = int(prefetch_bytes / (job.columns * size_of(job.in.type))),
+      .aligned = has_aligned_vectors(job)};
+
+  // A group has whole scale blocks, so that shuffles within a block stay within the group.
+  const int64_t lanes = ceil_div(job.columns, kScaleBlock) * kBlockLanes;
+  const bool in_registers = arguments.aligned && has_usual_types(job) && lanes <= kMaxGroupSize;
+  const int threads =
+      std::clamp<int64_t>(lanes, in_registers ? 1 : kScaleBlock / kVectorWidth, kMaxGroupSize);
+  CastGrid& grid = arguments.grid;
+  if (!grid.cover(job, 1, job.columns, Arch::kWave)) return kTooManyElements;
+  grid.groups = ThreadGroups::of(threads, kBlockSize, Arch::kWave);
+  if (grid.blocks() > max_blocks(grid.groups.threads())) return kTooManyElements;
+
+  const auto start = [&]<class K>() {
+    return launch<K>(arguments, grid.blocks(), context, grid.groups.threads());
+  };
+  if (!in_registers) return start.template operator()<MultiPassNormKernel<Arch>>();
+  return with_wide_type(job.in.type, [&]<Type kFrom>() {
+    return job.weight.type == kFrom
+               ? start.template operator()<NormKernel<Arch, kFrom, kFrom>>()
+               : start.template operator()<NormKernel<Arch, kFrom, Type::fp32>>();
+  });
 }
 
 }  // namespace fp8
