@@ -39,11 +39,6 @@ constexpr int64_t max_blocks(int threads) {
 // more would take bandwidth from the kernel that is running.
 constexpr int kPrefetchBytes = 16 << 10;
 
-// HIP counts a grid's threads in 32 bits.
-constexpr int64_t max_blocks(int threads) {
-  return lesser<int64_t>(UINT32_MAX / threads, INT32_MAX);
-}
-
 // A kernel's shared memory, or LDS. `launch` sizes it by the kernel's `kSharedBytes`.
 extern __shared__ __attribute__((aligned(1024))) char shared_memory[];
 

@@ -23,7 +23,7 @@ struct TileArguments {
 template <int kTileM, int kTileN, class Epilogue>
 struct alignas(16) TileFactors {
   static constexpr bool kHasBias = supports<Epilogue>(Feature::bias);
-  static constexpr int kEntries = 2 * kTileN + kTileM;
+  static constexpr int kEntries = 2 * kTileN + kTileM + 1;
 
   float column[kTileN];
   float bias[kTileN];
@@ -35,7 +35,7 @@ struct alignas(16) TileFactors {
   template <int kThreads>
   struct Loader {
     static constexpr int kCount = ceil_div(kEntries, kThreads);
-    float values[kCount], constant;
+    float values[kCount];
 
     FP8_DEVICE void load(const TileArguments<Epilogue>& arguments, const Tile& tile,
                          uint32_t thread) {
@@ -43,7 +43,6 @@ struct alignas(16) TileFactors {
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
         values[i] = load_entry(arguments, tile, i * kThreads + thread % kThreads);
-      constant = arguments.epilogue.load_constant();
     }
 
     FP8_DEVICE void store(TileFactors& factors, const Epilogue& epilogue, uint32_t thread) const {
@@ -54,7 +53,6 @@ struct alignas(16) TileFactors {
         reinterpret_cast<float*>(&factors)[entry] =
             entry < kTileN ? epilogue.alpha * values[i] : values[i];
       }
-      if (thread == 0) factors.constant = constant;
     }
   };
 
@@ -89,6 +87,7 @@ struct alignas(16) TileFactors {
   // Zeros make a padding tile's results zero, as every activation keeps zero.
   static FP8_DEVICE float load_entry(const TileArguments<Epilogue>& arguments, const Tile& tile,
                                      uint32_t entry) {
+    if (entry == kEntries - 1) return arguments.epilogue.load_constant();
     if (tile.is_padding || entry >= kEntries) return 0;
     if (entry >= 2 * kTileN) {
       const int row = lesser<int>(tile.row + entry - 2 * kTileN, arguments.scheduler.m - 1);

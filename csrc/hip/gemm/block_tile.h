@@ -33,7 +33,12 @@ struct BlockTile {
       .step = 1000, .tile = 3000, .per_output = .2f, .reduction = 3200};
 
   using Acc = Accumulators<Mma, kWaveM, kWaveN, kParts, kScaling>;
-  using Registers = WaveTile<Mma, kTileM, kTileN, Shape::kWavesM, Shape::kWavesN, kParts>;
+  // The epilogue takes about 32 of a lane's values at a time. More would not leave room for a second
+  // set in the passes that need one, and would only make the code longer.
+  static constexpr int kStripRows = std::clamp(32 * Arch::kWave / kWaveN, Mma::kM, kWaveM);
+  static constexpr int kStrips = kWaveM / kStripRows;
+  static_assert(kWaveM % kStripRows == 0);
+  using Registers = WaveTile<Mma, kTileM, kTileN, kStripRows, Shape::kWavesN, kParts>;
   using RowsA = TileRows<kTileM>;
   using RowsB = TileRows<kTileN, kParts, typename Registers::Layout>;
 
@@ -57,20 +62,39 @@ struct BlockTile {
   // No wave may still be using the operands' tiles.
   static FP8_DEVICE void finish(const Arguments& arguments, const Work& work, const Wave& wave,
                                 const Acc& acc) {
-    auto& [factors, maxima] = *reinterpret_cast<EpilogueShared*>(shared_memory);
+    auto& shared = *reinterpret_cast<EpilogueShared*>(shared_memory);
     // Or the compiler would work out the epilogue's addresses early, and hold them through the
     // loop.
     const uint32_t thread = opaque(threadIdx.x);
-    Registers tile(acc, work.tile, arguments.scheduler.n, wave.row, wave.column,
-                   thread % Arch::kWave, maxima);
-    if (arguments.partials.first.data) return arguments.partials.store(tile, work.split);
+    const auto strip_at = [&](int strip) {
+      return Registers(work.tile, arguments.scheduler.n, wave.row + strip * kStripRows, wave.column,
+                       thread % Arch::kWave, shared.maxima);
+    };
+    if (arguments.partials.first.data) {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        Registers tile = strip_at(strip);
+        tile.take(acc, strip);
+        arguments.partials.store(tile, work.split);
+      }
+      return;
+    }
 
     typename decltype(EpilogueShared::factors)::template Loader<kThreads> loader;
     loader.load(arguments, work.tile, thread);
-    loader.store(factors, arguments.epilogue, thread);
+    loader.store(shared.factors, arguments.epilogue, thread);
     barrier();
-    factors.scale(tile);
-    factors.finish(arguments.epilogue, tile);
+#pragma unroll 1
+    for (int strip = 0; strip < kStrips; ++strip) {
+      Registers tile = strip_at(strip);
+      with_constant<kStrips>(strip, [&](int constant) {
+        tile.take(acc, constant);
+        shared.factors.scale(tile);
+#pragma unroll
+        for (float& value : tile.value) value = opaque_float(value);
+      });
+      shared.factors.finish(arguments.epilogue, tile);
+    }
   }
 };
 

@@ -17,7 +17,7 @@ struct Shapes {
   using Transposing = TileShape<32, 128, 64, 1, 4>;
   using Skinny = SkinnyShape<8, 16, 8, 2, 3>;
   using SkinnyAny = SkinnyShape<8, 16, 8, 1>;
-  using Gated = TileShape<64, 256, 64, 2, 4, 1>;
+  using Gated = TileShape<32, 256, 64, 2, 4, 1>;
   using SmallGated = TileShape<32, 256, 64, 2, 4, 1>;
   using SkinnyGated = SkinnyShape<8, 32, 8, 1>;
 };
@@ -33,7 +33,7 @@ constexpr auto kKernels =
     skinny<Native, block, Shapes::Skinny, SkinnyShape<16, 16, 8, 2>> +
     list<Native, block, Medium> +
     transposing<Native, block, TileShape<32, 128, 128, 1, 8, 1>> +
-    gated<Native, block, TileShape<64, 256, 128, 2, 4, 1>> +
+    gated<Native, block, TileShape<64, 256, 64, 2, 4, 1>> +
     skinny_gated<Native, block, Shapes::SkinnyGated> +
     sixteen_bit<MmaSync<fp16>, Shapes>() +
     sixteen_bit<MmaSync<bf16>, Shapes>();

@@ -8,13 +8,16 @@
 
 namespace fp8 {
 
-// Calls `body(i)` with i equal to `index` and known at compile time, as registers cannot be indexed
+// Calls `body(i)` with i equal to `index`, which is below kEnd, and known at compile time, as registers cannot be indexed
 // at run time. The body should pass its values through `opaque`, or the branches become selects.
-template <int kCount, class Body>
+template <int kEnd, int kFirst = 0, class Body>
 FP8_DEVICE void with_constant(int index, Body body) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    if (i == index) body(i);
+  if constexpr (kEnd - kFirst == 1) {
+    body(kFirst);
+  } else if (constexpr int kMiddle = (kFirst + kEnd) / 2; index < kMiddle) {
+    with_constant<kMiddle, kFirst>(index, body);
+  } else {
+    with_constant<kEnd, kMiddle>(index, body);
   }
 }
 

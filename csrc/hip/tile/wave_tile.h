@@ -10,10 +10,10 @@
 
 namespace fp8 {
 
-// kWavesN waves lie side by side. Each has the same columns of every part.
-template <class Mma, int kWaveM, int kWaveN, int kWavesN, int kParts,
+// kTileRows rows of a wave. kWavesN waves lie side by side, and each has the same columns of every part.
+template <class Mma, int kTileRows, int kWaveN, int kWavesN, int kParts,
           int kRowValues = kWaveN / Mma::kColumnLanes / kParts, int kWidth = lesser(kRowValues, 8)>
-struct WaveLayout : VectorLayout<typename Mma::Arch, kParts, kWaveM / Mma::kM * Mma::kLaneRowsOut,
+struct WaveLayout : VectorLayout<typename Mma::Arch, kParts, kTileRows / Mma::kM * Mma::kLaneRowsOut,
                                  kRowValues / kWidth, kWidth, Mma::kColumnLanes> {
   static constexpr uint32_t kLanes = Mma::kColumnLanes, kRun = Mma::kColumnRun;
   static constexpr int kLaneStride = Mma::Arch::kWave / kLanes;
@@ -42,33 +42,38 @@ struct WaveLayout : VectorLayout<typename Mma::Arch, kParts, kWaveM / Mma::kM * 
   }
 
   template <class Accumulators>
-  static FP8_DEVICE float value_of(const Accumulators& acc, int i) {
+  static FP8_DEVICE float value_of(const Accumulators& acc, int first_row, int i) {
     constexpr int kOutputs = WaveLayout::kOutputs, kLaneRows = Mma::kLaneRowsOut;
     const int row = i % kOutputs / kRowValues, index = i / kOutputs * kRowValues + i % kRowValues;
-    return acc.at(row / kLaneRows, index / kMmaValues,
+    return acc.at(first_row / Mma::kM + row / kLaneRows, index / kMmaValues,
                   index % kMmaValues * kLaneRows + row % kLaneRows);
   }
 };
 
-template <class Mma, int kTileM, int kTileN, int kWavesM, int kWavesN, int kParts>
-struct WaveTile : VectorTile<WaveLayout<Mma, kTileM / kWavesM, kTileN / kWavesN, kWavesN, kParts>> {
-  using Layout = WaveLayout<Mma, kTileM / kWavesM, kTileN / kWavesN, kWavesN, kParts>;
+// A strip of a wave's rows.
+template <class Mma, int kTileM, int kTileN, int kStripRows, int kWavesN, int kParts>
+struct WaveTile : VectorTile<WaveLayout<Mma, kStripRows, kTileN / kWavesN, kWavesN, kParts>> {
+  using Layout = WaveLayout<Mma, kStripRows, kTileN / kWavesN, kWavesN, kParts>;
   // Where the waves along N compare their maxima.
   using Maxima = uint32_t[kTileM][kWavesN];
 
   Maxima* maxima;
 
-  // `wave_row` and `wave_column` are where the accumulators start in the shared tiles.
-  template <class Accumulators>
-  FP8_DEVICE WaveTile(const Accumulators& acc, const Tile& tile, int n, int wave_row,
-                      int wave_column, int lane, Maxima& shared_maxima)
+  // The strip starts at `first_row` and `first_column` of the shared tiles.
+  FP8_DEVICE WaveTile(const Tile& tile, int n, int first_row, int first_column, int lane,
+                      Maxima& shared_maxima)
       : maxima(&shared_maxima) {
     this->tile = tile;
     this->out_columns = uint32_t(n) / kParts;
-    this->row = wave_row + Mma::out_row(lane, 0);
-    this->column = uint32_t(wave_column) / kParts + column_lane<Mma>(lane) * Layout::kWidth;
+    this->row = first_row + Mma::out_row(lane, 0);
+    this->column = uint32_t(first_column) / kParts + column_lane<Mma>(lane) * Layout::kWidth;
+  }
+
+  template <class Accumulators>
+  FP8_DEVICE void take(const Accumulators& acc, int strip) {
 #pragma unroll
-    for (int i = 0; i < WaveTile::kSize; ++i) this->value[i] = Layout::value_of(acc, i);
+    for (int i = 0; i < WaveTile::kSize; ++i)
+      this->value[i] = Layout::value_of(acc, strip * kStripRows, i);
   }
 
   FP8_DEVICE WaveTile& by_rows() { return *this; }
