@@ -36,6 +36,7 @@ struct Arguments : TileArguments<Epilogue> {
   bool copies_scales_x4;  // Four steps of scale_a can be copied at once.
   bool stages_out;        // It is made of aligned vectors, of a type that Staging takes.
   bool stages_addend;     // Likewise.
+  bool only_rounds;       // To 16 bits: no other pass follows the scales and the bias.
 
   FP8_INLINE int multicast() const { return blocks_m * blocks_n; }
   FP8_INLINE int cluster() const { return multicast() * k_split.splits; }

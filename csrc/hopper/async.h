@@ -20,6 +20,10 @@ FP8_DEVICE bool is_elected() {
   return elected;
 }
 
+// ptxas would read a special register again at each use of what was made from it, which stalls. It
+// cannot see through a shuffle.
+FP8_DEVICE uint32_t kept_in_register(uint32_t value) { return shuffle_xor(value, 0); }
+
 // The same place in the shared memory of block `rank` of the cluster.
 FP8_DEVICE uint32_t in_block(uint32_t address, uint32_t rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));

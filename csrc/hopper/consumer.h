@@ -32,8 +32,7 @@ class Consumer {
       : shared_(L::shared_once()),
         warp_(warp),
         lane_(lane),
-        releases_(lane < multicast),
-        release_to_(rank ^ lane) {}
+        release_to_(kept_in_register(lane < multicast ? rank ^ lane : -1)) {}
 
   FP8_DEVICE void accumulate(int steps, Accumulators& acc) {
 #pragma unroll
@@ -105,7 +104,7 @@ class Consumer {
 
   // Both blocks of a multicast group write to this stage, so both are told.
   FP8_DEVICE void release(int stage) const {
-    if (releases_) shared_.empty[stage].arrive_in_block(release_to_);
+    if (release_to_ >= 0) shared_.empty[stage].arrive_in_block(release_to_);
   }
 
   // Without promotion, a step's multiplies are issued before the last step's have ended.
@@ -198,8 +197,7 @@ class Consumer {
 
   typename L::Shared& shared_;
   int warp_, lane_;
-  bool releases_;
-  uint32_t release_to_;
+  int release_to_;  // The block that this lane tells of a free stage, or -1.
   Ring<L::kStages> ring_;
   bool landed_ = false;  // The ring's next stage is already known to be full.
   Ring<2> scale_ring_;

@@ -61,19 +61,25 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
         for (int i = 0; i < L::kAcc; ++i) value[i] *= of_row[Base::Layout::row_index(i)];
       }
     }
-    factors.finish(params_.epilogue, *this);
+    factors.add_bias(params_.epilogue, *this);
+    // The usual case has its own copy of the store. Where it joins the other passes, the compiler
+    // moves every value to other registers, and puts the store far away in the code.
+    if constexpr (supports<typename L::Epilogue>(Feature::addend)) {
+      if (__builtin_expect(params_.only_rounds && Buffer::holds_out(params_, tile, warp_), true))
+        return store_half(params_.epilogue.out);
+    }
+    params_.epilogue.finish(*this, factors.constant);
   }
 
   FP8_DEVICE void add(const Matrix& addend, float beta) {
-    if (!params_.stages_addend) return this->add_strided(addend, beta);
+    if (!params_.stages_addend) return add_general(addend, beta);
     addend.type == Type::bf16 ? add_staged<Type::bf16>(beta) : add_staged<Type::fp16>(beta);
     wave_barrier();
   }
 
   FP8_DEVICE void store(const Matrix& out) const {
     if (!Buffer::holds_out(params_, tile, warp_)) return store_general(out);
-    if (out.type == Type::bf16) return store_half<Type::bf16>(out);
-    if (out.type == Type::fp16) return store_half<Type::fp16>(out);
+    if (is_half(out.type)) return store_half(out);
     out.type == Type::e4m3fn ? store_fp8<Type::e4m3fn>(out) : store_fp8<Type::e5m2>(out);
   }
 
@@ -109,13 +115,38 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
     }
   }
 
+  // Any type and strides. A rolled loop cannot index registers, so it loads into the staging
+  // buffer, which holds half of the values in fp32.
+  FP8_DEVICE void add_general(const Matrix& addend, float beta) {
+    constexpr int kHalf = Base::kOutputs / 2, kAtOnce = std::gcd(kHalf, 8);
+    static_assert(kHalf * 32 * sizeof(float) <= L::kStagingBytes);
+    float* staged = reinterpret_cast<float*>(Buffer::of(warp_)) + lane_;
+#pragma unroll
+    for (int first = 0; first < Base::kOutputs; first += kHalf) {
+#pragma unroll 1
+      for (int done = 0; done < kHalf; done += kAtOnce) {
+        float loaded[kAtOnce];
+        this->load_strided(addend, first + done, loaded);
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) staged[(done + i) * 32] = loaded[i];
+      }
+#pragma unroll
+      for (int i = 0; i < kHalf; ++i) value[first + i] += beta * staged[i * 32];
+    }
+    wave_barrier();
+  }
+
   template <Type kType>
-  FP8_DEVICE void store_half(const Matrix& out) const {
+  FP8_DEVICE void stage_half() const {
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
       const auto packed = Packed<kType, 8>::template round<Nvidia>(value + fragment * 8);
       store_matrices<L::kSwapped>(fragment_address(fragment), bit_cast<Vec128>(packed));
     }
+  }
+
+  FP8_DEVICE void store_half(const Matrix& out) const {
+    out.type == Type::bf16 ? stage_half<Type::bf16>() : stage_half<Type::fp16>();
     release<2>(out);
   }
 

@@ -17,6 +17,11 @@ FP8_DEVICE uint32_t opaque(uint32_t value) {
   return value;
 }
 
+FP8_DEVICE int64_t opaque64(int64_t value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+
 FP8_DEVICE Vec128 load128(const void* address) {
   const uint4 words = *static_cast<const uint4*>(address);
   return {{words.x, words.y, words.z, words.w}};

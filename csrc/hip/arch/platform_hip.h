@@ -32,8 +32,14 @@ FP8_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) { return __shfl_xor(va
 // Tells the compiler that all lanes agree, so that the value can live in a scalar register.
 FP8_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
-// Makes the compiler compute again what follows from a value, instead of holding it in registers.
+// Hides where a value came from. The compiler must then hold the value itself, and can neither
+// work it out again nor move what follows from it to an earlier place.
 FP8_DEVICE uint32_t opaque(uint32_t value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+
+FP8_DEVICE int64_t opaque64(int64_t value) {
   asm volatile("" : "+v"(value));
   return value;
 }

@@ -65,15 +65,20 @@ struct alignas(16) TileFactors {
     }
   }
 
-  // Runs the epilogue on a tile that has its scales.
   template <class Registers>
-  FP8_DEVICE void finish(const Epilogue& epilogue, Registers& tile) const {
+  FP8_DEVICE void add_bias(const Epilogue& epilogue, Registers& tile) const {
     if constexpr (kHasBias) {
       if (epilogue.bias.data) {
 #pragma unroll
         for (int i = 0; i < Registers::kSize; ++i) tile.value[i] += bias[position(tile, i)];
       }
     }
+  }
+
+  // Runs the epilogue on a tile that has its scales.
+  template <class Registers>
+  FP8_DEVICE void finish(const Epilogue& epilogue, Registers& tile) const {
+    add_bias(epilogue, tile);
     epilogue.finish(tile, constant);
   }
 

@@ -34,8 +34,9 @@ class DirectSource {
 #pragma unroll
       for (int i = 0; i < kLaneRows; ++i) {
         const int row = tile * kTileRows + (kIsA ? Mma::a_row(lane, i) : Mma::b_row(lane, i));
-        rows_[tile][i] =
-            origin + (rows.offset(row) * matrix.row_stride + column_) * convert_.element_bytes();
+        const int64_t offset = rows.offset(row) * matrix.row_stride + column_;
+        // Or the compiler would work the address out again before each load.
+        rows_[tile][i] = origin + opaque64(offset * convert_.element_bytes());
       }
     }
   }

@@ -65,38 +65,26 @@ struct RegisterTile {
     }
   }
 
-  // Adds an addend with any strides, a few values at a time.
-  FP8_DEVICE void add_strided(const Matrix& addend, float beta) {
-    constexpr int kAtOnce = std::gcd(kOutputs, 8);
-#pragma unroll 1
-    for (int round = 0; round < kOutputs / kAtOnce; ++round) {
-      int64_t index[kAtOnce];
+  // Reads the elements of `matrix` that lie under values `first` and on. It may have any strides.
+  template <int kCount>
+  FP8_DEVICE void load_strided(const Matrix& matrix, int first, float (&loaded)[kCount]) const {
+    int64_t index[kCount];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const int own = round * kAtOnce + i;
-        index[i] = addend.batch_offset(tile.batch) +
-                   lesser(out_row(own), tile.row_end - 1) * addend.row_stride +
-                   lesser(out_column(own), out_columns - 1) * addend.column_stride;
+    for (int i = 0; i < kCount; ++i) {
+      index[i] = matrix.batch_offset(tile.batch) +
+                 lesser(out_row(first + i), tile.row_end - 1) * matrix.row_stride +
+                 lesser(out_column(first + i), out_columns - 1) * matrix.column_stride;
+    }
+    // The type is tested outside the loops, so that the loads are in flight together.
+    if (matrix.type == Type::fp32) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) loaded[i] = static_cast<float*>(matrix.data)[index[i]];
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const uint32_t code = static_cast<uint16_t*>(matrix.data)[index[i]];
+        loaded[i] = matrix.type == Type::bf16 ? decode_bf16(code) : unpack_fp16(code).x;
       }
-      // The type is tested outside the loops, so that the loads are in flight together.
-      float loaded[kAtOnce];
-      if (addend.type == Type::fp32) {
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) loaded[i] = static_cast<float*>(addend.data)[index[i]];
-      } else {
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          const uint32_t code = static_cast<uint16_t*>(addend.data)[index[i]];
-          loaded[i] = addend.type == Type::bf16 ? decode_bf16(code) : unpack_fp16(code).x;
-        }
-      }
-      with_constant<kOutputs / kAtOnce>(round, [&](int constant) {
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          float& own = value[constant * kAtOnce + i];
-          own = opaque_float(own + beta * loaded[i]);
-        }
-      });
     }
   }
 };

@@ -39,7 +39,7 @@ struct VectorTile : RegisterTile<Layout> {
   static constexpr int kWidth = Layout::kWidth;
 
   FP8_DEVICE void add(const Matrix& addend, float beta) {
-    if (!has_whole_vectors(addend)) return this->add_strided(addend, beta);
+    if (!has_whole_vectors(addend)) return add_general(addend, beta);
     if (addend.type == Type::bf16) return add_as<Type::bf16>(addend, beta);
     if (addend.type == Type::fp16) return add_as<Type::fp16>(addend, beta);
     add_as<Type::fp32>(addend, beta);
@@ -94,6 +94,22 @@ struct VectorTile : RegisterTile<Layout> {
           Packed<kType, kWidth>::load(static_cast<char*>(addend.data) + index * size_of(kType));
 #pragma unroll
       for (int j = 0; j < kWidth; ++j) value[i + j] += beta * packed[j];
+    }
+  }
+
+  FP8_DEVICE void add_general(const Matrix& addend, float beta) {
+    constexpr int kAtOnce = std::gcd(kOutputs, 8);
+#pragma unroll 1
+    for (int round = 0; round < kOutputs / kAtOnce; ++round) {
+      float loaded[kAtOnce];
+      this->load_strided(addend, round * kAtOnce, loaded);
+      with_constant<kOutputs / kAtOnce>(round, [&](int constant) {
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          float& own = value[constant * kAtOnce + i];
+          own = opaque_float(own + beta * loaded[i]);
+        }
+      });
     }
   }
 
