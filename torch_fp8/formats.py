@@ -44,3 +44,14 @@ def default_out_dtype(a: torch.dtype, b: torch.dtype) -> torch.dtype:
 
 def ceil_div(size: int, block: int) -> int:
     return (size + block - 1) // block
+
+
+def __getattr__(name: str) -> dict[str, tuple[object, object]]:
+    """Two released tables, which `recipes` has replaced."""
+    if name not in ("BLOCKS", "LAYER_SCALINGS"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from torch_fp8.recipes import LAYER_RECIPES, LAYOUTS
+
+    if name == "BLOCKS":
+        return {key: (each.block_rows, each.block_k) for key, each in LAYOUTS.items() if each.block_k}
+    return {key: (each.input.name, each.weight.name) for key, each in LAYER_RECIPES.items()}

@@ -72,7 +72,7 @@ uint32_t round_to_bf16(float x, float y) {
 
 // Runs one matrix builtin on given registers, lane after lane in each array.
 extern "C" __attribute__((visibility("default"))) bool simulator_multiply(
-    const char* builtin, const char* a, const char* b, int lane_bytes, float* sums,
+    const char* builtin, const char* a, const char* b, int lane_bytes, float* acc,
     const int* formats, const int* scale_a, const int* scale_b) {
   using namespace simulator;
   using enum Element;
@@ -84,7 +84,7 @@ extern "C" __attribute__((visibility("default"))) bool simulator_multiply(
   void* data[kWave];
   for (int l = 0; l < kWave; ++l) {
     lanes[l] = {instruction,        a + l * lane_bytes,
-                b + l * lane_bytes, sums + l * instruction.tile * instruction.tile / kWave,
+                b + l * lane_bytes, acc + l * instruction.tile * instruction.tile / kWave,
                 scale_a[l],         scale_b[l]};
     data[l] = lanes + l;
   }

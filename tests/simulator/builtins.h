@@ -23,12 +23,12 @@ uint32_t round_to_bf16(float x, float y);
 // The transcendental instructions have no subnormals.
 inline float flushed(float x) { return std::abs(x) < 0x1p-126f ? std::copysign(0.f, x) : x; }
 
-template <class A, class B, class Sums>
-Sums multiply(MatrixInstruction instruction, A a, B b, Sums sums, int scale_a = 127,
+template <class A, class B, class Acc>
+Acc multiply(MatrixInstruction instruction, A a, B b, Acc acc, int scale_a = 127,
               int scale_b = 127) {
-  MatrixLane lane = {instruction, &a, &b, reinterpret_cast<float*>(&sums), scale_a, scale_b};
+  MatrixLane lane = {instruction, &a, &b, reinterpret_cast<float*>(&acc), scale_a, scale_b};
   wave_operation(multiply_matrices, &lane);
-  return sums;
+  return acc;
 }
 
 struct Pair {
@@ -86,12 +86,12 @@ inline uint32_t pack_stochastic(float x, uint32_t random, uint32_t old, int byte
   simulator::start_copy(static_cast<char*>(lds) + simulator::thread_index() % 64 * bytes, base + lane_offset + offset, bytes)
 
 #define SIMULATOR_MATRIX(name, layout, tile, depth, a_element, b_element) \
-  template <class A, class Sums> \
-  Sums __builtin_amdgcn_##name(A a, A b, Sums sums, int = 0, int = 0, int = 0) { \
+  template <class A, class Acc> \
+  Acc __builtin_amdgcn_##name(A a, A b, Acc acc, int = 0, int = 0, int = 0) { \
     using namespace simulator; \
     using enum Element; \
-    static_assert(sizeof(Sums) * kWave == tile * tile * sizeof(float)); \
-    return multiply({Layout::layout, tile, depth, a_element, b_element}, a, b, sums); \
+    static_assert(sizeof(Acc) * kWave == tile * tile * sizeof(float)); \
+    return multiply({Layout::layout, tile, depth, a_element, b_element}, a, b, acc); \
   }
 #define SIMULATOR_FP8_MATRIX(prefix, suffix, ...) \
   SIMULATOR_MATRIX(prefix##fp8_fp8##suffix, __VA_ARGS__, kfp8, kfp8) \
@@ -99,10 +99,10 @@ inline uint32_t pack_stochastic(float x, uint32_t random, uint32_t old, int byte
   SIMULATOR_MATRIX(prefix##bf8_fp8##suffix, __VA_ARGS__, kbf8, kfp8) \
   SIMULATOR_MATRIX(prefix##bf8_bf8##suffix, __VA_ARGS__, kbf8, kbf8)
 #define SIMULATOR_SCALED_MATRIX(tile, depth) \
-  template <class A, class Sums> \
-  Sums __builtin_amdgcn_mfma_scale_f32_##tile##x##tile##x##depth##_f8f6f4(A a, A b, Sums sums, int a_format, int b_format, int, int scale_a, int, int scale_b) { \
+  template <class A, class Acc> \
+  Acc __builtin_amdgcn_mfma_scale_f32_##tile##x##tile##x##depth##_f8f6f4(A a, A b, Acc acc, int a_format, int b_format, int, int scale_a, int, int scale_b) { \
     using namespace simulator; \
-    return multiply({Layout::scaled_mfma, tile, depth, Element(a_format), Element(b_format)}, a, b, sums, scale_a, scale_b); \
+    return multiply({Layout::scaled_mfma, tile, depth, Element(a_format), Element(b_format)}, a, b, acc, scale_a, scale_b); \
   }
 
 // Every matrix instruction that is modelled.

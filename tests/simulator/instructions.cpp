@@ -129,7 +129,7 @@ void multiply_matrices(void* const* data) {
   }
   for (int l = 0; l < kWave; ++l) {
     for (int r = 0; r < tile * tile / kWave; ++r) {
-      lane(l).sums[r] += product[result_row(instruction.layout, l / tile, r)][l % tile];
+      lane(l).acc[r] += product[result_row(instruction.layout, l / tile, r)][l % tile];
     }
   }
 }

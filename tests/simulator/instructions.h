@@ -21,11 +21,11 @@ struct MatrixInstruction {
   Element a, b;
 };
 
-// One lane's registers. `sums` is read and written.
+// One lane's registers. `acc` is read and written.
 struct MatrixLane {
   MatrixInstruction instruction;
   const void *a, *b;
-  float* sums;
+  float* acc;
   int scale_a = 127, scale_b = 127;
 };
 
