@@ -12,6 +12,8 @@ struct Divisor {
 
   Divisor() = default;
   FP8_INLINE explicit Divisor(float value) : divisor(value), reciprocal(1 / value) {}
+  FP8_INLINE Divisor(float value, float rounded_reciprocal)
+      : divisor(value), reciprocal(rounded_reciprocal) {}
 
   // Whether no step can underflow or overflow in a quotient that FP8 can hold.
   FP8_INLINE bool is_in_range() const { return divisor >= 0x1p-60f && divisor <= 0x1p60f; }
@@ -25,6 +27,12 @@ struct Divisor {
     // This order keeps -0.
     return __builtin_fmaf(-__builtin_fmaf(quotient, divisor, -x), reciprocal, quotient);
   }
+
+  // For a magnitude so small that its remainder may underflow.
+  FP8_INLINE float divide_tiny(float x) const {
+    const bool is_tiny = x < 0x1p-64f;
+    return divide(x * (is_tiny ? 0x1p64f : 1)) * (is_tiny ? 0x1p-64f : 1);
+  }
 };
 
 // For a divisor of any size: a power of two brings it, and each dividend, into Divisor's range.
@@ -32,10 +40,12 @@ class ScaledDivisor {
  public:
   ScaledDivisor() = default;
   FP8_INLINE explicit ScaledDivisor(float value)
-      : factor_(__builtin_fabsf(value) < 0x1p-64f  ? 0x1p64f
-                : __builtin_fabsf(value) > 0x1p64f ? 0x1p-64f
-                                                   : 1),
-        scaled_(value * factor_) {}
+      : factor_(factor_for(value)), scaled_(value * factor_) {}
+
+  // `invert` rounds correctly, but need do so only within Divisor's range.
+  template <class Invert>
+  FP8_INLINE ScaledDivisor(float value, Invert invert)
+      : factor_(factor_for(value)), scaled_(value * factor_, invert(value * factor_)) {}
 
   // An infinite quotient gives NaN.
   FP8_INLINE float divide_finite(float x) const { return scaled_.divide(x * factor_); }
@@ -46,6 +56,11 @@ class ScaledDivisor {
   }
 
  private:
+  static FP8_INLINE float factor_for(float value) {
+    const float magnitude = __builtin_fabsf(value);
+    return magnitude < 0x1p-64f ? 0x1p64f : magnitude > 0x1p64f ? 0x1p-64f : 1;
+  }
+
   float factor_;
   Divisor scaled_;
 };

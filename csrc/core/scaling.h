@@ -31,12 +31,17 @@ inline constexpr ScaleLayout kScaleLayouts[] = {
 
 constexpr const ScaleLayout& layout_of(Scaling scaling) { return kScaleLayouts[int(scaling)]; }
 
-// The scale that maps a block's largest magnitude to `max_value`. Magnitudes are compared as
-// integers, which ranks NaN above infinity.
-FP8_INLINE float scale_for(uint32_t amax_bits, float max_value, bool pow2) {
-  const uint32_t bits = greater(bits_of(float_from(amax_bits) / max_value), 1u << 23);
+// From a block's largest magnitude over the type's. Magnitudes are compared as integers, which
+// ranks NaN above infinity.
+FP8_INLINE float scale_from_ratio(float ratio, bool pow2) {
+  const uint32_t bits = greater(bits_of(ratio), 1u << 23);
   if (bits >= kInfinityBits) return float_from(kNanBits);
   return float_from(pow2 ? (bits + 0x7fffff) & kInfinityBits : bits);
+}
+
+// The scale that maps a block's largest magnitude to `max_value`.
+FP8_INLINE float scale_for(uint32_t amax_bits, float max_value, bool pow2) {
+  return scale_from_ratio(float_from(amax_bits) / max_value, pow2);
 }
 
 FP8_INLINE void store_scale(void* address, Type type, float scale) {

@@ -31,7 +31,7 @@ class Consumer {
   FP8_DEVICE Consumer(int warp, int lane, int multicast, int rank)
       : shared_(L::shared_once()),
         warp_(warp),
-        lane_(lane),
+        lane_(kScales ? kept_in_register(lane) % 32 : lane),
         release_to_(kept_in_register(lane < multicast ? rank ^ lane : -1)) {}
 
   FP8_DEVICE void accumulate(int steps, Accumulators& acc) {

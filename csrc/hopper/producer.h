@@ -41,9 +41,10 @@ class TmaSource {
     }
   }
 
-  // Starts the first steps on their way to L2.
+  // Starts the first steps on their way to L2. For a wide tile, even one step costs more than it
+  // saves.
   FP8_DEVICE void prefetch(StepRange steps) const {
-    const int end = lesser(steps.end, steps.first + ceil_div(kPrefetchBytes, Rows::kCount * 128));
+    const int end = lesser(steps.end, steps.first + kPrefetchBytes / (Rows::kCount * 128));
 #pragma unroll 1
     for (int step = steps.first; step < end; ++step) {
       tma_prefetch(map_, at(0, step * kStepK));

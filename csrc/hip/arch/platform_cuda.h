@@ -17,10 +17,9 @@ FP8_DEVICE uint32_t opaque(uint32_t value) {
   return value;
 }
 
-FP8_DEVICE int64_t opaque64(int64_t value) {
-  asm volatile("" : "+l"(value));
-  return value;
-}
+// The compiler moves no instruction across this. PTX has no way to say so, but ptxas treats a
+// profiler's event, which costs one cycle, in that way.
+FP8_DEVICE void scheduling_barrier() { asm volatile("pmevent 0;" ::: "memory"); }
 
 FP8_DEVICE Vec128 load128(const void* address) {
   const uint4 words = *static_cast<const uint4*>(address);
@@ -100,6 +99,13 @@ struct FastMath {
     return x;
   }
 };
+
+// 1 / x for 2^-100 < x < 2^100. Division's branch for other numbers would keep several of these
+// from overlapping.
+FP8_DEVICE float rounded_reciprocal(float x) {
+  const float estimate = FastMath::reciprocal(x);
+  return __fmaf_rn(estimate, __fmaf_rn(-x, estimate, 1), estimate);
+}
 
 // Within two units in the last place.
 FP8_DEVICE float reciprocal_sqrt(float x) { return rsqrtf(x); }

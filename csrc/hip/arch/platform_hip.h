@@ -39,10 +39,7 @@ FP8_DEVICE uint32_t opaque(uint32_t value) {
   return value;
 }
 
-FP8_DEVICE int64_t opaque64(int64_t value) {
-  asm volatile("" : "+v"(value));
-  return value;
-}
+FP8_DEVICE void scheduling_barrier() { __builtin_amdgcn_sched_barrier(0); }
 
 FP8_DEVICE Vec128 load128(const void* address) {
   return bit_cast<Vec128>(*static_cast<const Vector<uint32_t, 4>*>(address));
@@ -123,6 +120,7 @@ struct FastMath {
   static FP8_DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 };
 
+FP8_DEVICE float rounded_reciprocal(float x) { return 1 / x; }
 FP8_DEVICE float reciprocal_sqrt(float x) { return 1 / sqrtf(x); }
 
 // HIP starts a kernel only when the one before it has ended.

@@ -41,7 +41,7 @@ struct QuantizingEpilogue : GatedEpilogue {
   static constexpr const char* kSuffix = "_quantizing";
 
   Matrix out_scales;
-  float max_value;
+  Divisor max_value;
 
   QuantizingEpilogue() = default;
   explicit QuantizingEpilogue(const Epilogue& from)
@@ -87,22 +87,39 @@ struct QuantizingEpilogue : GatedEpilogue {
       amax[block_of(i)] = max_magnitude(amax[block_of(i)], tile.value[i]);
     tile.template max_over_block<kBlock>(amax);
 
-    ScaledDivisor divisors[kBlocks];
+    float scales[kBlocks];
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      const float scale = scale_for(amax[block], max_value, kIsMx);
-      divisors[block] = ScaledDivisor(scale);
-      const int row = tile.out_row(0) + Layout::row_offset(block / kRowBlocks);
-      const uint32_t column = tile.out_column(0) + block % kRowBlocks * kBlock;
-      if (column % kBlock != 0 || row >= tile.tile.row_end || column >= tile.out_columns) continue;
-      constexpr Type kType = kIsMx ? Type::e8m0 : Type::fp32;
-      const int64_t index =
-          out_scales.batch_offset(tile.tile.batch) + row * out_scales.row_stride + column / kBlock;
-      store_scale(static_cast<char*>(out_scales.data) + index * size_of(kType), kType, scale);
-    }
+    for (int block = 0; block < kBlocks; ++block)
+      scales[block] = scale_from_ratio(max_value.divide_tiny(float_from(amax[block])), kIsMx);
 #pragma unroll
     for (int i = 0; i < Tile::kOutputs; ++i)
-      tile.value[i] = divisors[block_of(i)].divide_finite(tile.value[i]);
+      tile.value[i] = divide<kIsMx>(tile.value[i], scales[block_of(i)]);
+
+    constexpr Type kType = kIsMx ? Type::e8m0 : Type::fp32;
+    const uint32_t first_column = tile.out_column(0);
+    if (first_column % kBlock != 0) return;
+    const int64_t first = out_scales.batch_offset(tile.tile.batch) +
+                          tile.out_row(0) * out_scales.row_stride + first_column / kBlock;
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      const int down = Layout::row_offset(block / kRowBlocks), across = block % kRowBlocks;
+      if (tile.out_row(0) + down >= tile.tile.row_end ||
+          first_column + across * kBlock >= tile.out_columns)
+        continue;
+      const int64_t index = first + down * out_scales.row_stride + across;
+      store_scale(static_cast<char*>(out_scales.data) + index * size_of(kType), kType,
+                  scales[block]);
+    }
+  }
+
+  // What depends on the scale alone is worked out once for each block.
+  template <bool kIsPowerOfTwo>
+  static FP8_DEVICE float divide(float x, float scale) {
+    if constexpr (kIsPowerOfTwo) {
+      return x * (scale == scale ? float_from(2 * bits_of(1.f) - bits_of(scale)) : scale);
+    } else {
+      return ScaledDivisor(scale, [](float y) { return rounded_reciprocal(y); }).divide_finite(x);
+    }
   }
 };
 

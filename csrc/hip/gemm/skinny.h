@@ -91,19 +91,22 @@ struct SkinnyGemm {
 
 #pragma unroll 1
     for (int first_k = (steps.first + wave) * kStepK; first_k < end_k; first_k += kTileK) {
-      const auto k_of = [&](int step) { return first_k + step * kWaves * kStepK; };
+      constexpr int kStride = kWaves * kStepK;
       typename A::Step a_steps[kBurst];
       typename B::Step b_steps[kBurst];
       typename Acc::Scales scales[kBurst][kSpans];
 #pragma unroll
-      for (int step = 0; step < kBurst; ++step) b.load(b_steps[step], k_of(step), end_k);
+      for (int step = 0; step < kBurst; ++step) b.load(b_steps[step], first_k, step * kStride, end_k);
 #pragma unroll
       for (int step = 0; step < kBurst; ++step) {
-        a.load(a_steps[step], k_of(step), end_k);
+        a.load(a_steps[step], first_k, step * kStride, end_k);
 #pragma unroll
-        for (int span = 0; span < kSpans; ++span)
-          source.read(scales[step][span], lesser(k_of(step) + span * kMxBlock, end_k - 1), lane);
+        for (int span = 0; span < kSpans; ++span) {
+          const int k = first_k + step * kStride + span * kMxBlock;
+          source.read(scales[step][span], lesser(k, end_k - 1), lane);
+        }
       }
+      scheduling_barrier();  // Every load is in flight before the first is waited for.
 
 #pragma unroll
       for (int step = 0; step < kBurst; ++step) {
@@ -166,6 +169,17 @@ struct SkinnyGemm {
     }
   }
 
+  static FP8_DEVICE void finish(const Arguments& arguments, const Work& work, const Shared& shared) {
+    VectorTile<Layout> total = {{work.tile, arguments.scheduler.n / kParts,
+                                 Layout::first_row(threadIdx.x),
+                                 Layout::first_column(threadIdx.x)}};
+    if (total.row >= kTileM || !total.is_in_output(0)) return;
+    reduce(shared, total);
+    if (arguments.partials.first.data) return arguments.partials.store(total, work.split);
+    shared.factors.scale(total);
+    shared.factors.finish(arguments.epilogue, total);
+  }
+
   static FP8_DEVICE void run(const Arguments& arguments) {
     if (arguments.scheduler.groups) wait_for_previous_kernel();
     Work work;
@@ -186,15 +200,7 @@ struct SkinnyGemm {
     write(acc, lane, shared.of_wave[wave]);
     loader.store(shared.factors, arguments.epilogue, threadIdx.x);
     barrier();
-
-    VectorTile<Layout> total = {{work.tile, arguments.scheduler.n / kParts,
-                                 Layout::first_row(threadIdx.x),
-                                 Layout::first_column(threadIdx.x)}};
-    if (total.row >= kTileM || !total.is_in_output(0)) return;
-    reduce(shared, total);
-    if (arguments.partials.first.data) return arguments.partials.store(total, work.split);
-    shared.factors.scale(total);
-    shared.factors.finish(arguments.epilogue, total);
+    finish(arguments, work, shared);
   }
 };
 

@@ -35,24 +35,26 @@ class DirectSource {
       for (int i = 0; i < kLaneRows; ++i) {
         const int row = tile * kTileRows + (kIsA ? Mma::a_row(lane, i) : Mma::b_row(lane, i));
         const int64_t offset = rows.offset(row) * matrix.row_stride + column_;
-        // Or the compiler would work the address out again before each load.
-        rows_[tile][i] = origin + opaque64(offset * convert_.element_bytes());
+        rows_[tile][i] = origin + offset * convert_.element_bytes();
       }
     }
   }
 
-  FP8_DEVICE void load(Step& step, int first_k, int end_k) const {
+  // Loads the step that starts `ahead` elements after `first_k`. That is a constant, so the steps
+  // of a burst share their address arithmetic.
+  FP8_DEVICE void load(Step& step, int first_k, int ahead, int end_k) const {
     step = {};
 #pragma unroll
     for (int kpack = 0; kpack < kKPacks; ++kpack) {
-      const int k = first_k + kpack * kKPackStride;
-      if (k + column_ >= end_k) continue;
+      const int k = ahead + kpack * kKPackStride;
+      if (k >= end_k - first_k - column_) continue;
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
         for (int i = 0; i < kLaneRows; ++i) {
-          const char* address = rows_[tile][i] + int64_t(k) * convert_.element_bytes();
-          step.raw[tile][i][kpack] = convert_.template load<kNontemporal>(address);
+          const char* first = rows_[tile][i] + int64_t(first_k) * convert_.element_bytes();
+          step.raw[tile][i][kpack] =
+              convert_.template load<kNontemporal>(first + k * convert_.element_bytes());
         }
       }
     }

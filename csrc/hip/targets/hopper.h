@@ -38,7 +38,7 @@ using Quantizing = QuantizingEpilogue<kScaleBlock>;
 
 template <Promotion kPromotion>
 constexpr auto e4m3_gated = kernels<Quantizing, kPromotion, e4m3fn, e4m3fn, Wide<128, 2>,
-                                    Narrow<16, 2, 2>, Narrow<32, 2, 2>, Tall<32, 2>, Tall<64, 2>> +
+                                    Narrow<16, 2, 2>, Tall<16, 2>, Tall<32, 2>, Tall<64, 2>> +
                             kernels<GatedEpilogue, kPromotion, e4m3fn, e4m3fn, Wide<64, 2>,
                                     Narrow<16, 1, 2>, Narrow<32, 1, 2>>;
 
