@@ -11,6 +11,7 @@ import pytest
 import torch
 from processes import ROOT
 
+from torch_fp8 import formats
 from torch_fp8.bench import report
 from torch_fp8.tuning.problem import Problem
 
@@ -91,3 +92,13 @@ def test_a_pickled_layer_gives_what_it_gave(name):
 
 def test_a_benchmarks_results_can_be_compared_with():
     assert report.read_times(RELEASED / "bench.json") == ("an example", {Problem(16, 64, 256): 3.5})
+
+
+def test_the_tables_of_scalings_hold_what_they_did():
+    assert formats.BLOCKS == {"1x128": (1, 128), "128x128": (128, 128), "mx": (1, 32)}
+    assert formats.LAYER_SCALINGS == {
+        "tensor": ("tensor", "tensor"),
+        "row": ("row", "row"),
+        "block": ("1x128", "128x128"),
+        "mx": ("mx", "mx"),
+    }

@@ -53,5 +53,7 @@ def __getattr__(name: str) -> dict[str, tuple[object, object]]:
     from torch_fp8.recipes import LAYER_RECIPES, LAYOUTS
 
     if name == "BLOCKS":
-        return {key: (each.block_rows, each.block_k) for key, each in LAYOUTS.items() if each.block_k}
+        return {
+            key: (each.block_rows, each.block_k) for key, each in LAYOUTS.items() if each.block_k
+        }
     return {key: (each.input.name, each.weight.name) for key, each in LAYER_RECIPES.items()}

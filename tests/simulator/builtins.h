@@ -25,7 +25,7 @@ inline float flushed(float x) { return std::abs(x) < 0x1p-126f ? std::copysign(0
 
 template <class A, class B, class Acc>
 Acc multiply(MatrixInstruction instruction, A a, B b, Acc acc, int scale_a = 127,
-              int scale_b = 127) {
+             int scale_b = 127) {
   MatrixLane lane = {instruction, &a, &b, reinterpret_cast<float*>(&acc), scale_a, scale_b};
   wave_operation(multiply_matrices, &lane);
   return acc;

@@ -133,17 +133,17 @@ class Operands:
         self.out.copy_(data)
         return reference.dequantize(data, scale[0]) if scale else self.out
 
-    def expected(self) -> Tensor:
-        """What `run_poisoned` should return."""
+    def expected(self, dtype: torch.dtype | None = None) -> Tensor:
+        """What `run_poisoned` should return, or else the same product in `dtype`."""
         if not self.problem.gated:
-            return self._call(reference, out_dtype=self.out.dtype)
+            return self._call(reference, out_dtype=dtype or self.out.dtype)
         data, *scale = self._call_gated(reference)
         return reference.dequantize(data, scale[0]) if scale else data
 
     def product(self) -> Tensor:
         """The reference's fp32 result, before any gate."""
         plain = replace(self, problem=self.problem._replace(gated=False), epilogue={})
-        return plain._call(reference, out_dtype=torch.float32)
+        return plain.expected(torch.float32)
 
     def magnitudes(self) -> Tensor:
         """The sum of the products' magnitudes, which bounds the error of `product`."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch_fp8.formats import DTYPES, FP8_DTYPES, HALF_DTYPES
 from torch_fp8.recipes import EPILOGUE_LAYOUTS, RECIPES
 
+SCALINGS = tuple(RECIPES)
 MULTICASTS = ("none", "a", "b")
 MAX_EXTENT = 2_000_000_000
 MAX_LIST = 32
@@ -90,7 +91,7 @@ def _checked_kind(*fields: Any, **named: Any) -> tuple[Any, ...]:
     check_count("groups", kind.groups, 0)
     for name in ("a", "b", "out"):
         _check_choice(name, getattr(kind, name), tuple(DTYPES))
-    _check_choice("scaling", kind.scaling, tuple(RECIPES))
+    _check_choice("scaling", kind.scaling, SCALINGS)
     for name in ("fast_accum", "row_major_b", "listed", "gated"):
         _check_choice(name, getattr(kind, name), (False, True))
     narrow, wide = sorted((DTYPES[kind.a], DTYPES[kind.b]), key=lambda dtype: dtype.itemsize)

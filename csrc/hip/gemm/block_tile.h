@@ -33,8 +33,8 @@ struct BlockTile {
       .step = 1000, .tile = 3000, .per_output = .2f, .reduction = 3200};
 
   using Acc = Accumulators<Mma, kWaveM, kWaveN, kParts, kScaling>;
-  // The epilogue takes about 32 of a lane's values at a time. More would not leave room for a second
-  // set in the passes that need one, and would only make the code longer.
+  // The epilogue takes about 32 of a lane's values at a time. More would not leave room for a
+  // second set in the passes that need one, and would only make the code longer.
   static constexpr int kStripRows = std::clamp(32 * Arch::kWave / kWaveN, Mma::kM, kWaveM);
   static constexpr int kStrips = kWaveM / kStripRows;
   static_assert(kWaveM % kStripRows == 0);

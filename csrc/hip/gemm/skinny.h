@@ -96,7 +96,8 @@ struct SkinnyGemm {
       typename B::Step b_steps[kBurst];
       typename Acc::Scales scales[kBurst][kSpans];
 #pragma unroll
-      for (int step = 0; step < kBurst; ++step) b.load(b_steps[step], first_k, step * kStride, end_k);
+      for (int step = 0; step < kBurst; ++step)
+        b.load(b_steps[step], first_k, step * kStride, end_k);
 #pragma unroll
       for (int step = 0; step < kBurst; ++step) {
         a.load(a_steps[step], first_k, step * kStride, end_k);
@@ -169,7 +170,8 @@ struct SkinnyGemm {
     }
   }
 
-  static FP8_DEVICE void finish(const Arguments& arguments, const Work& work, const Shared& shared) {
+  static FP8_DEVICE void finish(const Arguments& arguments, const Work& work,
+                                const Shared& shared) {
     VectorTile<Layout> total = {{work.tile, arguments.scheduler.n / kParts,
                                  Layout::first_row(threadIdx.x),
                                  Layout::first_column(threadIdx.x)}};

@@ -8,8 +8,9 @@
 
 namespace fp8 {
 
-// Calls `body(i)` with i equal to `index`, which is below kEnd, and known at compile time, as registers cannot be indexed
-// at run time. The body should pass its values through `opaque`, or the branches become selects.
+// Calls `body(i)` with i equal to `index`, which is below kEnd, and known at compile time, as
+// registers cannot be indexed at run time. The body should pass its values through `opaque`, or the
+// branches become selects.
 template <int kEnd, int kFirst = 0, class Body>
 FP8_DEVICE void with_constant(int index, Body body) {
   if constexpr (kEnd - kFirst == 1) {

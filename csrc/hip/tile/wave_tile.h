@@ -10,11 +10,13 @@
 
 namespace fp8 {
 
-// kTileRows rows of a wave. kWavesN waves lie side by side, and each has the same columns of every part.
+// kTileRows rows of a wave. kWavesN waves lie side by side, and each has the same columns of every
+// part.
 template <class Mma, int kTileRows, int kWaveN, int kWavesN, int kParts,
           int kRowValues = kWaveN / Mma::kColumnLanes / kParts, int kWidth = lesser(kRowValues, 8)>
-struct WaveLayout : VectorLayout<typename Mma::Arch, kParts, kTileRows / Mma::kM * Mma::kLaneRowsOut,
-                                 kRowValues / kWidth, kWidth, Mma::kColumnLanes> {
+struct WaveLayout
+    : VectorLayout<typename Mma::Arch, kParts, kTileRows / Mma::kM * Mma::kLaneRowsOut,
+                   kRowValues / kWidth, kWidth, Mma::kColumnLanes> {
   static constexpr uint32_t kLanes = Mma::kColumnLanes, kRun = Mma::kColumnRun;
   static constexpr int kLaneStride = Mma::Arch::kWave / kLanes;
   static constexpr uint32_t kWaveColumns = kWaveN / kParts, kPartColumns = kWavesN * kWaveColumns;
