@@ -316,3 +316,13 @@ def test_a_long_positive_sum_stays_accurate(real_device):
     for rows in (1, 16, 200):
         expected, magnitudes = oracle.product(a[:rows], b.t())
         oracle.assert_within(gemm(a[:rows], b.t(), out_dtype=FP32), expected, 1e-3 * magnitudes)
+
+
+@pytest.mark.parametrize("small", [3.75, 2.75, 1.875, 0.9375])
+def test_one_large_product_among_small_ones_keeps_the_worst_case_bound(real_device, small):
+    """Hopper aligns a run of 128 products to the largest, and drops what is below 2^-13 of it."""
+    row = tensor([256] + [small] * 127, E4M3, real_device).repeat(8)
+    a, b = row.repeat(200, 1), row.repeat(256, 1).t()
+    for rows in (1, 16, 200):
+        expected, magnitudes = oracle.product(a[:rows], b)
+        oracle.assert_within(gemm(a[:rows], b, out_dtype=FP32), expected, 2.0**-6 * magnitudes)
