@@ -50,6 +50,26 @@ struct Amd {
     }
   }
 
+  // Asks the scheduler to put the work since the last barrier in the gaps between its matrix
+  // instructions: memory accesses in the early ones, and arithmetic on earlier results in the late.
+  template <int kMatrixOps, int kVectorOps>
+  static FP8_DEVICE void fill_gaps() {
+    constexpr int kMatrix = 0x8, kVector = 0x2, kScalarOrMemory = 0x4 | 0x10 | 0x80, kInGap = 3;
+    constexpr int kLate = ceil_div(kVectorOps, kInGap);
+    unrolled<kMatrixOps>([](auto i) {
+      constexpr int kGapsAfter = kMatrixOps - 1 - i;
+      __builtin_amdgcn_sched_group_barrier(kMatrix, 1, 0);
+      if constexpr (kGapsAfter >= kLate) {
+        __builtin_amdgcn_sched_group_barrier(kScalarOrMemory, kInGap, 0);
+      } else {
+        __builtin_amdgcn_sched_group_barrier(kVector, lesser(kVectorOps - kGapsAfter * kInGap, kInGap), 0);
+      }
+    });
+  }
+
+  // Marks the result of arithmetic that should run while the matrix unit does.
+  static FP8_DEVICE float beside_matrix_unit(float result) { return result; }
+
   template <Type kType, bool kHigh>
   static FP8_DEVICE Float2 to_fp32(uint32_t codes) {
     if constexpr (kType == kE4m3) {

@@ -20,10 +20,21 @@ struct Cdna2 : Amd<64, 32> {
   }
 };
 
-// MI300X, MI325X
-struct Cdna3 : Amd<64, 32, Type::e4m3fnuz, Type::e5m2fnuz> {
-  static constexpr int kGeneration = 3;
+// What the families from CDNA3 on share.
+template <int kBanks, Type kOwnE4m3, Type kOwnE5m2>
+struct Chiplets : Amd<64, kBanks, kOwnE4m3, kOwnE5m2> {
   static constexpr int kChiplets = 8;
+
+  // Packed fp32 arithmetic waits for the matrix unit, so this keeps the compiler from pairing it.
+  static FP8_DEVICE float beside_matrix_unit(float result) {
+    asm("" : "+v"(result));
+    return result;
+  }
+};
+
+// MI300X, MI325X
+struct Cdna3 : Chiplets<32, Type::e4m3fnuz, Type::e5m2fnuz> {
+  static constexpr int kGeneration = 3;
 };
 
 template <class Family, int kTile, Type kA, Type kB, int kVecs = 1>

@@ -5,8 +5,7 @@
 
 namespace fp8 {
 
-struct Cdna4 : Amd<64, 64, Type::e4m3fn, Type::e5m2> {
-  static constexpr int kChiplets = 8;
+struct Cdna4 : Chiplets<64, Type::e4m3fn, Type::e5m2> {
   static constexpr int kMaxSharedBytes = 160 << 10;
 
   // Starts copying 16 bytes for each lane from `origin + lane_offset + offset` to `shared[lane]`,
@@ -66,11 +65,18 @@ template <int kTile, Type kA = Type::e4m3fn, Type kB = kA>
 struct MfmaScaled : MfmaLayout<Cdna4, kTile, kA, kB, 2> {
   static constexpr const char* kName = kTile == 16 ? "mfma16" : "mfma32";
   static constexpr int kInstructions = 1, kMacsPerCycle = 4096;
-  static constexpr int kUnitScale = 127;
+  using Results = float[kTile * kTile / 64];
 
-  static FP8_DEVICE void multiply(const Fragment<1, 2>& a, const Fragment<1, 2>& b,
-                                  float (&acc)[kTile * kTile / 64], int scale_a = kUnitScale,
-                                  int scale_b = kUnitScale) {
+  // A constant 0 selects the instruction that has no scales. The code of 1 would not do: the card
+  // reads a constant scale from bits 30 to 23, and ROCm 7.0 leaves it in the low byte.
+  static FP8_DEVICE void multiply(const Fragment<1, 2>& a, const Fragment<1, 2>& b, Results& acc) {
+    constexpr std::integral_constant<int, 0> kUnscaled;
+    multiply_scaled(a, b, acc, kUnscaled, kUnscaled);
+  }
+
+  template <class Scale>
+  static FP8_DEVICE void multiply_scaled(const Fragment<1, 2>& a, const Fragment<1, 2>& b,
+                                         Results& acc, Scale scale_a, Scale scale_b) {
     MfmaScaled::template feed<Vector<int, 8>>(a, b, acc, [=](auto x, auto y, auto c) {
       constexpr int kFormatX = !is_e4m3(kB), kFormatY = !is_e4m3(kA);
       if constexpr (kTile == 16) {

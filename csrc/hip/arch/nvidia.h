@@ -28,6 +28,8 @@ struct Nvidia {
     return kRowVecs >= 8 ? row % 2 * 5 : 0;
   }
 
+  static FP8_DEVICE float beside_matrix_unit(float result) { return result; }
+
   template <int kMatrixOps, int kSharedStores, int kGlobalLoads>
   static FP8_DEVICE void interleave() {}
 

@@ -7,6 +7,8 @@
 #include <hip/hip_runtime.h>
 #endif
 
+#include <utility>
+
 #include "core/library.h"
 
 #define FP8_DEVICE __device__ __forceinline__
@@ -29,6 +31,15 @@ struct alignas(16) Float4 {
 struct Float2 {
   float x, y;
 };
+
+// Calls `body(i)` for each i below kCount, as a constant. A long loop under `#pragma unroll` is
+// unrolled too late for the arrays that it indexes to become registers.
+template <int kCount, class Body>
+FP8_DEVICE void unrolled(Body body) {
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    (body(std::integral_constant<int, kIndex>()), ...);
+  }(std::make_integer_sequence<int, kCount>());
+}
 
 // HIP counts a grid's threads in 32 bits.
 constexpr int64_t max_blocks(int threads) {

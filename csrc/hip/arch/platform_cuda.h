@@ -17,6 +17,8 @@ FP8_DEVICE uint32_t opaque(uint32_t value) {
   return value;
 }
 
+FP8_DEVICE uint32_t kept_narrow(uint32_t offset) { return opaque(offset); }
+
 // The compiler moves no instruction across this. PTX has no way to say so, but ptxas treats a
 // profiler's event, which costs one cycle, in that way.
 FP8_DEVICE void scheduling_barrier() { asm volatile("pmevent 0;" ::: "memory"); }
@@ -33,6 +35,8 @@ FP8_DEVICE Vec128 load128_nontemporal(const void* address) {
                : "l"(address));
   return vec;
 }
+
+FP8_DEVICE Vec128 load128_shared(const void* address) { return load128(address); }
 
 FP8_DEVICE Vec64 load64(const void* address) {
   const uint2 words = *static_cast<const uint2*>(address);

@@ -39,10 +39,24 @@ FP8_DEVICE uint32_t opaque(uint32_t value) {
   return value;
 }
 
+// For an offset that a loop adds to a scalar address. Widened before the loop, it would take two
+// registers and an addition. Unlike `opaque`, this leaves the scheduler free.
+FP8_DEVICE uint32_t kept_narrow(uint32_t offset) {
+  asm("" : "+v"(offset));
+  return offset;
+}
+
 FP8_DEVICE void scheduling_barrier() { __builtin_amdgcn_sched_barrier(0); }
 
 FP8_DEVICE Vec128 load128(const void* address) {
   return bit_cast<Vec128>(*static_cast<const Vector<uint32_t, 4>*>(address));
+}
+
+// Volatile, or the compiler reads half of it a second time for an instruction that takes halves.
+FP8_DEVICE Vec128 load128_shared(const void* address) {
+  using InLds = const volatile __attribute__((address_space(3))) Vector<uint32_t, 4>;
+  const Vector<uint32_t, 4> vector = *(InLds*)address;
+  return bit_cast<Vec128>(vector);
 }
 
 // For data that is read once.

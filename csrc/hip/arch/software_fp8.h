@@ -12,15 +12,22 @@ FP8_DEVICE uint32_t software_to_fp16(uint32_t codes) {
   const uint32_t top = permute_bytes<kHigh ? 0x3424 : 0x1404>(codes, 0);
   if constexpr (kType == Type::e5m2) {
     return top;
-  } else if constexpr (kType == Type::e4m3fn || kType == Type::e4m3fnuz) {
+  } else if constexpr (kType == Type::e4m3fn) {
+    // An fp16 is the sign, a bit that is set for NaN alone, and the code's other seven bits. Its
+    // two bytes are made for all four codes at once, so the two calls share that work.
+    constexpr uint32_t kTops = 0x80808080;
+    const uint32_t magnitudes = codes & ~kTops;
+    const uint32_t marked = ((magnitudes + 0x01010101) & kTops) | magnitudes;
+    const uint32_t rotated = marked >> 1 | marked << 31;
+    const uint32_t high = (codes & kTops) | (rotated & ~kTops), low = rotated & kTops;
+    // Multiplying by 2^8 corrects the bias and makes subnormal codes normal.
+    return multiply_fp16(permute_bytes<kHigh ? 0x7261 : 0x5043>(low, high), 0x5c005c00);
+  } else if constexpr (kType == Type::e4m3fnuz) {
     const uint32_t magnitude = (top & 0x7f007f00) >> 1;
     const uint32_t sign = top & 0x80008000;
-    // Adding carries into bit 14 from e4m3fn's NaN alone, and from every FNUZ magnitude but zero.
-    const uint32_t nan = kType == Type::e4m3fn
-                             ? (magnitude + 0x00800080) & 0x40004000
-                             : ((sign >> 1 & ~(magnitude + 0x3f803f80)) >> 14) * 0x7e00;
-    // Multiplying by 2^8 or 2^7 corrects the bias and makes subnormal codes normal.
-    return multiply_fp16(sign | magnitude | nan, kType == Type::e4m3fn ? 0x5c005c00 : 0x58005800);
+    // Adding carries into bit 14 from every magnitude but zero.
+    const uint32_t nan = ((sign >> 1 & ~(magnitude + 0x3f803f80)) >> 14) * 0x7e00;
+    return multiply_fp16(sign | magnitude | nan, 0x58005800);
   } else if constexpr (kType == Type::e5m2fnuz) {
     return pack_exact_fp16(decode(top >> 8 & 255, format_of(kType)),
                            decode(top >> 24, format_of(kType)));

@@ -59,6 +59,24 @@ struct BlockTile {
     }
   };
 
+  // Loop has `main_loop(arguments, work, wave, acc)`, for at least one step.
+  template <class Loop>
+  static FP8_DEVICE void compute(const Arguments& arguments, const Work& work) {
+    const Wave wave = Wave::own();
+    Acc acc;
+    if (work.steps.count() > 0) Loop::main_loop(arguments, work, wave, acc);
+    finish(arguments, work, wave, acc);
+  }
+
+  template <class Loop>
+  static FP8_DEVICE void run(const Arguments& arguments) {
+    wait_for_previous_kernel();
+    launch_dependents();
+    Work work;
+    if (arguments.find(gather_by_chiplet<Arch::kChiplets>(blockIdx.x, gridDim.x), work))
+      compute<Loop>(arguments, work);
+  }
+
   // No wave may still be using the operands' tiles.
   static FP8_DEVICE void finish(const Arguments& arguments, const Work& work, const Wave& wave,
                                 const Acc& acc) {

@@ -108,19 +108,8 @@ struct TiledGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
     }
   }
 
-  static FP8_DEVICE void compute(const Arguments& arguments, const Work& work) {
-    const Wave wave = Wave::own();
-    Acc acc;
-    if (work.steps.count() > 0) main_loop(arguments, work, wave, acc);
-    Base::finish(arguments, work, wave, acc);
-  }
-
   static FP8_DEVICE void run(const Arguments& arguments) {
-    wait_for_previous_kernel();
-    launch_dependents();
-    Work work;
-    if (arguments.find(gather_by_chiplet<Arch::kChiplets>(blockIdx.x, gridDim.x), work))
-      compute(arguments, work);
+    Base::template run<TiledGemm>(arguments);
   }
 };
 

@@ -60,7 +60,7 @@ struct TiledItem {
                                                         ceil_div(n, K::kTileN), Config().tile_order)
                                 .position(blockIdx.x - first_block);
     const Tile tile = {.row = int(at.m * K::kTileM), .row_end = m, .column = int(at.n * K::kTileN)};
-    K::compute(arguments, {tile, 0, {0, ceil_div(k, K::kStepK)}});
+    K::template compute<K>(arguments, {tile, 0, {0, ceil_div(k, K::kStepK)}});
   }
 
  private:

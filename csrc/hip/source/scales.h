@@ -15,9 +15,10 @@ constexpr int kScaleSpan = kScaling == Scaling::fine ? kMxBlock : kScaleBlock;
 template <Scaling kScaling, class Rows>
 class ScaleReader {
  public:
-  // Offsets between a tile's rows have 32 bits.
+  // Offsets between a tile's rows, and between the scales of one step, have 32 bits.
   static bool reaches(const Matrix& scale, int rows) {
-    return !scale.column_stride || Rows::largest_offset(rows) * scale.row_stride < INT32_MAX / 4;
+    return !scale.column_stride ||
+           Rows::largest_offset(rows) * scale.row_stride + scale.column_stride < INT32_MAX / 4;
   }
 
   FP8_DEVICE ScaleReader(const Matrix& scale, const Matrix& operand, BatchIndex batch,
@@ -27,27 +28,48 @@ class ScaleReader {
         // Any readable address keeps a branch out of the loop.
         origin_(scale.column_stride ? scale.address(batch, rows.first, 0)
                                     : static_cast<char*>(operand.data)),
-        row_stride_(scale.column_stride ? scale.row_stride : 0) {}
+        row_stride_(scale.column_stride ? scale.row_stride : 0),
+        column_bytes_(scale.column_stride * size_of(type())) {}
 
-  FP8_DEVICE float read(int row, int k) const {
-    const Type type = kScaling == Scaling::block ? Type::fp32
-                      : kScaling == Scaling::mx  ? Type::e8m0
-                                                 : scale_.type;
+  // Where the tile's scales for element `k` start.
+  FP8_DEVICE const char* column(int k) const {
+    const int shift = kScaling == Scaling::block ? kScaleBlockShift
+                      : kScaling == Scaling::mx  ? kMxBlockShift
+                                                 : scale_.column_shift;
+    return origin_ + uint64_t(uint32_t(k) >> shift) * column_bytes_;
+  }
+
+  // The bytes from there to a row's scale, or to the one that lies `ahead` scales further along K.
+  FP8_DEVICE uint32_t offset(int row, int ahead = 0) const {
     uint32_t position = Rows::Order::position(row);
     if (kScaling == Scaling::fine) position = opaque(position);  // Too many offsets to keep.
     const uint32_t down = ((rows_.first + rows_.offset_at(position)) >> scale_.row_shift) -
                           (rows_.first >> scale_.row_shift);
-    const int along = k >> (kScaling == Scaling::block ? kScaleBlockShift : scale_.column_shift);
-    const char* column = origin_ + along * scale_.column_stride * size_of(type);
-    const float value = load_factor(column + down * row_stride_ * uint32_t(size_of(type)), 0, type);
-    return scale_.column_stride ? value : 1;
+    return down * row_stride_ * size_of(type()) + ahead * column_bytes_;
+  }
+
+  FP8_DEVICE float or_one(float loaded) const { return column_bytes_ ? loaded : 1; }
+
+  FP8_DEVICE auto read(int row, int k) const {
+    const char* address = column(k) + offset(row);
+    if constexpr (kScaling == Scaling::mx) {
+      return *reinterpret_cast<const uint8_t*>(address);
+    } else {
+      return or_one(load_factor(address, 0, type()));
+    }
   }
 
  private:
+  FP8_DEVICE Type type() const {
+    return kScaling == Scaling::block ? Type::fp32
+           : kScaling == Scaling::mx  ? Type::e8m0
+                                      : scale_.type;
+  }
+
   const Matrix& scale_;
   Rows rows_;
   const char* origin_;
-  uint32_t row_stride_;
+  uint32_t row_stride_, column_bytes_;
 };
 
 // Both operands' scales, for the wave whose accumulators start at `row` and `column` of the tile.

@@ -9,11 +9,13 @@ template <class Mma, class Convert, class Rows, int kTileK, int kThreads>
 class StridedSource {
   static constexpr int kRows = Rows::kCount;
   static constexpr int kRowKPacks = kTileK / kKPack;
+
+ public:
+  // In a pass, each thread takes one kpack.
   static constexpr int kPassRows = kThreads / kRowKPacks;
   static constexpr int kPasses = ceil_div(kRows, kPassRows);
   static_assert(kThreads % kRowKPacks == 0 && kPassRows % Mma::Arch::kSwizzlePeriod == 0);
 
- public:
   using Shared = SharedTile<Mma, kPasses * kPassRows, kTileK>;
   static constexpr int kLoads = kPasses * Convert::kLoads, kStores = kPasses * Convert::kVecs;
 
@@ -34,14 +36,15 @@ class StridedSource {
     }
   }
 
-  FP8_DEVICE void load(int step) {
+  FP8_DEVICE void load_pass(int step, int pass) {
     const char* origin = origin_ + int64_t(step) * (kTileK * convert_.element_bytes());
+    offsets_[pass] = kept_narrow(offsets_[pass]);
+    raw_[pass] = convert_.load(origin + offsets_[pass]);
+  }
+
+  FP8_DEVICE void load(int step) {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      // Widened here and not before the loop, an offset needs no addition to the scalar origin.
-      offsets_[pass] = opaque(offsets_[pass]);
-      raw_[pass] = convert_.load(origin + offsets_[pass]);
-    }
+    for (int pass = 0; pass < kPasses; ++pass) load_pass(step, pass);
   }
 
   FP8_DEVICE void load_ragged(int step, int k) {
@@ -50,16 +53,18 @@ class StridedSource {
     if (step * kTileK + kpack() * kKPack < k) load(step);
   }
 
+  FP8_DEVICE void store_pass(Shared& tile, int pass) const {
+    const auto converted = convert_.convert(raw_[pass]);
+#pragma unroll
+    for (int c = 0; c < Convert::kVecs; ++c) {
+      store128(tile.at(pass * kPassRows, pass_row(), kpack() * Convert::kVecs + c),
+               converted.vec[c]);
+    }
+  }
+
   FP8_DEVICE void store(Shared& tile) const {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const auto converted = convert_.convert(raw_[pass]);
-#pragma unroll
-      for (int c = 0; c < Convert::kVecs; ++c) {
-        store128(tile.at(pass * kPassRows, pass_row(), kpack() * Convert::kVecs + c),
-                 converted.vec[c]);
-      }
-    }
+    for (int pass = 0; pass < kPasses; ++pass) store_pass(tile, pass);
   }
 
  private:

@@ -16,7 +16,7 @@ using Native = Math<MfmaScaled<16>>;
 
 // clang-format off
 constexpr auto kKernels =
-    kernels<PingPongGemm<Native, LinearEpilogue>> +
+    kernels<PingPongGemm<Native, TileShape<256, 256, 128, 2, 4, 1>, row, LinearEpilogue>> +
     tiled<Native, row, Square, Medium> +
     tiled<Native, block, Square, TileShape<64, 128, 256, 2, 2>, Medium, Short, Flat> +
     tiled<Native, mx, Square, Medium> +
@@ -26,7 +26,7 @@ constexpr auto kKernels =
     skinny<Native, mx, Skinny> +
     list<Native, block, Medium, Square> +
     transposing<Native, block, Transposing> +
-    kernels<PingPongGemm<Native, QuantizingEpilogue<kScaleBlock>>> +
+    kernels<PingPongGemm<Native, TileShape<256, 256, 128, 2, 4, 1>, row, QuantizingEpilogue<kScaleBlock>>> +
     gated<Native, block, LargeGated, MediumGated, FlatGated> +
     gated<Native, mx, LargeGated, FlatGated> +
     skinny_gated<Native, block, SkinnyGated> +

@@ -6,6 +6,7 @@
 #include "hip/epilogue/linear.h"
 #include "hip/gemm/launcher.h"
 #include "hip/gemm/list.h"
+#include "hip/gemm/pipelined.h"
 #include "hip/gemm/skinny.h"
 #include "hip/gemm/tiled.h"
 #include "hip/gemm/tiled_item.h"

@@ -22,12 +22,24 @@ class Accumulators {
     FragmentB<Mma> b[kTilesN];
   };
 
-  // The scales that a lane needs. They are read by functions of a row or a column in the wave.
-  struct Scales {
+  // A T for each scale that a lane needs.
+  template <class T>
+  struct ForScales {
     static constexpr bool kPerColumn = kScaling == Scaling::fine;
-    float a[kTilesM][Mma::kLaneRowsOut];
-    float b[kScaling == Scaling::block ? kParts : kTilesN][kPerColumn ? Mma::kResults : 1];
+    static constexpr int kOfB = kScaling == Scaling::block ? kParts : kTilesN;
+    T a[kTilesM][Mma::kLaneRowsOut];
+    T b[kOfB][kPerColumn ? Mma::kResults : 1];
 
+    template <class From, class OfA, class OfB>
+    FP8_DEVICE void map(From& from, OfA of_a, OfB of_b) {
+      static_assert(!kPerColumn && Mma::kLaneRowsOut == 1);
+#pragma unroll
+      for (int i = 0; i < kTilesM; ++i) a[i][0] = of_a(from.a[i][0]);
+#pragma unroll
+      for (int j = 0; j < kOfB; ++j) b[j][0] = of_b(from.b[j][0]);
+    }
+
+    // The functions take a row or a column of the wave's.
     template <class OfRow, class OfColumn>
     FP8_DEVICE void read(int lane, OfRow of_row, OfColumn of_column) {
 #pragma unroll
@@ -53,41 +65,62 @@ class Accumulators {
     }
   };
 
-  FP8_DEVICE void multiply(const Slice& slice, const Scales& scales) {
-#pragma unroll
-    for (int i = 0; i < kTilesM; ++i) {
-#pragma unroll
-      for (int j = 0; j < kTilesN; ++j) {
-        if constexpr (kScaling == Scaling::mx) {
-          Mma::multiply(slice.a[i], slice.b[j], acc_[i][j], encode_e8m0(scales.a[i][0]),
-                        encode_e8m0(scales.b[j][0]));
-        } else if constexpr (kPromotes) {
-          Mma::multiply(slice.a[i], slice.b[j], unscaled_[i][j]);
-        } else {
-          Mma::multiply(slice.a[i], slice.b[j], acc_[i][j]);
-        }
-      }
+  // The instruction takes MX scales as they are stored.
+  using Scales = ForScales<std::conditional_t<kScaling == Scaling::mx, uint32_t, float>>;
+
+  // For the tile in row i and column j of the grid.
+  FP8_DEVICE void multiply(int i, int j, const FragmentA<Mma>& a, const FragmentB<Mma>& b,
+                           const Scales& scales) {
+    if constexpr (kScaling == Scaling::mx) {
+      Mma::multiply_scaled(a, b, acc_[i][j], scales.a[i][0], scales.b[j][0]);
+    } else if constexpr (kPromotes) {
+      Mma::multiply(a, b, unscaled_[i][j]);
+    } else {
+      Mma::multiply(a, b, acc_[i][j]);
     }
   }
 
   // Scales what has been multiplied since the last call, and adds it to the accumulators.
-  FP8_DEVICE void promote(const Scales& scales) {
+  FP8_DEVICE void promote(int i, int j, const Scales& scales) {
     if constexpr (kPromotes) {
 #pragma unroll
-      for (int i = 0; i < kTilesM; ++i) {
-#pragma unroll
-        for (int j = 0; j < kTilesN; ++j) {
-#pragma unroll
-          for (int r = 0; r < Mma::kResults; ++r) {
-            const float of_b =
-                Scales::kPerColumn ? scales.b[j][r] : scales.b[j * kParts / kTilesN][0];
-            acc_[i][j][r] +=
-                apply_scales(unscaled_[i][j][r], scales.a[i][r % Mma::kLaneRowsOut], of_b);
-            unscaled_[i][j][r] = 0;
-          }
-        }
+      for (int r = 0; r < Mma::kResults; ++r) {
+        const float of_b = Scales::kPerColumn ? scales.b[j][r] : scales.b[j * kParts / kTilesN][0];
+        acc_[i][j][r] = Mma::Arch::beside_matrix_unit(
+            acc_[i][j][r] +
+            apply_scales(unscaled_[i][j][r], scales.a[i][r % Mma::kLaneRowsOut], of_b));
+        unscaled_[i][j][r] = 0;
       }
     }
+  }
+
+  FP8_DEVICE void multiply(const Slice& slice, const Scales& scales) {
+#pragma unroll
+    for (int i = 0; i < kTilesM; ++i) {
+#pragma unroll
+      for (int j = 0; j < kTilesN; ++j) multiply(i, j, slice.a[i], slice.b[j], scales);
+    }
+  }
+
+  FP8_DEVICE void promote(const Scales& scales) {
+#pragma unroll
+    for (int i = 0; i < kTilesM; ++i) {
+#pragma unroll
+      for (int j = 0; j < kTilesN; ++j) promote(i, j, scales);
+    }
+  }
+
+  // For a slice that is a whole span of its scales. Promotion lags by two tiles, so that it never
+  // waits for the matrix unit and holds few registers.
+  FP8_DEVICE void multiply_span(const Slice& slice, const Scales& scales) {
+    constexpr int kTiles = kTilesM * kTilesN, kLag = 2;
+    unrolled<kTiles + kLag>([&](auto t) {
+      constexpr int i = t / kTilesN, j = t % kTilesN;
+      if constexpr (t < kTiles) multiply(i, j, slice.a[i], slice.b[j], scales);
+      if (kPromotes) scheduling_barrier();
+      if constexpr (t >= kLag) promote((t - kLag) / kTilesN, (t - kLag) % kTilesN, scales);
+      if (kPromotes) scheduling_barrier();
+    });
   }
 
   // Result r of the tile in row i and column j of the grid.

@@ -23,23 +23,26 @@ struct SharedTile {
     return vecs + (row * kRowVecs + swizzled(row, vec)) + aligned_row * kRowVecs;
   }
 
-  // Reads the fragments of the `slice`-th multiply of a step, from `first_row` on.
-  template <bool kIsA, int kTiles, int kLaneRows>
-  FP8_DEVICE void read(Fragment<kLaneRows, Mma::kLaneVecs> (&fragments)[kTiles], int first_row,
-                       int slice, int lane) {
+  // Reads the fragment of the `slice`-th multiply of a step that starts at `first_row`.
+  template <bool kIsA, int kLaneRows>
+  FP8_DEVICE void read(Fragment<kLaneRows, Mma::kLaneVecs>& fragment, int first_row, int slice,
+                       int lane) {
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
+    for (int i = 0; i < kLaneRows; ++i) {
+      const int row = kIsA ? Mma::a_row(lane, i) : Mma::b_row(lane, i);
 #pragma unroll
-      for (int i = 0; i < kLaneRows; ++i) {
-        const int row = kIsA ? Mma::a_row(lane, i) : Mma::b_row(lane, i);
-#pragma unroll
-        for (int c = 0; c < Mma::kLaneVecs; ++c) {
-          const int vec = (slice * Mma::kLaneVecs + c) * Mma::kGroups + Mma::group(lane);
-          fragments[tile].vec[i][c] =
-              load128(at(first_row + tile * (kIsA ? Mma::kM : Mma::kN), row, vec));
-        }
+      for (int c = 0; c < Mma::kLaneVecs; ++c) {
+        const int vec = (slice * Mma::kLaneVecs + c) * Mma::kGroups + Mma::group(lane);
+        fragment.vec[i][c] = load128_shared(at(first_row, row, vec));
       }
     }
+  }
+
+  template <bool kIsA, class Each, int kTiles>
+  FP8_DEVICE void read(Each (&fragments)[kTiles], int first_row, int slice, int lane) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile)
+      read<kIsA>(fragments[tile], first_row + tile * (kIsA ? Mma::kM : Mma::kN), slice, lane);
   }
 };
 
