@@ -52,8 +52,8 @@ def tritons_loop(target: Target, kernel: Kernel) -> Counter[str]:
     compiled = triton.compile(
         ASTSource(matmul, signature, tile, hints), GPUTarget("hip", target.name, wave), options
     )
-    ((_, _, listing),) = disassembly.functions(compiled.asm["hsaco"])
-    return disassembly.main_loop(listing)
+    ((_, _, program),) = disassembly.functions(compiled.asm["hsaco"])
+    return disassembly.main_loop(program)
 
 
 def main() -> None:

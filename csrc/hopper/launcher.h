@@ -113,8 +113,7 @@ struct Launcher : Gemm<L> {
         problem.a.scale.rows_aligned(16) && !problem.a.scale.row_shift && steps % 4 == 0;
     params.stages_out = Staging<L>::takes(out.type) && has_whole_vecs(out);
     params.stages_addend = addend.data && is_half(addend.type) && has_whole_vecs(addend);
-    params.only_rounds = is_half(out.type) && !addend.data && !problem.epilogue.scale_out.data &&
-                         problem.epilogue.activation == Activation::none;
+    params.only_rounds = params.epilogue.only_rounds();
 
     const int rows_a =
         params.blocks_n == 1 ? lesser(problem.m, L::kTileM) : Producer<L>::SourceA::box_rows(true);

@@ -5,14 +5,17 @@ import shutil
 import struct
 import subprocess
 import tempfile
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from torch_fp8.devices import Target
 from torch_fp8.formats import ceil_div
 from torch_fp8.libraries import rocm_root
+from torch_fp8.machine_code.flow import Flow
+from torch_fp8.machine_code.instructions import LDS, Kind, Program, kind_of, parse
 
 _BUNDLE_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
 
@@ -30,11 +33,11 @@ _LIMITS = {
 }
 
 _CLASSES = {
-    "matrix": r"v_(mfma|wmma)",
-    "global": r"global_|buffer_(load|store)|flat_|scratch_",
-    "lds": r"ds_",
-    "vector": r"v_",
-    "scalar": r"",
+    "matrix": [Kind.MATRIX],
+    "global": [Kind.LOAD, Kind.STORE],
+    "lds": LDS,
+    "vector": [Kind.VECTOR],
+    "scalar": list(Kind),
 }
 
 
@@ -45,14 +48,21 @@ class CompiledKernel:
     shared_bytes: int
     resident_blocks: int
     waves_per_simd: int
-    instructions: Counter[str]
-    main_loop: Counter[str]
+    program: Program = field(repr=False)
+
+    @cached_property
+    def instructions(self) -> Counter[str]:
+        return Counter(each.name for each in self.program)
+
+    @cached_property
+    def main_loop(self) -> Counter[str]:
+        return main_loop(self.program)
 
 
 def by_class(instructions: Counter[str]) -> dict[str, int]:
     counts = dict.fromkeys(_CLASSES, 0)
     for name, count in instructions.items():
-        counts[next(kind for kind, pattern in _CLASSES.items() if re.match(pattern, name))] += count
+        counts[next(key for key, kinds in _CLASSES.items() if kind_of(name) in kinds)] += count
     return counts
 
 
@@ -87,41 +97,12 @@ def code_objects(library: Path, target: str) -> Iterator[bytes]:
                 yield data[bundle.start() + offset :][:size]
 
 
-def _reachable(start: int, edges: dict[int, list[int]]) -> set[int]:
-    seen, pending = set(), list(edges[start])
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += edges[node]
-    return seen
-
-
-def main_loop(listing: str) -> Counter[str]:
+def main_loop(program: Program) -> Counter[str]:
     """The instructions of the loop in a function that has the most multiplies."""
-    lines = re.findall(r"^\s+(\w+)(.*?)// ([0-9A-F]+):", listing, re.MULTILINE)
-    names = [name for name, _, _ in lines]
-    index_of = {int(address, 16): index for index, (_, _, address) in enumerate(lines)}
-    forward, backward = defaultdict(list), defaultdict(list)
-    for index, (name, operands, address) in enumerate(lines):
-        successors = [] if name in ("s_branch", "s_endpgm") else [index + 1]
-        if re.match(r"s_c?branch", name):
-            # A branch counts words from the next instruction, in 16 signed bits.
-            words = (int(operands) ^ 0x8000) - 0x8000
-            successors.append(index_of[int(address, 16) + 4 + 4 * words])
-        for successor in successors:
-            forward[index].append(successor)
-            backward[successor].append(index)
-    for pattern in (_CLASSES["matrix"], r"v_(pk_)?fma"):
-        if multiplies := [index for index, name in enumerate(names) if re.match(pattern, name)]:
-            # A pipelined loop may have a copy of its multiplies before it and after it.
-            probes = multiplies[:: ceil_div(len(multiplies), 6)]
-            loops = [_reachable(probe, forward) & _reachable(probe, backward) for probe in probes]
-            loop = max(loops, key=lambda nodes: len(nodes.intersection(multiplies)))
-            return Counter(names[index] for index in loop)
-    return Counter()
+    return Counter(program[index].name for index in Flow(program).main_loop())
 
 
-def functions(code_object: bytes) -> Iterator[tuple[str, dict[str, int], str]]:
+def functions(code_object: bytes) -> Iterator[tuple[str, dict[str, int], Program]]:
     """Each kernel's demangled name, the numbers in its metadata, and its disassembly."""
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(code_object)
@@ -141,7 +122,7 @@ def functions(code_object: bytes) -> Iterator[tuple[str, dict[str, int], str]]:
         yield (
             name,
             {key: int(value) for key, value in record.items() if value.isdigit()},
-            bodies[record["name"]],
+            parse(bodies[record["name"]]),
         )
 
 
@@ -154,8 +135,7 @@ def read(library: Path, target: Target) -> dict[str, CompiledKernel]:
     file_size, granule, most_waves, lds = _LIMITS[target.name]
     compiled = {}
     for code_object in code_objects(library, target.name):
-        for function, fields, listing in functions(code_object):
-            instructions = Counter(re.findall(r"^\s+(\w+).*//", listing, re.MULTILINE))
+        for function, fields, program in functions(code_object):
             kind = function.removeprefix("void fp8::entry<").partition(">(")[0].strip()
             kernel = table.get(kind)
             shared = kernel.shared_bytes if kernel else 0
@@ -170,7 +150,6 @@ def read(library: Path, target: Target) -> dict[str, CompiledKernel]:
                 shared,
                 blocks,
                 ceil_div(blocks * waves, 4),
-                instructions,
-                main_loop(listing) if kernel else Counter(),
+                program,
             )
     return compiled

@@ -19,6 +19,8 @@ FP8_DEVICE void barrier() {
   FP8_SHARED_FENCE(__ATOMIC_RELEASE);
   __builtin_amdgcn_s_barrier();
   FP8_SHARED_FENCE(__ATOMIC_ACQUIRE);
+  // Or the conversion of a prefetch moves up, and waits for it before the multiplies that hide it.
+  __builtin_amdgcn_sched_barrier(0);
 }
 
 FP8_DEVICE void wave_barrier() {

@@ -46,6 +46,10 @@ struct PlainEpilogue {
     tile.store(out);
   }
 
+  // Whether `finish` would do no more than round to 16 bits and store. A kernel may then use a
+  // shorter way of its own.
+  FP8_INLINE bool only_rounds() const { return is_half(out.type); }
+
   FP8_DEVICE float load_constant() const { return 0; }
 };
 
@@ -60,6 +64,9 @@ struct ActivatedEpilogue : PlainEpilogue {
   ActivatedEpilogue() = default;
   explicit ActivatedEpilogue(const Epilogue& from)
       : PlainEpilogue(from), activation(from.activation), bias(from.bias) {}
+
+  // An epilogue that has passes of its own must say so itself.
+  FP8_INLINE bool only_rounds() const { return false; }
 };
 
 }  // namespace fp8

@@ -35,6 +35,10 @@ struct LinearEpilogue : ActivatedEpilogue {
     tile.store(out);
   }
 
+  FP8_INLINE bool only_rounds() const {
+    return !addend.data && activation == Activation::none && !scale_out && is_half(out.type);
+  }
+
   FP8_DEVICE float load_constant() const {
     return scale_out ? load_factor(scale_out, 0, scale_out_type) : 1;
   }

@@ -102,6 +102,25 @@ struct BlockTile {
     loader.load(arguments, work.tile, thread);
     loader.store(shared.factors, arguments.epilogue, thread);
     barrier();
+    if constexpr (kStrips > 1 && kParts == 1) {
+      // The usual case is straight-line code, with no test for edges or passes between its stores.
+      const Matrix& out = arguments.epilogue.out;
+      const auto store_strips = [&]<Type kType>() {
+        unrolled<kStrips>([&](auto strip) {
+          Registers tile = strip_at(strip);
+          tile.take(acc, strip);
+          shared.factors.scale(tile);
+          shared.factors.add_bias(arguments.epilogue, tile);
+          tile.template store_as<kType, true>(out);
+        });
+      };
+      if (arguments.epilogue.only_rounds() && strip_at(0).has_whole_vectors(out) &&
+          work.tile.row_end - work.tile.row >= kTileM &&
+          arguments.scheduler.n - work.tile.column >= kTileN) {
+        return out.type == Type::bf16 ? store_strips.template operator()<Type::bf16>()
+                                      : store_strips.template operator()<Type::fp16>();
+      }
+    }
 #pragma unroll 1
     for (int strip = 0; strip < kStrips; ++strip) {
       Registers tile = strip_at(strip);

@@ -55,8 +55,8 @@ struct VectorTile : RegisterTile<Layout> {
     store_general(out);
   }
 
-  // `out` has room for whole vectors, aligned.
-  template <Type kType>
+  // `out` has room for whole vectors, aligned. With kInside, no value lies past an edge.
+  template <Type kType, bool kInside = false>
   FP8_DEVICE void store_as(const Matrix& out, int part = 0) const {
     char* first = static_cast<char*>(out.data) + offset_in(out) * size_of(kType);
 #pragma unroll
@@ -64,19 +64,19 @@ struct VectorTile : RegisterTile<Layout> {
       const int64_t offset =
           Layout::row_offset(Layout::row_index(i)) * out.row_stride + Layout::column_offset(i);
       const auto packed = Packed<kType, kWidth>::template round<Arch>(value + part * kOutputs + i);
-      if (this->is_in_output(i)) packed.store(first + offset * size_of(kType));
+      if (kInside || this->is_in_output(i)) packed.store(first + offset * size_of(kType));
     }
   }
 
   // Its rows are already whole in neighbouring lanes.
   FP8_DEVICE VectorTile& by_rows() { return *this; }
 
- private:
   FP8_DEVICE bool has_whole_vectors(const Matrix& matrix) const {
     return out_columns % kWidth == 0 &&
            matrix.rows_aligned(lesser<int>(kWidth * size_of(matrix.type), sizeof(Vec128)));
   }
 
+ private:
   FP8_DEVICE int64_t offset_in(const Matrix& matrix) const {
     return matrix.batch_offset(tile.batch) + this->out_row(0) * matrix.row_stride +
            this->out_column(0);

@@ -1,0 +1,86 @@
+"""The static measures of one GEMM kernel. Each is None where the kernel has no such part."""
+
+from dataclasses import dataclass
+
+from torch_fp8.devices import Kernel
+from torch_fp8.machine_code import bank_conflicts, issue_model
+from torch_fp8.machine_code.chips import SIMDS, Chip
+from torch_fp8.machine_code.flow import Flow
+from torch_fp8.machine_code.instructions import LDS, Kind, Program
+
+LATENCIES = (500, 700, 900)  # Of global memory, in cycles.
+
+
+@dataclass(frozen=True)
+class Measures:
+    # For a main loop that runs the same instructions for every problem:
+    busy: float | None = None  # The matrix units' share of cycles, at the worst of LATENCIES.
+    lds_load: float | None = None  # LDS cycles for each matrix cycle, conflicts included.
+    lds_conflict_cycles: int | None = None  # In one wave's step.
+    # From the main loop's end to the kernel's, for a whole tile of 16-bit results:
+    instructions_per_output: float | None = None
+    waiting_stores: int | None = None  # That wait for the store before.
+    # Round trips to memory before the first load of an operand:
+    scalar_trips: int | None = None
+    vector_trips: int | None = None
+
+
+def _trips(path: Program, kind: Kind, queue: str) -> int:
+    """How often the path waits for all of its accesses of one kind."""
+    trips, pending = 0, False
+    for each in path:
+        if each.kind is kind:
+            pending = True
+        elif pending and each.kind is Kind.WAIT and each.leaves_in_flight().get(queue) == 0:
+            trips, pending = trips + 1, False
+    return trips
+
+
+def _epilogue(flow: Flow, last: int, outputs: int) -> Program:
+    """The longer of the ways that store each result in 16 bits with no loop, which is bf16's."""
+    program = flow.program
+    stores = {i for i, each in enumerate(program) if each.kind is Kind.STORE}
+    pending, ways = {i for i in stores if program[i].lane_bytes == 16}, []
+    while pending:
+        store = min(pending)
+        path = flow.shortest(last, store.__eq__)
+        path += flow.shortest(store, lambda i: program[i].name == "s_endpgm")
+        pending -= {store, *path}
+        if sum(each.lane_bytes for each in flow.at(stores.intersection(path))) == 2 * outputs:
+            ways.append([each for each in flow.at(path) if each.kind is not Kind.HINT])
+    return max(ways, key=len, default=[])
+
+
+def measure(program: Program, kernel: Kernel, blocks: int, chip: Chip) -> Measures:
+    """`blocks` is how many the compute unit holds."""
+    flow = Flow(program)
+    loop = flow.main_loop()
+    operand_loads = {
+        i for i, each in enumerate(program) if each.kind is Kind.LOAD and each.lane_bytes == 16
+    }
+    start = flow.at(flow.shortest(0, operand_loads.__contains__))
+    trips = _trips(start, Kind.SCALAR_LOAD, "scalar"), _trips(start, Kind.LOAD, "global")
+    indices = flow.lap(loop)
+    lap = flow.at(indices)
+    matrix_cycles = sum(chip.matrix_cycles(each) for each in lap if each.kind is Kind.MATRIX)
+    if not matrix_cycles or not any(each.kind in LDS for each in lap):
+        return Measures(scalar_trips=trips[0], vector_trips=trips[1])
+
+    waves = kernel.threads // chip.wave
+    busy = min(issue_model.busy(lap, chip, waves, blocks, latency) for latency in LATENCIES)
+    prologue = flow.at(flow.shortest(0, indices[0].__eq__))
+    conflicts = bank_conflicts.conflict_cycles(prologue, lap, chip)
+    lds_cycles = sum(chip.memory_cycles(each) for each in lap if each.kind in LDS)
+    outputs = kernel.tile[0] * kernel.tile[1] // kernel.threads
+    epilogue = [] if "gated" in kernel.required else _epilogue(flow, indices[-1], outputs)
+    stores = [i for i, each in enumerate(epilogue) if each.kind is Kind.STORE]
+    # Only gfx9 counts stores with the loads.
+    waits = _trips(epilogue[: stores[-1]], Kind.STORE, "global") * chip.is_cdna if stores else None
+    return Measures(
+        round(busy, 3),
+        round(SIMDS * (lds_cycles + (conflicts or 0)) / matrix_cycles, 3),
+        conflicts,
+        round(len(epilogue) / outputs, 2) if epilogue else None,
+        waits,
+        *trips,
+    )
