@@ -66,7 +66,7 @@ class _Wave:
         return self._known.get(operand.removesuffix(".l"), [0] * self._lanes if is_scalar else None)
 
     def _result(self, name: str, sources: list[str]) -> list[int] | None:
-        stem = re.fullmatch(r"(?:s_(mov)k?|v_(?:dual_)?(\w+?)(?:_nc|_lo)?)(?:_[biue]\d+)+", name)
+        stem = re.fullmatch(r"(?:s_(mov)k?|v_(?:dual_)?(\w+?)(?:_nc|_lo|_co)?)(?:_[biue]\d+)+", name)
         operation = _OPERATIONS.get(stem[1] or stem[2]) if stem else None
         values = [value for source in sources if (value := self.read(source)) is not None]
         if operation is None or len(values) < len(sources):
@@ -81,6 +81,8 @@ class _Wave:
         results: dict[str, list[int] | None] = {}
         for part in f"{each.name} {each.operands}".split(" :: "):  # RDNA issues some in pairs.
             name, result, *sources = re.split(r",? (?:bitop3:)?", part)
+            if "_co_" in name and name.startswith("v_"):
+                del sources[0]  # The carry is a second result.
             written = _registers(result)
             value = self._result(name, sources) if len(written) == 1 else None
             results |= dict.fromkeys(written, None if result.endswith(".h") else value)

@@ -71,6 +71,10 @@ class Flow:
         skips = "s_cbranch_execz" if successor == each.target else "s_cbranch_execnz"
         return _NO_LANES if each.name == skips else 1
 
+    def leading_to(self, loop: set[int]) -> set[int]:
+        """The loop, and all that can run before it."""
+        return _reachable(min(loop), self._before) if loop else set()
+
     def head_of(self, loop: set[int]) -> int:
         return min(index for index in loop if not loop.issuperset(self._before[index]))
 

@@ -55,9 +55,8 @@ def measure(program: Program, kernel: Kernel, blocks: int, chip: Chip) -> Measur
     """`blocks` is how many the compute unit holds."""
     flow = Flow(program)
     loop = flow.main_loop()
-    operand_loads = {
-        i for i, each in enumerate(program) if each.kind is Kind.LOAD and each.lane_bytes == 16
-    }
+    loads = (i for i in flow.leading_to(loop) if program[i].kind is Kind.LOAD)
+    operand_loads = {i for i in loads if program[i].lane_bytes == 16}
     start = flow.at(flow.shortest(0, operand_loads.__contains__))
     trips = _trips(start, Kind.SCALAR_LOAD, "scalar"), _trips(start, Kind.LOAD, "global")
     indices = flow.lap(loop)

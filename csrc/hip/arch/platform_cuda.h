@@ -17,6 +17,12 @@ FP8_DEVICE uint32_t opaque(uint32_t value) {
   return value;
 }
 
+// Instructions read kernel arguments from the constant cache.
+template <class... Fields>
+FP8_DEVICE void preload(Fields...) {}
+
+constexpr bool kPredicatesLoads = true;
+
 FP8_DEVICE uint32_t kept_narrow(uint32_t offset) { return opaque(offset); }
 
 // The compiler moves no instruction across this. PTX has no way to say so, but ptxas treats a

@@ -48,6 +48,19 @@ FP8_DEVICE uint32_t kept_narrow(uint32_t offset) {
   return offset;
 }
 
+// Loads these kernel arguments now, together. Left alone, the compiler loads each in the branch
+// that first needs it, and every such load is a round trip to memory.
+template <class... Fields>
+FP8_DEVICE void preload([[maybe_unused]] Fields... fields) {
+#ifdef __AMDGCN__
+  __builtin_amdgcn_sched_barrier(0);
+  ([](auto field) { asm volatile("" ::"s"(field)); }(fields), ...);
+#endif
+}
+
+// A load that only some lanes make needs a branch round it.
+constexpr bool kPredicatesLoads = false;
+
 FP8_DEVICE void scheduling_barrier() { __builtin_amdgcn_sched_barrier(0); }
 
 FP8_DEVICE Vec128 load128(const void* address) {
@@ -101,28 +114,34 @@ FP8_DEVICE uint32_t pack_exact_fp16(float x, float y) {
   return bit_cast<uint32_t>(__builtin_amdgcn_cvt_pkrtz(x, y));
 }
 
+// The greater of each half, as unsigned integers.
+FP8_DEVICE uint32_t max_of_halves(uint32_t x, uint32_t y) {
+  const auto left = bit_cast<Vector<uint16_t, 2>>(x), right = bit_cast<Vector<uint16_t, 2>>(y);
+  return bit_cast<uint32_t>(left > right ? left : right);
+}
+
+// For results of arithmetic, whose NaNs are quiet and so show in the high half.
 FP8_DEVICE uint32_t pack_bf16(float x, float y) {
 #ifdef __gfx950__
   using Pair = Vector<__bf16, 2>;
   return bit_cast<uint32_t>(__builtin_convertvector((Vector<float, 2>{x, y}), Pair));
 #else
-  // Rounding could carry a NaN's payload into its sign.
-  const auto rounded = [](float value) {
-    return value == value ? bits_of(value) + 0x7fff + (bits_of(value) >> 16 & 1) : kNanBits;
-  };
-  return permute_bytes<0x7632>(rounded(x), rounded(y));
+  using Unsigned = Vector<uint16_t, 2>;
+  using Signed = Vector<int16_t, 2>;
+  const uint32_t high = permute_bytes<0x7632>(bits_of(x), bits_of(y));
+  const uint32_t low = permute_bytes<0x5410>(bits_of(x), bits_of(y));
+  // This is above 0x8000 where the value rounds up, to nearest with ties to even.
+  const auto rest = bit_cast<Unsigned>(low | (high & 0x00010001));
+  const Unsigned up = __builtin_elementwise_sub_sat(rest, (Unsigned{1, 1})) >> 15;
+  // Saturation keeps the NaN 0x7fff from wrapping round, and the maximum keeps 0xffff.
+  const Signed sum = __builtin_elementwise_add_sat(bit_cast<Signed>(high), bit_cast<Signed>(up));
+  return max_of_halves(bit_cast<uint32_t>(sum), high);
 #endif
 }
 
 FP8_DEVICE uint32_t multiply_fp16(uint32_t x, uint32_t y) {
   using Pair = Vector<_Float16, 2>;
   return bit_cast<uint32_t>(bit_cast<Pair>(x) * bit_cast<Pair>(y));
-}
-
-// The greater of each half, as unsigned integers.
-FP8_DEVICE uint32_t max_of_halves(uint32_t x, uint32_t y) {
-  const auto left = bit_cast<Vector<uint16_t, 2>>(x), right = bit_cast<Vector<uint16_t, 2>>(y);
-  return bit_cast<uint32_t>(left > right ? left : right);
 }
 
 // Raises a running maximum of magnitudes, in which NaN ranks above infinity.

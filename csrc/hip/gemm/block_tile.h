@@ -70,6 +70,7 @@ struct BlockTile {
 
   template <class Loop>
   static FP8_DEVICE void run(const Arguments& arguments) {
+    arguments.template preload_for_first_load<Math, kScaling>();
     wait_for_previous_kernel();
     launch_dependents();
     Work work;

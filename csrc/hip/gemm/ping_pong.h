@@ -51,14 +51,14 @@ struct PingPongGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
     const RowsB rows_b(tile.column, arguments.scheduler.n);
     const SourceA a(arguments.a, tile.batch, rows_a, wave.row, member, wave.lane);
     const SourceB b(arguments.b, tile.batch, rows_b, leads ? 0 : kTileN / 2, member, wave.lane);
-    Scales next_scales(arguments, tile.batch, rows_a, rows_b, wave);
+    Scales step_scales(arguments, tile.batch, rows_a, rows_b, wave);
     Tiles& tiles = *reinterpret_cast<Tiles*>(shared_memory);
     // Past the last step, that one is fetched again and never used.
     const auto clamped = [&](int step) { return lesser(step, steps.end - 1); };
     const auto next = [](uint32_t index) { return index == 2 ? 0 : index + 1; };
     uint32_t read_a = 0, read_b = 0, copy_b = !leads;
     if (!leads) b.start(tiles.b[0], steps.first);
-    next_scales.load(steps.first);
+    step_scales.load(steps.first);
     a.start(tiles.a[0], steps.first);
     b.start(tiles.b[copy_b], clamped(steps.first + !leads));
     Arch::wait_for_copies();
@@ -67,8 +67,8 @@ struct PingPongGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
 
 #pragma unroll 1
     for (int step = steps.first; step < steps.end; ++step) {
-      const typename Acc::Scales scales = next_scales.loaded();
-      next_scales.load(clamped(step + 1));
+      step_scales.begin(step);
+      step_scales.load(clamped(step + 1));
       scheduling_barrier();
       typename Acc::Slice slice;
       tiles.a[read_a].template read<true>(slice.a, wave.row, 0, wave.lane);
@@ -80,7 +80,7 @@ struct PingPongGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
       Arch::bare_barrier();
 
       Arch::template set_priority<1>();
-      acc.multiply_span(slice, scales);
+      acc.multiply_span(slice, step_scales.of_span(0));
       Arch::template set_priority<0>();
       Arch::wait_for_copies();
       Arch::bare_barrier();

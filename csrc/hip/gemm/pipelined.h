@@ -19,16 +19,17 @@ struct PipelinedGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
   using typename Base::RowsA, typename Base::RowsB, typename Base::Wave;
 
   using SourceA = StridedSource<Mma, typename Math::A, RowsA, kTileK, kThreads>;
-  using SourceB = StridedSource<Mma, typename Math::B, RowsB, kTileK, kThreads>;
+  using SourceB = StridedSource<Mma, typename Math::B, RowsB, kTileK, kThreads, kWaveN / 2>;
   using Scales = StepScales<Base>;
 
-  static constexpr const char* kName = "pipelined";
+  static constexpr const char* kName = "tiled";  // Either loop may serve a shape.
   static constexpr Capabilities kCapabilities = SourceB::kCapabilities | Scales::kCapabilities;
   static constexpr int kRows = Acc::kTilesM, kColumns = Acc::kTilesN, kHalf = kColumns / 2;
   static constexpr int kSlices = kTileK / kDepth<Mma>;
-  static constexpr int kHalfPasses = kWaveN / 2 / SourceB::kPassRows;  // For each wave along N.
+  static constexpr int kHalfPasses = kWaveN / 2 / SourceB::kRun;  // In a row, for one half.
+  static_assert(Scales::kSpans == 1);
   static_assert(kHalf >= 2, "A half is refilled while at least one column is multiplied.");
-  static_assert(kWaveN / 2 % SourceB::kPassRows == 0, "A pass over b lies in one half.");
+  static_assert(kWaveN / 2 % SourceB::kRun == 0, "A pass over b lies in one half.");
 
   struct Tiles {
     typename SourceA::Shared a;
@@ -90,14 +91,14 @@ struct PipelinedGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
     const RowsA rows_a(tile.row, tile.row_end);
     const RowsB rows_b(tile.column, arguments.scheduler.n);
     Sources sources = {{arguments.a, tile.batch, rows_a, k}, {arguments.b, tile.batch, rows_b, k}};
-    Scales next_scales(arguments, tile.batch, rows_a, rows_b, wave);
+    Scales step_scales(arguments, tile.batch, rows_a, rows_b, wave);
     Tiles& tiles = *reinterpret_cast<Tiles*>(shared_memory);
     Fragments fragments;
 
     // When no step is left to prefetch, a whole one is loaded again and never used.
     const int spare = lesser(steps.first, greater(k / kTileK - 1, 0));
     sources.a.load_ragged(steps.end - 1, k), sources.b.load_ragged(steps.end - 1, k);
-    next_scales.load(steps.end - 1);
+    step_scales.load(steps.end - 1);
     sources.template refill<0, kEarly>(tiles, greater(steps.end - 2, spare));
     barrier();
     fragments.read_column(tiles, wave, 0);
@@ -106,7 +107,8 @@ struct PipelinedGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
 
 #pragma unroll 1
     for (int step = steps.end - 1; step >= steps.first; --step) {
-      const typename Acc::Scales scales = next_scales.loaded();
+      step_scales.begin(step);
+      const typename Acc::Scales scales = step_scales.of_span(0);
       unrolled<kRows * kColumns>([&](auto slot) {
         constexpr int i = slot % kRows, j = slot / kRows, kLateSlots = (kHalf - 1) * kRows;
         if (i == 0 && j % kHalf == kHalf - 1) barrier();  // The next column is in the other half.
@@ -116,7 +118,7 @@ struct PipelinedGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
           acc.multiply(i, j, fragments.a[i][slice], fragments.b[j % 2][slice], scales);
         // Promotion lags by a slot, so that it never waits for the matrix unit.
         if constexpr (slot > 0) acc.promote((slot - 1) % kRows, (slot - 1) / kRows, scales);
-        if constexpr (slot == kRows + 1) next_scales.load(greater(step - 1, spare));
+        if constexpr (slot == kRows + 1) step_scales.load(greater(step - 1, spare));
         if constexpr (slot < kLateSlots) {
           sources.template refill<kEarly, kLate, slot, kLateSlots>(tiles, greater(step - 1, spare));
         } else if constexpr (j < kColumns - 1) {

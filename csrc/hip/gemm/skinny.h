@@ -78,35 +78,45 @@ struct SkinnyGemm {
     }
   }
 
+  // Calls `meanwhile` once, after the first loads have started.
+  template <class Meanwhile>
   static FP8_DEVICE void main_loop(const Arguments& arguments, const Work& work, int wave, int lane,
-                                   Acc& acc) {
+                                   Acc& acc, Meanwhile meanwhile) {
     const Tile& tile = work.tile;
     const StepRange steps = work.steps;
     const RowsA rows_a(tile.row, tile.row_end);
     const RowsB rows_b(tile.column, arguments.scheduler.n);
     const A a(arguments.a, tile.batch, rows_a, lane);
     const B b(arguments.b, tile.batch, rows_b, lane);
-    const Scales source(arguments, tile.batch, rows_a, rows_b, 0, 0);
-    const int end_k = lesser(steps.end * kStepK, arguments.k);
+    const int begin_k = (steps.first + wave) * kStepK, end_k = lesser(steps.end * kStepK, arguments.k);
+    if (begin_k >= end_k) return meanwhile();
 
 #pragma unroll 1
-    for (int first_k = (steps.first + wave) * kStepK; first_k < end_k; first_k += kTileK) {
+    for (int first_k = begin_k; first_k < end_k; first_k += kTileK) {
       constexpr int kStride = kWaves * kStepK;
       typename A::Step a_steps[kBurst];
       typename B::Step b_steps[kBurst];
       typename Acc::Scales scales[kBurst][kSpans];
+      const auto load = [&]<bool kWhole>() {
 #pragma unroll
-      for (int step = 0; step < kBurst; ++step)
-        b.load(b_steps[step], first_k, step * kStride, end_k);
+        for (int step = 0; step < kBurst; ++step)
+          b.template load<kWhole>(b_steps[step], first_k, step * kStride, end_k);
 #pragma unroll
-      for (int step = 0; step < kBurst; ++step) {
-        a.load(a_steps[step], first_k, step * kStride, end_k);
-#pragma unroll
-        for (int span = 0; span < kSpans; ++span) {
-          const int k = first_k + step * kStride + span * kMxBlock;
-          source.read(scales[step][span], lesser(k, end_k - 1), lane);
-        }
+        for (int step = 0; step < kBurst; ++step)
+          a.template load<kWhole>(a_steps[step], first_k, step * kStride, end_k);
+      };
+      if (!kPredicatesLoads && end_k - first_k >= kTileK - kStride + kStepK) {
+        load.template operator()<true>();
+      } else {
+        load.template operator()<false>();
       }
+      const Scales source(arguments, tile.batch, rows_a, rows_b, 0, 0);
+#pragma unroll
+      for (int i = 0; i < kBurst * kSpans; ++i) {
+        const int k = first_k + i / kSpans * kStride + i % kSpans * kMxBlock;
+        source.read(scales[i / kSpans][i % kSpans], lesser(k, end_k - 1), lane);
+      }
+      if (first_k == begin_k) meanwhile();
       scheduling_barrier();  // Every load is in flight before the first is waited for.
 
 #pragma unroll
@@ -183,6 +193,7 @@ struct SkinnyGemm {
   }
 
   static FP8_DEVICE void run(const Arguments& arguments) {
+    arguments.template preload_for_first_load<Math, kScaling>();
     if (arguments.scheduler.groups) wait_for_previous_kernel();
     Work work;
     if (!arguments.find(blockIdx.x, work)) return;
@@ -193,9 +204,13 @@ struct SkinnyGemm {
 
     const int wave = uniform(threadIdx.x / Arch::kWave), lane = threadIdx.x % Arch::kWave;
     typename Factors::template Loader<kThreads> loader;
-    loader.load(arguments, work.tile, threadIdx.x);
+    const auto load_factors = [&] { loader.load(arguments, work.tile, threadIdx.x); };
+    // Loading a factor waits for it, which must not hold up b. A prefetch has seen to that.
+    if (kOverlapsLaunches) load_factors();
     Acc acc;
-    main_loop(arguments, work, wave, lane, acc);
+    main_loop(arguments, work, wave, lane, acc, [&] {
+      if (!kOverlapsLaunches) load_factors();
+    });
 
     launch_dependents();
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory);

@@ -3,13 +3,13 @@
 #pragma once
 
 #include "hip/gemm/block_tile.h"
-#include "hip/source/scales.h"
+#include "hip/source/step_scales.h"
 #include "hip/source/strided.h"
 
 namespace fp8 {
 
 template <class Math, class Shape, Scaling kScaling, class Epilogue,
-          template <class, class, class, int, int> class SourceOfB = StridedSource>
+          template <class, class, class, int, int> class SourceOfB = PlainStridedSource>
 struct TiledGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
   using Base = BlockTile<Math, Shape, kScaling, Epilogue>;
   using Base::kThreads, Base::kTileK;
@@ -18,15 +18,13 @@ struct TiledGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
 
   using SourceA = StridedSource<Mma, typename Math::A, RowsA, kTileK, kThreads>;
   using SourceB = SourceOfB<Mma, typename Math::B, RowsB, kTileK, kThreads>;
-  using Scales = LoopScales<Mma, kScaling, RowsA, RowsB>;
+  using Scales = StepScales<Base>;
   static_assert(concepts::Source<SourceA> && concepts::Source<SourceB>);
 
   static constexpr Capabilities kCapabilities = SourceB::kCapabilities | Scales::kCapabilities;
   static constexpr const char* kName =
       kCapabilities.required.has(Feature::row_major_b) ? "transposing" : "tiled";
-  static constexpr int kSlices = kTileK / kDepth<Mma>, kSpan = lesser(kTileK, kScaleSpan<kScaling>);
-  static_assert(kSpan % kDepth<Mma> == 0, "One multiply must not straddle two scales.");
-  static_assert(kScaling != Scaling::mx || kSpan == kDepth<Mma>);
+  static constexpr int kSlices = kTileK / kDepth<Mma>, kSpanSlices = kSlices / Scales::kSpans;
 
   struct Tiles {
     typename SourceA::Shared a;
@@ -55,18 +53,15 @@ struct TiledGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
     typename Acc::Slice slice;
     typename Acc::Scales scales;
 
-    // Scales are asked for as their span begins, and not needed until it ends.
-    FP8_DEVICE void read(Tiles& tiles, const Scales& source, const Wave& wave, int step,
-                         int index) {
-      if (index * kDepth<Mma> % kSpan == 0)
-        source.read(scales, step * kTileK + index * kDepth<Mma>, wave.lane);
+    FP8_DEVICE void read(Tiles& tiles, const Scales& source, const Wave& wave, int index) {
+      if (index % kSpanSlices == 0) scales = source.of_span(index / kSpanSlices);
       tiles.a.template read<true>(slice.a, wave.row, index, wave.lane);
       tiles.b.template read<false>(slice.b, wave.column, index, wave.lane);
     }
 
     FP8_DEVICE void multiply(Acc& acc, int index) const {
       acc.multiply(slice, scales);
-      if ((index + 1) * kDepth<Mma> % kSpan == 0) acc.promote(scales);
+      if ((index + 1) % kSpanSlices == 0) acc.promote(scales);
     }
   };
 
@@ -78,25 +73,28 @@ struct TiledGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
     const RowsA rows_a(tile.row, tile.row_end);
     const RowsB rows_b(tile.column, arguments.scheduler.n);
     Sources sources = {{arguments.a, tile.batch, rows_a, k}, {arguments.b, tile.batch, rows_b, k}};
-    const Scales scales(arguments, tile.batch, rows_a, rows_b, wave.row, wave.column);
+    Scales scales(arguments, tile.batch, rows_a, rows_b, wave);
     Tiles& tiles = *reinterpret_cast<Tiles*>(shared_memory);
     Fragments fragments;
 
     // When no step is left to prefetch, a whole one is loaded again and never used.
     const int spare = lesser(steps.first, greater(k / kTileK - 1, 0));
     sources.load_ragged(steps.end - 1, k);
+    scales.load(steps.end - 1);
     sources.store(tiles);
     sources.load(greater(steps.end - 2, spare));
     barrier();
 
 #pragma unroll 1
     for (int step = steps.end - 1; step >= steps.first; --step) {
+      scales.begin(step);
+      scales.load(greater(step - 1, spare));
 #pragma unroll
       for (int index = 0; index < kSlices - 1; ++index) {
-        fragments.read(tiles, scales, wave, step, index);
+        fragments.read(tiles, scales, wave, index);
         fragments.multiply(acc, index);
       }
-      fragments.read(tiles, scales, wave, step, kSlices - 1);
+      fragments.read(tiles, scales, wave, kSlices - 1);
       barrier();
       // The last slice is in registers, so the tile is refilled while it is multiplied.
       sources.store(tiles);

@@ -18,6 +18,12 @@ FP8_DEVICE uint32_t widen_pair(uint32_t codes) {
   }
 }
 
+// Matrix::address for an operand, which has no shifts and whose type is mostly a constant.
+FP8_DEVICE const char* row_address(const Matrix& operand, BatchIndex batch, int row, int element_bytes) {
+  return static_cast<const char*>(operand.data) +
+         (operand.batch_offset(batch) + row * operand.row_stride) * element_bytes;
+}
+
 // Handles a kpack, which is kKPack consecutive elements of one row.
 template <class Arch, Type kFrom, Type kTo>
 struct Conversion {

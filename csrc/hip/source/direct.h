@@ -28,7 +28,7 @@ class DirectSource {
 
   FP8_DEVICE DirectSource(const Matrix& matrix, BatchIndex batch, const Rows& rows, int lane)
       : convert_{matrix.type}, column_(Mma::group(lane) * kKPack) {
-    const char* origin = matrix.address(batch, rows.first, 0);
+    const char* origin = row_address(matrix, batch, rows.first, convert_.element_bytes());
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
@@ -41,13 +41,14 @@ class DirectSource {
   }
 
   // Loads the step that starts `ahead` elements after `first_k`. That is a constant, so the steps
-  // of a burst share their address arithmetic.
+  // of a burst share their address arithmetic. With kWhole, all of it lies before `end_k`.
+  template <bool kWhole>
   FP8_DEVICE void load(Step& step, int first_k, int ahead, int end_k) const {
     step = {};
 #pragma unroll
     for (int kpack = 0; kpack < kKPacks; ++kpack) {
       const int k = ahead + kpack * kKPackStride;
-      if (k >= end_k - first_k - column_) continue;
+      if (!kWhole && k >= end_k - first_k - column_) continue;
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll

@@ -39,13 +39,15 @@ class ScaleReader {
     return origin_ + uint64_t(uint32_t(k) >> shift) * column_bytes_;
   }
 
-  // The bytes from there to a row's scale, or to the one that lies `ahead` scales further along K.
-  FP8_DEVICE uint32_t offset(int row, int ahead = 0) const {
+  FP8_DEVICE uint32_t column_bytes() const { return column_bytes_; }
+
+  // The bytes from a column's start to a row's scale.
+  FP8_DEVICE uint32_t offset(int row) const {
     uint32_t position = Rows::Order::position(row);
     if (kScaling == Scaling::fine) position = opaque(position);  // Too many offsets to keep.
     const uint32_t down = ((rows_.first + rows_.offset_at(position)) >> scale_.row_shift) -
                           (rows_.first >> scale_.row_shift);
-    return down * row_stride_ * size_of(type()) + ahead * column_bytes_;
+    return down * row_stride_ * size_of(type());
   }
 
   FP8_DEVICE float or_one(float loaded) const { return column_bytes_ ? loaded : 1; }
@@ -99,15 +101,19 @@ class LoopScales {
   template <class Scales>
   FP8_DEVICE void read(Scales& scales, int k, int lane) const {
     if constexpr (kScaling != Scaling::row) {
-      // An MX instruction takes the scale of its g-th 32 elements from the lanes of group g.
-      k = lesser(k + (kScaling == Scaling::mx ? Mma::group(lane) * kMxBlock : 0), last_k_);
+      k = own_k(k, lane);
       scales.read(
           lane, [&](int i) { return a_.read(row_ + i, k); },
           [&](int j) { return b_.read(column_ + j, k); });
     }
   }
 
- private:
+ protected:
+  // An MX instruction takes the scale of its g-th 32 elements from the lanes of group g.
+  FP8_DEVICE int own_k(int k, int lane) const {
+    return lesser(k + (kScaling == Scaling::mx ? Mma::group(lane) * kMxBlock : 0), last_k_);
+  }
+
   ReaderA a_;
   ReaderB b_;
   int row_, column_, last_k_;

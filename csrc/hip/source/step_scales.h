@@ -1,5 +1,5 @@
-// Loads a wave's block or MX scales a step before they are used, for the loops in which one scale
-// lasts a whole step.
+// A wave's scales for one step of K at a time. Block and MX scales are loaded a step before they
+// are used. Fine ones are too many to hold, and are read as they are needed.
 #pragma once
 
 #include "hip/source/scales.h"
@@ -8,64 +8,75 @@ namespace fp8 {
 
 // K is the kernel's BlockTile.
 template <class K>
-class StepScales {
+class StepScales : public LoopScales<typename K::Mma, K::kScaling, typename K::RowsA, typename K::RowsB> {
   using Mma = typename K::Mma;
+  using Base = LoopScales<Mma, K::kScaling, typename K::RowsA, typename K::RowsB>;
   using Scales = typename K::Acc::Scales;
-  using ReaderA = ScaleReader<K::kScaling, typename K::RowsA>;
-  using ReaderB = ScaleReader<K::kScaling, typename K::RowsB>;
-  static constexpr bool kIsMx = K::kScaling == Scaling::mx, kReads = K::kScaling != Scaling::row;
-  static_assert(K::kScaling != Scaling::fine && kScaleBlock % K::kTileK == 0);
-  static_assert(!kIsMx || K::kTileK == kDepth<Mma>);
+  using Base::a_, Base::b_;
+  static constexpr bool kIsMx = K::kScaling == Scaling::mx;
+  static constexpr bool kLoadsAhead = kIsMx || K::kScaling == Scaling::block;
 
  public:
-  static constexpr Capabilities kCapabilities = loop_capabilities(K::kScaling);
-
-  static bool reaches(const Problem& problem) {
-    return ReaderA::reaches(problem.a.scale, problem.m) &&
-           ReaderB::reaches(problem.b.scale, problem.n);
-  }
+  // A step has kSpans spans of kSpan elements, each with its own scales.
+  static constexpr int kSpan = lesser(K::kTileK, kScaleSpan<K::kScaling>), kSpans = K::kTileK / kSpan;
+  static_assert(kSpan % kDepth<Mma> == 0, "One multiply must not straddle two scales.");
+  static_assert(!kIsMx || kSpan == kDepth<Mma>);
 
   FP8_DEVICE StepScales(const typename K::Arguments& arguments, BatchIndex batch,
                         const typename K::RowsA& rows_a, const typename K::RowsB& rows_b,
                         const typename K::Wave& wave)
-      : a_(arguments.scale_a, arguments.a, batch, rows_a),
-        b_(arguments.scale_b, arguments.b, batch, rows_b) {
-    if constexpr (kReads) {
-      // An MX instruction takes the scale of its g-th 32 elements from the lanes of group g.
-      const int ahead = kIsMx ? Mma::group(wave.lane) : 0;
+      : Base(arguments, batch, rows_a, rows_b, wave.row, wave.column), lane_(wave.lane) {
+    if constexpr (kLoadsAhead) {
       offsets_.read(
-          wave.lane, [&](int i) { return a_.offset(wave.row + i, ahead); },
-          [&](int j) { return b_.offset(wave.column + j, ahead); });
+          lane_, [&](int i) { return a_.offset(wave.row + i); },
+          [&](int j) { return b_.offset(wave.column + j); });
     }
   }
 
   FP8_DEVICE void load(int step) {
-    if constexpr (kReads) {
-      const char *of_a = a_.column(step * K::kTileK), *of_b = b_.column(step * K::kTileK);
-      const auto load_from = [](const char* column, uint32_t& offset) {
-        offset = kept_narrow(offset);
-        return *reinterpret_cast<const std::conditional_t<kIsMx, uint8_t, float>*>(column + offset);
-      };
-      loaded_.map(
-          offsets_, [&](uint32_t& offset) { return load_from(of_a, offset); },
-          [&](uint32_t& offset) { return load_from(of_b, offset); });
+    if constexpr (kLoadsAhead) {
+#pragma unroll
+      for (int span = 0; span < kSpans; ++span) {
+        const int k = lesser(step * K::kTileK + span * kSpan, this->last_k_);
+        const uint32_t ahead = kIsMx ? uint32_t(this->own_k(k, lane_) - k) / kMxBlock : 0;
+        const auto from = [&](const auto& reader) {
+          return [column = reader.column(k), along = ahead * reader.column_bytes()](uint32_t& offset) {
+            if (!kIsMx) offset = kept_narrow(offset);
+            return *reinterpret_cast<const std::conditional_t<kIsMx, uint8_t, float>*>(
+                column + (offset + along));
+          };
+        };
+        loaded_[span].map(offsets_, from(a_), from(b_));
+      }
     }
   }
 
-  FP8_DEVICE Scales loaded() const {
-    if constexpr (K::kScaling != Scaling::block) return loaded_;
-    Scales scales;
-    scales.map(
-        loaded_, [&](auto value) { return a_.or_one(value); },
-        [&](auto value) { return b_.or_one(value); });
+  // Makes `step`, which was loaded last, the current one.
+  FP8_DEVICE void begin(int step) {
+    step_ = step;
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      if constexpr (kIsMx) {
+        current_[span] = loaded_[span];
+      } else if constexpr (kLoadsAhead) {
+        current_[span].map(
+            loaded_[span], [&](float value) { return a_.or_one(value); },
+            [&](float value) { return b_.or_one(value); });
+      }
+    }
+  }
+
+  FP8_DEVICE Scales of_span(int span) const {
+    Scales scales = {};
+    if constexpr (kLoadsAhead) return current_[span];
+    this->read(scales, step_ * K::kTileK + span * kSpan, lane_);
     return scales;
   }
 
  private:
-  ReaderA a_;
-  ReaderB b_;
+  int lane_, step_;
   typename K::Acc::template ForScales<uint32_t> offsets_;
-  Scales loaded_ = {};
+  Scales loaded_[kSpans], current_[kSpans];
 };
 
 }  // namespace fp8

@@ -5,7 +5,9 @@
 
 namespace fp8 {
 
-template <class Mma, class Convert, class Rows, int kTileK, int kThreads>
+// With kHalves, the tile's rows are groups of twice that many. No pass then has rows from both the
+// first halves of the groups and the second.
+template <class Mma, class Convert, class Rows, int kTileK, int kThreads, int kHalves = kThreads>
 class StridedSource {
   static constexpr int kRows = Rows::kCount;
   static constexpr int kRowKPacks = kTileK / kKPack;
@@ -14,7 +16,9 @@ class StridedSource {
   // In a pass, each thread takes one kpack.
   static constexpr int kPassRows = kThreads / kRowKPacks;
   static constexpr int kPasses = ceil_div(kRows, kPassRows);
-  static_assert(kThreads % kRowKPacks == 0 && kPassRows % Mma::Arch::kSwizzlePeriod == 0);
+  static constexpr int kRun = lesser(kHalves, kPassRows);  // Of consecutive rows in a pass.
+  static_assert(kThreads % kRowKPacks == 0 && kRun % Mma::Arch::kSwizzlePeriod == 0);
+  static_assert(kRun == kPassRows || (kPassRows % kRun == 0 && kRows % (2 * kPassRows) == 0));
 
   using Shared = SharedTile<Mma, kPasses * kPassRows, kTileK>;
   static constexpr int kLoads = kPasses * Convert::kLoads, kStores = kPasses * Convert::kVecs;
@@ -27,11 +31,11 @@ class StridedSource {
   }
 
   FP8_DEVICE StridedSource(const Matrix& matrix, BatchIndex batch, const Rows& rows, int k)
-      : convert_{matrix.type}, origin_(matrix.address(batch, rows.first, 0)) {
+      : convert_{matrix.type}, origin_(row_address(matrix, batch, rows.first, convert_.element_bytes())) {
     const int column = kpack() * kKPack < k ? kpack() * kKPack : 0;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int row = rows.offset(lesser(pass * kPassRows + pass_row(), kRows - 1));
+      const int row = rows.offset(lesser(first_row(pass) + pass_row(), kRows - 1));
       offsets_[pass] = (row * uint32_t(matrix.row_stride) + column) * convert_.element_bytes();
     }
   }
@@ -57,7 +61,7 @@ class StridedSource {
     const auto converted = convert_.convert(raw_[pass]);
 #pragma unroll
     for (int c = 0; c < Convert::kVecs; ++c) {
-      store128(tile.at(pass * kPassRows, pass_row(), kpack() * Convert::kVecs + c),
+      store128(tile.at(first_row(pass), pass_row(), kpack() * Convert::kVecs + c),
                converted.vec[c]);
     }
   }
@@ -69,12 +73,19 @@ class StridedSource {
 
  private:
   static FP8_DEVICE int kpack() { return threadIdx.x % kRowKPacks; }
-  static FP8_DEVICE int pass_row() { return threadIdx.x % kThreads / kRowKPacks; }
+  static FP8_DEVICE int first_row(int pass) { return pass / 2 * 2 * kPassRows + pass % 2 * kRun; }
+  static FP8_DEVICE int pass_row() {
+    const uint32_t index = threadIdx.x % kThreads / kRowKPacks;
+    return index + index / kRun * kRun;
+  }
 
   Convert convert_;
   const char* origin_;
   uint32_t offsets_[kPasses];
   typename Convert::Raw raw_[kPasses];
 };
+
+template <class Mma, class Convert, class Rows, int kTileK, int kThreads>
+using PlainStridedSource = StridedSource<Mma, Convert, Rows, kTileK, kThreads>;
 
 }  // namespace fp8

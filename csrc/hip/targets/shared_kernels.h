@@ -22,6 +22,9 @@ template <class Math, Scaling kScaling, class... Shapes>
 constexpr auto tiled = kernels<TiledGemm<Math, Shapes, kScaling, LinearEpilogue>...>;
 
 template <class Math, Scaling kScaling, class... Shapes>
+constexpr auto pipelined = kernels<PipelinedGemm<Math, Shapes, kScaling, LinearEpilogue>...>;
+
+template <class Math, Scaling kScaling, class... Shapes>
 constexpr auto skinny = kernels<SkinnyGemm<Math, Shapes, kScaling, LinearEpilogue>...>;
 
 // For a row-major b, which then needs no packing pass.

@@ -32,9 +32,12 @@ class Accumulators {
 
     template <class From, class OfA, class OfB>
     FP8_DEVICE void map(From& from, OfA of_a, OfB of_b) {
-      static_assert(!kPerColumn && Mma::kLaneRowsOut == 1);
+      static_assert(!kPerColumn);
 #pragma unroll
-      for (int i = 0; i < kTilesM; ++i) a[i][0] = of_a(from.a[i][0]);
+      for (int i = 0; i < kTilesM; ++i) {
+#pragma unroll
+        for (int r = 0; r < Mma::kLaneRowsOut; ++r) a[i][r] = of_a(from.a[i][r]);
+      }
 #pragma unroll
       for (int j = 0; j < kOfB; ++j) b[j][0] = of_b(from.b[j][0]);
     }
