@@ -43,12 +43,19 @@ class Buffer {
     matrix_ = matrix;
   }
 
+  // Makes every `rows` rows one matrix of a batch.
+  void stack(Matrix& matrix, int rows) const {
+    matrix.inner_stride = (rows >> matrix.row_shift) * matrix.row_stride;
+  }
+
   template <class Generator>
   void fill(Generator next) {
     for (int i = 0; i < count_; ++i) {
       const float value = next();
       if (matrix_.type == Type::e8m0 || matrix_.type == Type::int8) {
         bytes_[i] = matrix_.type == Type::e8m0 ? encode_e8m0(value) : int(value);
+      } else if (matrix_.type == Type::int32) {
+        reinterpret_cast<int32_t*>(bytes_.data())[i] = value;
       } else {
         store_value(bytes_.data(), i, matrix_.type, value, true);
       }

@@ -3,63 +3,71 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <optional>
+#include <string_view>
 
 #include "conformance/buffer.h"
+#include "conformance/cases.h"
 #include "conformance/tally.h"
 
 namespace conformance {
 
-// A problem with no sizes or data. A stride of 1 says that a scale varies along that dimension.
-inline Problem outline(Type a, Type b, Scaling scaling) {
-  const ScaleLayout& layout = layout_of(scaling);
-  const Matrix scale = {.row_stride = 1,
-                        .column_stride = layout.column_shift != 0,
-                        .type = layout.type,
-                        .column_shift = layout.column_shift};
-  Problem problem = {.a = {{.type = a}, scale}, .b = {{.type = b}, scale}};
-  problem.b.scale.row_shift = layout.row_shift;
-  return problem;
-}
-
-// The types and scales that ask the most of a kernel.
-inline std::optional<Problem> outline_for(const Capabilities& capabilities) {
-  using enum Type;
-  for (Scaling scaling : {Scaling::fine, Scaling::mx, Scaling::block, Scaling::row}) {
-    for (Type a : {e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, fp16, bf16}) {
-      for (Type b : {e5m2fnuz, e4m3fnuz, e5m2, e4m3fn, int8, fp16, bf16}) {
-        const Problem problem = outline(a, b, scaling);
-        const Features others = capabilities.required - Features{Feature::mx_scales};
-        if (capabilities.admit(a, b, features_of(problem) | others)) return problem;
-      }
-    }
+inline double activated(Activation activation, double x) {
+  switch (activation) {
+    case Activation::relu:
+      return std::max(x, 0.);
+    case Activation::gelu:
+      return x / 2 * std::erfc(-x / std::sqrt(2));
+    case Activation::gelu_tanh:
+      return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    case Activation::silu:
+      return x / (1 + std::exp(-x));
+    default:
+      return x;
   }
-  return std::nullopt;
 }
 
-// One problem for one kernel, with its tensors.
+// One problem for one kernel, with its tensors. The matrices of a batch, or the groups' weights,
+// are stacked along their rows.
 class Product {
  public:
-  // If `fused`, it has all that the kernel's epilogue offers, and a narrow output.
-  Product(const Device& device, const Kernel& kernel, const Problem& outline, bool fused)
+  Product(const Device& device, const Kernel& kernel, const Problem& outline, const Case& test)
       : device_(device),
         kernel_(kernel),
-        problem_(sized(outline, fused)),
-        a_(problem_.a.values, problem_.m, problem_.k),
-        b_(problem_.b.values, problem_.n, problem_.k),
-        scale_a_(problem_.a.scale, problem_.m, problem_.k),
-        scale_b_(problem_.b.scale, problem_.n, problem_.k),
-        out_(problem_.epilogue.out, problem_.m, problem_.out_columns()) {
-    if (reads_row_major_b(kernel)) b_.transpose(problem_.b.values);
-    for (Buffer* operand : {&a_, &b_}) operand->fill([] { return rand() % 5 - 2; });
-    for (Buffer* scale : {&scale_a_, &scale_b_}) scale->fill([] { return 1 << rand() % 2; });
+        // gfx11's WMMA is exact only on terms of one sign.
+        is_signed_(!std::string_view(device.target).starts_with("gfx11")),
+        problem_(sized(outline, test)),
+        rows_(test.batch * problem_.m),
+        weights_(std::max(test.batch, test.groups)),
+        a_(problem_.a.values, rows_, problem_.k),
+        b_(problem_.b.values, weights_ * problem_.n, problem_.k),
+        scale_a_(problem_.a.scale, rows_, problem_.k),
+        scale_b_(problem_.b.scale, weights_ * problem_.n, problem_.k),
+        out_(problem_.epilogue.out, rows_, problem_.out_columns()) {
     Epilogue& epilogue = problem_.epilogue;
-    if (fused) bias_.emplace(epilogue.bias, 1, problem_.n).fill([] { return rand() % 9 - 4; });
-    if (fused && !epilogue.gated)
-      addend_.emplace(epilogue.addend, problem_.m, problem_.n).fill([] { return rand() % 9 - 4; });
+    if (reads_row_major_b(kernel)) b_.transpose(problem_.b.values);
+    if (weights_ > 1)
+      b_.stack(problem_.b.values, problem_.n), scale_b_.stack(problem_.b.scale, problem_.n);
+    if (test.batch > 1) {
+      a_.stack(problem_.a.values, problem_.m), scale_a_.stack(problem_.a.scale, problem_.m);
+      out_.stack(epilogue.out, problem_.m);
+    }
+    for (Buffer* operand : {&a_, &b_})
+      operand->fill([&] { return is_signed_ ? rand() % 5 - 2 : rand() % 3; });
+    for (Buffer* scale : {&scale_a_, &scale_b_}) scale->fill([] { return 1 << rand() % 2; });
+    const auto small = [] { return rand() % 9 - 4; };
+    if (test.is_fused) bias_.emplace(epilogue.bias, 1, problem_.n).fill(small);
+    if (test.is_fused && !epilogue.gated)
+      addend_.emplace(epilogue.addend, rows_, problem_.n).fill(small);
+    if (test.scale_out) scale_out_.emplace(epilogue.scale_out, 1, 1).fill([] { return 4; });
+    if (test.groups)
+      offsets_.emplace(problem_.offsets, 1, test.groups).fill([end = 0]() mutable {
+        return end += kGroupRows;
+      });
     if (epilogue.out_scaling != Scaling::tensor)
-      out_scales_.emplace(epilogue.out_scales, problem_.m, problem_.out_columns(), true);
+      out_scales_.emplace(epilogue.out_scales, rows_, problem_.out_columns(), true);
     expected_ = results();
   }
 
@@ -77,42 +85,66 @@ class Product {
   }
 
  private:
-  Problem sized(Problem problem, bool fused) const {
+  static constexpr int kGroupRows = 2, kFewRows = 5;  // So with two groups, a row is in none.
+
+  struct Expected {
+    float value;  // Before any quantisation.
+    float error;  // That an activation other than relu may add.
+  };
+
+  Problem sized(Problem problem, const Case& test) const {
     const Features features = kernel_.capabilities.accepted();
     Epilogue& epilogue = problem.epilogue;
     epilogue.gated = features.has(Feature::gated);
-    problem.m = kernel_.tile_m + 3;
-    problem.n = fused ? kernel_.tile_n : kernel_.tile_n - (reads_row_major_b(kernel_) ? 4 : 3);
-    problem.k = 2 * std::max(kernel_.tile_k, 128) + (features.has(Feature::ragged_k) ? 48 : 128);
-    if (epilogue.gated) problem.n = 2 * (problem.b.scale.row_shift ? kScaleBlock : 77);
-    if (!fused) return problem;
+    const bool is_plain = test.is_large && !test.is_fused;
+    problem.m = test.is_large ? kernel_.tile_m + 3 : test.whole_tile ? kernel_.tile_m : kFewRows;
+    problem.n = kernel_.tile_n - (!is_plain ? 0 : reads_row_major_b(kernel_) ? 4 : 3);
+    problem.k = !test.is_large ? kScaleBlock
+                               : 2 * std::max(kernel_.tile_k, kScaleBlock) +
+                                     (features.has(Feature::ragged_k) ? 48 : kScaleBlock);
+    if (test.batch > 1 || test.groups) problem.n = kScaleBlock;
+    if (epilogue.gated)
+      problem.n = 2 * (problem.b.scale.row_shift || !test.is_large ? kScaleBlock : 77);
+    problem.batch.inner = test.batch;
+    problem.groups = test.groups, problem.offsets.type = Type::int32;
 
-    epilogue.alpha = 0.25f, epilogue.beta = -2, epilogue.activation = Activation::relu;
-    epilogue.out.type = epilogue.addend.type = epilogue.bias.type = Type::bf16;
-    if (features.has(Feature::out_scales_1x128)) {
-      epilogue.out_scaling = Scaling::fine;
-      epilogue.out.type = device_.native_type;
-      epilogue.out_scales = {.row_stride = 1, .column_stride = 1, .column_shift = kScaleBlockShift};
+    epilogue.out.type = is_fp8(test.out) ? device_.native_type : test.out;
+    epilogue.activation = test.activation;
+    if (test.is_fused) {  // This brings the sums near 0, where activations bend.
+      epilogue.alpha = 1.f / (is_signed_ ? 16 : std::bit_ceil(uint32_t(problem.k)));
+      epilogue.beta = -2, epilogue.addend.type = epilogue.bias.type = Type::bf16;
+    }
+    epilogue.out_scaling = test.out_scaling;
+    if (test.out_scaling != Scaling::tensor) {
+      const ScaleLayout& layout = layout_of(test.out_scaling);
+      epilogue.out_scales = {.row_stride = 1,
+                             .column_stride = 1,
+                             .type = layout.type,
+                             .column_shift = layout.column_shift};
     }
     return problem;
   }
 
-  // In fp32, before any quantisation.
-  std::vector<float> results() const {
+  std::vector<Expected> results() const {
     const Epilogue& epilogue = problem_.epilogue;
     const std::vector<float> x = a_.scaled_by(scale_a_), y = b_.scaled_by(scale_b_);
     const int k = problem_.k, columns = problem_.out_columns();
-    const auto linear = [&](int row, int column) {
+    const auto linear = [&](int row, int column) -> float {
+      const int weight = row / (problem_.groups ? kGroupRows : problem_.m);
+      if (weight == weights_) return 0;
       float sum = 0;
-      for (int at = 0; at < k; ++at) sum += x[row * k + at] * y[column * k + at];
+      for (int at = 0; at < k; ++at)
+        sum += x[row * k + at] * y[(weight * problem_.n + column) * k + at];
       return epilogue.alpha * sum + (bias_ ? bias_->value(0, column) : 0) +
              (addend_ ? epilogue.beta * addend_->value(row, column) : 0);
     };
-    std::vector<float> values;
-    for (int i = 0; i < problem_.m * columns; ++i) {
-      float value = linear(i / columns, i % columns);
-      if (epilogue.activation == Activation::relu) value = std::max(value, 0.f);
-      values.push_back(epilogue.gated ? value * linear(i / columns, columns + i % columns) : value);
+    const float roundings = epilogue.activation > Activation::relu ? 0x1p-20f : 0;
+    std::vector<Expected> values;
+    for (int i = 0; i < rows_ * columns; ++i) {
+      const float first = linear(i / columns, i % columns);
+      const float up = epilogue.gated ? linear(i / columns, columns + i % columns) : 1;
+      values.push_back(
+          {float(activated(epilogue.activation, first)) * up, roundings * std::abs(first * up)});
     }
     return values;
   }
@@ -120,47 +152,50 @@ class Product {
   int64_t count_wrong() {
     out_.download();
     if (out_scales_) out_scales_->download();
-    const Type type = problem_.epilogue.out.type;
-    const int columns = problem_.out_columns();
+    const Epilogue& epilogue = problem_.epilogue;
+    const Type type = epilogue.out.type;
+    const int columns = problem_.out_columns(), block = 1 << epilogue.out_scales.column_shift;
     int64_t wrong = 0;
-    for (int row = 0; row < problem_.m; ++row) {
-      const float* values = &expected_[row * columns];
-      float scale = 1;
-      if (out_scales_) {  // A row is one block.
+    float scale = scale_out_ ? scale_out_->value(0, 0) : 1;
+    for (int i = 0; i < rows_ * columns; ++i) {
+      const int row = i / columns, column = i % columns;
+      if (out_scales_ && column % block == 0) {
         uint32_t amax = 0;
-        for (int j = 0; j < columns; ++j) amax = std::max(amax, bits_of(std::abs(values[j])));
-        scale = scale_for(amax, largest_value(type), false);
-        wrong += out_scales_->value(row, 0) != scale;
+        for (int j = 0; j < block; ++j)
+          amax = std::max(amax, bits_of(std::abs(expected_[i + j].value)));
+        scale = scale_for(amax, largest_value(type), epilogue.out_scaling == Scaling::mx);
+        wrong += out_scales_->value(row, column) != scale;
       }
-      for (int j = 0; j < columns; ++j) {
-        float rounded;
-        store_value(&rounded, 0, type, values[j] / scale, true);
-        wrong += out_.value(row, j) != load_value(&rounded, 0, type);
-      }
+      float rounded;
+      store_value(&rounded, 0, type, expected_[i].value / scale, true);
+      wrong += !(std::abs(out_.value(row, column) - load_value(&rounded, 0, type)) <=
+                 expected_[i].error);
     }
     return wrong;
   }
 
   const Device& device_;
   const Kernel& kernel_;
+  bool is_signed_;
   Problem problem_;
+  int rows_, weights_;
   Buffer a_, b_, scale_a_, scale_b_, out_;
-  std::optional<Buffer> bias_, addend_, out_scales_;
-  std::vector<float> expected_;
+  std::optional<Buffer> bias_, addend_, scale_out_, offsets_, out_scales_;
+  std::vector<Expected> expected_;
 };
 
 inline void check_products(const Device& device, int index, Tally& tally) {
   const Kernel& kernel = device.kernels[index];
   const std::optional<Problem> problem = outline_for(kernel.capabilities);
   if (!problem) return tally.report(kernel.name, "it accepts no problem", 0);
-  for (bool fused : {false, true}) {
-    if (fused && !kernel.capabilities.accepted().has(Feature::activation)) continue;
-    Product product(device, kernel, *problem, fused);
-    for (int split_k : {1, 2}) {
+  for (const Case& test : kCases) {
+    if (!takes(kernel, test)) continue;
+    Product product(device, kernel, *problem, test);
+    for (int split_k = 1; split_k <= 1 + test.is_large; ++split_k) {
       const Config config = {.kernel = index, .split_k = split_k};
       if (split_k > 1 && !product.supports(config)) continue;
-      const std::string name = kernel.name + (" split_k=" + std::to_string(split_k));
-      product.check(config, fused ? name + " fused" : name, tally);
+      product.check(config, kernel.name + (" split_k=" + std::to_string(split_k)) + " " + test.name,
+                    tally);
     }
   }
 }

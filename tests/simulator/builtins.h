@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <limits>
+#include <type_traits>
 
 #include "simulator/instructions.h"
 #include "simulator/machine.h"
@@ -29,6 +31,21 @@ Acc multiply(MatrixInstruction instruction, A a, B b, Acc acc, int scale_a = 127
   MatrixLane lane = {instruction, &a, &b, reinterpret_cast<float*>(&acc), scale_a, scale_b};
   wave_operation(multiply_matrices, &lane);
   return acc;
+}
+
+// gfx950 reads a scale that is a constant from bits 30 to 23, and a constant 0 means no scale.
+inline int scale_code(int in_register) { return in_register; }
+template <int kConstant>
+int scale_code(std::integral_constant<int, kConstant>) {
+  return kConstant == 0 ? 127 : kConstant >> 23 & 255;
+}
+
+template <class Halves>
+Halves add_saturating(Halves x, Halves y, int sign) {
+  using Limits = std::numeric_limits<std::remove_reference_t<decltype(x[0])>>;
+  for (int i = 0; i < 2; ++i)
+    x[i] = std::clamp<int>(x[i] + sign * y[i], Limits::min(), Limits::max());
+  return x;
 }
 
 struct Pair {
@@ -58,6 +75,8 @@ inline uint32_t pack_stochastic(float x, uint32_t random, uint32_t old, int byte
 // clang-format off
 #define __shfl_xor(value, mask) simulator::shuffle(value, simulator::thread_index() ^ (mask))
 #define __builtin_nontemporal_load(...) (*(__VA_ARGS__))
+#define __builtin_elementwise_add_sat(...) simulator::add_saturating(__VA_ARGS__, 1)
+#define __builtin_elementwise_sub_sat(...) simulator::add_saturating(__VA_ARGS__, -1)
 #define __builtin_amdgcn_kernarg_segment_ptr() simulator::kernel_arguments()
 #define __builtin_amdgcn_s_barrier() simulator::block_barrier()
 #define __builtin_amdgcn_wave_barrier() simulator::wave_barrier()
@@ -99,10 +118,10 @@ inline uint32_t pack_stochastic(float x, uint32_t random, uint32_t old, int byte
   SIMULATOR_MATRIX(prefix##bf8_fp8##suffix, __VA_ARGS__, kbf8, kfp8) \
   SIMULATOR_MATRIX(prefix##bf8_bf8##suffix, __VA_ARGS__, kbf8, kbf8)
 #define SIMULATOR_SCALED_MATRIX(tile, depth) \
-  template <class A, class Acc> \
-  Acc __builtin_amdgcn_mfma_scale_f32_##tile##x##tile##x##depth##_f8f6f4(A a, A b, Acc acc, int a_format, int b_format, int, int scale_a, int, int scale_b) { \
+  template <class A, class Acc, class Scale> \
+  Acc __builtin_amdgcn_mfma_scale_f32_##tile##x##tile##x##depth##_f8f6f4(A a, A b, Acc acc, int a_format, int b_format, int, Scale scale_a, int, Scale scale_b) { \
     using namespace simulator; \
-    return multiply({Layout::scaled_mfma, tile, depth, Element(a_format), Element(b_format)}, a, b, acc, scale_a, scale_b); \
+    return multiply({Layout::scaled_mfma, tile, depth, Element(a_format), Element(b_format)}, a, b, acc, scale_code(scale_a), scale_code(scale_b)); \
   }
 
 // Every matrix instruction that is modelled.

@@ -45,6 +45,8 @@ float operand(const void* registers, int index, Element element) {
 #ifdef __gfx90a__
   // Its matrix unit flushes subnormal inputs.
   if (!(code & (element == Element::fp16 ? 0x7c00 : 0x7f80))) return 0;
+#elif defined(__GFX11__)
+  if (element == Element::bf16 && !(code & 0x7f80)) return 0;
 #endif
   return value_of(code, element);
 }
@@ -65,7 +67,28 @@ int result_row(Layout layout, int group, int r) {
   return layout == Layout::wmma_rdna4 ? 8 * group + r : 4 * group + r % 4 + 8 * (r / 4);
 }
 
+// gfx11 adds two products at a time to the accumulator, on a grid of 24 bits below the largest. A
+// term whose sign opposes the accumulator's is negated by flipping its bits, and so is one unit too
+// large. The source is issue 12056 of ROCm/rocm-systems.
+float add_as_gfx11(float acc, float x, float y) {
+  const float largest = std::max({std::abs(acc), std::abs(x), std::abs(y)});
+  const auto opposes = [&](float term) {
+    return term != 0 && std::signbit(term) != std::signbit(acc);
+  };
+  const double sum = double(acc) + x + y;
+  const int excess = opposes(x) + opposes(y);
+  if (excess == 0 || !std::isfinite(sum)) return sum;
+  return sum - std::copysign(std::ldexp(excess, std::ilogb(largest) - 24), acc);
+}
+
+bool wmma_is_exact = false;
+
 }  // namespace
+
+// Tests of a kernel's logic demand equality on signed integers, which needs an exact adder.
+extern "C" __attribute__((visibility("default"))) void simulator_make_wmma_exact(bool exact) {
+  wmma_is_exact = exact;
+}
 
 float value_of(uint32_t code, Element element) {
   if (element == Element::bf16) return std::bit_cast<float>(code << 16);
@@ -107,6 +130,16 @@ void multiply_matrices(void* const* data) {
       a[k][l % tile] = operand(lane(l).a, j, instruction.a);
       b[k][l % tile] = operand(lane(l).b, j, instruction.b);
     }
+  }
+
+  if (repeats && !wmma_is_exact) {
+    for (int i = 0; i < tile * tile; ++i) {
+      const int l = i % kWave, r = i / kWave, row = result_row(instruction.layout, l / tile, r);
+      float& acc = lane(l).acc[r];
+      for (int k = 0; k < depth; k += 2)
+        acc = add_as_gfx11(acc, a[k][row] * b[k][l % tile], a[k + 1][row] * b[k + 1][l % tile]);
+    }
+    return;
   }
 
   const auto e8m0 = [](int code) {

@@ -66,7 +66,9 @@ class _Wave:
         return self._known.get(operand.removesuffix(".l"), [0] * self._lanes if is_scalar else None)
 
     def _result(self, name: str, sources: list[str]) -> list[int] | None:
-        stem = re.fullmatch(r"(?:s_(mov)k?|v_(?:dual_)?(\w+?)(?:_nc|_lo|_co)?)(?:_[biue]\d+)+", name)
+        stem = re.fullmatch(
+            r"(?:s_(mov)k?|v_(?:dual_)?(\w+?)(?:_nc|_lo|_co)?)(?:_[biue]\d+)+", name
+        )
         operation = _OPERATIONS.get(stem[1] or stem[2]) if stem else None
         values = [value for source in sources if (value := self.read(source)) is not None]
         if operation is None or len(values) < len(sources):

@@ -10,6 +10,8 @@ namespace fp8 {
 template <int kWaveSize, int kBanks, Type kOwnE4m3 = Type::other, Type kOwnE5m2 = Type::other>
 struct Amd {
   static constexpr int kWave = kWaveSize;
+  static constexpr int kLanesPerCycle =
+      kWave == 64 ? 64 : 128;  // Of a compute unit's vector pipes.
   static constexpr int kChiplets = 1;
   static constexpr int kMaxSharedBytes = 64 << 10;
   static constexpr Type kE4m3 = kOwnE4m3, kE5m2 = kOwnE5m2;
@@ -62,7 +64,8 @@ struct Amd {
       if constexpr (kGapsAfter >= kLate) {
         __builtin_amdgcn_sched_group_barrier(kScalarOrMemory, kInGap, 0);
       } else {
-        __builtin_amdgcn_sched_group_barrier(kVector, lesser(kVectorOps - kGapsAfter * kInGap, kInGap), 0);
+        __builtin_amdgcn_sched_group_barrier(kVector,
+                                             lesser(kVectorOps - kGapsAfter * kInGap, kInGap), 0);
       }
     });
   }

@@ -8,6 +8,7 @@ namespace fp8 {
 
 struct Nvidia {
   static constexpr int kWave = 32;
+  static constexpr int kLanesPerCycle = 128;
   static constexpr int kChiplets = 1;
   static constexpr Type kE4m3 = Type::e4m3fn, kE5m2 = Type::e5m2;
 #if __CUDA_ARCH__ >= 890
@@ -27,6 +28,9 @@ struct Nvidia {
   static FP8_DEVICE int swizzle(int row, int) {
     return kRowVecs >= 8 ? row % 2 * 5 : 0;
   }
+
+  template <int kMatrixOps, int kVectorOps>
+  static FP8_DEVICE void fill_gaps() {}
 
   static FP8_DEVICE float beside_matrix_unit(float result) { return result; }
 

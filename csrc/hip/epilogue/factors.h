@@ -56,6 +56,15 @@ struct alignas(16) TileFactors {
     }
   };
 
+  // Whether the main loop has applied every scale, and there is no bias.
+  static FP8_DEVICE bool are_ones(const TileArguments<Epilogue>& arguments) {
+    if constexpr (kHasBias) {
+      if (arguments.epilogue.bias.data) return false;
+    }
+    return arguments.scale_a.column_stride && arguments.scale_b.column_stride &&
+           arguments.epilogue.alpha == 1;
+  }
+
   template <class Registers>
   FP8_DEVICE void scale(Registers& tile) const {
 #pragma unroll

@@ -92,16 +92,25 @@ struct GemmArguments : TileArguments<Epilogue> {
       return std::tuple(m.data, m.row_stride, m.outer_stride, m.inner_stride);
     };
     const auto scale = [&](const Matrix& m) {
-      if constexpr (kScaling == Scaling::row) return std::tuple();
-      else return std::tuple_cat(matrix(m), std::tuple(m.column_stride, m.row_shift, m.column_shift));
+      if constexpr (kScaling == Scaling::row)
+        return std::tuple();
+      else
+        return std::tuple_cat(matrix(m), std::tuple(m.column_stride, m.row_shift, m.column_shift));
     };
     const auto types = [&] {
-      if constexpr (Math::kTypeA != kAnyType && kScaling != Scaling::fine) return std::tuple();
-      else return std::tuple(int(a.type), int(b.type), int(this->scale_a.type), int(this->scale_b.type));
+      if constexpr (Math::kTypeA != kAnyType && kScaling != Scaling::fine)
+        return std::tuple();
+      else
+        return std::tuple(int(a.type), int(b.type), int(this->scale_a.type),
+                          int(this->scale_b.type));
     };
-    std::apply([](auto... fields) { preload(fields...); },
-               std::tuple_cat(std::tuple(s.m, s.n, s.groups, s.tile_n, s.tile_m.value, s.matrix_tiles.value, r.tiles, k, k_split.steps, k_split.longer),
-               divisor(r.band), divisor(r.band_tiles), divisor(r.last_band), divisor(split_blocks), matrix(a), matrix(b), scale(this->scale_a), scale(this->scale_b), types()));
+    std::apply(
+        [](auto... fields) { preload(fields...); },
+        std::tuple_cat(std::tuple(s.m, s.n, s.groups, s.tile_n, s.tile_m.value,
+                                  s.matrix_tiles.value, r.tiles, k, k_split.steps, k_split.longer),
+                       divisor(r.band), divisor(r.band_tiles), divisor(r.last_band),
+                       divisor(split_blocks), matrix(a), matrix(b), scale(this->scale_a),
+                       scale(this->scale_b), types()));
   }
 
   // False if the block has nothing to do. Reads memory only for a grouped problem.

@@ -32,6 +32,8 @@ struct BlockTile {
   static constexpr Overheads kOverheads = {
       .step = 1000, .tile = 3000, .per_output = .2f, .reduction = 3200};
 
+  static constexpr float kExposedShare = 1;  // Of its reads of LDS and its promotion.
+
   using Acc = Accumulators<Mma, kWaveM, kWaveN, kParts, kScaling>;
   // The epilogue takes about 32 of a lane's values at a time. More would not leave room for a
   // second set in the passes that need one, and would only make the code longer.
@@ -42,9 +44,11 @@ struct BlockTile {
   using RowsA = TileRows<kTileM>;
   using RowsB = TileRows<kTileN, kParts, typename Registers::Layout>;
 
+  using Factors = TileFactors<kTileM, kTileN, Epilogue>;
+
   // It takes the place of the operands' tiles.
   struct EpilogueShared {
-    TileFactors<kTileM, kTileN, Epilogue> factors;
+    Factors factors;
     typename Registers::Maxima maxima;
   };
 
@@ -99,27 +103,32 @@ struct BlockTile {
       return;
     }
 
-    typename decltype(EpilogueShared::factors)::template Loader<kThreads> loader;
-    loader.load(arguments, work.tile, thread);
-    loader.store(shared.factors, arguments.epilogue, thread);
-    barrier();
-    if constexpr (kStrips > 1 && kParts == 1) {
-      // The usual case is straight-line code, with no test for edges or passes between its stores.
-      const Matrix& out = arguments.epilogue.out;
+    const Epilogue& epilogue = arguments.epilogue;
+    // The usual case is straight-line code, with no test for edges or passes between its stores.
+    constexpr bool kHasUsualCase = kStrips > 1 && kParts == 1;
+    const bool is_usual = kHasUsualCase && epilogue.only_rounds() &&
+                          strip_at(0).has_whole_vectors(epilogue.out) &&
+                          work.tile.row_end - work.tile.row >= kTileM &&
+                          arguments.scheduler.n - work.tile.column >= kTileN;
+    const bool has_factors = kScaling == Scaling::row || !is_usual || !Factors::are_ones(arguments);
+    if (has_factors) {
+      typename Factors::template Loader<kThreads> loader;
+      loader.load(arguments, work.tile, thread);
+      loader.store(shared.factors, epilogue, thread);
+      barrier();
+    }
+    if constexpr (kHasUsualCase) {
       const auto store_strips = [&]<Type kType>() {
         unrolled<kStrips>([&](auto strip) {
           Registers tile = strip_at(strip);
           tile.take(acc, strip);
-          shared.factors.scale(tile);
-          shared.factors.add_bias(arguments.epilogue, tile);
-          tile.template store_as<kType, true>(out);
+          if (has_factors) shared.factors.scale(tile), shared.factors.add_bias(epilogue, tile);
+          tile.template store_as<kType, true>(epilogue.out);
         });
       };
-      if (arguments.epilogue.only_rounds() && strip_at(0).has_whole_vectors(out) &&
-          work.tile.row_end - work.tile.row >= kTileM &&
-          arguments.scheduler.n - work.tile.column >= kTileN) {
-        return out.type == Type::bf16 ? store_strips.template operator()<Type::bf16>()
-                                      : store_strips.template operator()<Type::fp16>();
+      if (is_usual) {
+        return epilogue.out.type == Type::bf16 ? store_strips.template operator()<Type::bf16>()
+                                               : store_strips.template operator()<Type::fp16>();
       }
     }
 #pragma unroll 1
@@ -131,7 +140,7 @@ struct BlockTile {
 #pragma unroll
         for (float& value : tile.value) value = opaque_float(value);
       });
-      shared.factors.finish(arguments.epilogue, tile);
+      shared.factors.finish(epilogue, tile);
     }
   }
 };

@@ -30,14 +30,17 @@ struct Launcher : K {
              operand(Math::kTypeB, Mma::kTypeB), loop_name(K::kScaling), Epilogue::kSuffix);
   }
 
-  // Conversions, promotion and small wave tiles all take issue slots from the matrix unit.
+  // Conversions, promotion and small wave tiles all take issue slots from the matrix unit. The
+  // figures follow the H100's timings and `torch_fp8-kernels`.
   static constexpr float macs_per_cycle() {
     const float rows = K::Acc::kTilesM * Mma::kM, columns = K::Acc::kTilesN * Mma::kN;
-    const float conversion = Math::A::kConversionCost / kTileN + Math::B::kConversionCost / kTileM;
+    const float conversion = (Math::A::kInstructions / kTileN + Math::B::kInstructions / kTileM) *
+                             Mma::kMacsPerCycle / Arch::kLanesPerCycle;
     const float promotion = K::kScaling == Scaling::fine  ? 1.f
                             : K::kScaling == Scaling::row ? 0
                                                           : .3f;
-    return Mma::kMacsPerCycle / (1 + 8 / rows + 8 / columns + conversion + promotion);
+    return Mma::kMacsPerCycle /
+           (1 + conversion + K::kExposedShare * (8 / rows + 8 / columns + promotion));
   }
 
   static size_t workspace_bytes(const Kernel&, const Problem& problem, const Config& config, int) {

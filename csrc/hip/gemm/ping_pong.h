@@ -16,10 +16,11 @@ struct PingPongGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
   using typename Base::Acc, typename Base::Arch, typename Base::Arguments, typename Base::Mma;
   using typename Base::RowsA, typename Base::RowsB, typename Base::Wave;
 
-  using Scales = StepScales<Base>;
+  using Scales = StepScales<Base, false>;
 
   static constexpr const char* kName = "alternating";
   static constexpr Capabilities kCapabilities = Scales::kCapabilities;
+  static constexpr float kExposedShare = .2f;
   static constexpr int kGroupWaves = kTileN / kWaveN;
   static_assert(Shape::kWavesM == 2 && kGroupWaves == 4, "A SIMD has a wave of each group.");
   static_assert(kDepth<Mma> == kTileK && kTileK == kScaleBlock, "K has no ragged step.");

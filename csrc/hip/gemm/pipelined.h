@@ -2,7 +2,8 @@
 //
 // A wave holds a step's fragments of a, and streams those of b past them, a column of its
 // accumulators at a time. So a's tile is free for most of a step, and each half of b's tile while
-// the other half is read. One buffer of LDS is refilled in those gaps, a little after each multiply.
+// the other half is read. One buffer of LDS is refilled in those gaps, a little after each
+// multiply.
 #pragma once
 
 #include "hip/gemm/block_tile.h"
@@ -24,6 +25,7 @@ struct PipelinedGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
 
   static constexpr const char* kName = "tiled";  // Either loop may serve a shape.
   static constexpr Capabilities kCapabilities = SourceB::kCapabilities | Scales::kCapabilities;
+  static constexpr float kExposedShare = .2f;
   static constexpr int kRows = Acc::kTilesM, kColumns = Acc::kTilesN, kHalf = kColumns / 2;
   static constexpr int kSlices = kTileK / kDepth<Mma>;
   static constexpr int kHalfPasses = kWaveN / 2 / SourceB::kRun;  // In a row, for one half.

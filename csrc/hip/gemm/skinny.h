@@ -33,6 +33,7 @@ struct SkinnyGemm {
   static constexpr int kTileK = kStepK * kWaves * kBurst;
   static constexpr Overheads kOverheads = {
       .step = 1700, .tile = 800, .per_output = .3f, .reduction = 3200};
+  static constexpr float kExposedShare = 1;
   static constexpr int kSpans = kScaling == Scaling::fine ? kStepK / kMxBlock : 1;  // In a step.
 
   static constexpr int kParts = Epilogue::kParts;
@@ -88,7 +89,8 @@ struct SkinnyGemm {
     const RowsB rows_b(tile.column, arguments.scheduler.n);
     const A a(arguments.a, tile.batch, rows_a, lane);
     const B b(arguments.b, tile.batch, rows_b, lane);
-    const int begin_k = (steps.first + wave) * kStepK, end_k = lesser(steps.end * kStepK, arguments.k);
+    const int begin_k = (steps.first + wave) * kStepK,
+              end_k = lesser(steps.end * kStepK, arguments.k);
     if (begin_k >= end_k) return meanwhile();
 
 #pragma unroll 1

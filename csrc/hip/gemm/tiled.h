@@ -20,6 +20,7 @@ struct TiledGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
   using SourceB = SourceOfB<Mma, typename Math::B, RowsB, kTileK, kThreads>;
   using Scales = StepScales<Base>;
   static_assert(concepts::Source<SourceA> && concepts::Source<SourceB>);
+  static_assert(SourceA::kCapabilities.supported.includes(SourceB::kCapabilities.supported));
 
   static constexpr Capabilities kCapabilities = SourceB::kCapabilities | Scales::kCapabilities;
   static constexpr const char* kName =

@@ -19,7 +19,8 @@ FP8_DEVICE uint32_t widen_pair(uint32_t codes) {
 }
 
 // Matrix::address for an operand, which has no shifts and whose type is mostly a constant.
-FP8_DEVICE const char* row_address(const Matrix& operand, BatchIndex batch, int row, int element_bytes) {
+FP8_DEVICE const char* row_address(const Matrix& operand, BatchIndex batch, int row,
+                                   int element_bytes) {
   return static_cast<const char*>(operand.data) +
          (operand.batch_offset(batch) + row * operand.row_stride) * element_bytes;
 }
@@ -33,9 +34,8 @@ struct Conversion {
 
   // What the epilogue multiplies by to undo `convert`.
   static constexpr float kCorrection = kHalves ? 2 : 1;
-  // For the cost model: how many multiply-adds on the matrix unit one element's conversion is
-  // worth.
-  static constexpr float kConversionCost = kIsAny ? 40 : kFrom == kTo ? 0 : 20;
+  // For the cost model, and for one element.
+  static constexpr float kInstructions = kIsAny ? 5 : kFrom == kTo ? 0 : 2.5f;
   static constexpr int kLoads = kIsAny ? 2 : size_of(kFrom);
   static constexpr int kVecs = size_of(kTo);
 

@@ -21,7 +21,8 @@ class DirectToLdsSource {
 
   FP8_DEVICE DirectToLdsSource(const Matrix& matrix, BatchIndex batch, const Rows& rows,
                                int first_row, int wave, int lane)
-      : origin_(row_address(matrix, batch, rows.first, 1)), first_row_(first_row + wave * kWaveRows) {
+      : origin_(row_address(matrix, batch, rows.first, 1)),
+        first_row_(first_row + wave * kWaveRows) {
     const int row = first_row_ + lane / Shared::kRowVecs;
     const uint32_t column = Shared::swizzled(row, lane % Shared::kRowVecs) * sizeof(Vec128);
 #pragma unroll

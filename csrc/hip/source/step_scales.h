@@ -6,19 +6,22 @@
 
 namespace fp8 {
 
-// K is the kernel's BlockTile.
-template <class K>
-class StepScales : public LoopScales<typename K::Mma, K::kScaling, typename K::RowsA, typename K::RowsB> {
+// K is the kernel's BlockTile. kRagged allows for a last step that runs past K.
+template <class K, bool kRagged = true>
+class StepScales
+    : public LoopScales<typename K::Mma, K::kScaling, typename K::RowsA, typename K::RowsB> {
   using Mma = typename K::Mma;
   using Base = LoopScales<Mma, K::kScaling, typename K::RowsA, typename K::RowsB>;
   using Scales = typename K::Acc::Scales;
   using Base::a_, Base::b_;
   static constexpr bool kIsMx = K::kScaling == Scaling::mx;
   static constexpr bool kLoadsAhead = kIsMx || K::kScaling == Scaling::block;
+  static constexpr bool kClampsLanes = kIsMx && kRagged;  // Each has its own place along K.
 
  public:
   // A step has kSpans spans of kSpan elements, each with its own scales.
-  static constexpr int kSpan = lesser(K::kTileK, kScaleSpan<K::kScaling>), kSpans = K::kTileK / kSpan;
+  static constexpr int kSpan = lesser(K::kTileK, kScaleSpan<K::kScaling>),
+                       kSpans = K::kTileK / kSpan;
   static_assert(kSpan % kDepth<Mma> == 0, "One multiply must not straddle two scales.");
   static_assert(!kIsMx || kSpan == kDepth<Mma>);
 
@@ -27,9 +30,10 @@ class StepScales : public LoopScales<typename K::Mma, K::kScaling, typename K::R
                         const typename K::Wave& wave)
       : Base(arguments, batch, rows_a, rows_b, wave.row, wave.column), lane_(wave.lane) {
     if constexpr (kLoadsAhead) {
+      const uint32_t ahead = kIsMx && !kRagged ? Mma::group(lane_) : 0;
       offsets_.read(
-          lane_, [&](int i) { return a_.offset(wave.row + i); },
-          [&](int j) { return b_.offset(wave.column + j); });
+          lane_, [&](int i) { return a_.offset(wave.row + i) + ahead * a_.column_bytes(); },
+          [&](int j) { return b_.offset(wave.column + j) + ahead * b_.column_bytes(); });
     }
   }
 
@@ -38,13 +42,14 @@ class StepScales : public LoopScales<typename K::Mma, K::kScaling, typename K::R
 #pragma unroll
       for (int span = 0; span < kSpans; ++span) {
         const int k = lesser(step * K::kTileK + span * kSpan, this->last_k_);
-        const uint32_t ahead = kIsMx ? uint32_t(this->own_k(k, lane_) - k) / kMxBlock : 0;
+        const uint32_t ahead = kClampsLanes ? uint32_t(this->own_k(k, lane_) - k) / kMxBlock : 0;
         const auto from = [&](const auto& reader) {
-          return [column = reader.column(k), along = ahead * reader.column_bytes()](uint32_t& offset) {
-            if (!kIsMx) offset = kept_narrow(offset);
-            return *reinterpret_cast<const std::conditional_t<kIsMx, uint8_t, float>*>(
-                column + (offset + along));
-          };
+          return
+              [column = reader.column(k), along = ahead * reader.column_bytes()](uint32_t& offset) {
+                if (!kClampsLanes) offset = kept_narrow(offset);
+                return *reinterpret_cast<const std::conditional_t<kIsMx, uint8_t, float>*>(
+                    column + (offset + along));
+              };
         };
         loaded_[span].map(offsets_, from(a_), from(b_));
       }

@@ -31,7 +31,8 @@ class StridedSource {
   }
 
   FP8_DEVICE StridedSource(const Matrix& matrix, BatchIndex batch, const Rows& rows, int k)
-      : convert_{matrix.type}, origin_(row_address(matrix, batch, rows.first, convert_.element_bytes())) {
+      : convert_{matrix.type},
+        origin_(row_address(matrix, batch, rows.first, convert_.element_bytes())) {
     const int column = kpack() * kKPack < k ? kpack() * kKPack : 0;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {

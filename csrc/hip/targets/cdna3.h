@@ -15,12 +15,13 @@ using Native = Math<MfmaFp8<16>>;
 // OCP checkpoints are recoded in registers and keep the FP8 rate.
 using OcpWeights = Math<MfmaFp8<16>, e4m3fnuz, e4m3fn>;
 using Ocp = Math<MfmaFp8<16>, e4m3fn, e4m3fn>;
-using Largest = TileShape<256, 256, 128, 2, 4, 1>;
 
 // clang-format off
 constexpr auto kKernels =
-    tiled<Native, row, Largest, TileShape<256, 128, 128, 4, 2, 1>, Square, Medium> +
-    tiled<Native, block, Square, TileShape<64, 128, 128, 2, 2>, Medium, Short, Flat> +
+    tiled<Native, row, Largest, FourWaves<224>, FourWaves<192>, FourWaves<160>,
+          Pipelined<TileShape<256, 128, 128, 4, 2, 1>>, Square, Medium> +
+    tiled<Native, block, Largest, FourWaves<192>, FourWaves<160>, Square,
+          Pipelined<TileShape<64, 128, 128, 2, 2>>, Medium, Short, Flat> +
     tiled<Math<MfmaFp8<32>>, row, TileShape<256, 128, 128, 2, 4, 1>> +
     tiled<Math<MfmaFp8<32>>, block, TileShape<128, 128, 128, 2, 4, 1>> +
     skinny<Native, row, Skinny, SkinnyWide, SkinnyShape<32, 32, 4, 2>> +
@@ -30,8 +31,8 @@ constexpr auto kKernels =
     gated<Native, row, Largest> +
     gated<Native, block, LargeGated, MediumGated, FlatGated> +
     skinny_gated<Native, block, SkinnyGated> +
-    tiled<OcpWeights, row, Square> +
-    tiled<OcpWeights, block, Square, Medium> +
+    tiled<OcpWeights, row, Largest, Square> +
+    tiled<OcpWeights, block, Largest, Square, Medium> +
     skinny<OcpWeights, block, Skinny> +
     gated<OcpWeights, block, LargeGated, FlatGated> +
     tiled<Ocp, block, Square> +

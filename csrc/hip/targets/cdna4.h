@@ -14,19 +14,24 @@ using Arch = Cdna4;
 
 using Native = Math<MfmaScaled<16>>;
 
+template <Scaling kScaling, int kRows, class Epilogue = LinearEpilogue>
+constexpr auto ping_pong =
+    kernels<PingPongGemm<Native, TileShape<kRows, 256, 128, 2, 4, 1>, kScaling, Epilogue>>;
+
 // clang-format off
 constexpr auto kKernels =
-    kernels<PingPongGemm<Native, TileShape<256, 256, 128, 2, 4, 1>, row, LinearEpilogue>> +
+    ping_pong<row, 256> + ping_pong<row, 192> + ping_pong<block, 192> + ping_pong<mx, 192> +
     tiled<Native, row, Square, Medium> +
-    tiled<Native, block, Square, TileShape<64, 128, 256, 2, 2>, Medium, Short, Flat> +
-    tiled<Native, mx, Square, Medium> +
-    tiled<Math<MfmaScaled<32>>, row, Square> +
+    tiled<Native, block, Largest, Square, TileShape<64, 128, 256, 2, 2>, Medium, Short, Flat> +
+    tiled<Native, mx, FourWaves<256>, Square, Medium> +
+    tiled<Math<MfmaScaled<32>>, row, TileShape<128, 128, 128, 2, 2>> +
     skinny<Native, row, Skinny, SkinnyWide, SkinnyShape<32, 32, 4, 2>> +
     skinny<Native, block, Skinny, SkinnyWide> +
     skinny<Native, mx, Skinny> +
     list<Native, block, Medium, Square> +
     transposing<Native, block, Transposing> +
-    kernels<PingPongGemm<Native, TileShape<256, 256, 128, 2, 4, 1>, row, QuantizingEpilogue<kScaleBlock>>> +
+    ping_pong<row, 256, QuantizingEpilogue<kScaleBlock>> +
+    ping_pong<block, 192, QuantizingEpilogue<kScaleBlock>> +
     gated<Native, block, LargeGated, MediumGated, FlatGated> +
     gated<Native, mx, LargeGated, FlatGated> +
     skinny_gated<Native, block, SkinnyGated> +

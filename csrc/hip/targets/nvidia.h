@@ -28,7 +28,7 @@ using Native = Math<MmaSync<e4m3fn>>;
 // clang-format off
 constexpr auto kKernels =
     tiled<Native, row, Square, Medium> +
-    tiled<Native, block, Square, Medium> +
+    tiled<Native, block, Square, Medium, Pipelined<TileShape<64, 128, 128, 2, 2>>> +
     skinny<Native, row, Shapes::Skinny, SkinnyShape<16, 16, 8, 2>> +
     skinny<Native, block, Shapes::Skinny, SkinnyShape<16, 16, 8, 2>> +
     list<Native, block, Medium> +

@@ -25,6 +25,9 @@ struct Shapes {
   using SkinnyGated = SkinnyWide;
 };
 
-constexpr auto kKernels = widening<WmmaRdna3, Shapes>();
+// The larger a tile, the less of its time goes to widening.
+constexpr auto kKernels =
+    widening<WmmaRdna3, Shapes>() +
+    tiled<Math<WmmaRdna3<fp16>, e4m3fn, e4m3fn>, row, TileShape<128, 256, 64, 2, 4>>;
 
 }  // namespace fp8::rdna3

@@ -31,7 +31,7 @@ using Native = Math<WmmaRdna4<e4m3fn>>;
 // clang-format off
 constexpr auto kKernels =
     tiled<Native, row, Largest, Square, Medium> +
-    tiled<Native, block, Scaled, Medium, TileShape<32, 64, 256, 2, 2, 4>> +
+    tiled<Native, block, Pipelined<Square>, Scaled, Medium, TileShape<32, 64, 256, 2, 2, 4>> +
     skinny<Native, row, Shapes::Skinny, SkinnyWide> +
     skinny<Native, block, Shapes::Skinny, SkinnyWide> +
     list<Native, block, Medium, Scaled> +

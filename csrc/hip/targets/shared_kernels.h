@@ -18,11 +18,22 @@ namespace fp8 {
 template <class... Kernels>
 constexpr KernelList<Launcher<Kernels>...> kernels;
 
-template <class Math, Scaling kScaling, class... Shapes>
-constexpr auto tiled = kernels<TiledGemm<Math, Shapes, kScaling, LinearEpilogue>...>;
+// Asks for the pipelined loop in place of the plain tiled one.
+template <class Shape>
+struct Pipelined : Shape {};
+
+template <class Math, class Shape, Scaling kScaling, class Epilogue>
+struct LoopFor : std::type_identity<TiledGemm<Math, Shape, kScaling, Epilogue>> {};
+
+template <class Math, class Shape, Scaling kScaling, class Epilogue>
+struct LoopFor<Math, Pipelined<Shape>, kScaling, Epilogue>
+    : std::type_identity<PipelinedGemm<Math, Shape, kScaling, Epilogue>> {};
+
+template <class Epilogue, class Math, Scaling kScaling, class... Shapes>
+constexpr auto tiled_with = kernels<typename LoopFor<Math, Shapes, kScaling, Epilogue>::type...>;
 
 template <class Math, Scaling kScaling, class... Shapes>
-constexpr auto pipelined = kernels<PipelinedGemm<Math, Shapes, kScaling, LinearEpilogue>...>;
+constexpr auto tiled = tiled_with<LinearEpilogue, Math, kScaling, Shapes...>;
 
 template <class Math, Scaling kScaling, class... Shapes>
 constexpr auto skinny = kernels<SkinnyGemm<Math, Shapes, kScaling, LinearEpilogue>...>;
@@ -34,8 +45,7 @@ constexpr auto transposing =
 
 // The tiles are 256 wide, which gives one block of 128 outputs.
 template <class Math, Scaling kScaling, class... Shapes>
-constexpr auto gated =
-    kernels<TiledGemm<Math, Shapes, kScaling, QuantizingEpilogue<kScaleBlock>>...>;
+constexpr auto gated = tiled_with<QuantizingEpilogue<kScaleBlock>, Math, kScaling, Shapes...>;
 
 template <class Math, Scaling kScaling, class Shape>
 constexpr auto skinny_gated = kernels<SkinnyGemm<Math, Shape, kScaling, GatedEpilogue>>;
@@ -44,7 +54,8 @@ template <class K>
 using TiledList = ListGemm<Launcher<K>, TiledItem<K>>;
 
 template <class Math, Scaling kScaling, class... Shapes>
-constexpr KernelList<TiledList<TiledGemm<Math, Shapes, kScaling, PlainEpilogue>>...> list;
+constexpr KernelList<TiledList<typename LoopFor<Math, Shapes, kScaling, PlainEpilogue>::type>...>
+    list;
 
 // The pairs of a card's own types that have e5m2 in them.
 template <class Tiled, class Skinny, class... Mmas>

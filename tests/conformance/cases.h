@@ -1,0 +1,82 @@
+// The calls that the conformance program makes of each GEMM kernel, as far as it takes them.
+#pragma once
+
+#include <optional>
+
+#include "core/library.h"
+
+namespace conformance {
+
+using namespace fp8;
+
+struct Case {
+  const char* name;
+  // Over two tiles and several steps of K, with and without a split. The other cases are small.
+  bool is_large = false;
+  Type out = Type::fp32;  // e4m3fn stands for the device's own FP8 type.
+  bool is_fused = false;  // It has alpha, a bias and, unless it is gated, an addend.
+  Activation activation = Activation::none;
+  bool scale_out = false;
+  Scaling out_scaling = Scaling::tensor;
+  bool whole_tile = false;
+  int batch = 1, groups = 0;
+};
+
+// clang-format off
+inline constexpr Case kCases[] = {
+    {.name = "plain", .is_large = true},
+    {.name = "fused", .is_large = true, .out = Type::bf16, .is_fused = true, .activation = Activation::relu},
+    {.name = "whole tile", .out = Type::bf16, .whole_tile = true},
+    {.name = "silu", .is_fused = true, .activation = Activation::silu},
+    {.name = "gelu", .is_fused = true, .activation = Activation::gelu},
+    {.name = "gelu_tanh", .is_fused = true, .activation = Activation::gelu_tanh},
+    {.name = "FP8 output", .out = Type::e4m3fn, .scale_out = true},
+    {.name = "1x128 output", .out = Type::e4m3fn, .out_scaling = Scaling::fine},
+    {.name = "mx output", .out = Type::e4m3fn, .out_scaling = Scaling::mx},
+    {.name = "batch", .out = Type::fp16, .batch = 2},
+    {.name = "groups", .groups = 2},
+};
+// clang-format on
+
+inline bool takes(const Kernel& kernel, const Case& test) {
+  using enum Feature;
+  const Features accepted = kernel.capabilities.accepted();
+  Features needed;
+  needed.add(activation, test.is_fused);
+  needed.add(scale_out, test.scale_out);
+  needed.add(out_scales_1x128, test.out_scaling == Scaling::fine);
+  needed.add(out_scales_mx, test.out_scaling == Scaling::mx);
+  needed.add(batch, test.batch > 1);
+  needed.add(groups, test.groups > 0);
+  // No operator has both a gate and groups.
+  return accepted.includes(needed) && !(test.groups && accepted.has(gated));
+}
+
+// A problem with no sizes or data. A stride of 1 says that a scale varies along that dimension.
+inline Problem outline(Type a, Type b, Scaling scaling) {
+  const ScaleLayout& layout = layout_of(scaling);
+  const Matrix scale = {.row_stride = 1,
+                        .column_stride = layout.column_shift != 0,
+                        .type = layout.type,
+                        .column_shift = layout.column_shift};
+  Problem problem = {.a = {{.type = a}, scale}, .b = {{.type = b}, scale}};
+  problem.b.scale.row_shift = layout.row_shift;
+  return problem;
+}
+
+// The types and scales that ask the most of a kernel.
+inline std::optional<Problem> outline_for(const Capabilities& capabilities) {
+  using enum Type;
+  for (Scaling scaling : {Scaling::fine, Scaling::mx, Scaling::block, Scaling::row}) {
+    for (Type a : {e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, fp16, bf16}) {
+      for (Type b : {e5m2fnuz, e4m3fnuz, e5m2, e4m3fn, int8, fp16, bf16}) {
+        const Problem problem = outline(a, b, scaling);
+        const Features others = capabilities.required - Features{Feature::mx_scales};
+        if (capabilities.admit(a, b, features_of(problem) | others)) return problem;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace conformance
