@@ -53,7 +53,7 @@ CASES = {
     "out is expanded": lambda: gemm(A, B, out=t(4096).expand(8, -1)),
     "out overlaps b in memory": lambda: gemm(A, B, out=B[:8]),
     "the out overload needs out": lambda: torch.ops.fp8.gemm.out(A, B),
-    "out of memory while allocating": lambda: gemm(
+    "out of memory. DefaultCPUAllocator: can't allocate memory. Tried to allocate a": lambda: gemm(
         A[:1].expand(10**9, -1), B[:, :1].expand(-1, 10**9)
     ),
     "they must be [rows, K] and [G, K, N]": lambda: grouped_gemm(A, B, ENDS),
@@ -65,7 +65,7 @@ CASES = {
     "bias is [16], but it must be [2, 16]": lambda: grouped_gemm(A, WEIGHTS, ENDS, bias=t(16)),
     "have 2, 1, 2 and 2 items": lambda: gemm_list([A, A], [B]),
     "in problem 1, a is [8, 1024] and b is [4096, 1024]": lambda: gemm_list([A, A], [B, B.t()]),
-    "out has 2 items, but a has 1": lambda: gemm_list([A], [B], out=[t(8, 4096)] * 2),
+    "out has 2 items, but a has 1": lambda: gemm_list([A], [B], out=[t(8, 4096), t(1)]),
     "fp8::cast: x is float32 and dtype is float16": lambda: cast(t(2), FP16),
     "a cast between FP8 types takes no scale": lambda: cast(A, E5M2, t(1)),
     "Pass scale[:, None] to scale rows": lambda: cast(A, FP32, t(8)),

@@ -55,8 +55,16 @@ def test_running_out_of_memory_says_so_and_leaves_calls_working(real_device):
     one = torch.ones(1, 16, device=real_device).to(E4M3)
     huge = one.expand(1 << 24, 16)
     wide = torch.ones(1, device=real_device).expand(1 << 24, 1 << 24)
-    for call in (lambda: torch_fp8.gemm(huge, huge.t()), lambda: torch_fp8.quantize(wide)):
-        with pytest.raises(RuntimeError, match="out of memory"):
+    error = torch.OutOfMemoryError if real_device.type == "cuda" else RuntimeError
+    for call in (
+        lambda: torch_fp8.gemm(huge, huge.t()),
+        lambda: torch_fp8.gated_gemm(huge, huge.t()),
+        lambda: torch_fp8.gemm_list([huge], [huge.t()]),
+        lambda: torch_fp8.quantize(wide),
+        lambda: torch_fp8.norm_quantize(wide, wide[0]),
+    ):
+        # These are the words that accelerate looks for.
+        with pytest.raises(error, match=r" out of memory\."):
             call()
         oracle.assert_equal(torch_fp8.gemm(one, one.t()), [[16]])
 
@@ -105,7 +113,7 @@ def test_the_hosts_code_is_clean_under_asan_and_ubsan(tmp_path):
         subprocess.check_output([*compilers.host(), f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    names = ["properties", "errors", "grouped", "gemm", "kernel_table", "vendor"]
+    names = ["properties", "errors", "arguments", "grouped", "gemm", "kernel_table", "vendor"]
     script = f"""
 import sys
 sys.path.insert(0, {str(tmp_path)!r})

@@ -4,7 +4,6 @@ import oracle
 import pytest
 import torch
 from processes import python
-from test_gpu import captured
 
 import torch_fp8
 from torch_fp8.devices import target_of
@@ -69,10 +68,17 @@ def test_finer_scales(gpu, scaling):
 def test_its_first_call_is_never_in_a_capture(gpu, tuning_folder):
     operands = operands_on(gpu, m=48)
     store(tuning_folder, operands, 5.0)
-    assert not uses_vendor(lambda: captured(operands.run))
-    operands.run()
-    graphs = []
-    assert uses_vendor(lambda: graphs.append(captured(operands.run)[0]))
+    stream, graphs = torch.cuda.Stream(), []
+
+    def capture():
+        graphs.insert(0, torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[0], stream=stream):
+            operands.run()
+
+    assert not uses_vendor(capture)
+    with torch.cuda.stream(stream):
+        operands.run()
+    assert uses_vendor(capture)
     operands.out.zero_()
     graphs[0].replay()
     oracle.assert_same_bits(operands.out, operands.expected())

@@ -1,5 +1,6 @@
 """The shapes and types of the operators' results, for torch.compile, export and meta tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -112,8 +113,37 @@ def _norm_quantize(
     return [data, scale] if residual is None else [data, scale, x.new_empty(x.shape)]
 
 
+def require_one_device(operator: str, arguments: dict[str, Any]) -> None:
+    """One meta tensor sends a whole call here, past the binding's check."""
+    devices = {
+        f"{name}[{index}]" if isinstance(value, list | tuple) else name: leaf.device
+        for name, value in arguments.items()
+        for index, leaf in enumerate(value if isinstance(value, list | tuple) else [value])
+        if isinstance(leaf, Tensor)
+    }
+    first = next(iter(devices), "")
+    for name, device in devices.items():
+        if device != devices[first]:
+            raise RuntimeError(
+                f"{operator}: {name} is on {device}, but {first} is on {devices[first]}. "
+                "Move all tensors to one device."
+            )
+
+
+def _register(overload: Any, fake: Callable[..., Any]) -> None:
+    names = [each.name for each in overload._schema.arguments]
+
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        require_one_device(
+            overload._schema.name, dict(zip(names, arguments, strict=False)) | keywords
+        )
+        return fake(*arguments, **keywords)
+
+    torch.library.register_fake(overload, checked)
+
+
 def register() -> None:
     for fake in (_gemm, _gated_gemm, _grouped_gemm, _gemm_list, _cast, _quantize, _norm_quantize):
-        torch.library.register_fake(f"fp8::{fake.__name__[1:]}", fake)
+        _register(getattr(torch.ops.fp8, fake.__name__[1:]).default, fake)
     for name in ("gemm", "grouped_gemm", "gemm_list"):
-        torch.library.register_fake(f"fp8::{name}.out", lambda *_: None)
+        _register(getattr(torch.ops.fp8, name).out, lambda *_, **__: None)

@@ -62,7 +62,7 @@ def load(is_rocm: bool, is_cuda: bool) -> None:
             raise RuntimeError(f"this build of torch_fp8 has no {vendor.upper()} kernels")
         if is_rocm:
             share_hip_runtime()
-        _C.use_gpu_library(str(path_of(vendor)), f"libtorch_{'hip' if is_rocm else 'cuda'}.so")
+        _C.use_gpu_library(str(path_of(vendor)), is_rocm)
         gpu_library = path_of(vendor)
     except RuntimeError as error:
         _C.set_missing_gpu_message(

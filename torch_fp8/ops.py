@@ -6,7 +6,7 @@ ceil(d / 128) (blocks), or ceil(K / 32) with dtype float8_e8m0fnu (MX blocks alo
 """
 
 from collections.abc import Sequence
-from typing import overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -14,6 +14,16 @@ from torch import Tensor
 from torch_fp8.devices import native_dtype
 
 _ops = torch.ops.fp8
+
+
+def _call(operator: Any, *arguments: Any) -> Any:
+    """The stable ABI can raise only RuntimeError, and programs catch torch's own class."""
+    try:
+        return operator(*arguments)
+    except RuntimeError as error:
+        if "CUDA out of memory." in str(error):
+            raise torch.OutOfMemoryError(*error.args) from None
+        raise
 
 
 def gemm(
@@ -61,8 +71,8 @@ def gemm(
         fast_accum,
     )
     if out is None:
-        return _ops.gemm.default(*arguments)
-    _ops.gemm.out(*arguments, out)
+        return _call(_ops.gemm.default, *arguments)
+    _call(_ops.gemm.out, *arguments, out)
     return out
 
 
@@ -127,8 +137,17 @@ def gated_gemm(
     """
     if out_scaling is not None:
         out_dtype = out_dtype or native_dtype(a.device)
-    results = _ops.gated_gemm.default(
-        a, b, scale_a, scale_b, bias, activation, out_dtype, out_scaling, fast_accum
+    results = _call(
+        _ops.gated_gemm.default,
+        a,
+        b,
+        scale_a,
+        scale_b,
+        bias,
+        activation,
+        out_dtype,
+        out_scaling,
+        fast_accum,
     )
     return results[0] if out_scaling is None else (results[0], results[1])
 
@@ -156,8 +175,8 @@ def grouped_gemm(
     """
     arguments = (a, b, offsets, scale_a, scale_b, bias, out_dtype, activation, fast_accum)
     if out is None:
-        return _ops.grouped_gemm.default(*arguments)
-    _ops.grouped_gemm.out(*arguments, out)
+        return _call(_ops.grouped_gemm.default, *arguments)
+    _call(_ops.grouped_gemm.out, *arguments, out)
     return out
 
 
@@ -174,8 +193,8 @@ def gemm_list(
     if not (a or b or out or scales[0] or scales[1]):
         return []  # torch cannot dispatch a call that has no tensors.
     if out is None:
-        return _ops.gemm_list.default(list(a), list(b), *scales, out_dtype)
-    _ops.gemm_list.out(list(a), list(b), *scales, out_dtype, list(out))
+        return _call(_ops.gemm_list.default, list(a), list(b), *scales, out_dtype)
+    _call(_ops.gemm_list.out, list(a), list(b), *scales, out_dtype, list(out))
     return list(out)
 
 
@@ -191,10 +210,10 @@ def cast(
     Args:
         scale: one element, or at least 2-D with any size of scale along either dimension.
         saturate: overflow and infinity become the largest finite value. Otherwise they become
-            infinity in e5m2 and NaN in the other types.
+            infinity in e5m2 and NaN in the other FP8 types. A wide type keeps infinity in any case.
         seed: one int64 on the device, which makes rounding stochastic instead of to nearest even.
     """
-    return _ops.cast.default(x, dtype, scale, saturate, seed)
+    return _call(_ops.cast.default, x, dtype, scale, saturate, seed)
 
 
 def quantize(
@@ -214,7 +233,9 @@ def quantize(
         max_value: by default, the type's largest value.
         seed: as for `cast`.
     """
-    return _ops.quantize.default(x, dtype or native_dtype(x.device), scaling, pow2, max_value, seed)
+    return _call(
+        _ops.quantize.default, x, dtype or native_dtype(x.device), scaling, pow2, max_value, seed
+    )
 
 
 def norm_quantize(
@@ -241,4 +262,6 @@ def norm_quantize(
         norm: rms, or layer, which first subtracts the row's mean.
     """
     dtype = dtype or native_dtype(x.device)
-    return tuple(_ops.norm_quantize.default(x, weight, eps, residual, scaling, dtype, bias, norm))
+    return tuple(
+        _call(_ops.norm_quantize.default, x, weight, eps, residual, scaling, dtype, bias, norm)
+    )

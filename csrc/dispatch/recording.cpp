@@ -1,5 +1,7 @@
 #include "dispatch/recording.h"
 
+#include <pthread.h>
+
 #include <atomic>
 #include <mutex>
 
@@ -9,6 +11,10 @@ namespace {
 std::mutex mutex;
 std::map<ProblemKey, int64_t> counts;
 std::atomic<int> listeners;
+
+// A child has only the thread that forked, so no other may hold the mutex at that moment.
+[[maybe_unused]] const int fork_handlers =
+    pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
 
 }  // namespace
 

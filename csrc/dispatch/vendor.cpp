@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <map>
+#include <set>
 
 namespace fp8 {
 namespace {
@@ -12,11 +13,18 @@ constexpr Capabilities kVendor = {
     .supported = {Feature::bias, Feature::block_scales, Feature::ragged_k}};
 
 std::atomic<VendorUse> use = VendorUse::if_faster;
+std::atomic<bool> handle_per_stream;
 
 enum class Answer { none, accepted, refused };
 
-// The library's handles belong to a thread and a device.
+// The library's handles belong to a thread, a device and perhaps a stream.
+using Handle = std::pair<DeviceIndex, void*>;
+thread_local std::set<Handle> handles;
 thread_local std::map<std::pair<DeviceIndex, ProblemKey>, Answer> answers;
+
+Handle handle_of(const Executor& executor) {
+  return {executor.index, handle_per_stream ? executor.context.stream : nullptr};
+}
 
 Answer last_answer(const ProblemKey& key, const Executor& executor) {
   const auto found = answers.find({executor.index, key});
@@ -41,6 +49,7 @@ bool takes_scales(const Problem& p, DeviceIndex device) {
 
 void set_vendor_use(VendorUse wanted) { use = wanted; }
 VendorUse vendor_use() { return use; }
+void set_vendor_handle_per_stream(bool per_stream) { handle_per_stream = per_stream; }
 
 bool vendor_takes(const Problem& problem, const ProblemKey& key, const Executor& executor) {
   return kVendor.admit(key.a, key.b, features_of(problem)) && takes_layouts(problem) &&
@@ -48,7 +57,9 @@ bool vendor_takes(const Problem& problem, const ProblemKey& key, const Executor&
 }
 
 bool vendor_is_ready(const ProblemKey& key, const Executor& executor) {
-  return last_answer(key, executor) == Answer::accepted || !executor.device.is_capturing ||
+  const bool is_warm =
+      last_answer(key, executor) == Answer::accepted && handles.contains(handle_of(executor));
+  return is_warm || !executor.device.is_capturing ||
          !executor.device.is_capturing(executor.context);
 }
 
@@ -56,6 +67,7 @@ bool run_vendor(const VendorCall& vendor, const Problem& problem, const ProblemK
                 const Executor& executor) {
   const bool accepted = vendor.run(problem);
   answers[{executor.index, key}] = accepted ? Answer::accepted : Answer::refused;
+  if (accepted) handles.insert(handle_of(executor));
   return accepted;
 }
 

@@ -11,6 +11,9 @@ enum class VendorUse : uint8_t { never, if_faster, always };
 void set_vendor_use(VendorUse use);
 VendorUse vendor_use();
 
+// torch keeps a hipBLASLt handle for each stream, where one cuBLASLt handle serves them all.
+void set_vendor_handle_per_stream(bool per_stream);
+
 // The binding's way into the library.
 class VendorCall {
  public:
@@ -23,7 +26,8 @@ class VendorCall {
 
 // False for what the route cannot express, and for what it has refused on this thread before.
 bool vendor_takes(const Problem& problem, const ProblemKey& key, const Executor& executor);
-// The library allocates and loads code on its first call, which a graph's capture forbids.
+// The library allocates on a handle's first call and loads code on a problem's first call. A
+// graph's capture forbids both.
 bool vendor_is_ready(const ProblemKey& key, const Executor& executor);
 // Returns false if the library refuses.
 bool run_vendor(const VendorCall& vendor, const Problem& problem, const ProblemKey& key,

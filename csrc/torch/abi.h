@@ -31,6 +31,7 @@ constexpr uint64_t kAbiVersion = uint64_t(2) << 56 | uint64_t(11) << 48;
   X(aoti_torch_delete_tensor_object, AtenTensorOpaque*) \
   X(aoti_torch_device_type_cpu) \
   X(aoti_torch_device_type_cuda) \
+  X(aoti_torch_device_type_meta) \
   X(aoti_torch_dtype_bfloat16) \
   X(aoti_torch_dtype_float16) \
   X(aoti_torch_dtype_float32) \

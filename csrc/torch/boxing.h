@@ -4,7 +4,7 @@
 #include <optional>
 #include <tuple>
 
-#include "torch/tensor.h"
+#include "torch/arguments.h"
 
 namespace fp8::torch {
 
@@ -92,21 +92,23 @@ inline void box(Value* stack, std::vector<Tensor> tensors) {
   *stack = reinterpret_cast<Value>(list);
 }
 
-// Calls `function` with the stack's arguments. Errors gain the operator's name.
+// Checks the stack's tensors and calls `function`. Errors gain the operator's name.
 template <class Result, class... Parameters>
-void call_boxed(const char* name, Result (*function)(Parameters...), Value* stack) {
+void call_boxed(const Signature& signature, Result (*function)(Parameters...), Value* stack) {
   try {
     const auto arguments = [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
       return std::tuple<std::decay_t<Parameters>...>{
           Unbox<std::decay_t<Parameters>>::from(stack[kIndex])...};
     }(std::index_sequence_for<Parameters...>());
+    std::apply([&](const auto&... each) { TensorArguments(signature, each...).check(); },
+               arguments);
     if constexpr (std::is_void_v<Result>) {
       std::apply(function, arguments);
     } else {
       box(stack, std::apply(function, arguments));
     }
   } catch (const std::runtime_error& error) {
-    fail("fp8::", name, ": ", error.what());
+    fail("fp8::", signature.operator_name, ": ", error.what());
   }
 }
 

@@ -95,7 +95,6 @@ Tensor cast(const Tensor& x, Dtype dtype, const OptionalTensor& scale, bool satu
          ", and the other one of those, float32, bfloat16 or float16.");
   }
   if (from_fp8 && to_fp8 && scale) fail("a cast between FP8 types takes no scale.");
-  require_same_device({"x", x}, {{"scale", scale}, {"seed", seed}});
   Cast job = {.scale = scale_matrix({"scale", scale}, {"x", x}, Depth::none, x.leading()),
               .seed = seed_of(seed, dtype.type),
               .saturate = saturate};
@@ -116,7 +115,6 @@ std::pair<Tensor, Tensor> quantize(const Tensor& x, Dtype dtype, const std::stri
   if (max_value && !(*max_value >= FLT_MIN && *max_value <= FLT_MAX)) {
     fail("max_value is ", *max_value, ", but it must be positive and finite.");
   }
-  require_same_device({"x", x}, {{"seed", seed}});
   const Scaling scaling = parse_scaling("scaling", scaling_name, {tensor, row, fine, block, mx});
   const bool per_tensor = scaling == tensor;
   Quantize job;
@@ -154,7 +152,6 @@ Tensors norm_quantize(const Tensor& x, const Tensor& weight, double eps,
   if (dtype) require_fp8(*dtype);
   if (!(eps >= 0 && eps <= FLT_MAX))
     fail("eps is ", eps, ", but it must be finite and at least 0.");
-  require_same_device({"x", x}, {{"weight", weight}, {"residual", residual}, {"bias", bias}});
   const Scaling scaling = parse_scaling("scaling", scaling_name, {row, fine, mx});
   NormQuantize job;
   job.norm = parse_norm(norm_name);

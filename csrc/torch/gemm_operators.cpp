@@ -26,7 +26,6 @@ void check_operand_types(Named a, Named b) {
 // The operands and their scales. `leading` is what the scales' leading dimensions broadcast to.
 Problem product(Named a, Named b, Named scale_a, Named scale_b, Sizes leading_a, Sizes leading_b) {
   check_operand_types(a, b);
-  require_same_device(a, {b, scale_a, scale_b});
   if (a->size(1) != b->size(2)) {
     fail(a.name, " is ", a->sizes(), " and ", b.name, " is ", b->sizes(), ", but ", b.name,
          " needs ", a->size(1), " rows.",
@@ -65,32 +64,6 @@ void require_shape(Named argument, Sizes sizes) {
   }
 }
 
-bool spans_overlap(const Tensor& x, const Tensor& y) {
-  if (!x || !y || !x.numel() || !y.numel()) return false;
-  const auto end = [](const Tensor& tensor) {
-    int64_t last = 0;
-    for (int i = 1; i <= tensor.dim(); ++i) last += (tensor.size(i) - 1) * tensor.stride(i);
-    return static_cast<char*>(tensor.data()) + (last + 1) * size_of(tensor.type());
-  };
-  return x.data() < end(y) && y.data() < end(x);
-}
-
-void check_out(Named out, Sizes sizes, std::optional<Dtype> dtype, Named a, Named b) {
-  require_same_device(a, {out});
-  require_shape(out, sizes);
-  if (dtype && dtype->type != out->type()) {
-    fail(out.name, " is ", out->type_name(), ", but out_dtype is ", dtype->name(), ".");
-  }
-  for (int i = 1; i <= out->dim() && out->numel(); ++i) {
-    if (out->size(i) > 1 && out->stride(i) == 0)
-      fail(out.name, " is expanded, so its elements share memory.");
-  }
-  for (Named operand : {a, b}) {
-    if (spans_overlap(out.tensor, operand.tensor))
-      fail(out.name, " overlaps ", operand.name, " in memory.");
-  }
-}
-
 // Points the problem at `out` or, if that is absent, at a new tensor, which is returned.
 Tensor bind_output(Problem& problem, Named out, Sizes sizes, std::optional<Dtype> dtype, Named a,
                    Named b) {
@@ -100,9 +73,10 @@ Tensor bind_output(Problem& problem, Named out, Sizes sizes, std::optional<Dtype
     fail("the output would be ", out.tensor ? out->type_name() : dtype->name(),
          ", but it must be bfloat16, float16, float32 or an FP8 type.");
   }
-  if (out.tensor) check_out(out, sizes, dtype, a, b);
+  require_shape(out, sizes);
+  if (out.tensor && dtype && dtype->type != type)
+    fail(out.name, " is ", out->type_name(), ", but out_dtype is ", dtype->name(), ".");
   Tensor fresh = out.tensor ? Tensor() : Tensor::empty(sizes, type, a->device());
-  if (out.tensor) out->mutable_data();  // Ends any copy-on-write sharing.
   problem.epilogue.out = (out.tensor ? out.tensor : fresh).matrix();
   return fresh;
 }
@@ -135,7 +109,6 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale_a,
   const Sizes leading = Sizes(sizes).first(sizes.size() - 2);
   Problem problem =
       product({"a", a}, {"b", b}, {"scale_a", scale_a}, {"scale_b", scale_b}, leading, leading);
-  require_same_device({"a", a}, {{"bias", bias}, {"addend", addend}, {"scale_out", scale_out}});
   require_shape({"bias", bias}, Sizes(sizes).last(1));
   problem.epilogue.bias = wide_matrix({"bias", bias});
   problem.epilogue.addend = wide_matrix({"addend", addend});
@@ -180,7 +153,6 @@ Tensors gated_gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale
          ", but its width must be even: the gate's N columns, and then the up "
          "projection's N.");
   }
-  require_same_device({"a", a}, {{"bias", bias}});
   require_shape({"bias", bias}, Sizes(sizes).last(1));
   sizes.back() /= 2;
   Epilogue& epilogue = problem.epilogue;
@@ -234,7 +206,6 @@ Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets,
   }
   Problem problem =
       product({"a", a}, {"b", b}, {"scale_a", scale_a}, {"scale_b", scale_b}, {}, b.leading());
-  require_same_device({"a", a}, {{"offsets", offsets}, {"bias", bias}});
   if (offsets.type() != Type::int32 && offsets.type() != Type::int64) {
     fail("offsets is ", offsets.type_name(), ", but it must be int32 or int64.");
   }
@@ -283,7 +254,6 @@ Tensors gemm_list(const Tensors& a, const Tensors& b, const OptionalTensors& sca
   for (size_t i = 0; i < a.size(); ++i) {
     try {
       const Named left = {"a", a[i]}, right = {"b", b[i]}, target = {"out", out ? (*out)[i] : none};
-      require_same_device({"a[0]", a[0]}, {left});
       if (a[i].dim() != 2 || b[i].dim() != 2)
         fail("a is ", a[i].sizes(), " and b is ", b[i].sizes(), ", but both must be 2-D.");
       Problem problem =

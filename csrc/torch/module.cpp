@@ -166,8 +166,9 @@ PYBIND11_MODULE(_C, module) {
     register_operators(with_kernels);
   });
   module.def("use_cpu_library", use_cpu_library);
-  module.def("use_gpu_library", [](const std::string& path, const std::string& torch_library) {
-    find_gpu_functions(torch_library.c_str());
+  module.def("use_gpu_library", [](const std::string& path, bool is_rocm) {
+    find_gpu_functions(is_rocm ? "libtorch_hip.so" : "libtorch_cuda.so");
+    set_vendor_handle_per_stream(is_rocm);
     use_gpu_library(path);
   });
   module.def("set_missing_gpu_message", set_missing_gpu_message);

@@ -27,12 +27,17 @@ struct Overloads<kFunction, Result (*)(Parameters...)> {
 };
 
 struct Operator {
-  std::string name, signature;
+  std::string name, schema;
   BoxedFunction kernel;
 };
 
-#define FP8_BOXED(name, function) \
-  [](Value* stack, uint64_t, uint64_t) { call_boxed(name, function, stack); }
+// A boxed function has no state, so each use of this has a signature of its own.
+#define FP8_OPERATOR(name, arguments, function)                                                \
+  [](const std::string& schema) -> Operator {                                                  \
+    static const Signature signature(schema);                                                  \
+    return {name, schema,                                                                      \
+            [](Value* stack, uint64_t, uint64_t) { call_boxed(signature, function, stack); }}; \
+  }(std::string(name) + arguments)
 
 std::vector<Operator> operators() {
   const std::string dense =
@@ -48,32 +53,34 @@ std::vector<Operator> operators() {
   // `out` has a default only so that it can follow other defaults without being keyword-only.
   const std::string out = ", Tensor(a!)? out=None) -> ()";
   return {
-      {"gemm", dense + ") -> Tensor", FP8_BOXED("gemm", Overloads<gemm>::allocating())},
-      {"gemm.out", dense + out, FP8_BOXED("gemm", Overloads<gemm>::into)},
-      {"gated_gemm",
-       "(Tensor a, Tensor b, Tensor? scale_a=None, Tensor? scale_b=None, Tensor? bias=None, "
-       "str activation=\"silu\", ScalarType? out_dtype=None, str? out_scaling=None, "
-       "bool fast_accum=False) -> Tensor[]",
-       FP8_BOXED("gated_gemm", gated_gemm)},
-      {"grouped_gemm", grouped + ") -> Tensor",
-       FP8_BOXED("grouped_gemm", Overloads<grouped_gemm>::allocating())},
-      {"grouped_gemm.out", grouped + out, FP8_BOXED("grouped_gemm", Overloads<grouped_gemm>::into)},
-      {"gemm_list", list + ") -> Tensor[]",
-       FP8_BOXED("gemm_list", Overloads<gemm_list>::allocating())},
-      {"gemm_list.out", list + ", Tensor(a!)[]? out=None) -> ()",
-       FP8_BOXED("gemm_list", Overloads<gemm_list>::into)},
-      {"cast",
-       "(Tensor x, ScalarType dtype, Tensor? scale=None, bool saturate=True, Tensor? seed=None) -> "
-       "Tensor",
-       FP8_BOXED("cast", cast)},
-      {"quantize",
-       "(Tensor x, ScalarType dtype, str scaling=\"row\", bool pow2=False, float? max_value=None, "
-       "Tensor? seed=None) -> (Tensor, Tensor)",
-       FP8_BOXED("quantize", quantize)},
-      {"norm_quantize",
-       "(Tensor x, Tensor weight, float eps=1e-6, Tensor? residual=None, str scaling=\"row\", "
-       "ScalarType? dtype=None, Tensor? bias=None, str norm=\"rms\") -> Tensor[]",
-       FP8_BOXED("norm_quantize", norm_quantize)},
+      FP8_OPERATOR("gemm", dense + ") -> Tensor", Overloads<gemm>::allocating()),
+      FP8_OPERATOR("gemm.out", dense + out, Overloads<gemm>::into),
+      FP8_OPERATOR(
+          "gated_gemm",
+          "(Tensor a, Tensor b, Tensor? scale_a=None, Tensor? scale_b=None, Tensor? bias=None, "
+          "str activation=\"silu\", ScalarType? out_dtype=None, str? out_scaling=None, "
+          "bool fast_accum=False) -> Tensor[]",
+          gated_gemm),
+      FP8_OPERATOR("grouped_gemm", grouped + ") -> Tensor", Overloads<grouped_gemm>::allocating()),
+      FP8_OPERATOR("grouped_gemm.out", grouped + out, Overloads<grouped_gemm>::into),
+      FP8_OPERATOR("gemm_list", list + ") -> Tensor[]", Overloads<gemm_list>::allocating()),
+      FP8_OPERATOR("gemm_list.out", list + ", Tensor(a!)[]? out=None) -> ()",
+                   Overloads<gemm_list>::into),
+      FP8_OPERATOR("cast",
+                   "(Tensor x, ScalarType dtype, Tensor? scale=None, bool saturate=True, Tensor? "
+                   "seed=None) -> "
+                   "Tensor",
+                   cast),
+      FP8_OPERATOR("quantize",
+                   "(Tensor x, ScalarType dtype, str scaling=\"row\", bool pow2=False, float? "
+                   "max_value=None, "
+                   "Tensor? seed=None) -> (Tensor, Tensor)",
+                   quantize),
+      FP8_OPERATOR(
+          "norm_quantize",
+          "(Tensor x, Tensor weight, float eps=1e-6, Tensor? residual=None, str scaling=\"row\", "
+          "ScalarType? dtype=None, Tensor? bias=None, str norm=\"rms\") -> Tensor[]",
+          norm_quantize),
   };
 }
 
@@ -85,7 +92,7 @@ void register_operators(bool with_kernels) {
   bool failed = aoti_torch_library_init_def("fp8", __FILE__, __LINE__, &library);
   if (failed) fail("torch_fp8: another extension has already defined torch.ops.fp8");
   for (const Operator& op : operators()) {
-    failed |= aoti_torch_library_def(library, (op.name + op.signature).c_str());
+    failed |= aoti_torch_library_def(library, op.schema.c_str());
   }
   for (const char* key : {"CPU", "CUDA"}) {
     if (!with_kernels) break;

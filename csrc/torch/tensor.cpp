@@ -6,6 +6,9 @@
 namespace fp8::torch {
 namespace {
 
+// torch does not dispatch on the items of a `Tensor?[]`, so they can be on any device.
+constexpr DeviceIndex kMeta = -2, kOtherDevice = -3;
+
 struct KnownDtype {
   int32_t code;
   Type type;
@@ -64,7 +67,16 @@ Tensor::Tensor(AtenTensorOpaque* owned) : handle_(owned) {
   sizes_ = {sizes, size_t(dims)};
   strides_ = {strides, size_t(dims)};
   dtype_ = Dtype::from_code(dtype);
-  if (device_type != aoti_torch_device_type_cpu()) aoti_torch_get_device_index(owned, &device_);
+  if (device_type == aoti_torch_device_type_cuda()) {
+    aoti_torch_get_device_index(owned, &device_);
+  } else if (device_type != aoti_torch_device_type_cpu()) {
+    device_ = device_type == aoti_torch_device_type_meta() ? kMeta : kOtherDevice;
+  }
+}
+
+std::string Tensor::device_name() const {
+  if (device_ >= 0) return "cuda:" + text(device_);
+  return device_ == kCpu ? "cpu" : device_ == kMeta ? "meta" : "an unsupported device";
 }
 
 Tensor Tensor::empty(Sizes sizes, Type type, DeviceIndex device) {
@@ -80,10 +92,12 @@ Tensor Tensor::empty(Sizes sizes, Type type, DeviceIndex device) {
   AtenTensorOpaque* handle;
   const int32_t kind =
       device == kCpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
-  // The ABI drops the allocator's own message.
   if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides, Dtype::of(type).code, kind,
                                device, &handle)) {
-    fail("out of memory while allocating a ", Dtype::of(type).name(), " tensor of shape ", sizes);
+    // The ABI drops the allocator's message. Libraries that retry look for torch's words in it.
+    fail(device == kCpu ? "CPU out of memory. DefaultCPUAllocator: can't allocate memory."
+                        : "CUDA out of memory.",
+         " Tried to allocate a ", Dtype::of(type).name(), " tensor of shape ", sizes, ".");
   }
   return Tensor(handle);
 }
@@ -132,13 +146,7 @@ void Tensor::fill(double value) const {
   if (aoti_torch_aten_fill__Scalar(get(), value)) fail("torch could not fill a tensor");
 }
 
-void require_same_device(Named first, std::initializer_list<Named> others) {
-  for (const Named& other : others) {
-    if (other.tensor && other->device() != first->device()) {
-      fail(other.name, " is on ", other->device_name(), ", but ", first.name, " is on ",
-           first->device_name(), ". Move all tensors to one device.");
-    }
-  }
-}
+// The ABI has no function for this, but a copy onto itself does nothing else.
+bool Tensor::bump_version() const { return !aoti_torch_copy_(get(), get(), 0); }
 
 }  // namespace fp8::torch

@@ -37,7 +37,7 @@ class Tensor {
   Type type() const { return dtype_.type; }
   const char* type_name() const { return dtype_.name(); }
   DeviceIndex device() const { return device_; }
-  std::string device_name() const { return device_ == kCpu ? "cpu" : "cuda:" + text(device_); }
+  std::string device_name() const;
 
   int dim() const { return sizes_.size(); }
   Sizes sizes() const { return sizes_; }
@@ -61,6 +61,8 @@ class Tensor {
   Tensor restrided(Sizes sizes, Sizes strides) const;
   void copy_from(const Tensor& source) const;
   void fill(double value) const;
+  // As an in-place operation of torch's would. It fails where torch would refuse one.
+  bool bump_version() const;
 
  private:
   struct Deleter {
@@ -80,8 +82,5 @@ struct Named {
 
   const Tensor* operator->() const { return &tensor; }
 };
-
-// Absent tensors pass.
-void require_same_device(Named first, std::initializer_list<Named> others);
 
 }  // namespace fp8::torch
