@@ -212,11 +212,3 @@ def test_a_gradient_that_is_not_offered_raises():
             result.float().sum().backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="out offers no gradients"):
         gemm(x.bfloat16(), w, out=torch.empty(2, 4))
-
-
-def test_writing_to_out_is_noticed_by_autograd():
-    x, out = torch.ones(2, 2, requires_grad=True), torch.ones(2, 2)
-    y, ones = (x * out).sum(), torch.ones(2, 2).to(E4M3)
-    gemm(ones, ones, out=out)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        y.backward()

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_fp8.autograd_kernels import Formula, register_formula, register_out
 from torch_fp8.formats import FP8_DTYPES, HALF_DTYPES
 from torch_fp8.reference import ACTIVATIONS, dequantize, expand_scale, gate
 
 _ops = torch.ops.fp8
-_Gradients = tuple[Any, ...]
+_Gradients = dict[str, Any]
 
 
 def _refuse(operator: str, what: str) -> RuntimeError:
@@ -20,16 +21,6 @@ def _refuse(operator: str, what: str) -> RuntimeError:
         f"fp8::{operator} offers no gradient for {what}. Detach it, or use torch_fp8.nn.{layer}, "
         "which passes gradients through quantisation."
     )
-
-
-def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    ctx.others = [None if isinstance(value, Tensor) else value for value in inputs]
-    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
-
-
-def _saved(ctx: Any) -> list[Any]:
-    pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
-    return [other if tensor is None else tensor for tensor, other in pairs]
 
 
 def _wants(tensor: Tensor | None) -> bool:
@@ -60,39 +51,37 @@ def _reduced_like(grad: Tensor, tensor: Tensor) -> Tensor:
 
 def _operand_gradients(
     grad: Tensor, a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None
-) -> tuple[Tensor | None, Tensor | None]:
+) -> _Gradients:
     grad_a = grad_b = None
     if _wants(a):
         grad_a = _reduced_like(grad @ dequantize(b, scale_b).mT * expand_scale(scale_a, a, -2), a)
     if _wants(b):
         grad_b = _reduced_like(dequantize(a, scale_a, -2).mT @ grad * expand_scale(scale_b, b), b)
-    return grad_a, grad_b
+    return {"a": grad_a, "b": grad_b}
 
 
-def _gemm(ctx: Any, grad: Tensor) -> _Gradients:
-    a, b, scale_a, scale_b, bias, _, activation, addend, alpha, beta, scale_out, fast = _saved(ctx)
+def _gemm(results: Sequence[Tensor], *arguments: Any) -> _Gradients:
+    a, b, scale_a, scale_b, bias, _, activation, addend, alpha, beta, scale_out, fast = arguments
     _require_offered("gemm", a, b, scale_a=scale_a, scale_b=scale_b, scale_out=scale_out)
     linear = (a, b, scale_a, scale_b, bias, torch.float32, "none", addend, alpha, beta, None, fast)
-    grad = _before_activation("gemm", grad, activation, lambda: _ops.gemm.default(*linear))
+    grad = _before_activation("gemm", results[0], activation, lambda: _ops.gemm.default(*linear))
     grad = grad / expand_scale(scale_out, grad)
-    grads: list[Tensor | None] = [None] * 12
-    grads[:2] = _operand_gradients(alpha * grad, a, b, scale_a, scale_b)
-    grads[4] = _reduced_like(grad, bias) if _wants(bias) else None
-    grads[7] = _reduced_like(beta * grad, addend) if _wants(addend) else None
-    return tuple(grads[: len(ctx.needs_input_grad)])
+    return _operand_gradients(alpha * grad, a, b, scale_a, scale_b) | {
+        "bias": _reduced_like(grad, bias) if _wants(bias) else None,
+        "addend": _reduced_like(beta * grad, addend) if _wants(addend) else None,
+    }
 
 
-def _gated_gemm(ctx: Any, results: list[Tensor]) -> _Gradients:
-    a, b, scale_a, scale_b, bias, activation, _, _, fast = _saved(ctx)
+def _gated_gemm(results: Sequence[Tensor], *arguments: Any) -> _Gradients:
+    a, b, scale_a, scale_b, bias, activation, _, _, fast = arguments
     _require_offered("gated_gemm", a, b, scale_a=scale_a, scale_b=scale_b)
     if results[0].dtype in FP8_DTYPES:
         raise _refuse("gated_gemm", "an FP8 output")
     both = _ops.gemm.default(a, b, scale_a, scale_b, bias, torch.float32, fast_accum=fast)
     grad = gate_gradient(results[0], both, activation)
-    grads: list[Tensor | None] = [None] * 9
-    grads[:2] = _operand_gradients(grad, a, b, scale_a, scale_b)
-    grads[4] = _reduced_like(grad, bias) if _wants(bias) else None
-    return tuple(grads[: len(ctx.needs_input_grad)])
+    return _operand_gradients(grad, a, b, scale_a, scale_b) | {
+        "bias": _reduced_like(grad, bias) if _wants(bias) else None
+    }
 
 
 def gate_gradient(grad: Tensor, both: Tensor, activation: str) -> Tensor:
@@ -100,16 +89,10 @@ def gate_gradient(grad: Tensor, both: Tensor, activation: str) -> Tensor:
     return torch.func.vjp(lambda y: gate(y, activation), both)[1](grad.float())[0]
 
 
-def _leave_unused_gradients_out(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    ctx.set_materialize_grads(False)
-
-
-def _norm_quantize(ctx: Any, results: list[Tensor | None]) -> _Gradients:
+def _norm_quantize(results: Sequence[Tensor | None], *_: Any) -> _Gradients:
     if results[0] is not None or results[1] is not None:
         raise _refuse("norm_quantize", "its FP8 data or their scale")
-    grads: list[Tensor | None] = [None] * 8
-    grads[0] = grads[3] = results[-1]  # x and residual
-    return tuple(grads[: len(ctx.needs_input_grad)])
+    return {"x": results[-1], "residual": results[-1]}
 
 
 def _group_of_rows(x: Tensor, offsets: Tensor) -> Tensor:
@@ -121,83 +104,54 @@ def sum_by_group(x: Tensor, offsets: Tensor) -> Tensor:
     return totals.index_add(0, _group_of_rows(x, offsets), x.float())[:-1]
 
 
-def _grouped_gemm(ctx: Any, grad: Tensor) -> _Gradients:
-    a, b, offsets, scale_a, scale_b, bias, _, activation, fast = _saved(ctx)
+def _grouped_gemm(results: Sequence[Tensor], *arguments: Any) -> _Gradients:
+    a, b, offsets, scale_a, scale_b, bias, _, activation, fast = arguments
     _require_offered("grouped_gemm", a, b, scale_a=scale_a, scale_b=scale_b)
     linear = (a, b, offsets, scale_a, scale_b, bias, torch.float32, "none", fast)
     grad = _before_activation(
-        "grouped_gemm", grad, activation, lambda: _ops.grouped_gemm.default(*linear)
+        "grouped_gemm", results[0], activation, lambda: _ops.grouped_gemm.default(*linear)
     )
 
-    grads: list[Tensor | None] = [None] * 9
+    # The host never reads the offsets, so rows are picked by masks. Every factor needs its mask,
+    # because the other rows may hold NaN.
+    grads: _Gradients = {}
+    group, groups = _group_of_rows(a, offsets)[:, None], b.shape[0]
     if _wants(a):
         weights = dequantize(b, scale_b).mT.bfloat16()
         back = _ops.grouped_gemm.default(
             grad.bfloat16(), weights, offsets, None, None, None, torch.float32
         )
-        grads[0] = _reduced_like(back * expand_scale(scale_a, a, -2), a)
-    if _wants(b):
-        # The host never reads the offsets, so each group's rows are picked by a mask.
-        inputs, group = dequantize(a, scale_a, -2).mT, _group_of_rows(a, offsets)[:, None]
-        each = [inputs @ grad.where(group == index, 0) for index in range(b.shape[0])]
-        grads[1] = _reduced_like(torch.stack(each) * expand_scale(scale_b, b), b)
+        grads["a"] = (back * expand_scale(scale_a, a, -2)).where(group < groups, 0).to(a.dtype)
+    if _wants(b) and groups:
+        inputs, masks = dequantize(a, scale_a, -2), (group == index for index in range(groups))
+        each = [inputs.where(mask, 0).mT @ grad.where(mask, 0) for mask in masks]
+        grads["b"] = _reduced_like(torch.stack(each) * expand_scale(scale_b, b), b)
     if _wants(bias):
-        grads[5] = sum_by_group(grad, offsets).to(bias.dtype)
-    return tuple(grads[: len(ctx.needs_input_grad)])
+        grads["bias"] = sum_by_group(grad, offsets).to(bias.dtype)
+    return grads
 
 
-def _save_lists(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    ctx.save_for_backward(
-        *(tensor for problem in zip(*inputs[:4], strict=True) for tensor in problem)
-    )
-
-
-def _gemm_list(ctx: Any, grads: list[Tensor]) -> _Gradients:
-    saved, pairs = ctx.saved_tensors, []
-    for index, grad in enumerate(grads):
-        a, b, scale_a, scale_b = saved[4 * index : 4 * index + 4]
+def _gemm_list(results: Sequence[Tensor], *arguments: Any) -> _Gradients:
+    each = []
+    for grad, a, b, scale_a, scale_b in zip(results, *arguments[:4], strict=True):
         _require_offered("gemm_list", a, b, scale_a=scale_a, scale_b=scale_b)
         grad = _before_activation("gemm_list", grad, "none", Tensor)
-        pairs.append(_operand_gradients(grad, a, b, scale_a, scale_b))
-    rest = [
-        [None] * len(needs) if isinstance(needs, list) else None
-        for needs in ctx.needs_input_grad[2:]
-    ]
-    return ([a for a, _ in pairs], [b for _, b in pairs], *rest)
+        each.append(_operand_gradients(grad, a, b, scale_a, scale_b))
+    return {name: [grads[name] for grads in each] for name in ("a", "b")}
 
 
-def _refusing(operator: str) -> Callable[..., _Gradients]:
-    def backward(ctx: Any, *grads: Tensor) -> _Gradients:
+def _refusing(operator: str) -> Formula:
+    def formula(*_: Any) -> _Gradients:
         raise _refuse(operator, "x")
 
-    return backward
-
-
-def _guard_out(operator: str) -> None:
-    """Like torch's own `out` forms, these refuse gradients and mark `out` as changed."""
-    overload = getattr(_ops, operator).out
-
-    def guarded(*arguments: Any) -> None:
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
-            raise RuntimeError(
-                f"fp8::{operator}: out offers no gradients, but an argument requires one."
-            )
-        with torch._C._AutoDispatchBelowAutograd():
-            overload(*arguments)
-        torch.autograd.graph.increment_version(arguments[-1])
-
-    torch.library.impl(f"fp8::{operator}.out", "Autograd", guarded)
+    return formula
 
 
 def register() -> None:
-    torch.library.register_autograd("fp8::gemm", _gemm, setup_context=_save)
-    torch.library.register_autograd("fp8::grouped_gemm", _grouped_gemm, setup_context=_save)
-    torch.library.register_autograd("fp8::gemm_list", _gemm_list, setup_context=_save_lists)
-    torch.library.register_autograd("fp8::gated_gemm", _gated_gemm, setup_context=_save)
-    torch.library.register_autograd(
-        "fp8::norm_quantize", _norm_quantize, setup_context=_leave_unused_gradients_out
-    )
+    for formula in (_gemm, _gated_gemm, _grouped_gemm, _gemm_list):
+        register_formula(formula.__name__[1:], formula)
+    register_formula("norm_quantize", _norm_quantize, saves_arguments=False)
     for operator in ("cast", "quantize"):
-        torch.library.register_autograd(f"fp8::{operator}", _refusing(operator))
+        register_formula(operator, _refusing(operator), saves_arguments=False)
     for operator in ("gemm", "grouped_gemm", "gemm_list"):
-        _guard_out(operator)
+        register_out(operator)
