@@ -19,7 +19,7 @@ from oracle import (
     tensor,
 )
 
-from torch_fp8 import cast
+from torch_fp8 import cast, quantize, reference
 
 
 def every_code(dtype):
@@ -111,6 +111,25 @@ def test_overflow(device):
     x = tensor([464, 465, -1000], FP32, device)
     assert_equal(cast(x, E4M3), [448, 448, -448])
     assert_equal(cast(x, E4M3, saturate=False), [448, torch.nan, torch.nan])
+
+
+@pytest.mark.parametrize("scaling", ["mx", "row"])
+@pytest.mark.parametrize("source", WIDE, ids=name)
+def test_the_top_of_a_types_range_comes_back_finite(real_device, source, scaling):
+    """With a scale that is a power of two, rounding to FP8 takes these up to the next one."""
+    largest = torch.finfo(source).max
+    row = [largest * 64000 / 65504, -largest] * 16
+    data, scale = quantize(tensor([row], source, real_device), E4M3, scaling, pow2=True)
+    for widen in (cast, reference.cast):
+        assert_equal(widen(data, source, scale), [[largest, -largest] * 16])
+        assert_equal(widen(data, source, scale, False), [[torch.inf, -torch.inf] * 16])
+
+
+def test_infinity_stays_infinite_in_a_wide_type(real_device):
+    x = oracle.rounded(np.float32([[np.inf], [1]]).repeat(32, 1), E5M2, False).to(real_device)
+    scale = tensor([[0.5], [np.inf]], FP32, real_device)
+    for widen in (cast, reference.cast):
+        assert_equal(widen(x, FP16, scale), torch.full((2, 32), torch.inf))
 
 
 def test_0x80_is_nan_in_fnuz(device):

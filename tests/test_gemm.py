@@ -21,6 +21,7 @@ from oracle import (
 )
 from samples import embedded, integers, normal, poisoned, scale_for, transposed
 
+import torch_fp8
 from torch_fp8 import explain, gemm, reference
 from torch_fp8.tuning.steering import forced
 
@@ -307,6 +308,28 @@ def test_weight_only(device):
 def test_scales_that_cancel_do_not_overflow(device):
     scales = tensor(2.0**120, FP32, device), tensor(2.0**-120, FP32, device)
     assert_equal(gemm(tensor([[448] * 16], E4M3, device), ones((16, 1), device), *scales), [[7168]])
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize(
+    ("of_a", "of_b"),
+    [
+        ([120, 120], [-120, -120]),
+        ([120, -120], [-120, 120]),
+        ([120, 120], [-120]),
+        ([-120], [120, 120]),
+    ],
+    ids=str,
+)
+def test_block_scales_that_cancel_are_exact_on_the_cpu(rows, of_a, of_b):
+    a, b = tensor([[448] * 256] * rows, E4M3, "cpu"), tensor([[448] * 2] * 256, E4M3, "cpu")
+    scales = torch.tensor([of_a]).exp2(), torch.tensor([of_b]).exp2().t()
+    expected, ends = torch.full((rows, 2), 448 * 448 * 256), torch.tensor([rows])
+    for module in (torch_fp8, reference):
+        assert_equal(module.gemm(a, b, *scales, None, FP32), expected)
+        assert_equal(module.grouped_gemm(a, b[None], ends, scales[0], scales[1][None]), expected)
+    assert_equal(torch_fp8.gemm_list([a], [b], scales[:1], scales[1:])[0], expected)
+    assert_equal(torch_fp8.gated_gemm(a, b, *scales, None, "relu"), expected[:, :1] ** 2)
 
 
 def test_a_long_positive_sum_stays_accurate(real_device):

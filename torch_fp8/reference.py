@@ -69,6 +69,9 @@ def cast(
 ) -> Tensor:
     factor = expand_scale(scale, x)
     values = x.float() / factor if dtype in FP8_DTYPES else x.float() * factor
+    if saturate and dtype not in FP8_DTYPES:
+        largest, finite = torch.finfo(dtype).max, x.float().isfinite() & (abs(factor) < torch.inf)
+        values = torch.where(finite, values.clamp(-largest, largest), values)
     return round_to(values, dtype, saturate, seed).reshape(x.shape).contiguous()
 
 
@@ -129,6 +132,11 @@ def norm_quantize(
     return [data, scale] if residual is None else [data, scale, h]
 
 
+def _operand(x: Tensor, scale: Tensor | None, vector_dim: int = -1) -> Tensor:
+    """float64 holds an operand whatever its scale, but on most GPUs it is too slow."""
+    return x.to(torch.float64 if x.is_cpu else torch.float32) * expand_scale(scale, x, vector_dim)
+
+
 def gemm(
     a: Tensor,
     b: Tensor,
@@ -144,7 +152,7 @@ def gemm(
     fast_accum: bool = False,
 ) -> Tensor:
     with torch.autocast(a.device.type, enabled=False):
-        y = alpha * (dequantize(a, scale_a, -2) @ dequantize(b, scale_b))
+        y = (alpha * (_operand(a, scale_a, -2) @ _operand(b, scale_b))).float()
     if bias is not None:
         y = y + bias.float()
     if addend is not None and beta != 0:
@@ -187,8 +195,8 @@ def grouped_gemm(
     activation: str = "none",
     fast_accum: bool = False,
 ) -> Tensor:
-    rows = dequantize(a, scale_a, -2)
-    y = rows.new_zeros(a.shape[0], b.shape[2])
+    rows = _operand(a, scale_a, -2)
+    y = rows.new_zeros(a.shape[0], b.shape[2], dtype=torch.float32)
     ends = offsets.tolist()
     for group, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
         scale = (

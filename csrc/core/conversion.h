@@ -25,11 +25,32 @@ struct Cast {
     return uint32_t(state >> 32);
   }
 
+  // The largest magnitude that a cast from FP8 makes of a finite value.
+  FP8_INLINE float widening_limit() const {
+    if (!saturate) return float_from(kInfinityBits);
+    return out.type == Type::fp16 ? 65504 : out.type == Type::bf16 ? 0x1.fep127f : 0x1.fffffep127f;
+  }
+
+  // If not, `widen` is a plain product for values up to this magnitude.
+  FP8_INLINE bool may_overflow(float magnitude, float factor) const {
+    return magnitude * __builtin_fabsf(factor) > widening_limit();
+  }
+
+  // Rounding to FP8 may have taken a value just beyond the range of the type that it came from.
+  static FP8_INLINE float widen(float value, float factor, float limit) {
+    const float product = value * factor;
+    const uint32_t larger =
+        greater(bits_of(value) & kMagnitudeMask, bits_of(factor) & kMagnitudeMask);
+    const bool overflows = (larger < kInfinityBits) & (__builtin_fabsf(product) > limit);
+    return overflows ? __builtin_copysignf(limit, product) : product;
+  }
+
   // The definition of a cast, for one element. Vector paths give the same bits.
   FP8_INLINE void convert(BatchIndex at, int64_t row, int64_t column, float factor) const {
     float value = load_value(in.data, in.index(at, row, column), in.type);
     // Arithmetic on a GPU would lose the sign of a NaN.
-    if (value == value) value = is_fp8(out.type) ? value / factor : value * factor;
+    if (value == value)
+      value = is_fp8(out.type) ? value / factor : widen(value, factor, widening_limit());
     const int64_t index = out.index(at, row, column);
     if (seed) {
       static_cast<uint8_t*>(out.data)[index] =

@@ -53,6 +53,7 @@ const char* for_each_region(const Cast& job, const Context& context, int rows, i
 }
 
 void convert(const Cast& job, const Region& region) {
+  const float largest = largest_value(Type::e5m2), limit = job.widening_limit();
   region.read(job, [&](int64_t row, int64_t column, int count, float* values) {
     // Vector widening leaves payloads in NaNs, which the other back ends do not.
     for (int i = 0; i < (is_fp8(job.in.type) ? count : 0); ++i) {
@@ -64,6 +65,9 @@ void convert(const Cast& job, const Region& region) {
                      [&](int first, int end, float factor) {
                        if (is_fp8(job.out.type)) {
                          for (int i = first; i < end; ++i) values[i] /= factor;
+                       } else if (job.may_overflow(largest, factor)) {
+                         for (int i = first; i < end; ++i)
+                           values[i] = Cast::widen(values[i], factor, limit);
                        } else {
                          for (int i = first; i < end; ++i) values[i] *= factor;
                        }

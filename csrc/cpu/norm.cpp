@@ -81,7 +81,7 @@ const char* norm_quantize(const NormQuantize& job, const Context& context) {
   };
   const char* error = parallel_for(context, job.batch.count() * job.rows,
                                    ceil_div(kGrainElements, job.columns), task);
-  return out_of_memory ? "out of memory while allocating a row in float32" : error;
+  return out_of_memory ? "CPU out of memory. Tried to allocate a row in float32." : error;
 }
 
 }  // namespace fp8::cpu

@@ -1,6 +1,7 @@
 #include "cpu/tile.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "cpu/epilogue.h"
 #include "cpu/microkernel.h"
@@ -8,7 +9,13 @@
 namespace fp8::cpu {
 namespace {
 
+static_assert(kRun <= kMxBlock, "product_in_double reads whole runs into one block.");
+
 constexpr int kStreamingRows = kTileRows * 2 / 3;
+
+// Scales up to this cannot take a sum of FP8 products beyond fp32, nor bring back much of one that
+// a small scale has flushed. A tile that meets a larger one is computed again in double.
+constexpr float kLargestPlainScale = 0x1p32f;
 
 // For each block of K, the tile's rows of a are widened into L2, and b passes through L1.
 class TileWorker {
@@ -54,11 +61,17 @@ class TileWorker {
            lesser(j - is_up * part_columns_, outputs_ - 1);
   }
 
-  void read_scaled(const Operand& operand, int row, int k, int depth, float* values) const {
+  float noted(float scale) {
+    has_large_scale_ |= std::abs(scale) > kLargestPlainScale;
+    return scale;
+  }
+
+  void read_scaled(const Operand& operand, int row, int k, int depth, float* values) {
     const auto& [matrix, scale] = operand;
     read_row(matrix, tile_.batch, row, k, depth, values);
     if (!scale.column_stride) return;
-    for_each_scale(scale, tile_.batch, row, k, depth, [=](int first, int end, float factor) {
+    for_each_scale(scale, tile_.batch, row, k, depth, [&](int first, int end, float factor) {
+      noted(factor);
       for (int i = first; i < end; ++i) values[i] *= factor;
     });
   }
@@ -86,16 +99,21 @@ class TileWorker {
   void stream_as(int k, int depth) {
     const int span = kScaled ? 1 << problem_.b.scale.column_shift : depth;
     const int64_t ahead = kTileColumns * problem_.b.values.row_stride * size_of(kType);
+    bool met_large_scale = false;  // A store to the member would slow the loop.
     for (int j = 0; j < columns_; j += kTileColumns) {
       const char* rows[kTileColumns];
       for (int c = 0; c < kTileColumns; ++c)
         rows[c] = problem_.b.values.address(tile_.batch, b_row(j + c), k);
       const auto scale = [&](int c, int first) {
-        return problem_.b.scale.factor(tile_.batch, b_row(j + c), k + first, 1);
+        const float factor = problem_.b.scale.factor(tile_.batch, b_row(j + c), k + first, 1);
+        if (std::abs(factor) > kLargestPlainScale) [[unlikely]]
+          met_large_scale = true;
+        return factor;
       };
       multiply_streaming<kType, kRows, kScaled>(a_, rows, stride_, depth, span, scale, ahead,
                                                 acc_ + j, columns_);
     }
+    has_large_scale_ |= met_large_scale;
   }
 
   void stream(int k, int depth) {
@@ -107,19 +125,44 @@ class TileWorker {
     });
   }
 
+  // One element of the product, with all its scales.
+  double product_in_double(int row, int column) const {
+    const auto& [a, scale_a] = problem_.a;
+    const auto& [b, scale_b] = problem_.b;
+    double total = 0;
+    for (int k = 0; k < problem_.k; k += kMxBlock) {
+      const int depth = lesser(kMxBlock, problem_.k - k);
+      alignas(Floats) float of_a[kMxBlock], of_b[kMxBlock];
+      read_row(a, tile_.batch, row, k, depth, of_a);
+      read_row(b, tile_.batch, column, k, depth, of_b);
+      double sum = 0;
+      for (int i = 0; i < depth; ++i) sum += double(of_a[i]) * of_b[i];
+      total +=
+          sum * scale_a.factor(tile_.batch, row, k, 1) * scale_b.factor(tile_.batch, column, k, 1);
+    }
+    return total * problem_.epilogue.alpha;
+  }
+
   void finish() {
     const Epilogue& epilogue = problem_.epilogue;
     float* scales = acc_ + rows_ * columns_;
     float* biases = scales + columns_;
     for (int j = 0; j < columns_; ++j) {
-      scales[j] = epilogue.alpha * epilogue_scale(problem_.b.scale, tile_.batch, b_row(j));
+      scales[j] =
+          noted(epilogue.alpha) * noted(epilogue_scale(problem_.b.scale, tile_.batch, b_row(j)));
       biases[j] = epilogue.bias.factor(tile_.batch, 0, b_row(j), 0);
     }
     for (int i = 0; i < rows_; ++i) {
       float* values = acc_ + i * columns_;
-      const float scale_a = epilogue_scale(problem_.a.scale, tile_.batch, tile_.row + i);
-      for (int j = 0, count = tile_.is_padding ? 0 : columns_; j < count; ++j)
-        values[j] = apply_scales(values[j], scale_a, scales[j]) + biases[j];
+      const float scale_a = noted(epilogue_scale(problem_.a.scale, tile_.batch, tile_.row + i));
+      const int count = tile_.is_padding ? 0 : columns_;
+      if (has_large_scale_) {
+        for (int j = 0; j < count; ++j)
+          values[j] = product_in_double(tile_.row + i, b_row(j)) + biases[j];
+      } else {
+        for (int j = 0; j < count; ++j)
+          values[j] = apply_scales(values[j], scale_a, scales[j]) + biases[j];
+      }
       finish_row(epilogue, {tile_.batch, tile_.row + i, first_output_, outputs_, values},
                  values + part_columns_);
     }
@@ -131,6 +174,7 @@ class TileWorker {
   const int part_columns_, columns_;  // Of the accumulators, padded to whole microkernels.
   const int tile_k_, stride_;
   float *const b_, *const a_, *const acc_;
+  bool has_large_scale_ = false;
 };
 
 }  // namespace
