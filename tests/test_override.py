@@ -5,6 +5,7 @@ import copy
 import oracle
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from models import assert_near
 from oracle import BF16, E4M3, E4M3Z, E5M2, FP32
@@ -114,6 +115,80 @@ def test_mx_scales_plain_and_swizzled(real_device):
         oracle.assert_equal(torch._scaled_mm(a, b, *own, out_dtype=BF16), expected)
 
 
+def with_swizzle(swizzle, a, b, scale_a, scale_b, recipe=RECIPES["mx"].value):
+    """As F.scaled_mm calls it, in a torch that has this SwizzleType."""
+    of_a, of_b = ([[scale], [recipe], [swizzle]] for scale in (scale_a, scale_b))
+    return torch._scaled_mm_v2(a, b, *of_a, *of_b, None, BF16)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(128, 128, 256), (40, 70, 288)])
+def test_gfx950s_swizzle_is_decoded(real_device, m, n, k):
+    """At the first shape, every layout has the same number of elements."""
+
+    def swizzled(scale):
+        across = -(-scale.shape[1] // 8)
+        row, block = torch.arange(len(scale))[:, None], torch.arange(scale.shape[1])
+        tile = row // 32 * across + block // 8
+        place = (
+            256 * tile + 64 * (block % 4) + 4 * (row % 16) + 2 * (block // 4 % 2) + row // 16 % 2
+        )
+        stored = torch.full((256 * (int(tile.max()) + 1),), 255, dtype=torch.uint8)
+        stored[place] = oracle.bits(scale)
+        return stored.view(scale.dtype).to(real_device)
+
+    a, b, scale_a, scale_b = operands(real_device, ("mx", "mx"), m, n, k)
+    with override_scaled_mm():
+        result = with_swizzle(2, a, b, swizzled(scale_a), swizzled(scale_b))
+    oracle.assert_equal(result, oracle.product(a, b, scale_a, scale_b.t())[0])
+
+
+def test_a_layout_that_would_be_misread_is_refused(real_device):
+    a, b, scale_a, scale_b = operands(real_device, ("mx", "mx"), 16, 32, 256)
+    one, ends = torch.ones(1, device=real_device), torch.tensor([16], device=real_device)
+    block, ones = RECIPES["1x128"], (one.repeat(16), one.repeat(1, 32))
+    calls = {
+        "SwizzleType 3 is not supported": lambda: with_swizzle(3, a, b, scale_a, scale_b),
+        "needs 1024 elements with SwizzleType 1": lambda: with_swizzle(1, a, b, scale_a, scale_b),
+        "may be transposed": lambda: with_swizzle(0, a, b, scale_a, scale_b.t()),
+        "only MX scales can be swizzled": lambda: with_swizzle(2, a, b, one, one, 0),
+        "these are BlockWise1x128": lambda: F.scaled_grouped_mm(
+            a, b[None], ones[0], block, ones[1], block, offs=ends.int()
+        ),
+        "scale_a is on meta": lambda: torch._scaled_mm(a, b, one.to("meta"), one),
+    }
+    with override_scaled_mm():
+        for message, call in calls.items():
+            with pytest.raises(RuntimeError, match=message):
+                call()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_torch_compile_takes_what_eager_mode_takes(real_device, backend):
+    a, b, scale_a, scale_b = operands(real_device, ("row", "row"), 5, 7, 24, (E5M2, E4M3Z))
+    b, row, ends = b.contiguous(), RECIPES["row"], torch.tensor([5], device=real_device).int()
+    expected = oracle.product(a, b, scale_a, scale_b.t())[0]
+
+    def products(a, b, of_a, of_b, stacked, flat_a, out):
+        return (
+            torch._scaled_mm(a, b, flat_a, of_b, out_dtype=BF16),
+            torch._scaled_mm(a, b, of_a, of_b, out_dtype=BF16, out=out),
+            F.scaled_mm(a, b, of_a, row, of_b, row),
+            torch._scaled_grouped_mm(a, stacked, flat_a, of_b, ends),
+            F.scaled_grouped_mm(a, stacked, flat_a, row, of_b, row, offs=ends),
+        )
+
+    # For the copy into `out`, Inductor would spend half a minute on building a kernel.
+    out = None if backend == "inductor" else a.new_empty(5, 7, dtype=BF16)
+    arguments = (a, b, scale_a, scale_b.t(), b[None], scale_a[:, 0], out)
+    with override_scaled_mm(), torch._inductor.config.patch(fx_graph_cache=False):
+        for result in torch.compile(products, fullgraph=True, backend=backend)(*arguments):
+            oracle.assert_equal(result, expected)
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="scale tensors must be 2D"):
+        torch.compile(products, fullgraph=True, backend=backend)(*arguments)
+
+
 @pytest.mark.parametrize("dims", [(2, 2), (2, 3), (3, 2), (3, 3)], ids=str)
 def test_the_four_forms_of_grouped_products(real_device, dims):
     a = integers((2, 48, 48)[3 - dims[0] :], E4M3, real_device)
@@ -139,6 +214,8 @@ def test_the_four_forms_of_grouped_products(real_device, dims):
         oracle.assert_equal(
             F.scaled_grouped_mm(a, b, scale_a, row, scale_b, row, offs=offs), expected
         )
+        traced = [x if x is None else x.to("meta") for x in (a, b, scale_a, scale_b, offs)]
+        assert torch._scaled_grouped_mm(*traced).shape == expected.shape
 
 
 def test_it_nests_and_ends():

@@ -3,12 +3,13 @@
 import threading
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_fp8 import _C, backend, scaled_mm
+from torch_fp8 import _C, backend, override_tracing, scaled_mm
 from torch_fp8.formats import FP8_DTYPES
 
 _OPERATORS: dict[str, Callable[..., Tensor]] = {
@@ -25,21 +26,28 @@ _active: set["override_scaled_mm"] = set()
 _libraries: list[torch.library.Library] = []
 
 
-def _kernel(name: str, key: str) -> Callable[..., Tensor]:
+def _first(scale: Any) -> Tensor:
+    return scale if isinstance(scale, Tensor) else scale[0]
+
+
+def _takes(name: str, a: Tensor, b: Tensor, scale: Any) -> bool:
     """Data that is not FP8, such as FP4, and grouped MX scales stay with PyTorch's own kernel."""
+    grouped_mx = "grouped" in name and _first(scale).dtype == torch.float8_e8m0fnu
+    return a.dtype in FP8_DTYPES and b.dtype in FP8_DTYPES and not grouped_mx
+
+
+def _kernel(name: str, key: str) -> Callable[..., Tensor]:
     has_own = torch._C._dispatch_has_computed_kernel_for_dispatch_key(f"aten::{name}", key)
     original = torch.library.get_kernel(f"aten::{name}", key) if has_own else None
     ours = _OPERATORS[name]
 
     def kernel(keys: Any, a: Tensor, b: Tensor, scale: Any, *rest: Any, **keywords: Any) -> Tensor:
-        first = scale if isinstance(scale, Tensor) else scale[0]
-        grouped_mx = "grouped" in name and first.dtype == torch.float8_e8m0fnu
-        if a.dtype in FP8_DTYPES and b.dtype in FP8_DTYPES and not grouped_mx:
+        if _takes(name, a, b, scale):
             with torch._C._AutoDispatchBelowADInplaceOrView():
                 return ours(a, b, scale, *rest, **keywords)
         if original is None:
             raise NotImplementedError(
-                f"{name} has no kernel here for {a.dtype} with {first.dtype} scales."
+                f"{name} has no kernel here for {a.dtype} with {_first(scale).dtype} scales."
             )
         return original.call_boxed(keys, a, b, scale, *rest, **keywords)
 
@@ -55,6 +63,9 @@ def _install() -> None:
         for name in _OPERATORS:
             for key in ("CPU", "CUDA"):
                 library.impl(name, _kernel(name, key), key, with_keyset=True, allow_override=True)
+            if not name.endswith(".out"):
+                overload = getattr(torch.ops.aten, name).default
+                override_tracing.install(library, overload, partial(_takes, name))
 
 
 class override_scaled_mm:
@@ -75,6 +86,7 @@ class override_scaled_mm:
             _active.discard(self)
             if not _active and _libraries:
                 _libraries.pop()._destroy()
+                override_tracing.restore()
                 _C.set_vendor_use(backend.vendor_use())
 
     def __enter__(self) -> "override_scaled_mm":

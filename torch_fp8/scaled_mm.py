@@ -1,7 +1,9 @@
 """PyTorch's scaled matmul operators, with their own arguments, on our kernels."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,22 +23,63 @@ _LAYOUTS = {
 }
 
 
-def _mx_scale(scale: Tensor, operand: Tensor, swizzled: bool) -> Tensor:
-    """As [rows, K / 32]. NVIDIA's layout has tiles of 128 rows by 4 blocks, in four bands of 32."""
+class _Swizzle(NamedTuple):
+    """Tiles of MX scales, which follow each other along K and then down the rows."""
+
+    tile: tuple[int, int]  # Its rows, and its blocks along K.
+    stored: tuple[int, ...]  # A tile's dimensions in memory.
+    of_rows: tuple[int, ...]  # Which of those make up a row's index, and which a block's.
+    of_blocks: tuple[int, ...]
+
+
+# By the value of torch's SwizzleType.
+_NO_SWIZZLE, _SWIZZLE_32_4_4, _SWIZZLE_32_8 = range(3)
+_SWIZZLES = {
+    _NO_SWIZZLE: _Swizzle((1, 1), (), (), ()),
+    _SWIZZLE_32_4_4: _Swizzle((128, 4), (32, 4, 4), (1, 0), (2,)),  # NVIDIA's
+    _SWIZZLE_32_8: _Swizzle((32, 8), (4, 16, 2, 2), (3, 1), (2, 0)),  # gfx950's
+}
+
+
+def _padded(shape: tuple[int, int], swizzle: int) -> tuple[int, int]:
+    down, across = _SWIZZLES[swizzle].tile
+    return down * ceil_div(shape[0], down), across * ceil_div(shape[1], across)
+
+
+def _mx_scale(scale: Tensor, operand: Tensor, swizzle: int) -> Tensor:
+    """As [rows, K / 32]."""
+    if swizzle not in _SWIZZLES:
+        raise RuntimeError(f"SwizzleType {swizzle} is not supported. Pass the scale unswizzled.")
     rows, k = operand.shape
-    _, columns = MX.matrix_shape(rows, k)
-    down, across = ceil_div(rows, 128), ceil_div(columns, 4)
-    if swizzled and scale.numel() == down * across * 512:
-        tiles = scale.view(torch.uint8).reshape(down, across, 32, 4, 4).permute(0, 3, 2, 1, 4)
-        return tiles.reshape(128 * down, 4 * across)[:rows, :columns].view(scale.dtype)
-    if scale.numel() == rows * columns:
-        return scale.reshape(rows, columns)
-    if scale.numel() == down * across * 512:
-        return scale.reshape(128 * down, 4 * across)[:rows, :columns]
-    raise RuntimeError(
-        f"an MX scale for {rows} rows and a K of {k} needs {rows * columns} elements, or "
-        f"{down * across * 512} if it is padded, but this one is {list(scale.shape)}."
-    )
+    shape = MX.matrix_shape(rows, k)
+    if scale.shape == shape[::-1] and not scale.is_contiguous():
+        raise RuntimeError(
+            f"an MX scale is a strided {list(scale.shape)}, which may be transposed. "
+            f"Pass it as a contiguous {list(shape)}."
+        )
+    padded, layout = _padded(shape, swizzle), _SWIZZLES[swizzle]
+    if swizzle == _NO_SWIZZLE and scale.numel() == math.prod(
+        wider := _padded(shape, _SWIZZLE_32_4_4)
+    ):
+        padded = wider
+    if scale.numel() != math.prod(padded):
+        raise RuntimeError(
+            f"an MX scale for {rows} rows and a K of {k} needs {math.prod(padded)} elements with "
+            f"SwizzleType {swizzle}, but this one is {list(scale.shape)}."
+        )
+    if swizzle != _NO_SWIZZLE:
+        counts = (size // tile for size, tile in zip(padded, layout.tile, strict=True))
+        order = (0, *(2 + i for i in layout.of_rows), 1, *(2 + i for i in layout.of_blocks))
+        tiles = scale.view(torch.uint8).reshape(*counts, *layout.stored).permute(order)
+        scale = tiles.reshape(padded).view(scale.dtype)
+    return scale.reshape(padded)[:rows, : shape[1]]
+
+
+def _implied_swizzle(scale: Tensor, operand: Tensor) -> int:
+    """`torch._scaled_mm` has no argument for it."""
+    tiled = math.prod(_padded(MX.matrix_shape(*operand.shape), _SWIZZLE_32_4_4))
+    is_nvidias = operand.is_cuda and not torch.version.hip and scale.numel() == tiled
+    return _SWIZZLE_32_4_4 if is_nvidias else _NO_SWIZZLE
 
 
 def _require_matrices(a: Tensor, b: Tensor) -> None:
@@ -80,9 +123,8 @@ def scaled_mm(
     """`torch._scaled_mm`, which reads the scaling from the scales' shapes and types."""
     _require_matrices(a, b)
     if scale_a.dtype == scale_b.dtype == torch.float8_e8m0fnu:
-        swizzled = a.is_cuda and not torch.version.hip
-        scale_a = _mx_scale(scale_a, a, swizzled)
-        scale_b = _mx_scale(scale_b, b.mT, swizzled).mT
+        scale_a = _mx_scale(scale_a, a, _implied_swizzle(scale_a, a))
+        scale_b = _mx_scale(scale_b, b.mT, _implied_swizzle(scale_b, b.mT)).mT
     return _gemm(a, b, (scale_a, scale_b), bias, scale_result, out_dtype, use_fast_accum, out)
 
 
@@ -97,7 +139,9 @@ def _by_recipe(
         )
     scale, layout = scales[0], _LAYOUTS[recipe[0]]
     if layout is MX:
-        return _mx_scale(scale, operand, any(swizzles))
+        return _mx_scale(scale, operand, max(swizzles, default=_NO_SWIZZLE))
+    if any(swizzles):
+        raise RuntimeError(f"only MX scales can be swizzled, not {recipe[0]} ones.")
     shape = layout.matrix_shape(rows, k)
     if layout is BLOCK_128X128 and scale.dim() == 2:
         scale = scale.mT[:, : shape[1]]  # It comes with K first, padded to a multiple of 4.
@@ -201,5 +245,12 @@ def scaled_grouped_mm_v2(
 ) -> Tensor:
     """What `F.scaled_grouped_mm` calls."""
     _require_usual(contraction_dim, a, b)
+    recipes = {_RECIPES.get(each, str(each)) for each in (*recipe_a, *recipe_b)}
+    swizzle = max((*swizzle_a, *swizzle_b), default=_NO_SWIZZLE)
+    if not recipes <= {"TensorWise", "RowWise"} or swizzle != _NO_SWIZZLE:
+        raise RuntimeError(
+            "a grouped product takes TensorWise or RowWise scales with no swizzle, and these are "
+            f"{' and '.join(sorted(recipes))} with SwizzleType {swizzle}."
+        )
     (of_a,), (of_b,) = scale_a, scale_b
     return scaled_grouped_mm(a, b, of_a, of_b, offs, bias, None, out_dtype, use_fast_accum)
