@@ -5,15 +5,18 @@ import os
 import numpy as np
 import oracle
 import pytest
+import test_norm
 import torch
+from drawing import Draw
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from oracle import BF16, FP8, FP16, FP32, WIDE
 from samples import COVERS, embedded, integers, poisoned, scale_for
+from test_cast import every_code
 from test_grouped import expected_groups
-from test_quantize import SCALINGS, check
+from test_quantize import SCALINGS, check, expected_quantize
 
-from torch_fp8 import cast, gemm, grouped_gemm
+from torch_fp8 import cast, gated_gemm, gemm, gemm_list, grouped_gemm, norm_quantize, quantize
 from torch_fp8.tuning.steering import forced, observe
 
 seeded = settings(
@@ -132,3 +135,218 @@ def test_quantize(device, data, rows, columns, scaling, pow2):
         scaling,
         pow2=pow2,
     )
+
+
+# The tests below draw every argument. Each call gives the float64 answer, or a clear error.
+
+
+def drawn(test):
+    @settings(seeded, max_examples=3 * seeded.max_examples)
+    @given(random=st.randoms(use_true_random=True))
+    def run(real_device, random):
+        test(Draw(random, real_device))
+
+    run.__name__ = test.__name__
+    return run
+
+
+def linear(x, device):
+    """alpha * product + bias + beta * addend, and how far an fp32 one may lie from it."""
+    values, magnitudes = oracle.product(x["a"], x["b"], x["scale_a"], x["scale_b"])
+    alpha = x.get("alpha", 1)
+    values = alpha * values
+    error = abs(alpha) * oracle.sum_error(x["a"].shape[-1], magnitudes, device)
+    for name, factor in (("bias", 1), ("addend", x.get("beta", 1))):
+        if x.get(name) is not None and factor:
+            term = factor * oracle.exact(x[name])
+            values = values + term
+            error = error + 2.0**-22 * (values.abs() + term.abs())
+    return values, error
+
+
+def activated(values, error, activation):
+    """No activation is steeper than 1.13, and each is within a few last places of its input."""
+    return oracle.ACTIVATIONS[activation](values), 1.13 * error + 2.0**-21 * values.abs()
+
+
+def assert_result(result, x, expected, error):
+    """fp16 overflows to infinity, so results are compared at its largest value."""
+    assert result.dtype == (x["out_dtype"] or result.dtype) and result.shape == expected.shape
+    largest = torch.finfo(FP16).max
+    if result.dtype == FP16:
+        result, expected = result.clamp(-largest, largest), expected.clamp(-largest, largest)
+    oracle.assert_within(result, expected, error)
+
+
+def dense_operands(draw, parts=1):
+    leading, m, n, k = draw.leading(), draw.size(20), parts * draw.size(140), draw.size(270)
+    of_a, of_b = (*draw.broadcasting_to(leading), m, k), (*draw.broadcasting_to(leading), n, k)
+    x = draw.operands(of_a, of_b) | {
+        "bias": draw.maybe(draw.wide((n,))),
+        "activation": draw.choice(list(oracle.ACTIVATIONS)),
+        "out_dtype": draw.choice([None, FP32, FP32, *WIDE, *FP8]),
+    }
+    return x, (*torch.broadcast_shapes(of_a[:-2], of_b[:-2]), m, n)
+
+
+@drawn
+def test_any_call_of_gemm(draw):
+    x, shape = dense_operands(draw)
+    x["addend"] = draw.maybe(draw.wide(draw.broadcasting_to(shape)))
+    x["alpha"], x["beta"] = draw.choice([1.0, -0.3, 0.0, 5.0]), draw.choice([1.0, -2.5, 0.0])
+    x["scale_out"] = draw.maybe(draw.scale((1, 1), "tensor"))
+    if draw.chance(0.15):
+        x["out"] = x["addend"] = draw.placed(torch.randn(shape).to(draw.choice(WIDE)), False)
+        x["out_dtype"] = None
+    elif draw.chance(0.5):
+        x["out"] = draw.out(shape, x["out_dtype"] or BF16, x)
+    if called := draw.call(gemm, x):
+        x, result = called
+        values, error = activated(*linear(x, draw.device), x["activation"])
+        divisor = oracle.spread(x["scale_out"], shape)
+        assert_result(result, x, values / divisor, error / divisor)
+
+
+@drawn
+def test_any_call_of_gated_gemm(draw):
+    x, _ = dense_operands(draw, parts=2)
+    if draw.chance(0.4):
+        x |= {"out_scaling": draw.choice(["1x128", "mx"]), "out_dtype": draw.choice([None, *FP8])}
+    if called := draw.call(gated_gemm, x):
+        x, result = called
+        (gate, up), (of_gate, of_up) = (y.tensor_split(2, -1) for y in linear(x, draw.device))
+        gate, of_gate = activated(gate, of_gate, x["activation"])
+        expected, error = gate * up, of_gate * (up.abs() + of_up) + gate.abs() * of_up
+        if "out_scaling" not in x:
+            assert_result(result, x, expected, error)
+        elif expected.numel():
+            oracle.assert_quantized_within(*result, expected, error, COVERS[x["out_scaling"]][1])
+        else:
+            assert result[0].shape == expected.shape and not result[1].numel()
+
+
+@drawn
+def test_any_call_of_grouped_gemm(draw):
+    groups, m, n, k = draw.choice([0, 1, 2, 3, 5]), draw.size(40), draw.size(140), draw.size(270)
+    x = draw.operands((m, k), (groups, n, k))
+    if x["scale_b"] is not None and x["scale_b"].dim() == 2:
+        x["scale_b"] = x["scale_b"][None]
+    ends = torch.randint(m + 1, (groups,)).sort().values.to(draw.choice([torch.int32, torch.int64]))
+    x |= {
+        "offsets": draw.placed(ends),
+        "bias": draw.maybe(draw.wide((groups, n))),
+        "activation": draw.choice(list(oracle.ACTIVATIONS)),
+        "out_dtype": draw.choice([None, FP32, FP32, *WIDE, *FP8]),
+    }
+    x["out"] = draw.maybe(draw.out((m, n), x["out_dtype"] or BF16, x))
+    if called := draw.call(grouped_gemm, x):
+        x, result = called
+        bias = None if x["bias"] is None else x["bias"][:, None]
+        each = activated(*linear(x | {"bias": bias}, draw.device), x["activation"])
+        rows = torch.arange(len(x["a"]))
+        group = torch.searchsorted(x["offsets"].cpu().long().contiguous(), rows, right=True)
+        padded = (torch.nn.functional.pad(y, (0, 0, 0, 0, 0, 1)) for y in each)
+        assert_result(result, x, *(y[group, rows] for y in padded))
+
+
+@drawn
+def test_any_call_of_gemm_list(draw):
+    sizes = [(draw.size(20), draw.size(70), draw.size(270)) for _ in range(draw.choice(range(5)))]
+    problems = [draw.operands((m, k), (n, k)) for m, n, k in sizes]
+    names = ("a", "b", "scale_a", "scale_b")
+    x = {name: [problem[name] for problem in problems] for name in names}
+    x["out_dtype"] = draw.choice([None, None, FP32, *WIDE, *FP8])
+    if draw.chance(0.5):
+        x["out"] = []
+        for m, n, _ in sizes:
+            x["out"].append(draw.out((m, n), x["out_dtype"] or draw.choice([*WIDE, *FP8]), x))
+    if called := draw.call(gemm_list, x):
+        x, results = called
+        assert len(results) == len(sizes)
+        for i, result in enumerate(results):
+            assert_result(result, x, *linear({name: x[name][i] for name in names}, draw.device))
+
+
+def any_shape(draw):
+    return (*draw.leading(), draw.size(140), draw.size(140))[draw.choice([0, 0, 0, 1, 2]) :][-4:]
+
+
+@drawn
+def test_any_call_of_cast(draw):
+    shape, source = any_shape(draw), draw.choice([*WIDE, *FP8])
+    dtype = draw.choice(FP8 if source in WIDE else [*WIDE, *WIDE, *FP8])
+    magnitude = draw.magnitude(FP32 if source in FP8 else source)
+    x = {"x": draw.tensor(shape, source, magnitude if source in WIDE else 100), "dtype": dtype}
+    x["saturate"], x["scale"] = draw.chance(0.5), None
+    if source in WIDE or dtype in WIDE:
+        exponent = max(np.log2(magnitude), -120)
+        x["scale"] = draw.maybe(
+            draw.scale((1, 1, *shape)[-max(len(shape), 2) :], draw.choice(list(COVERS)), exponent)
+        )
+    if dtype in FP8 and draw.chance(0.2):
+        x |= {"seed": draw.placed(torch.randint(1 << 62, (1,))), "saturate": True}
+    if called := draw.call(cast, x):
+        x, result = called
+        values, factor = oracle.exact(x["x"]), oracle.spread(x["scale"], x["x"].shape)
+        values = (values / factor if dtype in FP8 else values * factor).reshape(values.shape)
+        if x["saturate"]:
+            values = values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+        if "seed" in x:
+            grid = oracle.exact(every_code(dtype)).nan_to_num(0, 0, 0).unique()
+            values = values.float().double().contiguous()
+            below, above = (
+                torch.bucketize(values, grid, right=True) - 1,
+                torch.bucketize(values, grid),
+            )
+            assert (
+                (oracle.exact(result) == grid[below]) | (oracle.exact(result) == grid[above])
+            ).all()
+        else:
+            expected = oracle.rounded(values.float().numpy(), dtype, x["saturate"])
+            torch.testing.assert_close(
+                oracle.exact(result), oracle.exact(expected), rtol=0, atol=0, equal_nan=True
+            )
+
+
+@drawn
+def test_any_call_of_quantize(draw):
+    source = draw.choice(WIDE)
+    x = {
+        "x": draw.tensor(any_shape(draw), source, draw.magnitude(source)),
+        "dtype": draw.choice(FP8),
+        "scaling": draw.choice(SCALINGS),
+        "pow2": draw.chance(0.5),
+        "max_value": draw.choice([None, None, 3.0, 1e6]),
+    }
+    if called := draw.call(quantize, x):
+        x, results = called
+        if x["x"].numel():
+            for actual, expected in zip(results, expected_quantize(**x), strict=True):
+                oracle.assert_same_bits(actual, expected)
+        else:
+            assert results[0].shape == x["x"].shape
+            assert (oracle.exact(results[1]) == 2.0**-126).all()
+
+
+@drawn
+def test_any_call_of_norm_quantize(draw):
+    shape, source = (*draw.leading(), draw.size(300)), draw.choice(WIDE)
+    # A GPU's sum of squares has the range of fp32.
+    magnitude = draw.magnitude(FP16 if draw.device.type == "cuda" else source) / 2
+    x = {
+        "x": draw.tensor(shape, source, magnitude),
+        "weight": draw.wide(shape[-1:]),
+        "eps": draw.choice([1e-6, 1e-6, 0.5, 1e-40 if draw.device.type == "cpu" else 1e-20]),
+        "residual": draw.maybe(draw.tensor(shape, source, magnitude)),
+        "scaling": draw.choice(test_norm.SCALINGS),
+        "dtype": draw.choice(FP8),
+        "bias": draw.maybe(draw.wide(shape[-1:])),
+        "norm": draw.choice(test_norm.NORMS),
+    }
+    if called := draw.call(norm_quantize, x):
+        x, results = called
+        if x["x"].numel():
+            test_norm.check(**x, run=lambda *_: results)
+        else:
+            assert results[0].shape == x["x"].shape
+            assert (oracle.exact(results[1]) == 2.0**-126).all()
