@@ -38,6 +38,10 @@ def install_and_use(folder, *arguments):
     python = folder / "bin/python"
     run(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", *arguments, cwd=folder)
     assert run(python, "-c", MAIN_JOB, cwd=folder) == "16\n"
+    script = "import sys, torch; print('torch_fp8' in sys.modules)"
+    assert run(python, "-c", script, cwd=folder) == "False\n"
+    switch = "TORCH_FP8_OVERRIDE_SCALED_MM=1"
+    assert run("env", switch, python, "-c", script, cwd=folder) == "True\n"
     assert "Verdict: OK" in run(folder / "bin/torch_fp8-check", "--device", "cpu", cwd=folder)
 
 

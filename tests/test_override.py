@@ -1,6 +1,7 @@
 """PyTorch's scaled matmul operators under override_scaled_mm."""
 
 import copy
+import re
 
 import oracle
 import pytest
@@ -9,7 +10,7 @@ import torch._inductor.config
 import torch.nn.functional as F
 from models import assert_near
 from oracle import BF16, E4M3, E4M3Z, E5M2, FP32
-from processes import output_of
+from processes import ROOT, output_of
 from samples import integers, scale_for
 
 from torch_fp8 import override_scaled_mm
@@ -262,3 +263,29 @@ def test_torchaos_float8_linear_trains_on_it(real_device, tmp_path, recipe):
     assert recording.read(tmp_path / "calls.json").total() == 3
     for ours, exact in zip(*results, strict=True):
         assert_near(ours, exact, 0.15)
+
+
+SPAWNING_PROGRAM = """
+import multiprocessing, sys, torch
+
+def multiply():
+    x, one = torch.ones(3, 24).to(torch.float8_e5m2fnuz), torch.ones(())
+    with torch.profiler.profile() as profile:
+        y = torch._scaled_mm(x, x.t(), one, one, out_dtype=torch.float32)
+    return y[0, 0].item(), "fp8::gemm" in {event.name for event in profile.events()}
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(*pool.apply(multiply))
+"""
+
+
+@pytest.mark.slow
+def test_the_variable_reaches_a_spawned_worker_that_imports_only_torch(tmp_path):
+    """The metadata is written here, so that the test needs no install. test_install.py has one."""
+    entry_point = re.search(r'"torch.backends"]\n(.*)', (ROOT / "pyproject.toml").read_text())[1]
+    (metadata := tmp_path / "torch_fp8-0.dist-info").mkdir()
+    (metadata / "entry_points.txt").write_text("[torch.backends]\n" + entry_point.replace('"', ""))
+    (program := tmp_path / "main.py").write_text(SPAWNING_PROGRAM)
+    printed = output_of(program, TORCH_FP8_OVERRIDE_SCALED_MM="1", PYTHONPATH=str(ROOT))
+    assert printed == "24.0 True\n"
