@@ -7,7 +7,7 @@ from processes import python
 
 import torch_fp8
 from torch_fp8.devices import target_of
-from torch_fp8.tuning import database
+from torch_fp8.tuning import database, vendor
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import VENDOR, Problem
 from torch_fp8.tuning.steering import forced, observe
@@ -96,3 +96,16 @@ for k in (512, 17, 19):
     result = python("-c", script, TORCH_FP8_BACKEND=backend)
     assert result.stdout.splitlines() == [f"{backend == 'vendor'} 512", "False 17", "False 19"]
     assert result.stderr.count("does not take") == (backend == "vendor")
+
+
+@pytest.mark.parametrize("types", [("e4m3fn", "e4m3fnuz"), ("e5m2fnuz", "e4m3fn")])
+def test_mixed_encodings_never_go_there(real_device, types):
+    """With TunableOp on, torch would write nothing for them."""
+    operands = Operands.make(Problem(32, 256, 512, *types, scaling="tensor"), real_device)
+
+    def refused():
+        with pytest.raises(RuntimeError, match="does not take"), forced(VENDOR):
+            operands.run()
+        assert not vendor.takes(operands)
+
+    assert not uses_vendor(refused)

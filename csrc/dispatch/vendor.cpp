@@ -39,6 +39,12 @@ bool takes_layouts(const Problem& p) {
          (!bias.data || (is_half(out.type) && bias.type == out.type && bias.rows_aligned(16)));
 }
 
+// With TunableOp on, torch writes nothing for one FNUZ and one OCP operand, and reports no error.
+bool takes_types(const ProblemKey& key) {
+  constexpr Types kFnuz = {Type::e4m3fnuz, Type::e5m2fnuz};
+  return kFnuz.has(key.a) == kFnuz.has(key.b);
+}
+
 bool takes_scales(const Problem& p, DeviceIndex device) {
   if (p.a.scale.row_shift) return false;
   if (p.scaling() != Scaling::block) return !p.b.scale.row_shift;
@@ -52,8 +58,9 @@ VendorUse vendor_use() { return use; }
 void set_vendor_handle_per_stream(bool per_stream) { handle_per_stream = per_stream; }
 
 bool vendor_takes(const Problem& problem, const ProblemKey& key, const Executor& executor) {
-  return kVendor.admit(key.a, key.b, features_of(problem)) && takes_layouts(problem) &&
-         takes_scales(problem, executor.index) && last_answer(key, executor) != Answer::refused;
+  return kVendor.admit(key.a, key.b, features_of(problem)) && takes_types(key) &&
+         takes_layouts(problem) && takes_scales(problem, executor.index) &&
+         last_answer(key, executor) != Answer::refused;
 }
 
 bool vendor_is_ready(const ProblemKey& key, const Executor& executor) {

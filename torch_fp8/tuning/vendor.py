@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_fp8 import reference
+from torch_fp8.formats import e4m3_like
 from torch_fp8.recipes import BLOCK_1X128, PER_ROW, RECIPES
 from torch_fp8.tuning.operands import Operands
 
@@ -21,6 +22,8 @@ def fp8_call(operands: Operands) -> Callable[[], Tensor]:
         raise ValueError("PyTorch has no gated FP8 product")
     if scale_a is None or scale_b is None:
         raise ValueError("PyTorch has no FP8 product with a 16-bit operand")
+    if e4m3_like(a.dtype) != e4m3_like(b.dtype):  # Under TunableOp, the call would write nothing.
+        raise ValueError("PyTorch has no product of an FNUZ and an OCP operand")
     dtype, fast = operands.out.dtype, problem.fast_accum
     if problem.groups:
         rows, columns = scale_a.flatten(), scale_b.flatten(1).contiguous()
