@@ -92,8 +92,8 @@ def test_the_library_uses_the_runtime_that_is_already_loaded():
 import ctypes, os, re, pathlib
 from torch_fp8 import _C, libraries
 library = str(libraries.path_of("amd"))
-ctypes.CDLL(str(libraries.rocm_root() / "lib/libamdhip64.so"))
-libraries.share_hip_runtime()
+ctypes.CDLL(runtime := str(libraries.rocm_root() / "lib/libamdhip64.so"))
+libraries.share_hip_runtime(runtime)
 ctypes.CDLL(library, mode=os.RTLD_NOW)
 print(_C.describe_target(library, "{BUILT[0]}:sramecc+:xnack-")["target"])
 print(len(set(re.findall(r"/\\S*libamdhip64\\S*", pathlib.Path("/proc/self/maps").read_text()))))

@@ -1,8 +1,8 @@
 """Loads the kernel libraries that suit this CPU and this build of torch."""
 
 import ctypes
+import importlib.util
 import os
-import re
 from pathlib import Path
 
 import torch
@@ -10,6 +10,9 @@ import torch
 from torch_fp8 import _C
 
 FOLDER = Path(__file__).parent / "lib"
+_SYSTEM_ROCM = Path("/opt/rocm")
+# A library that has kernels calls this as it is loaded, so by then it is bound.
+_FIRST_HIP_CALL = "__hipRegisterFatBinary"
 
 gpu_library: Path | None = None  # The one that `load` has put to use.
 
@@ -29,20 +32,33 @@ def gpu_targets() -> list[str]:
     return (FOLDER / "targets.txt").read_text().split()
 
 
-def share_hip_runtime() -> None:
-    """Lets the AMD library, which is linked to no HIP runtime, use the one already loaded.
+def _address_in(library: ctypes.CDLL) -> int | None:
+    return ctypes.cast(library[_FIRST_HIP_CALL], ctypes.c_void_p).value
 
-    A second copy would corrupt device state, and torch's wheels bundle theirs under varying names.
+
+def share_hip_runtime(user: str = "libtorch_hip.so") -> None:
+    """Lets the AMD library, which is linked to no HIP runtime, use the one that `user` calls.
+
+    A process can hold several, and torch's streams and memory mean nothing to the others.
     """
-    maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
-    match = re.search(r" (/.*/libamdhip64[^/\s]*)$", maps, re.MULTILINE)
-    if not match:
-        raise RuntimeError("torch has not loaded a HIP runtime (libamdhip64)")
-    ctypes.CDLL(match[1], mode=os.RTLD_NOLOAD | os.RTLD_GLOBAL)
+    path = _C.provider_of(_FIRST_HIP_CALL, user)
+    runtime = ctypes.CDLL(path, mode=os.RTLD_NOLOAD | os.RTLD_GLOBAL)
+    if _address_in(runtime) != _address_in(ctypes.CDLL(None)):
+        raise OSError(
+            f"another HIP runtime was loaded globally, and hides the one that torch uses ({path}). "
+            "Import torch_fp8 before the package that loads it."
+        )
 
 
 def rocm_root() -> Path:
-    return Path(os.getenv("ROCM_PATH") or os.getenv("ROCM_HOME") or "/opt/rocm")
+    """Where ROCm's tools are: in the system, or else in the packages that come with torch."""
+    if named := os.getenv("ROCM_PATH") or os.getenv("ROCM_HOME"):
+        return Path(named)
+    if not _SYSTEM_ROCM.exists():
+        for package in ("_rocm_sdk_devel", "_rocm_sdk_core"):
+            if (spec := importlib.util.find_spec(package)) and spec.origin:
+                return Path(spec.origin).parent
+    return _SYSTEM_ROCM
 
 
 def stand_in_for_hip_runtime() -> None:
@@ -64,6 +80,8 @@ def load(is_rocm: bool, is_cuda: bool) -> None:
             share_hip_runtime()
         _C.use_gpu_library(str(path_of(vendor)), is_rocm)
         gpu_library = path_of(vendor)
+    except OSError as error:
+        _C.set_missing_gpu_message(str(error))
     except RuntimeError as error:
         _C.set_missing_gpu_message(
             f"{error}. In torch_fp8's source folder, run this with your card's target: "

@@ -6,6 +6,7 @@
 #include "dispatch/dispatch.h"
 #include "dispatch/recording.h"
 #include "torch/devices.h"
+#include "torch/linkage.h"
 #include "torch/operators.h"
 
 namespace fp8::torch {
@@ -171,6 +172,7 @@ PYBIND11_MODULE(_C, module) {
     set_vendor_handle_per_stream(is_rocm);
     use_gpu_library(path);
   });
+  module.def("provider_of", provider_of);
   module.def("set_missing_gpu_message", set_missing_gpu_message);
   module.def("describe_device", [](DeviceIndex index) {
     const Call call(index);
