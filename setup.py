@@ -10,20 +10,16 @@ from setuptools.command.build_ext import build_ext
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
 
-from build_support import libraries, ninja, targets  # noqa: E402
+from build_support import installation, libraries, ninja, targets  # noqa: E402
+from build_support.errors import BuildError  # noqa: E402
 
 
 class BuildWithNinja(build_ext):
     def run(self) -> None:
         module = Path(self.get_ext_fullpath("torch_fp8._C"))
-        try:
-            wanted = targets.requested()
-            kernels = libraries.kernel_libraries(wanted)
-            built = ninja.build(
-                [libraries.binding(module.name), *kernels], ROOT / "build" / "ninja"
-            )
-        except targets.BuildError as error:
-            sys.exit(f"torch_fp8: {error}")
+        wanted = targets.requested()
+        kernels = libraries.kernel_libraries(wanted)
+        built = ninja.build([libraries.binding(module.name), *kernels], ROOT / "build" / "ninja")
 
         # Files are replaced, never rewritten, as a running program may have them mapped.
         folder = module.parent / "lib"
@@ -36,4 +32,8 @@ class BuildWithNinja(build_ext):
         (folder / "targets.txt").write_text(" ".join(wanted))
 
 
-setup(ext_modules=[Extension("torch_fp8._C", [])], cmdclass={"build_ext": BuildWithNinja})
+try:
+    installation.protect_rocm_torch()  # pip asks for the metadata before it downloads anything.
+    setup(ext_modules=[Extension("torch_fp8._C", [])], cmdclass={"build_ext": BuildWithNinja})
+except BuildError as error:
+    sys.exit(f"torch_fp8: {error}")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from build_support import compilers
 from build_support.ninja import Library, Unit
-from build_support.targets import AMD_FAMILIES
+from build_support.targets import AMD_FAMILIES, bystanders
 
 CSRC = Path(__file__).resolve().parent.parent / "csrc"
 _UNIT = CSRC / "hip/targets/unit.hip"
@@ -77,7 +77,7 @@ def amd_library(targets: list[str]) -> Library:
         macros = [f"__{target}__" for target in targets if AMD_FAMILIES[target] == family]
         own = [f"-DFP8_OWN_TARGETS={'+'.join(macros)}"]
         units += [*table_units(family, own), cast_unit(family, own)]
-    offload = [f"--offload-arch={target}" for target in targets]
+    offload = [f"--offload-arch={target}" for target in targets + bystanders(targets)]
     compile = [*compilers.hipcc(targets), *LANGUAGE, *HIDDEN, "-O3", *offload]
     # The host's linker leaves the HIP runtime out: it must be the copy that torch has loaded.
     return Library("libfp8_amd.so", compile, units, [*compilers.host(), "-shared", "-Wl,-z,lazy"])

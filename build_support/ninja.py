@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from build_support.targets import BuildError
+from build_support import rocm
+from build_support.errors import BuildError
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,6 @@ def build(libraries: Sequence[Library], folder: Path) -> list[Path]:
     (folder / "build.ninja").write_text(_RULES + "\n".join(lines) + "\n")
     program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
     jobs = os.getenv("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-    # Without this, a hipcc that finds nvcc but no AMD card compiles for NVIDIA.
-    environment = {**os.environ, "HIP_PLATFORM": "amd"}
-    if subprocess.run([program, "-C", folder, "-j", jobs], env=environment).returncode:
+    if subprocess.run([program, "-C", folder, "-j", jobs], env=rocm.variables()).returncode:
         raise BuildError("compilation failed. The compiler's messages are above.")
     return [folder / library.file_name for library in libraries]

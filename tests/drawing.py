@@ -154,7 +154,7 @@ class Draw:
 
     def call(self, operator, arguments):
         """Gives the arguments as they were before the call and its result, or None if it was
-        refused. Only a spoiled argument or a true overlap may be refused, and an overlap must be."""
+        refused. A spoiled argument may be refused, a true overlap must be, and nothing else is."""
         leaves, layout = tree_flatten(arguments)
         places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         if is_spoiled := bool(places) and self.chance(0.2):

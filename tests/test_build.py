@@ -1,5 +1,6 @@
 """The build, and what importing the package does."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -7,7 +8,9 @@ import pytest
 import torch
 from processes import output_of, python
 
-from build_support import compilers, libraries, ninja, targets
+from build_support import cards, compilers, libraries, ninja, targets
+from build_support.errors import BuildError
+from torch_fp8.tuning import disassembly
 
 
 @pytest.fixture
@@ -44,7 +47,7 @@ def test_the_cards_present(environment, tmp_path):
         (tmp_path / str(node) / "properties").write_text(
             f"simd_count 4\ngfx_target_version {version}\n"
         )
-    environment.setattr(targets, "_KFD_NODES", tmp_path)
+    environment.setattr(cards, "KFD_NODES", tmp_path)
     environment.setenv("PATH", "")
     assert targets.requested() == ["gfx1151", "gfx90a"]
 
@@ -57,13 +60,14 @@ def test_the_cards_present(environment, tmp_path):
             "gfx942 needs hipcc, which is not in /nowhere. Install ROCm",
         ),
         ({"TORCH_FP8_ARCHS": "sm_90", "CUDA_HOME": "/nowhere"}, "sm_90 needs nvcc"),
+        ({"TORCH_FP8_ARCHS": "gfx1250"}, "gfx1250 has other matrix instructions than RDNA4"),
         ({"TORCH_FP8_ARCHS": "gfx803"}, "names gfx803. The targets are gfx908"),
     ],
 )
 def test_a_target_that_cannot_be_built_gives_the_remedy(environment, variables, remedy):
     for name, value in variables.items():
         environment.setenv(name, value)
-    with pytest.raises(targets.BuildError, match=remedy):
+    with pytest.raises(BuildError, match=remedy):
         libraries.kernel_libraries(targets.requested())
 
 
@@ -131,3 +135,9 @@ def test_the_backend_variable():
         "TORCH_FP8_BACKEND is 'fast'"
         in python("-c", "import torch_fp8", TORCH_FP8_BACKEND="fast").stderr
     )
+
+
+def test_every_table_of_targets_has_the_same_ones():
+    source = (libraries.CSRC / "hip/amd_library.hip").read_text()
+    assert dict(re.findall(r'{"(gfx\w+)", "(\w+)"', source)) == targets.AMD_FAMILIES
+    assert disassembly._LIMITS.keys() == targets.AMD_FAMILIES.keys()

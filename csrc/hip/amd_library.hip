@@ -28,11 +28,20 @@ const Target kTargets[] = {
     {"gfx942", "cdna3", e4m3fnuz, 304, {1700, 4.0e6, 40}},  // MI300X
     {"gfx950", "cdna4", e4m3fn, 256, {2000, 6.0e6, 48}},    // MI355X
     {"gfx1030", "rdna2", e4m3fn, 40, {2200, 0.45e6, 40}},   // RX 6900 XT
+    {"gfx1031", "rdna2", e4m3fn, 20, {2400, 0.35e6, 40}},   // RX 6700 XT
+    {"gfx1032", "rdna2", e4m3fn, 16, {2400, 0.23e6, 40}},   // RX 6600 XT
+    {"gfx1033", "rdna2", e4m3fn, 4, {1600, 0.07e6, 40}},    // Steam Deck
+    {"gfx1034", "rdna2", e4m3fn, 8, {2600, 0.13e6, 40}},    // RX 6500 XT
+    {"gfx1035", "rdna2", e4m3fn, 6, {2200, 0.07e6, 40}},    // Radeon 680M
+    {"gfx1036", "rdna2", e4m3fn, 1, {2200, 0.06e6, 40}},    // Ryzen 7000's graphics
     {"gfx1100", "rdna3", e4m3fn, 48, {2300, 0.85e6, 48}},   // RX 7900 XTX
     {"gfx1101", "rdna3", e4m3fn, 30, {2300, 0.55e6, 48}},   // RX 7800 XT
     {"gfx1102", "rdna3", e4m3fn, 16, {2400, 0.26e6, 48}},   // RX 7600
+    {"gfx1103", "rdna3", e4m3fn, 6, {2600, 0.08e6, 48}},    // Radeon 780M
     {"gfx1150", "rdna3", e4m3fn, 8, {2600, 0.10e6, 48}},    // Radeon 890M
     {"gfx1151", "rdna3", e4m3fn, 20, {2600, 0.22e6, 48}},   // Radeon 8060S
+    {"gfx1152", "rdna3", e4m3fn, 4, {2800, 0.09e6, 48}},    // Radeon 860M
+    {"gfx1153", "rdna3", e4m3fn, 1, {2800, 0.07e6, 48}},    // Radeon 820M
     {"gfx1200", "rdna4", e4m3fn, 16, {2700, 0.29e6, 64}},   // RX 9060 XT
     {"gfx1201", "rdna4", e4m3fn, 32, {2700, 0.58e6, 64}},   // RX 9070 XT
 };
@@ -62,5 +71,7 @@ const char* fp8_open_device(int index, const char* target, fp8::Device* device) 
     fp8::family_tables().at(known.family).fill(*device);
     return nullptr;
   }
+  if (name.starts_with("gfx125"))
+    return "it has other matrix instructions than RDNA4, and no kernels";
   return "it is not one of the supported AMD targets";
 }
