@@ -171,6 +171,9 @@ class Draw:
             assert re.match(rf"fp8::{operator.__name__}: .*\b({names})\b", str(error)), error
             return None
         assert not overlaps
+        if places and all(leaves[place].is_meta for place in places):
+            assert all(each.is_meta for each in tree_leaves(result))
+            return None
         outs = tree_leaves(arguments.get("out"))
         for place in places:
             if not any(leaves[place] is out for out in outs):

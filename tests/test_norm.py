@@ -196,3 +196,11 @@ def test_errors(arguments, words):
 def test_errors_while_tracing():
     with pytest.raises(RuntimeError, match=re.escape("it must be one of row, 1x128, mx")):
         norm_quantize(X.to("meta"), WEIGHT.to("meta"), scaling="tensor")
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("exponent", [-100, 70, 125])
+@pytest.mark.parametrize("run", [None, reference.norm_quantize], ids=["kernels", "reference"])
+def test_on_the_cpu_the_squares_may_leave_the_range_of_fp32(norm, exponent, run):
+    x = (torch.randn(3, 50).clamp(-3, 3) + 1) * 2.0**exponent
+    check(x, torch.randn(50), norm=norm, eps=0.0, run=run)

@@ -161,7 +161,11 @@ def linear(x, device):
             term = factor * oracle.exact(x[name])
             values = values + term
             error = error + 2.0**-22 * (values.abs() + term.abs())
-    return values, error
+    # Only the operands give the result its shape. The others may have more leading ones.
+    shape = (
+        torch.empty(x["a"].shape, device="meta") @ torch.empty(x["b"].shape, device="meta")
+    ).shape
+    return values.reshape(shape), error.reshape(shape)
 
 
 def activated(values, error, activation):

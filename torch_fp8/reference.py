@@ -108,11 +108,11 @@ def quantize(
 
 
 def normalize(h: Tensor, weight: Tensor, bias: Tensor | None, eps: float, norm: str) -> Tensor:
-    """RMS or layer norm, in fp32."""
-    h = h.float()
+    """RMS or layer norm, as fp32."""
+    h = _operand(h, None)
     if norm == "layer":
         h = h - h.mean(-1, keepdim=True)
-    y = h * (h.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.float()
+    y = (h * (h.square().mean(-1, keepdim=True) + eps).rsqrt()).float() * weight.float()
     return y if bias is None else y + bias.float()
 
 

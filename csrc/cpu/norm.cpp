@@ -3,6 +3,8 @@
 #include <cmath>
 #include <memory>
 #include <new>
+#include <numeric>
+#include <span>
 
 #include "cpu/conversion.h"
 #include "cpu/kernels.h"
@@ -46,12 +48,24 @@ float mean_of(const float* values, int64_t columns, Term term) {
   return float(total) / columns;
 }
 
+// For a row whose squares lie outside the range of fp32.
+void standardize_in_double(const NormQuantize& job, std::span<float> row) {
+  double mean = 0, mean_square = 0;
+  if (job.norm == Norm::layer) mean = std::accumulate(row.begin(), row.end(), 0.0) / row.size();
+  for (const float x : row) mean_square += (x - mean) * (x - mean) / row.size();
+  const double inverse_rms = 1 / std::sqrt(mean_square + job.eps);
+  for (float& x : row) x = (x - mean) * inverse_rms;
+}
+
 void normalize(const NormQuantize& job, float* values) {
-  const float mean =
-      job.norm == Norm::layer ? mean_of(values, job.columns, [](auto x) { return x; }) : 0;
+  float mean = job.norm == Norm::layer ? mean_of(values, job.columns, [](auto x) { return x; }) : 0;
   const float mean_square =
       mean_of(values, job.columns, [=](auto x) { return (x - mean) * (x - mean); });
-  const float inverse_rms = 1 / std::sqrt(mean_square + job.eps);
+  float inverse_rms = 1 / std::sqrt(mean_square + job.eps);
+  if (!(inverse_rms > 0 && inverse_rms < 0x1p50f)) {
+    standardize_in_double(job, std::span(values, job.columns));
+    mean = 0, inverse_rms = 1;
+  }
   for_each_segment(job.columns, [&](int64_t first, int count) {
     alignas(Floats) float factors[kSegment];
     float* x = values + first;
