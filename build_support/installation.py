@@ -27,9 +27,11 @@ class Torch:
 
 
 def _python() -> str:
-    """uv builds with another Python, and installs into the active environment."""
-    if os.getenv("UV") and (active := os.getenv("VIRTUAL_ENV") or os.getenv("CONDA_PREFIX")):
-        return shutil.which("python", path=Path(active, "bin")) or sys.executable
+    """uv builds in an environment of its own, and puts that on PATH before the active one."""
+    if os.getenv("UV") and os.getenv("VIRTUAL_ENV") == sys.prefix:
+        return (
+            shutil.which("python", path=os.pathsep.join(os.get_exec_path()[1:])) or sys.executable
+        )
     return sys.executable
 
 

@@ -174,10 +174,10 @@ def activated(values, error, activation):
 
 
 def assert_result(result, x, expected, error):
-    """fp16 overflows to infinity, so results are compared at its largest value."""
+    """A wide type overflows to infinity, so results are compared at its largest value."""
     assert result.dtype == (x["out_dtype"] or result.dtype) and result.shape == expected.shape
-    largest = torch.finfo(FP16).max
-    if result.dtype == FP16:
+    largest = torch.finfo(result.dtype).max
+    if result.dtype in WIDE:
         result, expected = result.clamp(-largest, largest), expected.clamp(-largest, largest)
     oracle.assert_within(result, expected, error)
 
@@ -340,7 +340,7 @@ def test_any_call_of_norm_quantize(draw):
     x = {
         "x": draw.tensor(shape, source, magnitude),
         "weight": draw.wide(shape[-1:]),
-        "eps": draw.choice([1e-6, 1e-6, 0.5, 1e-40 if draw.device.type == "cpu" else 1e-20]),
+        "eps": draw.choice([1e-6, 1e-6, 0.5, 2.0**-133 if draw.device.type == "cpu" else 1e-20]),
         "residual": draw.maybe(draw.tensor(shape, source, magnitude)),
         "scaling": draw.choice(test_norm.SCALINGS),
         "dtype": draw.choice(FP8),

@@ -112,7 +112,8 @@ def test_pips_isolation_hides_neither_torch_nor_its_sdk(tmp_path):
 
 def test_uv_installs_into_the_active_environment(tmp_path, monkeypatch):
     venv.create(tmp_path, symlinks=True)
-    monkeypatch.setenv("VIRTUAL_ENV", str(tmp_path))
+    monkeypatch.setenv("VIRTUAL_ENV", sys.prefix)
+    monkeypatch.setenv("PATH", f"{sys.prefix}/bin:{tmp_path}/bin")
     monkeypatch.delenv("UV", raising=False)
     packages = sysconfig.get_path("purelib", "posix_prefix", {"base": tmp_path})
     assert packages not in installation.package_folders.__wrapped__()
