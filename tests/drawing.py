@@ -158,8 +158,9 @@ class Draw:
         leaves, layout = tree_flatten(arguments)
         places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         if is_spoiled := bool(places) and self.chance(0.2):
-            place = self.choice(places)
-            leaves[place] = self.spoiled(leaves[place])
+            sound = leaves[self.choice(places)]
+            spoiled = self.spoiled(sound)
+            leaves = [spoiled if x is sound else x for x in leaves]  # An addend may be `out`.
         arguments = tree_unflatten(leaves, layout)
         before = [x.clone() if i in places else x for i, x in enumerate(leaves)]
         overlaps = has_overlap(arguments)

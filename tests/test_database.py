@@ -178,4 +178,7 @@ def test_shipped_files_say_how_they_were_made():
     files = {path.stem: database.read(path) for path in database.SHIPPED.glob("*.json")}
     assert files["sm_90"]
     for target, entries in files.items():
-        assert {entry.time_us is None for entry in entries} == {target.startswith("gfx")}
+        if target.startswith("gfx"):  # Times can come only from a report that a ROCm torch made.
+            assert all(each.time_us is None or "rocm" in each.versions for each in entries)
+        else:
+            assert all(each.time_us for each in entries)

@@ -86,6 +86,11 @@ def make_operands(problem: Problem, device: torch.device, settings: Settings) ->
     )
 
 
+def relative_step(dtype: torch.dtype) -> float:
+    """torch's eps for e5m2fnuz is half the true one."""
+    return 0.25 if dtype == torch.float8_e5m2fnuz else torch.finfo(dtype).eps
+
+
 def error_bound(operands: Operands, expected: Tensor) -> Tensor:
     """How far each result may lie from the fp32 reference.
 
@@ -107,13 +112,13 @@ def error_bound(operands: Operands, expected: Tensor) -> Tensor:
     if problem.out_scaling != "none":
         _, scale = reference.quantize(largest, dtype, problem.out_scaling)
     least_normal = info.smallest_normal * reference.expand_scale(scale, largest)
-    step = 0.25 if dtype in FP8_DTYPES and info.max > 1000 else info.eps
-    return error + step / 2 * largest.clamp(
+    return error + relative_step(dtype) / 2 * largest.clamp(
         min=torch.as_tensor(least_normal, device=largest.device)
     )
 
 
-def _checker(operands: Operands) -> Callable[[Config], float]:
+def checker(operands: Operands) -> Callable[[Config], float]:
+    """Gives a configuration's worst error as a share of its bound."""
     largest = torch.finfo(operands.out.dtype).max
     expected = operands.product()
     if operands.problem.gated:
@@ -170,7 +175,7 @@ def measure(operands: Operands, settings: Settings) -> list[Result]:
     device, explanation = operands.a.device, observe(operands.run)[0]
     configs = _configs(explanation, settings)
     errors = (
-        dict(zip(configs, map(_checker(operands), configs), strict=True)) if settings.verify else {}
+        dict(zip(configs, map(checker(operands), configs), strict=True)) if settings.verify else {}
     )
 
     count = settings.copies or timing.copies_to_leave_cache(operands.b.nbytes, device)

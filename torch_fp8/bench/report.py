@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from torch_fp8.bench.measure import Result
 from torch_fp8.tuning import files
@@ -13,20 +14,21 @@ FORMAT_VERSION = 1
 MAX_FILE_BYTES = 64 << 20
 
 
+def record_of(result: Result) -> dict[str, Any]:
+    return {
+        "problem": result.problem.fields(),
+        "config": result.config._asdict(),
+        "source": result.source,
+        "error": result.error if result.error != math.inf else "not finite",
+        "time_us": result.time_us,
+        "tflops": result.tflops,
+        "gigabytes_per_second": result.gigabytes_per_second,
+        "peer_us": result.peer_us,
+    }
+
+
 def write_json(path: Path, results: Sequence[Result], machine: str) -> None:
-    records = [
-        {
-            "problem": result.problem.fields(),
-            "config": result.config._asdict(),
-            "source": result.source,
-            "error": result.error if result.error != math.inf else "not finite",
-            "time_us": result.time_us,
-            "tflops": result.tflops,
-            "gigabytes_per_second": result.gigabytes_per_second,
-            "peer_us": result.peer_us,
-        }
-        for result in results
-    ]
+    records = [record_of(result) for result in results]
     document = {"version": FORMAT_VERSION, "machine": machine, "results": records}
     with files.replacing(path) as file:
         file.write(f"{json.dumps(document, indent=1)}\n".encode())

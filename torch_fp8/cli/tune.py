@@ -16,6 +16,7 @@ from torch_fp8.cli import common, progress
 from torch_fp8.tuning import database, estimate, files, model_shapes, search, session, workloads
 from torch_fp8.tuning.problem import MAX_EXTENT, VENDOR, Problem
 from torch_fp8.tuning.worker import Outcome
+from torch_fp8.verification import report
 
 Item = TypeVar("Item", Outcome, database.Entry)
 
@@ -114,8 +115,8 @@ def make_parser() -> common.Parser:
     mode(
         "--merge",
         type=files.user_path,
-        metavar="DIR",
-        help="add another database, keeping the faster of two entries",
+        metavar="DIR|FILE",
+        help="add another database or a report of torch_fp8-check, keeping the faster entries",
     )
     return parser
 
@@ -140,7 +141,8 @@ def show(folder: Path) -> None:
 
 
 def merge(source: Path, folder: Path) -> None:
-    for target, entries in _database_in(source).items():
+    found = dict([report.read_tuning(source)]) if source.is_file() else _database_in(source)
+    for target, entries in found.items():
         path = database.update(folder, target, entries, keep_faster=True)
         print(f"Merged {len(entries)} entries into {path}")
 

@@ -8,11 +8,15 @@ import torch
 from torch import Tensor
 
 from torch_fp8 import ops, reference
+from torch_fp8.devices import target_of
 from torch_fp8.formats import DTYPES
 from torch_fp8.recipes import EPILOGUE_LAYOUTS, RECIPES, ScaleLayout
 from torch_fp8.tuning.problem import Problem
 
-# Each fills an fp32 tensor. The integers accumulate exactly, in any order and on any matrix unit.
+# The mean sum of `Operands.exact` on gfx11. bf16 still shows one missing term of it.
+_UNSIGNED_SUM = 32
+
+# Each fills an fp32 tensor.
 FILLS: dict[str, Callable[[Tensor, torch.Generator], Tensor]] = {
     "normal": lambda x, generator: x.normal_(generator=generator),
     "uniform": lambda x, generator: x.uniform_(generator=generator),
@@ -69,8 +73,22 @@ class Operands:
     @classmethod
     def exact(cls, problem: Problem, device: torch.device) -> "Operands":
         """Every right kernel gives exactly what these expect. A gate takes relu in place of silu,
-        which would round."""
+        which would round.
+
+        gfx11's WMMA is a last place off whenever a term's sign opposes the accumulator's, so there
+        the operands are 0 or 1. `b` is sparse, or the sums would outgrow a narrow output.
+        """
         operands = cls.make(problem, device, "integers")
+        if target_of(device).name.startswith("gfx11"):
+            generator = torch.Generator(device).manual_seed(1)
+            for data, share in (
+                (operands.a, 0.5),
+                (operands.b, min(2 * _UNSIGNED_SUM / problem.k, 0.5)),
+            ):
+                for matrix in data if data.dim() > 2 else [data]:
+                    matrix.copy_(
+                        torch.rand(matrix.shape, generator=generator, device=device) < share
+                    )
         return replace(operands, epilogue={"activation": "relu"}) if problem.gated else operands
 
     def with_own_weights(self) -> "Operands":

@@ -110,16 +110,20 @@ def _supervise(job: Job, devices: Sequence[torch.device], hang_seconds: float) -
             process.end()
 
 
-def untuned(problems: Sequence[Problem], target: Target, folder: Path) -> list[Problem]:
-    """Those that have no measurement in `folder` for this card and a kernel that still exists."""
+def measured(target: Target, folder: Path) -> list[database.Entry]:
+    """The measurements in `folder` for this card and a kernel that still exists."""
     kernels = {kernel.name for kernel in target.kernels}
-    tuned = {
-        entry.problem
+    return [
+        entry
         for entry in database.read(folder / f"{target.name}.json")
         if entry.time_us
         and entry.compute_units == target.compute_units
         and entry.config.kernel in kernels
-    }
+    ]
+
+
+def untuned(problems: Sequence[Problem], target: Target, folder: Path) -> list[Problem]:
+    tuned = {entry.problem for entry in measured(target, folder)}
     return [problem for problem in problems if problem not in tuned]
 
 
