@@ -70,7 +70,8 @@ def cast(
     factor = expand_scale(scale, x)
     values = x.float() / factor if dtype in FP8_DTYPES else x.float() * factor
     if saturate and dtype not in FP8_DTYPES:
-        largest, finite = torch.finfo(dtype).max, x.float().isfinite() & (abs(factor) < torch.inf)
+        largest = torch.finfo(dtype).max
+        finite = x.float().isfinite() & torch.as_tensor(factor).isfinite()
         values = torch.where(finite, values.clamp(-largest, largest), values)
     return round_to(values, dtype, saturate, seed).reshape(x.shape).contiguous()
 

@@ -86,7 +86,7 @@ def _cases(kernel: Kernel, kinds: list[Problem]) -> Iterator[_Case]:
 
     # Across the edges of its tiles, and with whole blocks of scales along N and K.
     yield from (_Case(features, ragged) for features in having(*_FEATURE_SETS))
-    yield _Case(*having(_FEATURE_SETS[0]), whole)
+    yield _Case(having(_FEATURE_SETS[0])[0], whole)
     for features in having(*_SCHEDULES):
         if features & {"batch", "groups"}:
             yield _Case(features, small._replace(m=ragged.m))
