@@ -4,11 +4,10 @@ import oracle
 import pytest
 import torch
 from processes import python
-from test_gpu import captured
 
 import torch_fp8
 from torch_fp8.devices import target_of
-from torch_fp8.tuning import database
+from torch_fp8.tuning import database, vendor
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import VENDOR, Problem
 from torch_fp8.tuning.steering import forced, observe
@@ -69,10 +68,17 @@ def test_finer_scales(gpu, scaling):
 def test_its_first_call_is_never_in_a_capture(gpu, tuning_folder):
     operands = operands_on(gpu, m=48)
     store(tuning_folder, operands, 5.0)
-    assert not uses_vendor(lambda: captured(operands.run))
-    operands.run()
-    graphs = []
-    assert uses_vendor(lambda: graphs.append(captured(operands.run)[0]))
+    stream, graphs = torch.cuda.Stream(), []
+
+    def capture():
+        graphs.insert(0, torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[0], stream=stream):
+            operands.run()
+
+    assert not uses_vendor(capture)
+    with torch.cuda.stream(stream):
+        operands.run()
+    assert uses_vendor(capture)
     operands.out.zero_()
     graphs[0].replay()
     oracle.assert_same_bits(operands.out, operands.expected())
@@ -90,3 +96,16 @@ for k in (512, 17, 19):
     result = python("-c", script, TORCH_FP8_BACKEND=backend)
     assert result.stdout.splitlines() == [f"{backend == 'vendor'} 512", "False 17", "False 19"]
     assert result.stderr.count("does not take") == (backend == "vendor")
+
+
+@pytest.mark.parametrize("types", [("e4m3fn", "e4m3fnuz"), ("e5m2fnuz", "e4m3fn")])
+def test_mixed_encodings_never_go_there(real_device, types):
+    """With TunableOp on, torch would write nothing for them."""
+    operands = Operands.make(Problem(32, 256, 512, *types, scaling="tensor"), real_device)
+
+    def refused():
+        with pytest.raises(RuntimeError, match="does not take"), forced(VENDOR):
+            operands.run()
+        assert not vendor.takes(operands)
+
+    assert not uses_vendor(refused)

@@ -69,6 +69,10 @@ def cast(
 ) -> Tensor:
     factor = expand_scale(scale, x)
     values = x.float() / factor if dtype in FP8_DTYPES else x.float() * factor
+    if saturate and dtype not in FP8_DTYPES:
+        largest = torch.finfo(dtype).max
+        finite = x.float().isfinite() & torch.as_tensor(factor).isfinite()
+        values = torch.where(finite, values.clamp(-largest, largest), values)
     return round_to(values, dtype, saturate, seed).reshape(x.shape).contiguous()
 
 
@@ -105,11 +109,11 @@ def quantize(
 
 
 def normalize(h: Tensor, weight: Tensor, bias: Tensor | None, eps: float, norm: str) -> Tensor:
-    """RMS or layer norm, in fp32."""
-    h = h.float()
+    """RMS or layer norm, as fp32."""
+    h = _operand(h, None)
     if norm == "layer":
         h = h - h.mean(-1, keepdim=True)
-    y = h * (h.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.float()
+    y = (h * (h.square().mean(-1, keepdim=True) + eps).rsqrt()).float() * weight.float()
     return y if bias is None else y + bias.float()
 
 
@@ -129,6 +133,11 @@ def norm_quantize(
     return [data, scale] if residual is None else [data, scale, h]
 
 
+def _operand(x: Tensor, scale: Tensor | None, vector_dim: int = -1) -> Tensor:
+    """float64 holds an operand whatever its scale, but on most GPUs it is too slow."""
+    return x.to(torch.float64 if x.is_cpu else torch.float32) * expand_scale(scale, x, vector_dim)
+
+
 def gemm(
     a: Tensor,
     b: Tensor,
@@ -144,7 +153,7 @@ def gemm(
     fast_accum: bool = False,
 ) -> Tensor:
     with torch.autocast(a.device.type, enabled=False):
-        y = alpha * (dequantize(a, scale_a, -2) @ dequantize(b, scale_b))
+        y = (alpha * (_operand(a, scale_a, -2) @ _operand(b, scale_b))).float()
     if bias is not None:
         y = y + bias.float()
     if addend is not None and beta != 0:
@@ -187,8 +196,8 @@ def grouped_gemm(
     activation: str = "none",
     fast_accum: bool = False,
 ) -> Tensor:
-    rows = dequantize(a, scale_a, -2)
-    y = rows.new_zeros(a.shape[0], b.shape[2])
+    rows = _operand(a, scale_a, -2)
+    y = rows.new_zeros(a.shape[0], b.shape[2], dtype=torch.float32)
     ends = offsets.tolist()
     for group, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
         scale = (

@@ -6,6 +6,7 @@
 #include "dispatch/dispatch.h"
 #include "dispatch/recording.h"
 #include "torch/devices.h"
+#include "torch/linkage.h"
 #include "torch/operators.h"
 
 namespace fp8::torch {
@@ -166,10 +167,12 @@ PYBIND11_MODULE(_C, module) {
     register_operators(with_kernels);
   });
   module.def("use_cpu_library", use_cpu_library);
-  module.def("use_gpu_library", [](const std::string& path, const std::string& torch_library) {
-    find_gpu_functions(torch_library.c_str());
+  module.def("use_gpu_library", [](const std::string& path, bool is_rocm) {
+    find_gpu_functions(is_rocm ? "libtorch_hip.so" : "libtorch_cuda.so");
+    set_vendor_handle_per_stream(is_rocm);
     use_gpu_library(path);
   });
+  module.def("provider_of", provider_of);
   module.def("set_missing_gpu_message", set_missing_gpu_message);
   module.def("describe_device", [](DeviceIndex index) {
     const Call call(index);
