@@ -1,3 +1,4 @@
+import ctypes
 import os
 import tempfile
 
@@ -19,8 +20,11 @@ GPU = pytest.param("gpu", marks=NEEDS_GPU)
 SIMULATED = [pytest.param(target, marks=pytest.mark.simulated) for target in simulator.TARGETS]
 
 
-def serve_cpu_tensors_with(target):
+def serve_cpu_tensors_with(target, exact_wmma=True):
+    """Most tests demand equality on signed integers, which gfx11's own adder does not give."""
     path = libraries.path_of(target) if target in CPUS else simulator.library_of(target)
+    if target not in CPUS:
+        ctypes.CDLL(path).simulator_make_wmma_exact(exact_wmma)
     _C.use_cpu_library(str(path))
 
 

@@ -36,8 +36,9 @@ INSTRUCTIONS = {
     "gfx950": {
         "bf16": "v_mfma_f32_16x16x32_bf16",
         "fp16": "v_mfma_f32_16x16x32_f16",
-        "mfma32": "v_mfma_scale_f32_32x32x64_f8f6f4",
-        "": "v_mfma_scale_f32_16x16x128_f8f6f4",
+        "_mx": "v_mfma_scale_f32_16x16x128_f8f6f4",
+        "mfma32": "v_mfma_f32_32x32x64_f8f6f4",
+        "": "v_mfma_f32_16x16x128_f8f6f4",
     },
     "gfx10": {"": "v_fma(_mix|c)?_f32"},
     "gfx11": {"bf16": "v_wmma_f32_16x16x16_bf16", "": "v_wmma_f32_16x16x16_f16"},

@@ -29,8 +29,10 @@ from test_split_k import check_split_k_order
 
 from build_support.libraries import CSRC
 from build_support.targets import AMD_FAMILIES
-from torch_fp8 import _C, cast, gemm
+from torch_fp8 import _C, cast, gemm, verification
 from torch_fp8.devices import target_of
+from torch_fp8.tuning.candidates import Candidates
+from torch_fp8.tuning.problem import Problem
 from torch_fp8.tuning.steering import forced
 
 pytestmark = pytest.mark.simulated
@@ -51,6 +53,7 @@ def test_instructions_reproduce_the_recordings(case):
     sums = np.float32(case["c"])
     formats = np.int32(["e5m2" in case[f"{name}_type"] for name in "ab"])
     scale_a, scale_b = (np.int32(case.get(f"scale_{name}", [127] * 64)) for name in "ab")
+    serve_cpu_tensors_with(case["target"])  # The emulator's gfx11 adds exactly.
     multiply = ctypes.CDLL(simulator.library_of(case["target"])).simulator_multiply
     multiply.restype = ctypes.c_bool
     a_at, b_at, *rest = (
@@ -138,8 +141,8 @@ class Fault(NamedTuple):
 FAULTS = {
     "read": Fault(
         "source/strided.h",
-        "rows.offset(lesser(pass * kPassRows + pass_row(), kRows - 1))",
-        "pass * kPassRows + pass_row()",
+        "rows.offset(lesser(first_row(pass) + pass_row(), kRows - 1))",
+        "first_row(pass) + pass_row()",
         lambda _: product(),
         "global read is out of bounds",
     ),
@@ -164,7 +167,24 @@ FAULTS = {
         lambda _: product(),
         "before the copy into it was waited for",
         "gfx950",
-        "kernels<PingPongGemm<Math<MfmaScaled<16>>, LinearEpilogue>>",
+        "ping_pong<row, 256>",
+    ),
+    "refill": Fault(
+        "gemm/pipelined.h",
+        "j % kHalf == kHalf - 1",
+        "j == kColumns - 1",
+        lambda _: product(),
+        "LDS",
+        kernels="tiled<Math<MfmaFp8<16>, e4m3fn, e4m3fn>, row, Square>",
+    ),
+    "constant scale": Fault(
+        "arch/cdna4.h",
+        "std::integral_constant<int, 0>",
+        "std::integral_constant<int, 127>",
+        lambda _: product(),
+        "not equal",
+        "gfx950",
+        "ping_pong<row, 256>",
     ),
     "clamp": Fault(
         "arch/amd.h",
@@ -187,7 +207,7 @@ FAULTS = {
         "if (auto error = launch<K>(arguments, tiles * splits, context)) return error;",
         "",
         conforms,
-        r"FAIL tiled\S+ split_k=1: \d+ wrong",
+        r"FAIL tiled\S+ split_k=1 plain: \d+ wrong",
     ),
     "split order": Fault(
         "gemm/split_k.h",
@@ -241,3 +261,29 @@ def test_gfx90a_multiplies_fp16_by_the_smallest_e5m2():
     oracle.assert_equal(
         gemm(tensor([[1025]], FP16, CPU), tensor([[2.0**-16]], E5M2, CPU)), [[1025 * 2.0**-16]]
     )
+
+
+def test_gfx11_is_inexact_where_a_term_opposes_the_accumulator():
+    serve_cpu_tensors_with("gfx1100", exact_wmma=False)
+    a, b = integers((16, 256), E4M3, CPU), integers((16, 256), E4M3, CPU).t()
+    expected, magnitudes = oracle.product(a, b)
+    result = gemm(a, b, out_dtype=FP32)
+    assert (result != expected).float().mean() > 0.5
+    oracle.assert_within(result, expected, 2.0**-20 * magnitudes)
+    a, b = (x.float().abs().to(E4M3) for x in (a, b))
+    oracle.assert_equal(gemm(a, b, out_dtype=FP32), magnitudes)
+
+
+def test_gfx11_flushes_subnormal_bf16():
+    serve_cpu_tensors_with("gfx1100", exact_wmma=False)
+    a, b = tensor([[2.0**-126], [2.0**-127]], oracle.BF16, CPU), tensor([[256]], E4M3, CPU)
+    oracle.assert_equal(gemm(a, b, out_dtype=FP32), [[2.0**-118], [0]])
+
+
+@pytest.mark.slow
+def test_the_check_and_the_tuner_accept_gfx11s_kernels():
+    serve_cpu_tensors_with("gfx1100", exact_wmma=False)
+    chosen = [check for check in verification.checks(CPU) if "_16x" in check.name][:3]
+    assert len(chosen) == 3 and [check.run() for check in chosen] == [None] * 3
+    tuning = Candidates(Problem(5, 48, 512, scaling="block"), CPU)
+    assert all(map(tuning.is_right, list(tuning.explanation.candidates)[::5]))

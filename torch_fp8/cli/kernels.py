@@ -1,10 +1,14 @@
 """torch_fp8-kernels: reports what hipcc made of an AMD target's kernels."""
 
 import argparse
+import json
 import sys
+from dataclasses import asdict
 
 from torch_fp8 import devices, libraries
 from torch_fp8.cli import common
+from torch_fp8.machine_code import measures
+from torch_fp8.machine_code.chips import chip_of
 from torch_fp8.tuning import disassembly
 
 
@@ -15,7 +19,23 @@ def make_parser() -> common.Parser:
         "instructions of its main loop. It needs ROCm, but no GPU.",
     )
     parser.add_argument("target", help="an AMD target that was built, such as gfx942")
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print JSON, with how busy each main loop keeps the matrix unit and the other "
+        "measures of docs/performance.md. They come from a model, and are no timings.",
+    )
     return parser
+
+
+def _resources(compiled: disassembly.CompiledKernel) -> dict[str, int]:
+    return {
+        "registers": compiled.registers,
+        "scratch": compiled.scratch_bytes,
+        "LDS": compiled.shared_bytes,
+        "waves/SIMD": compiled.waves_per_simd,
+        **disassembly.by_class(compiled.main_loop),
+    }
 
 
 @common.command(make_parser)
@@ -23,38 +43,20 @@ def main(options: argparse.Namespace) -> int:
     target = devices.absent_amd_target(options.target)
     try:
         found = disassembly.read(libraries.path_of("amd"), target)
-        compiled = {kernel.name: found[kernel.name] for kernel in target.kernels}
+        compiled = {kernel: found[kernel.name] for kernel in target.kernels}
     except KeyError as error:
         raise ValueError(
             f"LLVM's listing lacks {error}. Its tools may be too old for {target.name}. "
             "Set ROCM_PATH to a ROCm install."
         ) from error
-    rows = []
-    for name, kernel in compiled.items():
-        counts = disassembly.by_class(kernel.main_loop).values()
-        rows.append(
-            (
-                name,
-                kernel.registers,
-                kernel.scratch_bytes,
-                kernel.shared_bytes,
-                kernel.waves_per_simd,
-                *counts,
-            )
-        )
-    header = [
-        "kernel",
-        "registers",
-        "scratch",
-        "LDS",
-        "waves/SIMD",
-        "matrix",
-        "global",
-        "lds",
-        "vector",
-        "scalar",
-    ]
-    common.print_table(header, rows)
+    rows = [{"kernel": kernel.name, **_resources(each)} for kernel, each in compiled.items()]
+    if not options.json:
+        common.print_table(list(rows[0]), [list(row.values()) for row in rows])
+        return 0
+    chip = chip_of(target.name)
+    for row, (kernel, each) in zip(rows, compiled.items(), strict=True):
+        row |= asdict(measures.measure(each.program, kernel, each.resident_blocks, chip))
+    print(json.dumps({"target": target.name, "kernels": rows}, indent=2))
     return 0
 
 
