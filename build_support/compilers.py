@@ -3,7 +3,6 @@
 import os
 import shlex
 import shutil
-import subprocess
 from pathlib import Path
 
 from build_support import rocm
@@ -22,17 +21,6 @@ def hipcc(targets: list[str]) -> list[str]:
         return command
     places = rocm.named_root() or f"this environment's ROCm packages, PATH or {rocm.SYSTEM}"
     raise _missing("hipcc", places, targets, "Install ROCm 6.3 or later, or set ROCM_PATH")
-
-
-def hipcc_takes(command: list[str], flags: list[str], target: str) -> bool:
-    nothing = ["-x", "hip", "--cuda-device-only", "-nogpuinc", "-nogpulib", "-S", os.devnull]
-    probe = [*command, *flags, f"--offload-arch={target}", *nothing, "-o", "-"]
-    return subprocess.run(probe, env=environment(), capture_output=True).returncode == 0
-
-
-def environment() -> dict[str, str]:
-    """Without this, a hipcc that finds nvcc but no AMD card compiles for NVIDIA."""
-    return {**os.environ, "HIP_PLATFORM": "amd"}
 
 
 def nvcc(targets: list[str]) -> list[str]:

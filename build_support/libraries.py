@@ -4,7 +4,7 @@ import platform
 import sysconfig
 from pathlib import Path
 
-from build_support import compilers
+from build_support import compilers, rocm
 from build_support.ninja import Library, Unit
 from build_support.targets import AMD_FAMILIES, bystanders
 
@@ -29,6 +29,10 @@ _X86_FLAGS = {
     ],
 }
 
+
+# Left to itself, ROCm 7.2 puts a large tile's accumulators in AGPRs, and moves each one out and back
+# to promote it. Clang 22 needs no telling, and ROCm 6.4 has no such option.
+_ACCUMULATORS_IN_VGPRS = ["-mllvm", "-amdgpu-mfma-vgpr-form"]
 
 # Each GEMM table is dealt out to this many units. More would spend their time on the headers.
 _TABLE_UNITS = 4
@@ -79,6 +83,8 @@ def amd_library(targets: list[str]) -> Library:
         units += [*table_units(family, own), cast_unit(family, own)]
     offload = [f"--offload-arch={target}" for target in targets + bystanders(targets)]
     compile = [*compilers.hipcc(targets), *LANGUAGE, *HIDDEN, "-O3", *offload]
+    if rocm.compiles_for(targets[0], *_ACCUMULATORS_IN_VGPRS):
+        compile += _ACCUMULATORS_IN_VGPRS
     # The host's linker leaves the HIP runtime out: it must be the copy that torch has loaded.
     return Library("libfp8_amd.so", compile, units, [*compilers.host(), "-shared", "-Wl,-z,lazy"])
 

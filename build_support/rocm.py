@@ -72,12 +72,13 @@ def variables() -> dict[str, str]:
     return {**os.environ, "HIP_PLATFORM": "amd"}
 
 
-def compiles_for(target: str) -> bool:
+def compiles_for(target: str, *flags: str) -> bool:
     if not (command := compiler()):
         return False
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "empty.hip").touch()
         command += [
+            *flags,
             f"--offload-arch={target}",
             "-c",
             f"{folder}/empty.hip",
