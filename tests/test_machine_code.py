@@ -60,6 +60,17 @@ def test_a_second_block_hides_a_stall():
         # 16 lanes of a phase read the low halves of 16 vectors, which lie in 8 places. Twice.
         (["v_lshlrev_b32_e32 v1, 4, v0"], "ds_read2st64_b64 v[2:5], v1 offset1:4", 2 * 4),
         (["v_lshlrev_b32_e32 v1, 3, v0"], "ds_write_b32 v1, v2 offset:16", 2),
+        # How the compiler takes a small remainder: lanes 0 to 31 keep their index.
+        (
+            [
+                "v_subrev_co_u32_e32 v1, vcc, 32, v0",
+                "v_cndmask_b32_e32 v1, v1, v0, vcc",
+                "v_lshlrev_b32_e32 v1, 7, v1",
+            ],
+            READ,
+            8 * 7,
+        ),
+        (["v_cmp_gt_u32_e32 vcc, v9, v0", "v_cndmask_b32_e32 v1, 0, v0, vcc"], READ, None),
         (["v_lshlrev_b32_e32 v1, 4, v0", "global_load_dword v1, v0, s[0:1]"], READ, None),
     ],
 )

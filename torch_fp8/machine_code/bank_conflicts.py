@@ -43,7 +43,11 @@ _OPERATIONS: dict[str, Callable[..., int]] = {
     "lshl_add": lambda x, shift, y: (x << shift % 32) + y,
     "add_lshl": lambda x, y, shift: x + y << shift % 32,
     "bitop3": _bitop3,
+    "cmp_gt": lambda x, y: x > y,
+    "cmp_lt": lambda x, y: x < y,
+    "cndmask": lambda x, y, mask: y if mask else x,
 }
+_BORROWS = {"sub": "v_cmp_lt_u32", "subrev": "v_cmp_gt_u32"}
 
 
 def _registers(operand: str) -> list[str]:
@@ -58,12 +62,15 @@ class _Wave:
     def __init__(self, lanes: int) -> None:
         self._lanes = lanes
         self._known = {"v0": list(range(lanes))}
+        self._masks: set[str] = set()  # The scalar registers that hold a known bit for each lane.
 
     def read(self, operand: str) -> list[int] | None:
         if re.fullmatch(r"-?\d+|0x\w+", operand):
             return [int(operand, 0) & 0xFFFFFFFF] * self._lanes
+        if operand.endswith(".h"):
+            return None
         is_scalar = re.fullmatch(r"s\d+|vcc_\w+", operand)
-        return self._known.get(operand.removesuffix(".l"), [0] * self._lanes if is_scalar else None)
+        return self._known.get(_registers(operand)[0], [0] * self._lanes if is_scalar else None)
 
     def _result(self, name: str, sources: list[str]) -> list[int] | None:
         stem = re.fullmatch(
@@ -71,7 +78,9 @@ class _Wave:
         )
         operation = _OPERATIONS.get(stem[1] or stem[2]) if stem else None
         values = [value for source in sources if (value := self.read(source)) is not None]
-        if operation is None or len(values) < len(sources):
+        if operation is None or len(values) < len(sources) or re.search("[biu]64", name):
+            return None
+        if "cndmask" in name and (len(sources) < 3 or _registers(sources[2])[0] not in self._masks):
             return None
         return [operation(*lane) & 0xFFFFFFFF for lane in zip(*values, strict=True)]
 
@@ -81,18 +90,24 @@ class _Wave:
         if each.name.startswith(("s_cmp", "s_bitcmp")) or not each.operands:
             return
         results: dict[str, list[int] | None] = {}
+        masks = set()
         for part in f"{each.name} {each.operands}".split(" :: "):  # RDNA issues some in pairs.
             name, result, *sources = re.split(r",? (?:bitop3:)?", part)
-            if "_co_" in name and name.startswith("v_"):
-                del sources[0]  # The carry is a second result.
-            written = _registers(result)
-            value = self._result(name, sources) if len(written) == 1 else None
-            results |= dict.fromkeys(written, None if result.endswith(".h") else value)
+            if re.match(r"v_\w+_co_", name):  # Its second result is a carry, or a borrow.
+                carry = _registers(sources.pop(0))[0]
+                results[carry] = self._result(_BORROWS.get(name.split("_")[1], ""), sources)
+                masks.add(carry)
+            first, *rest = _registers(result)
+            results |= dict.fromkeys(rest)
+            results[first] = None if result.endswith(".h") else self._result(name, sources)
+            if name.startswith("v_cmp"):
+                masks.add(first)
         for register, value in results.items():
-            if value is None:
-                self._known.pop(register, None)
-            else:
+            self._known.pop(register, None)
+            self._masks.discard(register)
+            if value is not None:
                 self._known[register] = value
+                self._masks |= masks & {register}
 
 
 def _extra_cycles(each: Instruction, addresses: list[int], chip: Chip) -> int:
