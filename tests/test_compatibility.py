@@ -11,7 +11,7 @@ import pytest
 import torch
 from processes import ROOT
 
-from torch_fp8 import formats
+from torch_fp8 import _C, devices, formats, libraries
 from torch_fp8.bench import report
 from torch_fp8.tuning.problem import Problem
 
@@ -102,3 +102,15 @@ def test_the_tables_of_scalings_hold_what_they_did():
         "block": ("1x128", "128x128"),
         "mx": ("mx", "mx"),
     }
+
+
+@pytest.mark.parametrize("target", libraries.gpu_targets())
+def test_every_kernel_that_the_released_databases_name_is_still_built(target):
+    """A name gives a kernel's stages, for one, so a change to its shared memory can rename it."""
+    released = [line.split() for line in (RELEASED / "kernels.txt").read_text().splitlines()]
+    if target.startswith("gfx"):
+        names = {kernel.name for kernel in devices.absent_amd_target(target).kernels}
+    else:
+        described = _C.describe_target(str(libraries.path_of("nvidia")), target)
+        names = {kernel["name"] for kernel in described["kernels"]}
+    assert {name for each, name in released if each == target} <= names

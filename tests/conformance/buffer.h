@@ -3,6 +3,7 @@
 
 #include <hip/hip_runtime_api.h>
 
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <vector>
@@ -55,7 +56,7 @@ class Buffer {
       if (matrix_.type == Type::e8m0 || matrix_.type == Type::int8) {
         bytes_[i] = matrix_.type == Type::e8m0 ? encode_e8m0(value) : int(value);
       } else if (matrix_.type == Type::int32) {
-        reinterpret_cast<int32_t*>(bytes_.data())[i] = value;
+        reinterpret_cast<int32_t*>(bytes_.data())[i] = std::lround(value);
       } else {
         store_value(bytes_.data(), i, matrix_.type, value, true);
       }

@@ -1,0 +1,82 @@
+"""Holds the compiled AMD kernels to the measures in docs/performance.md. None is a timing."""
+
+import functools
+import json
+
+import pytest
+from test_amd_build import BUILT, compiled
+
+from torch_fp8 import devices
+from torch_fp8.cli import kernels
+from torch_fp8.machine_code import measures
+from torch_fp8.machine_code.chips import chip_of
+from torch_fp8.tuning import database
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not BUILT, reason="no AMD GPU target was built")]
+
+# The least share of cycles in which the matrix unit works.
+BUSY = {
+    "gfx942": {"row": 0.95, "block": 0.85},
+    "gfx950": {"row": 0.95, "block": 0.80},
+    "gfx1100": {"row": 0.88, "block": 0.80},
+    "gfx1201": {"row": 0.95, "block": 0.87},
+}
+
+
+@functools.cache
+def table(target):
+    return {kernel.name: kernel for kernel in devices.absent_amd_target(target).kernels}
+
+
+@functools.cache
+def measured(target, name):
+    code = compiled(target)[name]
+    return measures.measure(code.program, table(target)[name], code.resident_blocks, chip_of(target))
+
+
+def shipped_picks(target, wanted):
+    entries = database.read(database.SHIPPED / f"{target}.json")
+    picks = {(e.problem.scaling, e.config.kernel) for e in entries if wanted(e.problem)}
+    assert {scaling for scaling, _ in picks} == {"row", "block"}
+    return sorted(picks)
+
+
+def assert_lean(found, name):
+    assert found.instructions_per_output <= 8 and found.waiting_stores == 0, name
+    assert found.lds_conflict_cycles == 0, name
+
+
+@pytest.mark.parametrize("target", [target for target in BUILT if target in BUSY])
+def test_the_picks_for_large_shapes(target):
+    for scaling, name in shipped_picks(target, lambda p: min(p.m, p.n) >= 4096):
+        found = measured(target, name)
+        assert found.busy >= BUSY[target][scaling], name
+        assert_lean(found, name)
+        assert found.lds_load <= 0.5, name
+
+
+@pytest.mark.parametrize("target", [target for target in BUILT if target == "gfx950"])
+def test_the_ping_pong_loop_with_mx_scales(target):
+    (name,) = (name for name in table(target) if "alternating" in name and name.endswith("_mx"))
+    found = measured(target, name)
+    assert found.busy >= 0.9 and found.lds_load <= 0.5
+    assert_lean(found, name)
+
+
+@pytest.mark.parametrize("target", BUILT)
+def test_small_m_starts_loading_after_one_scalar_trip(target):
+    names = [name for name in table(target) if name.startswith("skinny") and "any" not in name]
+    trips = {name: (measured(target, name).scalar_trips, measured(target, name).vector_trips) for name in names}
+    assert names and trips == dict.fromkeys(names, (1, 0))
+
+
+def test_the_json_report(capsys, monkeypatch):
+    target = devices.absent_amd_target(BUILT[0])
+    few = devices.Target(target.name, 1, target.native_type, target.kernels[:2])
+    monkeypatch.setattr(devices, "absent_amd_target", lambda _: few)
+    monkeypatch.setattr(kernels.disassembly, "read", lambda *_, code=compiled(target.name): code)
+    assert kernels.main([target.name, "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["kernels"]
+    assert [row["kernel"] for row in rows] == [kernel.name for kernel in few.kernels]
+    for row in rows:
+        assert row.items() >= vars(measured(target.name, row["kernel"])).items()
