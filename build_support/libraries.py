@@ -5,7 +5,7 @@ import sysconfig
 from pathlib import Path
 
 from build_support import compilers, rocm
-from build_support.ninja import Library, Unit
+from build_support.ninja import Library, Unit, jobs
 from build_support.targets import AMD_FAMILIES, bystanders
 
 CSRC = Path(__file__).resolve().parent.parent / "csrc"
@@ -34,15 +34,16 @@ _X86_FLAGS = {
 # to promote it. Clang 22 needs no telling, and ROCm 6.4 has no such option.
 _ACCUMULATORS_IN_VGPRS = ["-mllvm", "-amdgpu-mfma-vgpr-form"]
 
-# Each GEMM table is dealt out to this many units. More would spend their time on the headers.
-_TABLE_UNITS = 4
+# Each unit of a table spends several seconds on the headers, so there are no more than run at once.
+_MOST_TABLE_UNITS = 8
 
 
 def _units(folder: str) -> list[Unit]:
     return [Unit(source) for source in sorted((CSRC / folder).glob("*.cpp"))]
 
 
-def table_units(family: str, flags: list[str], count: int = _TABLE_UNITS) -> list[Unit]:
+def table_units(family: str, flags: list[str], count: int = 0) -> list[Unit]:
+    count = count or min(jobs(), _MOST_TABLE_UNITS)
     share = [f"-DFP8_FAMILY={family}", f"-DFP8_UNITS={count}"]
     return [
         Unit(_UNIT, [*flags, *share, f"-DFP8_UNIT={index}"], f"{family}_{index}")

@@ -63,15 +63,22 @@ def _statements(library: Library) -> Iterator[str]:
     yield f"  libraries = {_command(library.libraries)}"
 
 
+def jobs() -> int:
+    """How many compilers run at once."""
+    limit = os.getenv("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    if not limit.isdecimal() or not int(limit):
+        raise BuildError(f"MAX_JOBS is {limit!r}, but it must be a whole number from 1 on.")
+    return int(limit)
+
+
 def build(libraries: Sequence[Library], folder: Path) -> list[Path]:
-    """Returns the built files, in order. MAX_JOBS limits the compilers that run at once."""
+    """Returns the built files, in order."""
     import ninja
 
     folder.mkdir(parents=True, exist_ok=True)
     lines = [line for library in libraries for line in _statements(library)]
     (folder / "build.ninja").write_text(_RULES + "\n".join(lines) + "\n")
     program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
-    jobs = os.getenv("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-    if subprocess.run([program, "-C", folder, "-j", jobs], env=rocm.variables()).returncode:
+    if subprocess.run([program, "-C", folder, "-j", str(jobs())], env=rocm.variables()).returncode:
         raise BuildError("compilation failed. The compiler's messages are above.")
     return [folder / library.file_name for library in libraries]
