@@ -258,3 +258,13 @@ def test_a_gpu_without_code_is_pointed_out(monkeypatch, tmp_path, capsys):
     cards.pop()
     check._print_bystanders()
     assert capsys.readouterr().out == ""
+
+
+def test_a_kernel_that_needs_whole_blocks_along_n_is_reached(monkeypatch, kernel):
+    sound = kernels.observe
+
+    def refusing(action):
+        return [replace(x, candidates={}) if x.problem.n % 128 else x for x in sound(action)]
+
+    monkeypatch.setattr(kernels, "observe", refusing)
+    assert fault(kernel) is None

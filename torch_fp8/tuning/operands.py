@@ -86,9 +86,8 @@ class Operands:
                 (operands.b, min(2 * _UNSIGNED_SUM / problem.k, 0.5)),
             ):
                 for matrix in data if data.dim() > 2 else [data]:
-                    matrix.copy_(
-                        torch.rand(matrix.shape, generator=generator, device=device) < share
-                    )
+                    wide = torch.empty(matrix.shape, device=device)
+                    matrix.copy_(wide.bernoulli_(share, generator=generator))
         return replace(operands, epilogue={"activation": "relu"}) if problem.gated else operands
 
     def with_own_weights(self) -> "Operands":

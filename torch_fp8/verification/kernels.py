@@ -51,10 +51,6 @@ class _Case(NamedTuple):
     is_random: bool = False
 
 
-def _configs(operands: Operands) -> list[Config]:
-    return list(observe(operands.run)[0].candidates)
-
-
 def kinds_taken(target: Target, device: torch.device) -> dict[str, list[Problem]]:
     """Every scaling and pair of types that each kernel takes, with the finest scales last."""
     kinds = defaultdict(list)
@@ -103,12 +99,22 @@ def _cases(kernel: Kernel, kinds: list[Problem]) -> Iterator[_Case]:
         yield _Case(kernel.required, kind._replace(m=5, n=24, k=small.k), is_random=True)
 
 
+def _prepare(kernel: Kernel, case: _Case, device: torch.device) -> tuple[Operands, list[Config]]:
+    """A kernel may need whole blocks of scales along N, as a gated one does for each half."""
+    for n in (case.kind.n, 128 * ceil_div(case.kind.n, 128)):
+        kind = case.kind._replace(n=n)
+        if case.is_random:
+            operands = Operands.make(samples.problem_with(case.features, kind, device), device)
+        else:
+            operands = samples.operands_with(case.features, kind, device, case.activation)
+        candidates = observe(operands.run)[0].candidates
+        if configs := [c for c in candidates if c.kernel == kernel.name and c.split_k <= 2]:
+            break
+    return operands, configs
+
+
 def _check_case(kernel: Kernel, case: _Case, device: torch.device) -> str | None:
-    if case.is_random:
-        operands = Operands.make(samples.problem_with(case.features, case.kind, device), device)
-    else:
-        operands = samples.operands_with(case.features, case.kind, device, case.activation)
-    configs = [c for c in _configs(operands) if c.kernel == kernel.name and c.split_k <= 2]
+    operands, configs = _prepare(kernel, case, device)
     if not configs:
         return f"no configuration ran for {samples.describe(operands)}"
     if case.is_random:
