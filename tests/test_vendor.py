@@ -1,5 +1,7 @@
 """The route to the vendor's library. On the CPU, PyTorch's own _scaled_mm stands in for it."""
 
+import time
+
 import oracle
 import pytest
 import torch
@@ -8,6 +10,7 @@ from processes import python
 import torch_fp8
 from torch_fp8.devices import target_of
 from torch_fp8.tuning import database, vendor
+from torch_fp8.tuning.candidates import Candidates
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import VENDOR, Problem
 from torch_fp8.tuning.steering import forced, observe
@@ -109,3 +112,16 @@ def test_mixed_encodings_never_go_there(real_device, types):
         assert not vendor.takes(operands)
 
     assert not uses_vendor(refused)
+
+
+def test_the_tuner_spends_no_time_on_a_slow_cpu_fallback(monkeypatch):
+    sizes = set()
+
+    def slow_call(operands):
+        sizes.add(operands.problem[:3])
+        return lambda: time.sleep(0.05)
+
+    monkeypatch.setattr(vendor, "fp8_call", slow_call)
+    candidates = Candidates(Problem(32, 256, 512, scaling="tensor"), torch.device("cpu"))
+    assert not candidates.admit_vendor() and not candidates.rejected
+    assert sizes == {(4, 64, 256)}

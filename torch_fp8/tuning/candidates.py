@@ -14,6 +14,7 @@ from torch_fp8.tuning.steering import forced, observe
 
 _PASS_US = 500.0  # Long enough that a graph's own launch is lost in it.
 _ROUNDS = 7
+_HOPELESS_RATIO = 20
 
 # Surrounds every use of the device by a configuration.
 Watch = Callable[[Config], AbstractContextManager[object]]
@@ -74,8 +75,22 @@ class Candidates:
         """Frees the graphs of the others, each of which holds its own workspace."""
         self._timers = {c: timer for c, timer in self._timers.items() if c in configs}
 
+    def _vendor_is_hopeless(self) -> bool:
+        """For most CPUs PyTorch has only a fallback, on which one problem would take minutes."""
+        problem = self._exact.problem
+        small = Problem(4, 64, 256, problem.a, problem.b, problem.out, problem.scaling)
+        if self.device.type != "cpu" or problem.operations <= small.operations:
+            return False
+        if not vendor.takes(probe := Operands.make(small, self.device)):
+            return False
+        timers = [timing.Timer([call], self.device) for call in (probe.run, vendor.fp8_call(probe))]
+        ours, theirs = timing.median_times_us(timers, 3)
+        return theirs > _HOPELESS_RATIO * ours
+
     def admit_vendor(self) -> bool:
         """A refusal is no fault, so it is not kept among the rejections."""
+        if self._vendor_is_hopeless():
+            return False
         if VENDOR not in self.rejected:
             with self._watch(VENDOR):
                 if not vendor.takes(self._exact):
