@@ -182,12 +182,14 @@ def test_torch_compile_takes_what_eager_mode_takes(real_device, backend):
     # For the copy into `out`, Inductor would spend half a minute on building a kernel.
     out = None if backend == "inductor" else a.new_empty(5, 7, dtype=BF16)
     arguments = (a, b, scale_a, scale_b.t(), b[None], scale_a[:, 0], out)
+    # torch 2.11 breaks the graph at F.scaled_mm, with or without the override.
+    is_whole = "torch._scaled_mm_v2" in torch._dynamo.trace_rules.torch_c_binding_in_graph_functions
     with override_scaled_mm(), torch._inductor.config.patch(fx_graph_cache=False):
-        for result in torch.compile(products, fullgraph=True, backend=backend)(*arguments):
+        for result in torch.compile(products, fullgraph=is_whole, backend=backend)(*arguments):
             oracle.assert_equal(result, expected)
     torch.compiler.reset()
     with pytest.raises(RuntimeError, match="scale tensors must be 2D"):
-        torch.compile(products, fullgraph=True, backend=backend)(*arguments)
+        torch.compile(products, fullgraph=is_whole, backend=backend)(*arguments)
 
 
 @pytest.mark.parametrize("dims", [(2, 2), (2, 3), (3, 2), (3, 3)], ids=str)
