@@ -188,7 +188,7 @@ def test_torch_compile_takes_what_eager_mode_takes(real_device, backend):
         for result in torch.compile(products, fullgraph=is_whole, backend=backend)(*arguments):
             oracle.assert_equal(result, expected)
     torch.compiler.reset()
-    with pytest.raises(RuntimeError, match="scale tensors must be 2D"):
+    with pytest.raises(RuntimeError, match="_scaled_mm"):  # Its wording differs between releases.
         torch.compile(products, fullgraph=is_whole, backend=backend)(*arguments)
 
 
