@@ -32,6 +32,8 @@ struct BlockTile {
   static constexpr Overheads kOverheads = {
       .step = 1000, .tile = 3000, .per_output = .2f, .reduction = 3200};
 
+  static constexpr float kExposedShare = 1;  // Of its reads of LDS and its promotion.
+
   using Acc = Accumulators<Mma, kWaveM, kWaveN, kParts, kScaling>;
   // The epilogue takes about 32 of a lane's values at a time. More would not leave room for a
   // second set in the passes that need one, and would only make the code longer.
@@ -42,9 +44,11 @@ struct BlockTile {
   using RowsA = TileRows<kTileM>;
   using RowsB = TileRows<kTileN, kParts, typename Registers::Layout>;
 
+  using Factors = TileFactors<kTileM, kTileN, Epilogue>;
+
   // It takes the place of the operands' tiles.
   struct EpilogueShared {
-    TileFactors<kTileM, kTileN, Epilogue> factors;
+    Factors factors;
     typename Registers::Maxima maxima;
   };
 
@@ -58,6 +62,25 @@ struct BlockTile {
               index % Shape::kWavesN * kWaveN};
     }
   };
+
+  // Loop has `main_loop(arguments, work, wave, acc)`, for at least one step.
+  template <class Loop>
+  static FP8_DEVICE void compute(const Arguments& arguments, const Work& work) {
+    const Wave wave = Wave::own();
+    Acc acc;
+    if (work.steps.count() > 0) Loop::main_loop(arguments, work, wave, acc);
+    finish(arguments, work, wave, acc);
+  }
+
+  template <class Loop>
+  static FP8_DEVICE void run(const Arguments& arguments) {
+    arguments.template preload_for_first_load<Math, kScaling>();
+    wait_for_previous_kernel();
+    launch_dependents();
+    Work work;
+    if (arguments.find(gather_by_chiplet<Arch::kChiplets>(blockIdx.x, gridDim.x), work))
+      compute<Loop>(arguments, work);
+  }
 
   // No wave may still be using the operands' tiles.
   static FP8_DEVICE void finish(const Arguments& arguments, const Work& work, const Wave& wave,
@@ -80,10 +103,34 @@ struct BlockTile {
       return;
     }
 
-    typename decltype(EpilogueShared::factors)::template Loader<kThreads> loader;
-    loader.load(arguments, work.tile, thread);
-    loader.store(shared.factors, arguments.epilogue, thread);
-    barrier();
+    const Epilogue& epilogue = arguments.epilogue;
+    // The usual case is straight-line code, with no test for edges or passes between its stores.
+    constexpr bool kHasUsualCase = kStrips > 1 && kParts == 1;
+    const bool is_usual = kHasUsualCase && epilogue.only_rounds() &&
+                          strip_at(0).has_whole_vectors(epilogue.out) &&
+                          work.tile.row_end - work.tile.row >= kTileM &&
+                          arguments.scheduler.n - work.tile.column >= kTileN;
+    const bool has_factors = kScaling == Scaling::row || !is_usual || !Factors::are_ones(arguments);
+    if (has_factors) {
+      typename Factors::template Loader<kThreads> loader;
+      loader.load(arguments, work.tile, thread);
+      loader.store(shared.factors, epilogue, thread);
+      barrier();
+    }
+    if constexpr (kHasUsualCase) {
+      const auto store_strips = [&]<Type kType>() {
+        unrolled<kStrips>([&](auto strip) {
+          Registers tile = strip_at(strip);
+          tile.take(acc, strip);
+          if (has_factors) shared.factors.scale(tile), shared.factors.add_bias(epilogue, tile);
+          tile.template store_as<kType, true>(epilogue.out);
+        });
+      };
+      if (is_usual) {
+        return epilogue.out.type == Type::bf16 ? store_strips.template operator()<Type::bf16>()
+                                               : store_strips.template operator()<Type::fp16>();
+      }
+    }
 #pragma unroll 1
     for (int strip = 0; strip < kStrips; ++strip) {
       Registers tile = strip_at(strip);
@@ -93,7 +140,7 @@ struct BlockTile {
 #pragma unroll
         for (float& value : tile.value) value = opaque_float(value);
       });
-      shared.factors.finish(arguments.epilogue, tile);
+      shared.factors.finish(epilogue, tile);
     }
   }
 };

@@ -1,0 +1,87 @@
+// A wave's scales for one step of K at a time. Block and MX scales are loaded a step before they
+// are used. Fine ones are too many to hold, and are read as they are needed.
+#pragma once
+
+#include "hip/source/scales.h"
+
+namespace fp8 {
+
+// K is the kernel's BlockTile. kRagged allows for a last step that runs past K.
+template <class K, bool kRagged = true>
+class StepScales
+    : public LoopScales<typename K::Mma, K::kScaling, typename K::RowsA, typename K::RowsB> {
+  using Mma = typename K::Mma;
+  using Base = LoopScales<Mma, K::kScaling, typename K::RowsA, typename K::RowsB>;
+  using Scales = typename K::Acc::Scales;
+  using Base::a_, Base::b_;
+  static constexpr bool kIsMx = K::kScaling == Scaling::mx;
+  static constexpr bool kLoadsAhead = kIsMx || K::kScaling == Scaling::block;
+  static constexpr bool kClampsLanes = kIsMx && kRagged;  // Each has its own place along K.
+
+ public:
+  // A step has kSpans spans of kSpan elements, each with its own scales.
+  static constexpr int kSpan = lesser(K::kTileK, kScaleSpan<K::kScaling>),
+                       kSpans = K::kTileK / kSpan;
+  static_assert(kSpan % kDepth<Mma> == 0, "One multiply must not straddle two scales.");
+  static_assert(!kIsMx || kSpan == kDepth<Mma>);
+
+  FP8_DEVICE StepScales(const typename K::Arguments& arguments, BatchIndex batch,
+                        const typename K::RowsA& rows_a, const typename K::RowsB& rows_b,
+                        const typename K::Wave& wave)
+      : Base(arguments, batch, rows_a, rows_b, wave.row, wave.column), lane_(wave.lane) {
+    if constexpr (kLoadsAhead) {
+      const uint32_t ahead = kIsMx && !kRagged ? Mma::group(lane_) : 0;
+      offsets_.read(
+          lane_, [&](int i) { return a_.offset(wave.row + i) + ahead * a_.column_bytes(); },
+          [&](int j) { return b_.offset(wave.column + j) + ahead * b_.column_bytes(); });
+    }
+  }
+
+  FP8_DEVICE void load(int step) {
+    if constexpr (kLoadsAhead) {
+#pragma unroll
+      for (int span = 0; span < kSpans; ++span) {
+        const int k = lesser(step * K::kTileK + span * kSpan, this->last_k_);
+        const uint32_t ahead = kClampsLanes ? uint32_t(this->own_k(k, lane_) - k) / kMxBlock : 0;
+        const auto from = [&](const auto& reader) {
+          return
+              [column = reader.column(k), along = ahead * reader.column_bytes()](uint32_t& offset) {
+                if (!kClampsLanes) offset = kept_narrow(offset);
+                return *reinterpret_cast<const std::conditional_t<kIsMx, uint8_t, float>*>(
+                    column + (offset + along));
+              };
+        };
+        loaded_[span].map(offsets_, from(a_), from(b_));
+      }
+    }
+  }
+
+  // Makes `step`, which was loaded last, the current one.
+  FP8_DEVICE void begin(int step) {
+    step_ = step;
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      if constexpr (kIsMx) {
+        current_[span] = loaded_[span];
+      } else if constexpr (kLoadsAhead) {
+        current_[span].map(
+            loaded_[span], [&](float value) { return a_.or_one(value); },
+            [&](float value) { return b_.or_one(value); });
+      }
+    }
+  }
+
+  FP8_DEVICE Scales of_span(int span) const {
+    Scales scales = {};
+    if constexpr (kLoadsAhead) return current_[span];
+    this->read(scales, step_ * K::kTileK + span * kSpan, lane_);
+    return scales;
+  }
+
+ private:
+  int lane_, step_;
+  typename K::Acc::template ForScales<uint32_t> offsets_;
+  Scales loaded_[kSpans], current_[kSpans];
+};
+
+}  // namespace fp8
