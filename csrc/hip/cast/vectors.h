@@ -249,9 +249,14 @@ FP8_DEVICE void store_narrowed(const Cast& cast, FloatX8 x, const Divisor& divis
 // Multiplies, rounds and stores a vector that came from FP8.
 template <class Arch>
 FP8_DEVICE void store_widened(const Cast& cast, FloatX8 x, float scale, char* out) {
-#pragma unroll
-  for (int i = 0; i < kVectorWidth; ++i) x.value[i] *= scale;
   const Type type = cast.out.type;
+  if (!is_fp8(type) && cast.may_overflow(largest_value(Type::e5m2), scale)) {
+#pragma unroll
+    for (float& value : x.value) value = Cast::widen(value, scale, cast.widening_limit());
+  } else {
+#pragma unroll
+    for (float& value : x.value) value *= scale;
+  }
   if (is_fp8(type)) {
     *reinterpret_cast<Vec64*>(out) = {
         encode_four<Arch, kAnyType, false>(cast, x.value, nullptr),
