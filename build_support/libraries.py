@@ -30,8 +30,8 @@ _X86_FLAGS = {
 }
 
 
-# Left to itself, ROCm 7.2 puts a large tile's accumulators in AGPRs, and moves each one out and back
-# to promote it. Clang 22 needs no telling, and ROCm 6.4 has no such option.
+# Left to itself, ROCm 7.2 puts a large tile's accumulators in AGPRs, and moves each out and
+# back to promote it. Clang 22 needs no telling, and ROCm 6.4 has no such option.
 _ACCUMULATORS_IN_VGPRS = ["-mllvm", "-amdgpu-mfma-vgpr-form"]
 
 # Each unit of a table spends several seconds on the headers, so there are no more than run at once.

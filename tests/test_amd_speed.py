@@ -31,7 +31,9 @@ def table(target):
 @functools.cache
 def measured(target, name):
     code = compiled(target)[name]
-    return measures.measure(code.program, table(target)[name], code.resident_blocks, chip_of(target))
+    return measures.measure(
+        code.program, table(target)[name], code.resident_blocks, chip_of(target)
+    )
 
 
 def shipped_picks(target, wanted):
@@ -66,7 +68,10 @@ def test_the_ping_pong_loop_with_mx_scales(target):
 @pytest.mark.parametrize("target", BUILT)
 def test_small_m_starts_loading_after_one_scalar_trip(target):
     names = [name for name in table(target) if name.startswith("skinny") and "any" not in name]
-    trips = {name: (measured(target, name).scalar_trips, measured(target, name).vector_trips) for name in names}
+    trips = {
+        name: (measured(target, name).scalar_trips, measured(target, name).vector_trips)
+        for name in names
+    }
     assert names and trips == dict.fromkeys(names, (1, 0))
 
 

@@ -4,7 +4,7 @@ import oracle
 import pytest
 import torch
 from oracle import BF16, E4M3, FP16, FP32
-from samples import integers
+from samples import integers, normal
 from torch.autograd import forward_ad
 
 from torch_fp8 import cast, gated_gemm, gemm, gemm_list, grouped_gemm, norm_quantize, quantize
@@ -146,3 +146,12 @@ def test_an_inference_tensor_is_written_only_in_inference_mode():
         oracle.assert_equal(gemm(a, b, out=out), oracle.product(a, b)[0])
     with pytest.raises(RuntimeError, match="out is an inference tensor"):
         gemm(a, b, out=out)
+
+
+@pytest.mark.parametrize("operator", [gemm, gated_gemm])
+def test_saved_tensors_may_be_offloaded(operator):
+    a, b = normal((5, 32), BF16, "cpu").requires_grad_(), normal((32, 8), BF16, "cpu")
+    (expected,) = torch.autograd.grad(operator(a, b, activation="silu").sum(), a)
+    with torch.autograd.graph.save_on_cpu():
+        operator(a, b, activation="silu").sum().backward()
+    assert torch.equal(a.grad, expected)

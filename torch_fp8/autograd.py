@@ -9,10 +9,20 @@ from torch import Tensor
 
 from torch_fp8.autograd_kernels import Formula, register_formula, register_out
 from torch_fp8.formats import FP8_DTYPES, HALF_DTYPES
-from torch_fp8.reference import ACTIVATIONS, dequantize, expand_scale, gate
+from torch_fp8.reference import ACTIVATIONS, dequantize, expand_scale
 
 _ops = torch.ops.fp8
 _Gradients = dict[str, Any]
+
+# Each takes the gradient and the activation's input. torch.func refuses to run under the hooks that
+# offload saved tensors.
+_BACKWARDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "none": lambda grad, _: grad,
+    "relu": lambda grad, x: torch.ops.aten.threshold_backward(grad, x, 0),
+    "gelu": torch.ops.aten.gelu_backward,
+    "gelu_tanh": lambda grad, x: torch.ops.aten.gelu_backward(grad, x, approximate="tanh"),
+    "silu": lambda grad, x: grad * x.sigmoid() * (1 + x * (-x).sigmoid()),
+}
 
 
 def _refuse(operator: str, what: str) -> RuntimeError:
@@ -42,7 +52,7 @@ def _before_activation(
         raise _refuse(operator, "an FP8 output")
     if activation == "none":
         return grad.float()
-    return torch.func.vjp(ACTIVATIONS[activation], inputs())[1](grad.float())[0]
+    return _BACKWARDS[activation](grad.float(), inputs())
 
 
 def _reduced_like(grad: Tensor, tensor: Tensor) -> Tensor:
@@ -86,7 +96,9 @@ def _gated_gemm(results: Sequence[Tensor], *arguments: Any) -> _Gradients:
 
 def gate_gradient(grad: Tensor, both: Tensor, activation: str) -> Tensor:
     """From the gradient of activation(gate) * up, that of `both`, which is [gate, up] in fp32."""
-    return torch.func.vjp(lambda y: gate(y, activation), both)[1](grad.float())[0]
+    gate, up = both.tensor_split(2, -1)
+    of_gate = _BACKWARDS[activation](grad * up, gate)
+    return torch.cat([of_gate, grad * ACTIVATIONS[activation](gate)], -1)
 
 
 def _norm_quantize(results: Sequence[Tensor | None], *_: Any) -> _Gradients:

@@ -71,7 +71,7 @@ def by_class(instructions: Counter[str]) -> dict[str, int]:
 
 def _llvm(tool: str, *arguments: str | Path, text: str | None = None) -> str:
     root = rocm_root()
-    program = shutil.which(tool, path=root / "llvm/bin") or shutil.which(tool)
+    program = shutil.which(tool, path=f"{root}/llvm/bin:{root}/lib/llvm/bin") or shutil.which(tool)
     if not program:
         raise ValueError(
             f"{tool} is not in {root}/llvm/bin or PATH. Set ROCM_PATH to a ROCm install."
