@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import shutil
 import stat
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -61,6 +62,10 @@ def check_replaceable(path: Path) -> None:
         raise FileError(f"cannot write {path}: {folder} is missing or not writable")
 
 
+def _draft_of(target: Path) -> Path:
+    return target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.new")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file to write, which takes the place of `path` only once it is whole and on the disk.
@@ -79,7 +84,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             return
         check_replaceable(path)
         target = _behind_links(path)
-        draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.new")
+        draft = _draft_of(target)
         try:
             with draft.open("xb") as file:
                 if old:
@@ -90,6 +95,38 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing_together(entry: Path, earlier: Iterable[str]) -> Iterator[Path]:
+    """A folder to fill, whose files then take the place of those beside `entry`.
+
+    Readers open `entry` first. It is absent while the others move, so a writer that is killed
+    leaves the old set, the new one, or one that fails to open. A link is replaced, not followed,
+    because it may lead into a cache that others share.
+
+    Args:
+        earlier: glob patterns of the old set's files. Those that the new set lacks are removed.
+    """
+    folder = entry.parent
+    with updating(folder / "saving"):
+        (draft := _draft_of(folder / "saving")).mkdir()
+        try:
+            yield draft
+            for new in draft.iterdir():
+                with new.open("rb") as file:
+                    if (old := folder / new.name).exists():
+                        _inherit_access(file.fileno(), old.stat())
+                    os.fsync(file.fileno())
+        except BaseException:
+            shutil.rmtree(draft)
+            raise
+        entry.unlink(missing_ok=True)
+        for stale in [file for pattern in earlier for file in folder.glob(pattern)]:
+            stale.unlink()
+        for new in sorted(draft.iterdir(), key=lambda file: file.name == entry.name):
+            new.replace(folder / new.name)
+        draft.rmdir()
 
 
 @dataclass(slots=True)
@@ -145,8 +182,8 @@ def updating(path: Path) -> Iterator[None]:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_name(f".{target.name}.lock")):
             for draft in target.parent.glob(f".{glob.escape(target.name)}.{'?' * 8}.new"):
-                with suppress(OSError):
-                    draft.unlink()  # Its writer was killed.
+                with suppress(OSError):  # Its writer was killed.
+                    shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
             yield
 
 
