@@ -196,7 +196,8 @@ def test_loading_makes_no_wide_weight(tmp_path):
                 and not result.is_meta
                 and "empty" not in str(operator)
             ):
-                wide.append(result.numel() * (result.itemsize > 1))
+                is_wide = result.itemsize > 1 and not isinstance(result, torch_fp8.ScaledTensor)
+                wide.append(result.numel() * is_wide)
             return result
 
     with Watch():
@@ -215,7 +216,7 @@ def test_loading_makes_no_wide_weight(tmp_path):
         (tensors_config({"strategy": "group", "group_size": 64}, None), "group of 64"),
         (quark_config({"dtype": "fp4"}, {}), "fp4 weights"),
         ({"quant_method": "quark"}, "global_quant_config"),
-        (FORMATS["Quark"][0], r"is \[2, 2\], but row scaling"),
+        (FORMATS["Quark"][0], r"down_proj is \[2, 3\], but row scaling"),
     ],
 )
 def test_a_scheme_that_is_not_supported_is_named(tmp_path, config, cause):

@@ -5,6 +5,7 @@ import importlib
 import importlib.machinery
 import os
 import sys
+import warnings
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -15,23 +16,39 @@ from torch_fp8 import _C, autograd, backend, fakes, libraries, reference
 from torch_fp8.override import override_scaled_mm
 from torch_fp8.tuning import database, recording
 
-_DTENSOR = "torch.distributed.tensor"
+# Modules that are slow to import, and the module of ours that plugs into each.
+_PLUGINS = {
+    "torch.distributed.tensor": "torch_fp8.sharding",
+    "transformers.quantizers.auto": "torch_fp8.integrations.transformers",
+    "diffusers.quantizers.auto": "torch_fp8.integrations.diffusers",
+    "peft.tuners.tuners_utils": "torch_fp8.integrations.peft",
+}
 
 
-class _AfterDTensor:
-    """Adds the sharding rules when a program imports DTensor, which is slow to import."""
+def _plug_into(name: str) -> None:
+    """A release that a plugin does not fit must not stop a program that has no use for it."""
+    try:
+        importlib.import_module(_PLUGINS[name])
+    except (ImportError, AttributeError) as error:
+        warnings.warn(f"torch_fp8 does not support this version of {name}: {error}", stacklevel=1)
+
+
+class _AfterImport:
+    """Imports a plugin when the program has imported the module that it is for."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != _DTENSOR:
+        if name not in _PLUGINS:
             return None
         spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec is None:
+            return None
         execute = spec.loader.exec_module
 
-        def execute_and_add_rules(module: ModuleType) -> None:
+        def execute_and_plug_in(module: ModuleType) -> None:
             execute(module)
-            importlib.import_module("torch_fp8.sharding")
+            _plug_into(name)
 
-        spec.loader.exec_module = execute_and_add_rules
+        spec.loader.exec_module = execute_and_plug_in
         return spec
 
 
@@ -44,10 +61,10 @@ def start() -> None:
     autograd.register()
     libraries.load(torch.version.hip is not None, torch.version.cuda is not None)
     database.activate()
-    if _DTENSOR in sys.modules:
-        importlib.import_module("torch_fp8.sharding")
-    else:
-        sys.meta_path.insert(0, _AfterDTensor())
+    sys.meta_path.insert(0, _AfterImport())
+    for name in _PLUGINS:
+        if name in sys.modules:
+            _plug_into(name)
 
     if path := os.getenv("TORCH_FP8_RECORD"):
         recording.record_until_exit(path)

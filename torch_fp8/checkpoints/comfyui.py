@@ -2,26 +2,31 @@
 
 import json
 import os
+import warnings
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch.nn import Module
+from torch import Tensor
+from torch.nn import Module, Parameter
 
-from torch_fp8 import devices
-from torch_fp8.checkpoints import schemes, weights
-from torch_fp8.checkpoints.filling import finish, replace_linears
+from torch_fp8 import devices, integrations
+from torch_fp8.checkpoints import reading, schemes, weights
 from torch_fp8.checkpoints.schemes import Scheme
-from torch_fp8.checkpoints.tensors import Tensors
-from torch_fp8.nn.conversion import Model
-from torch_fp8.nn.functional import Frozen
+from torch_fp8.checkpoints.tensors import Lazy, Tensors
+from torch_fp8.nn import restoration, selection
+from torch_fp8.nn.conversion import freeze_layers
+from torch_fp8.nn.linear import is_conv1d
+from torch_fp8.nn.quantization import Model
+from torch_fp8.nn.scaled_tensor import ScaledTensor
+from torch_fp8.nn.state import own_state
 
 _FORMATS = ("float8_e4m3fn", "float8_e5m2")
 
 
-def _common_prefix(module: Module, tensors: Tensors) -> str:
+def _common_prefix(own: dict[str, Tensor], tensors: Tensors) -> str:
     """What a file puts before the module's own names, such as `model.diffusion_model.`."""
-    own = set(module.state_dict())
     prefixes = Counter(
         name[:start]
         for name in tensors.names()
@@ -31,43 +36,85 @@ def _common_prefix(module: Module, tensors: Tensors) -> str:
     return max(prefixes, key=lambda prefix: (prefixes[prefix], -len(prefix)), default="")
 
 
+def _read(module: Module, own: dict[str, Tensor], path: Path) -> dict[str, Lazy]:
+    tensors = Tensors(path)
+    tensors.keep_only(prefix := _common_prefix(own, tensors))
+    described = json.loads(tensors.metadata.get("_quantization_metadata", "{}")).get("layers", {})
+    # The older files mark that inputs are to stay wide by the size of this tensor.
+    marker = tensors.take_any("scaled_fp8")
+    all_wide = marker is not None and marker.read().numel() == 2
+    options: dict[str, Any] = {}
+    layers = dict(module.named_modules(remove_duplicate=False))
+    for name in layers:
+        note = tensors.take_any(f"{name}.comfy_quant".lstrip("."))
+        in_header = described.get(prefix + name) or described.get(name) or {}
+        options[name] = in_header if note is None else json.loads(bytes(note.read().tolist()))
+        if (kind := options[name].get("format", _FORMATS[0])) not in _FORMATS:
+            raise schemes.UnsupportedError("ComfyUI's format", f"{kind} for {name}")
+
+    def use_of(key: str) -> reading.Use | None:
+        name, _, attribute = key.rpartition(".")
+        if name not in layers or attribute != "weight" or not selection.matrices_of(layers[name]):
+            return None
+        inputs: str | None = schemes.STATIC if reading.has_input_scale(tensors, key) else "row"
+        if all_wide or options[name].get("full_precision_matrix_mult"):
+            inputs = None
+        turned = is_conv1d(layers[name]) or getattr(layers[name], "replaces_conv1d", False)
+        return reading.Use(Scheme("tensor", inputs), False, turned)
+
+    # A file that was only cast to FP8 has no scales at all.
+    linear = [key for key in tensors.names() if tensors.is_fp8(key) and use_of(key)]
+    unscaled = [key for key in linear if not reading.has_scale(tensors, key)]
+    if unscaled and (unscaled != linear or marker or any(options.values())):
+        raise ValueError(f"{unscaled[0]} is FP8, but {path} has no weight_scale for it")
+    return reading.take_all(tensors, use_of, torch.float32, unscaled=True)
+
+
+def _put(module: Module, values: dict[str, Tensor]) -> None:
+    """Tied tensors stay tied, unless the file has different values for them."""
+    state, new = module.state_dict(keep_vars=True), {}
+    for name, value in values.items():
+        old = state[name]
+        if isinstance(old, Parameter):
+            value = Parameter(value, old.requires_grad and not isinstance(value, ScaledTensor))
+        first = new.setdefault(old, value)
+        values[name] = first if first is value or torch.equal(first, value) else value
+    for name, old in state.items():
+        if old in new:
+            parent, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(parent), attribute, values.get(name, new[old]))
+
+
 def load_into(
     module: Model, path: str | os.PathLike[str], device: devices.DeviceLike = None
 ) -> Model:
     """Fills a module from a ComfyUI scaled-FP8 safetensors file, and returns it.
 
-    Linear layers that the file has in FP8 are replaced. The module may be on the meta device.
+    Linear layers that the file has in FP8 are replaced. The module may be on the meta device. A
+    failure leaves it as it was.
 
     Args:
         device: by default the module's own or, from the meta device, the GPU if there is one.
     """
-    own = next((p.device for p in module.parameters() if not p.is_meta), None)
-    tensors = Tensors(Path(path).expanduser(), devices.resolve(own if device is None else device))
-    prefix = _common_prefix(module, tensors)
-    tensors.rename(
-        lambda name: name[len(prefix) :] if name.startswith(prefix) else f"{name} (outside)"
-    )
-    described = json.loads(tensors.metadata.get("_quantization_metadata", "{}")).get("layers", {})
-    if missing := [name for name, _ in module.named_parameters() if name not in tensors]:
+    present = next((p.device for p in module.parameters() if not p.is_meta), None)
+    target = devices.resolve(present if device is None else device)
+    own = own_state(module)
+    stored = _read(module, own, Path(path).expanduser())
+    needed = [name for name, _ in module.named_parameters() if name in own]
+    needed += [name for name, buffer in module.named_buffers() if buffer.is_meta]
+    if missing := [name for name in needed if name not in stored]:
         raise ValueError(f"{path} lacks {missing[0]}. The module is unchanged.")
-    # The older files mark that inputs are to stay wide by the size of this tensor.
-    marker = tensors.take_any("scaled_fp8")
-    all_wide = marker is not None and marker.numel() == 2
-    options = {}
-    for name, _ in module.named_modules():
-        note = tensors.take_any(f"{name}.comfy_quant")
-        in_header = described.get(prefix + name) or described.get(name) or {}
-        options[name] = in_header if note is None else json.loads(bytes(note.tolist()))
-        if (kind := options[name].get("format", _FORMATS[0])) not in _FORMATS:
-            raise schemes.UnsupportedError("ComfyUI's format", f"{kind} for {name}")
+    if unused := reading.check_unused(module, stored.keys() - own.keys()):
+        warnings.warn(f"the module has no place for {unused[0]} of {path}", stacklevel=2)
 
-    def read(name: str, shape: torch.Size) -> tuple[Frozen, Scheme]:
-        inputs: str | None = schemes.STATIC if weights.has_input_scale(tensors, name) else "row"
-        if all_wide or options[name].get("full_precision_matrix_mult"):
-            inputs = None
-        scheme = Scheme("tensor", inputs)
-        return weights.read(tensors, name, shape, scheme, unscaled=True), scheme
-
-    replace_linears(module, tensors, read)
-    finish(module, tensors, Path(path))
-    return module
+    values = {}
+    for name in (name for name in own if name in stored):
+        value, shape = stored[name].read(), list(own[name].shape)
+        if list(value.shape) != shape:
+            raise ValueError(f"{name} is {list(value.shape)}, but the model needs {shape}")
+        values[name] = weights.for_device(value.to(target, own[name].dtype))
+    restoration.restore(module, convolutions=True)
+    _put(module, values)
+    filled = freeze_layers(module.to(target))
+    integrations.attach(filled, "tensor")
+    return filled

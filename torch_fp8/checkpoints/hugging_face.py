@@ -1,14 +1,15 @@
 """What is needed of the transformers package, which is optional."""
 
+import copy
 import importlib.util
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn import Module, Parameter
+from torch import Tensor
+
+from torch_fp8.nn.state import own_state
 
 
 def transformers() -> Any:
@@ -26,15 +27,19 @@ def read_json(path: Path) -> dict[str, Any]:
     return document
 
 
-def fetch(name: str | Path, patterns: list[str]) -> Path:
-    """A local path as it is, or else the folder of a model's files from the hub."""
+def fetch(name: str | Path, patterns: list[str], **options: Any) -> Path:
+    """A local path as it is, or else the folder of a model's files from the hub.
+
+    Args:
+        options: for the hub's `snapshot_download`.
+    """
     if (path := Path(name).expanduser()).exists():
         return path
     transformers()
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(str(name), allow_patterns=patterns))
+        return Path(snapshot_download(str(name), allow_patterns=patterns, **options))
     except Exception as error:  # The hub's client has many kinds.
         cause = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(
@@ -49,16 +54,15 @@ def read_config(name: str | Path) -> Any:
     fields, known = read_json(path), transformers().CONFIG_MAPPING
     if (kind := fields.get("model_type")) not in known:
         raise ValueError(f"{path} has model_type {kind!r}, which transformers does not know")
-    if (
-        not fields.get("quantization_config")
-        and (modelopt := path.with_name("hf_quant_config.json")).exists()
+    quantization = fields.get("quantization_config") or {}
+    if not quantization.get("quant_method") and (
+        (modelopt := path.with_name("hf_quant_config.json")).exists()
+        or "quant_algo" in quantization
     ):
-        fields["quantization_config"] = {
-            "quant_method": "modelopt",
-            **read_json(modelopt).get("quantization", {}),
-        }
+        beside = read_json(modelopt).get("quantization", {}) if modelopt.exists() else {}
+        fields["quantization_config"] = {**quantization, **beside, "quant_method": "modelopt"}
     try:
-        return known[kind].from_dict(fields)
+        return known[kind].from_dict(known[kind]._decode_special_floats(fields))
     except Exception as error:  # Each model checks its own fields in its own way.
         raise ValueError(f"{path} is not a valid config: {error}") from error
 
@@ -75,50 +79,47 @@ def build(config: Any, dtype: torch.dtype | None = None) -> Any:
     )
 
 
-@contextmanager
-def without_weights() -> Iterator[None]:
-    """Modules made in here have their parameters on the meta device, and real buffers."""
+def whole_state(model: Any) -> dict[str, Tensor]:
+    """`own_state`, with the tensors that accelerate has offloaded."""
+    from transformers.integrations.accelerate import load_offloaded_parameter
 
-    def to_meta(module: Module, name: str, parameter: Parameter) -> Any:
-        return (
-            None if parameter.is_meta else Parameter(parameter.to("meta"), parameter.requires_grad)
-        )
-
-    hook = torch.nn.modules.module.register_module_parameter_registration_hook(to_meta)
-    try:
-        yield
-    finally:
-        hook.remove()
+    state = own_state(model)
+    return {k: load_offloaded_parameter(model, k) if v.is_meta else v for k, v in state.items()}
 
 
-def _transforms(model: Module) -> list[Any]:
-    from transformers.conversion_mapping import get_model_conversion_mapping
+def as_published(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors with the names and the layout that the family's checkpoints have."""
+    from transformers.core_model_loading import revert_weight_conversion
 
-    return get_model_conversion_mapping(model, add_legacy=False)
-
-
-def renamer(model: Module, to_file: bool = False) -> Callable[[str], str]:
-    """Turns a tensor's name in published checkpoints into its name in memory, or back."""
-    from transformers.core_model_loading import WeightRenaming
-
-    rules = [rule for rule in _transforms(model) if isinstance(rule, WeightRenaming)]
-    if to_file:
-        rules = [rule.reverse_transform() for rule in reversed(rules)]
-
-    def rename(name: str) -> str:
-        for rule in rules:
-            name = rule.rename_source_key(name)[0]
-        return name
-
-    return rename
+    # A loaded model would go back to the layout of its file, which may be an exporter's own.
+    fresh = copy.copy(model)
+    fresh._weight_conversions = None
+    return revert_weight_conversion(fresh, state)
 
 
-def expert_names(model: Module) -> dict[str, tuple[str, ...]]:
-    """The layers of one expert in a checkpoint, for each joined projection of the model."""
-    if any(".w1." in pattern for rule in _transforms(model) for pattern in rule.source_patterns):
-        return {"gate_up_proj": ("w1", "w3"), "up_proj": ("w1",), "down_proj": ("w2",)}
-    return {
-        "gate_up_proj": ("gate_proj", "up_proj"),
-        "up_proj": ("up_proj",),
-        "down_proj": ("down_proj",),
-    }
+class Names:
+    """Follows a checkpoint's names to a model's, as transformers does when it loads them."""
+
+    def __init__(self, model: Any, key_mapping: dict[str, str] | None = None) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        rules = get_model_conversion_mapping(model, key_mapping)
+        self._converters = [rule for rule in rules if hasattr(rule, "operations")]
+        self._renamings = [rule for rule in rules if not hasattr(rule, "operations")]
+        self._prefix, self._state = model.base_model_prefix, model.state_dict()
+
+    def renamed(self, key: str) -> tuple[str, str | None]:
+        """The name, whether the model has it or not, and the pattern that converts the tensor."""
+        from transformers.core_model_loading import rename_source_key
+
+        return rename_source_key(key, self._renamings, self._converters, self._prefix, self._state)
+
+    def targets(self, key: str) -> list[str]:
+        """The model's tensors that this one goes into."""
+        name, pattern = self.renamed(key)
+        if name not in self._state:
+            return [key] * (key in self._state)
+        rule = next((each for each in self._converters if pattern in each.source_patterns), None)
+        patterns = rule.target_patterns if rule else [name]
+        names = (name.replace(patterns[0], each) for each in patterns)
+        return [each for each in names if each in self._state]

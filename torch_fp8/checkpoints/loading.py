@@ -1,87 +1,141 @@
 """Opens Hugging Face models that were saved in FP8."""
 
 import os
+import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn import Module, Parameter
 
-from torch_fp8 import devices
-from torch_fp8.checkpoints import hugging_face, schemes, weights
-from torch_fp8.checkpoints.filling import Reader, finish, for_device, replace_linears
-from torch_fp8.checkpoints.schemes import Scheme
-from torch_fp8.checkpoints.tensors import Tensors
-from torch_fp8.formats import HALF_DTYPES
-from torch_fp8.nn import Experts, GroupedLinear, experts
-from torch_fp8.nn.functional import Frozen
+from torch_fp8 import devices, integrations
+from torch_fp8.checkpoints import experts, extras, hugging_face, reading, schemes
+from torch_fp8.checkpoints.tensors import Lazy, Tensors
+from torch_fp8.nn import selection
+from torch_fp8.nn.conversion import freeze_layers
+from torch_fp8.nn.linear import is_conv1d
+from torch_fp8.nn.scaled_tensor import WIDE_DTYPES
 
-
-def _replace_experts(model: Module, tensors: Tensors, read: Reader) -> None:
-    """Checkpoints have a layer for each expert, and the model one weight for all of them."""
-    parts_of = hugging_face.expert_names(model)
-    for name, source in list(model.named_modules()):
-        if not experts.is_experts(source):
-            continue
-        projections = {}
-        for projection, weight in experts.weights_of(source).items():
-            parts = parts_of[projection]
-            layers = [[f"{name}.{index}.{part}" for part in parts] for index in range(len(weight))]
-            if tensors.is_fp8(f"{layers[0][0]}.weight"):
-                shape = weight[0].chunk(len(parts))[0].shape
-                loaded = [[read(layer, shape) for layer in expert] for expert in layers]
-                scaling = loaded[0][0][1].scaling
-                frozen = weights.joined([[part for part, _ in each] for each in loaded], scaling)
-                bias = getattr(source, f"{projection}_bias", None)
-                projections[projection] = GroupedLinear.from_quantized(
-                    for_device(frozen), bias, scaling
-                )
-            elif f"{layers[0][0]}.weight" in tensors:
-                wide = torch.cat(
-                    [tensors.take(f"{layer}.weight") for each in layers for layer in each]
-                )
-                setattr(source, projection, Parameter(wide.view(weight.shape).to(weight.dtype)))
-            elif tensors.is_fp8(f"{name}.{projection}"):
-                raise schemes.UnsupportedError("FP8", f"the joined experts {name}.{projection}")
-        if len(projections) == 1:
-            raise schemes.UnsupportedError(
-                "FP8", f"only one of the projections of {name} quantised"
-            )
-        if projections:
-            model.set_submodule(name, Experts(source, projections))
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
 
 
-def load(path_or_name: str | os.PathLike[str], device: devices.DeviceLike = None) -> Any:
+def _and_more(names: list[str]) -> str:
+    return names[0] + f" and {len(names) - 1} more tensors" * (len(names) > 1)
+
+
+def _read(
+    model: Any, names: hugging_face.Names, tensors: Tensors, scheme_of: schemes.Schemes
+) -> dict[str, Lazy]:
+    """`model` has no weights, and shows what each tensor is for."""
+
+    def use_of(key: str) -> reading.Use | None:
+        shape, stored = tensors.shape(key), key.removesuffix(".weight")
+        name, transposed, turned = stored, False, False
+        if experts.owner(names, key) is None:
+            if not (targets := names.targets(key)):
+                return None
+            name, _, attribute = targets[0].rpartition(".")
+            layer = model.get_submodule(name)
+            if attribute not in (matrices := selection.matrices_of(layer)):
+                return None
+            if len(shape) == 3:  # Some families turn joined experts as they are loaded.
+                is_turned = shape[1] != shape[2] == getattr(layer, attribute).shape[1]
+                is_turned &= shape[1] == getattr(layer, attribute).shape[2]
+                transposed = matrices[attribute] != is_turned
+            turned = is_conv1d(layer)  # Its file has it as a linear layer's.
+        if not (scheme := scheme_of(stored, "") or scheme_of(name, "Linear")):
+            raise ValueError(f"{key} is FP8, but the config gives no scheme for it")
+        return reading.Use(scheme, transposed, turned)
+
+    state = reading.take_all(tensors, use_of, model.config.dtype)
+    experts.join(model, names, state)
+    return state
+
+
+def _checked(model: Any, found: dict[str, Any], folder: Path) -> Any:
+    """transformers only logs these, and draws new values for what it could not load."""
+    unused = reading.check_unused(model, found["unexpected_keys"])
+    for name, shape, needed in sorted(found["mismatched_keys"]):
+        raise ValueError(f"{name} is {list(shape)}, but the model needs {list(needed)}")
+    if missing := sorted(found["missing_keys"]):
+        raise ValueError(f"{folder} lacks {_and_more(missing)}")
+    if unused:
+        warnings.warn(f"the model has no place for {_and_more(unused)} of {folder}", stacklevel=4)
+    return model
+
+
+def _open(folder: Path, config: Any, options: dict[str, Any]) -> Any:
+    scheme_of, described = schemes.read(config), schemes.described(config)
+    tensors = Tensors(folder)
+    if not any(map(tensors.is_fp8, tensors.names())):
+        raise ValueError(f"the config in {folder} describes FP8 weights, but its files have none")
+    options = {**options, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    with torch.device("meta"):
+        empty = hugging_face.build(config, config.dtype)
+    if described["quant_method"] == "torch_fp8":
+        return _checked(*type(empty).from_pretrained(folder, config=config, **options), folder)
+
+    for each in (config, config.get_text_config(), config.get_text_config(decoder=True)):
+        vars(each).pop("quantization_config", None)
+    names = hugging_face.Names(empty, options.get("key_mapping"))
+    state = _read(empty, names, tensors, scheme_of)
+    cache_scales = extras.take_cache_scales(names, state)
+    usual = scheme_of("", "Linear") or schemes.Scheme("row", "row")
+    ours = integrations.transformers.Fp8Config(usual.scaling, usual.inputs is None, verbose=False)
+    ours.stored = [name for key in state if state[key].is_quantized for name in names.targets(key)]
+    if empty.can_generate() and (folder / "generation_config.json").exists():
+        saved = hugging_face.transformers().GenerationConfig.from_pretrained(folder)
+        options.setdefault("generation_config", saved)
+    elif empty.can_generate():
+        options.setdefault("generation_config", empty.generation_config)
+    model, found = type(empty).from_pretrained(
+        None, config=config, state_dict=state, quantization_config=ours, **options
+    )
+    model._weight_conversions = None  # If it is saved wide, it gets the family's own layout.
+    if cache_scales:
+        model._cache_scales = extras.CacheScales(schemes.cache_scheme(described), cache_scales)
+    return _checked(model, found, folder)
+
+
+def load(
+    path_or_name: str | os.PathLike[str], device: devices.DeviceLike = None, **options: Any
+) -> Any:
     """Opens a Hugging Face model that was saved in FP8 by compressed-tensors, transformers
-    (DeepSeek, Qwen), ModelOpt, Quark or `save`.
+    (DeepSeek, Qwen), FBGEMM, ModelOpt, Quark, `save` or `save_pretrained`.
 
     Args:
         path_or_name: a folder, or a model on the hub.
         device: by default the GPU, if there is one.
+        options: for transformers' `from_pretrained`, such as `device_map`, `dtype`, `revision`,
+            `attn_implementation`, or a field of the config.
     """
-    target = devices.resolve(device)
-    scheme_of = schemes.read(config := hugging_face.read_config(os.fspath(path_or_name)))
-    folder = hugging_face.fetch(os.fspath(path_or_name), ["*.json", "*.safetensors"])
-    folder = folder if folder.is_dir() else folder.parent
-    tensors = Tensors(folder, target)
-    if not any(map(tensors.is_fp8, tensors.names())):
-        raise ValueError(f"the config in {folder} describes FP8 weights, but its files have none")
-    vars(config).pop("quantization_config", None)  # The model that results needs no library's help.
-    dtype = config.dtype if config.dtype in (*HALF_DTYPES, torch.float32) else torch.bfloat16
-    with hugging_face.without_weights():
-        model = hugging_face.build(config, dtype)
-    tensors.rename(hugging_face.renamer(model))
+    for name in options.keys() & {"config", "quantization_config", "output_loading_info"}:
+        raise TypeError(f"load does not take {name}, because it sets that itself.")
+    if options.get("device_map") is None:
+        options["device_map"] = devices.resolve(device)
+    elif device is not None:
+        raise ValueError("pass device or device_map, not both.")
+    name, inside = os.fspath(path_or_name), Path(options.pop("subfolder", None) or "")
+    hub = {option: options.pop(option) for option in _HUB_OPTIONS if option in options}
+    place = hugging_face.fetch(name, [str(inside / "*.json")], **hub) / inside
+    described = schemes.described(config := hugging_face.read_config(place))
+    schemes.read(config)  # A scheme that is not supported fails before the weights are fetched.
+    folder = hugging_face.fetch(name, [str(inside / "*.safetensors")], **hub) / inside
 
-    def read(name: str, shape: torch.Size) -> tuple[Frozen, Scheme]:
-        stored = tensors.name_in_file(f"{name}.weight").removesuffix(".weight")
-        if not (scheme := scheme_of(stored, "") or scheme_of(name, "Linear")):
-            raise ValueError(f"{stored}.weight is FP8, but the config gives no scheme for it")
-        return weights.read(tensors, name, shape, scheme), scheme
+    older = options.pop("torch_dtype", None)
+    dtype = options.pop("dtype", None) or older or "auto"
+    if dtype == "auto":
+        dtype = config.dtype if config.dtype in WIDE_DTYPES else torch.bfloat16
+    config.dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    if config.dtype not in WIDE_DTYPES:
+        raise ValueError(f"dtype is {dtype}, but it must be float32, bfloat16, float16 or 'auto'.")
+    config.update({field: options.pop(field) for field in list(options) if hasattr(config, field)})
 
-    replace_linears(model, tensors, read)
-    _replace_experts(model, tensors, read)
-    finish(model, tensors, folder)
-    if (folder / "generation_config.json").exists() and model.can_generate():
-        model.generation_config = hugging_face.transformers().GenerationConfig.from_pretrained(
-            folder
-        )
-    return model.eval()
+    model = _open(folder if folder.is_dir() else folder.parent, config, options)
+    model.name_or_path = model.config.name_or_path = name
+    usual = model.hf_quantizer.quantization_config
+    integrations.detach(model)  # Unlike transformers' quantised models, this one takes `.half()`.
+    freeze_layers(model)
+    integrations.attach(model, usual.scaling, usual.weight_only)
+    if described["quant_method"] == "fbgemm_fp8" and described.get("activation_scale_ub"):
+        extras.bound_inputs(model, described["activation_scale_ub"])
+    return model

@@ -1,137 +1,184 @@
-"""Writes a converted model as a compressed-tensors checkpoint."""
+"""Writes a quantised model as a compressed-tensors checkpoint."""
 
 import copy
 import json
 import os
-import tempfile
-from collections.abc import Iterator
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 
-from torch_fp8.checkpoints import hugging_face, schemes, weights
+from torch_fp8.checkpoints import experts, extras, hugging_face, schemes, weights
 from torch_fp8.checkpoints.schemes import Scheme
-from torch_fp8.nn import Conv2d, Experts, GatedMLP, GroupedLinear, Linear
+from torch_fp8.nn import blocks, restoration
 from torch_fp8.nn.functional import Frozen
-from torch_fp8.nn.selection import is_linear
-from torch_fp8.recipes import RECIPES
+from torch_fp8.nn.linear import Linear, is_conv1d
+from torch_fp8.nn.scaled_tensor import ScaledTensor
+from torch_fp8.recipes import MX, RECIPES
+from torch_fp8.tuning import files
+
+_EARLIER_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-?????-of-?????.safetensors",
+    "hf_quant_config.json",
+)
 
 
-def _stored_layers(model: Module) -> Iterator[tuple[str, Frozen, str]]:
-    """Each FP8 layer as a checkpoint has it, with its scaling. Every expert is on its own."""
-    parts_of = hugging_face.expert_names(model)
+def _unwrapped(model: Any) -> Any:
+    """The model inside torch.compile's wrappers, with any adapter merged into a copy of it."""
+    model = getattr(model, "_orig_mod", model)
+    if hasattr(model, "peft_config"):
+        if any(config.is_prompt_learning for config in model.peft_config.values()):
+            raise ValueError("a prompt cannot be merged into the weights. Use save_pretrained.")
+        model = copy.deepcopy(model)
+        if hasattr(model, "merge_and_unload"):
+            return _unwrapped(model.merge_and_unload())
+        for name, layer in reversed(list(model.named_modules())):
+            if hasattr(layer, "unload_and_optionally_merge_module"):
+                model.set_submodule(
+                    name, layer.unload_and_optionally_merge_module(True, False, None)
+                )
+            elif hasattr(layer, "adapter_layer_names"):
+                layer.merge()
+                model.set_submodule(name, layer.get_base_layer())
+    if compiled := [name for name, each in model.named_modules() if "_orig_mod" in each._modules]:
+        shared = {id(each): each for each in (*model.parameters(), *model.buffers())}
+        model = copy.deepcopy(model, shared)
+        for name in reversed(compiled):
+            model.set_submodule(name, model.get_submodule(name)._orig_mod)
+    return model
+
+
+def _state_of(model: Any) -> dict[str, Tensor]:
+    """With every linear layer's weight as [out, in], and without the second of two tied weights."""
+    state = hugging_face.whole_state(model)
+    converted = restoration.converted_layers(model)
     for name, layer in model.named_modules(remove_duplicate=False):
-        parent, _, projection = name.rpartition(".")
-        if isinstance(layer, Conv2d | GatedMLP) or (
-            isinstance(layer, GroupedLinear) and layer.bias is not None
-        ):
-            raise ValueError(f"compressed-tensors cannot hold {name}. Save the state_dict instead.")
-        if isinstance(layer, GroupedLinear) and isinstance(model.get_submodule(parent), Experts):
-            parts = parts_of[projection]
-            for index, expert in enumerate(weights.split(layer.frozen, len(parts), layer.scaling)):
-                for part, frozen in zip(parts, expert, strict=True):
-                    yield f"{parent}.{index}.{part}", frozen, layer.scaling
-        elif isinstance(layer, Linear) and layer.learns:
-            yield name, Linear.from_float(layer, layer.scaling).frozen, layer.scaling
-        elif isinstance(layer, Linear):
-            yield name, layer.frozen, layer.scaling
+        key = f"{name}.weight"
+        if isinstance(layer, Linear) and name in converted and layer.learns:
+            state[key] = ScaledTensor.from_float(layer.weight, layer.scaling)
+        elif is_conv1d(layer) or getattr(layer, "replaces_conv1d", False):
+            state[key] = state[key].t() if isinstance(state[key], ScaledTensor) else state[key]
+    for name, source in model.all_tied_weights_keys.items():
+        is_wide = name in state and source in state and not isinstance(state[name], ScaledTensor)
+        if is_wide and state[name].data_ptr() == state[source].data_ptr():
+            del state[name]
+    experts.split_llama4(model, state)
+    return state
+
+
+def _in_own_layout(name: str, frozen: Frozen, scaling: str) -> tuple[Frozen, str]:
+    """Drops the copies of scales that joining or cutting made. One scale for a weight that was
+    joined from several becomes one for each row."""
+    block = RECIPES[scaling].weight.block_rows or len(frozen.weight)
+    rows = blocks.row_scales(frozen)
+    coarse = frozen._replace(scale=rows[::block])
+    if block == 1 or torch.equal(blocks.row_scales(coarse), rows):
+        return coarse, scaling
+    if rows.shape[1] == 1:
+        return frozen, "row"
+    raise ValueError(
+        f"a block of {block} rows spans {name} and the weight that it is joined to, and "
+        "compressed-tensors stores them apart. Use row scaling, or save_pretrained."
+    )
 
 
 def _tensors_of(name: str, frozen: Frozen, scaling: str) -> dict[str, Tensor]:
     weight, scale, _, input_scale = weights.as_ocp(frozen)
-    layout = RECIPES[scaling].weight
-    scale = scale.view(torch.uint8) if layout.dtype == torch.float8_e8m0fnu else scale
-    tensors = {"weight": weight, "weight_scale": scale if layout.block_rows else scale.reshape(1)}
+    scale = scale.view(torch.uint8) if scale.dtype == MX.dtype else scale
+    tensors = {"weight": weight, "weight_scale": scale.reshape(1) if scaling == "tensor" else scale}
     if input_scale is not None:
         tensors["input_scale"] = input_scale
     return {f"{name}.{suffix}": tensor for suffix, tensor in tensors.items()}
+
+
+def _compress(state: dict[str, Tensor]) -> dict[str, Scheme]:
+    """Replaces each linear layer's weight with its tensors, and returns the layers' schemes."""
+    layers = {}
+    for key, weight in list(state.items()):
+        if not (isinstance(weight, ScaledTensor) and weight.dim() == 2 and key.endswith(".weight")):
+            continue
+        if (found := weight.matrices()) and not found[1]:
+            name = key.removesuffix(".weight")
+            frozen, scaling = _in_own_layout(name, found[0], weight.scaling)
+            state.update(_tensors_of(name, frozen, scaling))
+            inputs = frozen.input_scaling if frozen.input_scale is None else schemes.STATIC
+            layers[name] = Scheme(scaling, inputs)
+    return layers
+
+
+def _wide_layers(model: Any, state: dict[str, Tensor], layers: dict[str, Scheme]) -> list[str]:
+    """By their names in the file and in the model, since readers match either."""
+    names = hugging_face.Names(model)
+    quantized = {target for name in layers for target in names.targets(f"{name}.weight")}
+    wide = {
+        f"{name}.weight"
+        for name, layer in model.named_modules(remove_duplicate=False)
+        if isinstance(layer, torch.nn.Linear)
+        or is_conv1d(layer)
+        or name.endswith((".gate", ".router"))
+    } - quantized
+    wide |= {key for key in state if key.endswith(".weight") and wide & set(names.targets(key))}
+    return sorted(key.removesuffix(".weight") for key in wide)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    values = tensor.dequantize() if isinstance(tensor, ScaledTensor) else tensor
+    return values.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def _write_shards(state: dict[str, Tensor], folder: Path, max_shard_size: int | str) -> None:
     from huggingface_hub import split_torch_state_dict_into_shards
     from safetensors.torch import save_file
 
-    sizes = {name: torch.empty_like(tensor, device="meta") for name, tensor in state.items()}
+    sizes = {name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in state.items()}
     shards = split_torch_state_dict_into_shards(sizes, max_shard_size=max_shard_size)
     for file, names in shards.filename_to_tensors.items():
-        contiguous = torch.contiguous_format
-        shard = {
-            name: state[name].detach().to("cpu", copy=True, memory_format=contiguous)
-            for name in names
-        }
-        save_file(shard, folder / file, {"format": "pt"})
+        save_file({name: _plain(state[name]) for name in names}, folder / file, {"format": "pt"})
     if shards.is_sharded:
         index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
 def save(model: Any, path: str | os.PathLike[str], max_shard_size: int | str = "5GB") -> None:
-    """Writes a converted or loaded Hugging Face model to a folder, in compressed-tensors' format.
+    """Writes a quantised Hugging Face model to a folder, in compressed-tensors' format.
 
-    Layers that are being trained are quantised on the way. A checkpoint that is already in the
-    folder is replaced only once the new one is whole.
+    Layers that are being trained are quantised on the way, and an adapter is merged into a copy of
+    the model. A checkpoint that is already in the folder is replaced only once the new one is whole.
     """
-    if not hasattr(model, "config") or not hasattr(model, "save_pretrained"):
+    if not hasattr(model, "config") or not hasattr(model, "can_generate"):
         raise TypeError(
-            f"save takes a Hugging Face model, not {type(model).__name__}. "
-            "For any other module, save its state_dict."
+            f"save takes a model of transformers, not {type(model).__name__}. "
+            "For any other module, use save_pretrained or save its state_dict."
         )
-    layers = list(_stored_layers(model))
-    if not layers:
-        raise ValueError("the model has no FP8 layers. Pass it to torch_fp8.convert first.")
-    rename = hugging_face.renamer(model, to_file=True)
-    state, seen = {}, set()
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        parent, _, attribute = name.rpartition(".")
-        if isinstance(model.get_submodule(parent), Linear):
-            if attribute == "bias":
-                state[name] = tensor
-        elif id(tensor) not in seen:  # Of tied weights, a checkpoint has the first.
-            state[name] = tensor
-            seen.add(id(tensor))
-    for layer in layers:
-        state.update(_tensors_of(*layer))
-
-    def stored(name: str) -> str:
-        return rename(f"{name}.weight").removesuffix(".weight")
+    model = _unwrapped(model)
+    extras.refuse_bound(model)
+    cache = getattr(model, "_cache_scales", None)
+    state = hugging_face.as_published(model, _state_of(model) | (cache.scales if cache else {}))
+    if not (layers := _compress(state)):
+        raise ValueError(
+            "the model has no FP8 linear layers. Pass it to torch_fp8.quantize_model first."
+        )
+    if widened := [name for name, tensor in state.items() if isinstance(tensor, ScaledTensor)]:
+        warnings.warn(
+            f"{len(widened)} weights, such as {widened[0]}, are saved wide: transformers would read "
+            "their FP8 codes without the scales. save_pretrained keeps them in FP8.",
+            stacklevel=2,
+        )
 
     config = copy.deepcopy(model.config)
+    vars(config.get_text_config()).pop("quantization_config", None)
     config.architectures = [type(model).__name__]
-    config.dtype = next(t.dtype for t in state.values() if t.is_floating_point() and t.itemsize > 1)
-    config.quantization_config = schemes.write(
-        {
-            stored(name): Scheme(
-                scaling, frozen.input_scaling if frozen.input_scale is None else schemes.STATIC
-            )
-            for name, frozen, scaling in layers
-        },
-        sorted(
-            {
-                each
-                for name, layer in model.named_modules()
-                if is_linear(layer) or name.endswith((".gate", ".router"))
-                for each in (name, stored(name))
-            }
-        ),
-    )
-
-    folder = Path(path).expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving_", dir=folder) as draft:
-        _write_shards(
-            {rename(name): tensor for name, tensor in state.items()}, Path(draft), max_shard_size
-        )
+    wide = (each for each in model.parameters() if each.is_floating_point() and each.itemsize > 1)
+    config.dtype = next(wide).dtype
+    config.quantization_config = schemes.write(layers, _wide_layers(model, state, layers))
+    if cache:
+        config.quantization_config["kv_cache_scheme"] = cache.scheme
+    with files.replacing_together(files.user_path(path) / "config.json", _EARLIER_FILES) as draft:
+        _write_shards(state, draft, max_shard_size)
         config.save_pretrained(draft)
         if model.can_generate():
             model.generation_config.save_pretrained(draft)
-        written = {file.replace(folder / file.name) for file in list(Path(draft).iterdir())}
-    earlier = (
-        "model.safetensors",
-        "model.safetensors.index.json",
-        "model-?????-of-?????.safetensors",
-    )
-    for stale in {file for pattern in earlier for file in folder.glob(pattern)} - written:
-        stale.unlink()

@@ -89,9 +89,28 @@ def _compressed_tensors(config: dict[str, Any]) -> Schemes:
 def _fp8(config: dict[str, Any]) -> Schemes:
     if (fmt := config.get("fmt") or "e4m3") != "e4m3":
         raise UnsupportedError("fp8", f"{fmt} weights")
+    if (kind := config.get("expert_dtype") or "fp8") != "fp8":
+        raise UnsupportedError("fp8", f"{kind} experts")
     sizes, static = config.get("weight_block_size"), config.get("activation_scheme") == "static"
+    if list(sizes or ()) == [MX.block_rows, MX.block_k]:
+        return lambda *_: Scheme("mx", STATIC if static else "mx")
     scaling = _check_block("fp8", sizes) if sizes else "tensor"
     return lambda *_: Scheme(scaling, STATIC if static else "1x128" if sizes else "row")
+
+
+def _mxfp8(config: dict[str, Any]) -> Schemes:
+    return _fp8(config | {"weight_block_size": [MX.block_rows, MX.block_k]})
+
+
+def _own(config: dict[str, Any]) -> Schemes:
+    """What `save_pretrained` wrote. Each weight has its own scheme beside it, and this is the usual
+    one."""
+    inputs = None if config["weight_only"] else RECIPES[config["scaling"]].input.name
+    return lambda *_: Scheme(config["scaling"], inputs)
+
+
+def _fbgemm(config: dict[str, Any]) -> Schemes:
+    return lambda *_: Scheme("row", "row")
 
 
 def _modelopt(config: dict[str, Any]) -> Schemes:
@@ -121,11 +140,20 @@ def _quark_side(side: Any, role: str) -> str:
         return "1x128"
     if scheme not in ("per_tensor", "per_channel"):
         raise UnsupportedError("quark", f"{role} scaled {scheme} of {size}")
+    if scheme == "per_channel" and role == "weights" and side.get("ch_axis") not in (None, 0, -2):
+        raise UnsupportedError("quark", f"weights scaled along ch_axis {side['ch_axis']}")
     return "tensor" if scheme == "per_tensor" else "row"
 
 
 def _quark(config: dict[str, Any]) -> Schemes:
+    for algorithm in config.get("algo_config") or ():
+        for field in ("online_r1_rotation", "r4"):
+            if algorithm.get(field):
+                raise UnsupportedError("quark", f"an input_rotation at run time ({field})")
+
     def read(layer: dict[str, Any]) -> Scheme:
+        if layer.get("bias"):
+            raise UnsupportedError("quark", "quantised biases")
         scaling = _quark_side(layer["weight"], "weights")
         if not (inputs := layer.get("input_tensors")):
             return Scheme(scaling, None)
@@ -133,7 +161,8 @@ def _quark(config: dict[str, Any]) -> Schemes:
             scaling, _static_or("quark", _quark_side(inputs, "inputs"), inputs.get("is_dynamic"))
         )
 
-    default = read(config["global_quant_config"])
+    by_type = config.get("layer_type_quant_config") or {}
+    default = read(by_type.get("Linear") or config["global_quant_config"])
     own = {
         pattern: read(layer) for pattern, layer in (config.get("layer_quant_config") or {}).items()
     }
@@ -144,22 +173,30 @@ def _quark(config: dict[str, Any]) -> Schemes:
 
 _METHODS = {
     "compressed-tensors": _compressed_tensors,
+    "fbgemm_fp8": _fbgemm,
     "fp8": _fp8,
+    "mxfp8": _mxfp8,
     "modelopt": _modelopt,
     "quark": _quark,
+    "torch_fp8": _own,
 }
 
 
-def read(config: Any) -> Schemes:
-    """`config` is a Hugging Face model's."""
+def described(config: Any) -> dict[str, Any]:
+    """The quantization_config of a Hugging Face model's config."""
     quantization = getattr(config, "quantization_config", None)
     quantization = quantization or getattr(config.get_text_config(), "quantization_config", None)
     if not quantization:
         raise ValueError(
             "the checkpoint's config has no quantization_config, so it is not FP8. Load it with "
-            "transformers and pass it to torch_fp8.convert."
+            "transformers and pass it to torch_fp8.quantize_model."
         )
-    method = str(quantization.get("quant_method")).lower().replace("_", "-")
+    return quantization
+
+
+def read(config: Any) -> Schemes:
+    quantization = described(config)
+    method = str(quantization.get("quant_method")).lower().replace("compressed_", "compressed-")
     if method not in _METHODS:
         raise ValueError(
             f"the checkpoint's quant_method is {quantization.get('quant_method')}, but it must be "
@@ -193,6 +230,13 @@ def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
         "weights": {**_FLOAT8, **weights, "dynamic": False},
         "input_activations": inputs and {**_FLOAT8, **inputs, "dynamic": scheme.inputs != STATIC},
     }
+
+
+def cache_scheme(quantization: dict[str, Any]) -> dict[str, Any]:
+    """How compressed-tensors describes a KV cache's scales. The other exporters have one a layer."""
+    own = quantization.get("quant_method") == "compressed-tensors"
+    usual = {**_FLOAT8, "strategy": "tensor", "dynamic": False}
+    return (own and quantization.get("kv_cache_scheme")) or usual
 
 
 def write(schemes: dict[str, Scheme], wide: list[str]) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """The tensors of a checkpoint, read one at a time from its safetensors files."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch_fp8.checkpoints.hugging_face import read_json
@@ -25,12 +25,22 @@ def _files_of(path: Path) -> list[Path]:
     return found
 
 
+@dataclass(frozen=True)
+class Lazy:
+    """A tensor that is read when it is indexed, which is how transformers takes one."""
+
+    read: Callable[[], Tensor]
+    is_quantized: bool = False
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.read() if index is ... else self.read()[index]
+
+
 class Tensors:
-    def __init__(self, path: Path, device: torch.device) -> None:
+    def __init__(self, path: Path) -> None:
         """`path` is a file, or a folder of one file or of shards."""
         from safetensors import SafetensorError, safe_open
 
-        self.device = device
         self.metadata: dict[str, str] = {}
         self._places: dict[str, tuple[Any, str]] = {}
         for file in _files_of(path):
@@ -41,8 +51,10 @@ class Tensors:
             self.metadata.update(opened.metadata() or {})
             self._places.update({key: (opened, key) for key in opened.keys()})  # noqa: SIM118
 
-    def rename(self, new_name: Callable[[str], str]) -> None:
-        self._places = {new_name(name): place for name, place in self._places.items()}
+    def keep_only(self, prefix: str) -> None:
+        """Those that have the prefix lose it."""
+        places = self._places.items()
+        self._places = {k.removeprefix(prefix): v for k, v in places if k.startswith(prefix)}
 
     def names(self) -> list[str]:
         """Of those that have not been taken."""
@@ -51,21 +63,18 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
-    def name_in_file(self, name: str) -> str:
-        return self._places[name][1]
+    def shape(self, name: str) -> list[int]:
+        file, key = self._places[name]
+        return file.get_slice(key).get_shape()
 
     def is_fp8(self, name: str) -> bool:
-        if name not in self:
-            return False
         file, key = self._places[name]
-        return file.get_slice(key).get_dtype().startswith("F8_")
+        return file.get_slice(key).get_dtype().startswith(("F8_E4M3", "F8_E5M2"))
 
-    def take(self, name: str) -> Tensor:
-        if name not in self:
-            raise ValueError(f"the checkpoint has no tensor {name}")
+    def take(self, name: str) -> Lazy:
         file, key = self._places.pop(name)
         # A copy, as the file may be overwritten while the model lives.
-        return file.get_tensor(key).to(self.device, copy=True)
+        return Lazy(lambda: file.get_tensor(key).clone())
 
-    def take_any(self, *names: str) -> Tensor | None:
+    def take_any(self, *names: str) -> Lazy | None:
         return next((self.take(name) for name in names if name in self), None)

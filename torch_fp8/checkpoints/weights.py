@@ -1,57 +1,11 @@
-"""One layer's FP8 weight and scales: reading, joining, splitting and changing their encoding."""
-
-from collections.abc import Iterator, Sequence
+"""Changes a weight between the OCP and FNUZ encodings."""
 
 import torch
 from torch import Tensor
 
-from torch_fp8 import ops
-from torch_fp8.checkpoints.schemes import STATIC, Scheme
-from torch_fp8.checkpoints.tensors import Tensors
-from torch_fp8.nn.functional import Frozen, joined_scale
-from torch_fp8.recipes import RECIPES
-
-WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scale_weight")
-_INPUT_SCALES = ("input_scale", "activation_scale", "scale_input")
-
-
-def has_input_scale(tensors: Tensors, name: str) -> bool:
-    return any(f"{name}.{suffix}" in tensors for suffix in _INPUT_SCALES)
-
-
-def _weight_scale(scale: Tensor, name: str, scaling: str, weight: Tensor) -> Tensor:
-    layout = RECIPES[scaling].weight
-    shape = layout.matrix_shape(*weight.shape)
-    if scale.dtype == torch.uint8:
-        scale = scale.view(torch.float8_e8m0fnu)
-    if [size for size in scale.shape if size != 1] != [size for size in shape if size != 1]:
-        raise ValueError(
-            f"the scale of {name} is {list(scale.shape)}, but {scaling} scaling of a weight of "
-            f"{list(weight.shape)} needs {list(shape)}"
-        )
-    return (scale.float() if layout.dtype == torch.float32 else scale).reshape(shape)
-
-
-def read(
-    tensors: Tensors, name: str, shape: Sequence[int], scheme: Scheme, unscaled: bool = False
-) -> Frozen:
-    """With `unscaled`, a weight that has no scale is taken as it is."""
-    weight = tensors.take(f"{name}.weight")
-    if list(weight.shape) != list(shape):
-        raise ValueError(
-            f"{name}.weight is {list(weight.shape)}, but the model needs {list(shape)}"
-        )
-    scale = tensors.take_any(*(f"{name}.{suffix}" for suffix in WEIGHT_SCALES))
-    if scale is None and not unscaled:
-        raise ValueError(f"{name}.weight is FP8, but the checkpoint has no weight_scale for it")
-    scale = torch.ones(1, device=weight.device) if scale is None else scale
-    scale = _weight_scale(scale, name, scheme.scaling, weight)
-    if scheme.inputs != STATIC:
-        return Frozen(weight, scale, scheme.inputs, None)
-    input_scale = tensors.take_any(*(f"{name}.{suffix}" for suffix in _INPUT_SCALES))
-    if input_scale is None or input_scale.numel() != 1:
-        raise ValueError(f"{name} has static inputs, but no input_scale of one element")
-    return Frozen(weight, scale, "tensor", input_scale.float().reshape(1))
+from torch_fp8 import devices, ops
+from torch_fp8.nn.functional import Frozen
+from torch_fp8.nn.scaled_tensor import ScaledTensor
 
 
 def _scaled(frozen: Frozen, weight: Tensor, factor: float) -> Frozen:
@@ -88,33 +42,12 @@ def as_ocp(frozen: Frozen) -> Frozen:
     )
 
 
-def joined(experts: Sequence[Sequence[Frozen]], scaling: str) -> Frozen:
-    """Stacks the experts, each of which is its parts one above the other. They share the largest of
-    their static input scales."""
-    parts = [part for expert in experts for part in expert]
-    first = parts[0]
-    scales = [joined_scale(expert, RECIPES[scaling].weight) for expert in experts]
-    statics = [part.input_scale for part in parts if part.input_scale is not None]
-    return Frozen(
-        torch.cat([part.weight for part in parts]).unflatten(0, (len(experts), -1)),
-        torch.stack(scales),
-        first.input_scaling,
-        torch.stack(statics).amax(0) if statics else None,
-    )
-
-
-def split(frozen: Frozen, count: int, scaling: str) -> Iterator[list[Frozen]]:
-    """The inverse of `joined`, for `count` parts in each expert."""
-    n = frozen.weight.shape[1] // count
-    by_row = frozen.scale.shape[1] == count * n
-    block = RECIPES[scaling].weight.block_rows or n
-    if count > 1 and n % block and not by_row:
-        raise ValueError(
-            f"a block of {block} spans the gate and up weights of these experts, which have {n} "
-            "rows each, and compressed-tensors stores them apart. Convert with row scaling."
-        )
-    step = block if by_row else 1
-    for weight, scale in zip(frozen.weight, frozen.scale, strict=True):
-        scales = scale.chunk(count) if len(scale) > 1 else [scale] * count
-        pairs = zip(weight.chunk(count), scales, strict=True)
-        yield [frozen._replace(weight=part, scale=own[::step]) for part, own in pairs]
+def for_device(weight: Tensor) -> Tensor:
+    """With memory of its own, in the encoding that its device multiplies."""
+    if isinstance(weight, ScaledTensor) and not weight.is_whole:
+        weight = weight.clone()
+    is_fnuz = devices.native_dtype(weight.device) == torch.float8_e4m3fnuz
+    if not isinstance(weight, ScaledTensor) or not is_fnuz:
+        return weight
+    frozen = as_fnuz(weight.frozen)
+    return ScaledTensor.from_quantized(frozen, weight.scaling, weight.dtype, weight.transposed)

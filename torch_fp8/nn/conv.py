@@ -18,6 +18,9 @@ class Conv2d(Module):
     """A `torch.nn.Conv2d` with one group. Its output is channels-last in memory, which a following
     1x1 convolution reads with no copy."""
 
+    groups, transposed, output_padding = 1, False, (0, 0)
+    _padding_name: str | None = None
+
     def __init__(
         self,
         layer: torch.nn.Conv2d,
@@ -34,6 +37,7 @@ class Conv2d(Module):
             layer.dilation,
         )
         self._padding = tuple(layer._reversed_padding_repeated_twice)
+        self._padding_name = layer.padding if isinstance(layer.padding, str) else None
         self._padding_mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
         weight = layer.weight.permute(0, 2, 3, 1).flatten(1)
         bias: Any = layer.bias
@@ -44,6 +48,28 @@ class Conv2d(Module):
     def weight(self) -> Tensor:
         """As [out, in, height, width]."""
         return self.linear.weight.unflatten(1, (*self.kernel_size, -1)).permute(0, 3, 1, 2)
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.linear.bias
+
+    @property
+    def in_channels(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def out_channels(self) -> int:
+        return self.linear.out_features
+
+    @property
+    def padding(self) -> tuple[int, int] | str:
+        left, right, top, bottom = self._padding
+        is_even = (left, top) == (right, bottom)
+        return "same" if not is_even else self._padding_name or (top, left)
+
+    @property
+    def padding_mode(self) -> str:
+        return "zeros" if self._padding_mode == "constant" else self._padding_mode
 
     def forward(self, input: Tensor) -> Tensor:
         if any(self._padding):

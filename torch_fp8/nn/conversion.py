@@ -2,35 +2,96 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.nn import Module
 
-from torch_fp8.formats import HALF_DTYPES
-from torch_fp8.nn import selection
+from torch_fp8 import integrations
+from torch_fp8.nn import experts, quantization, readers, report, selection
 from torch_fp8.nn.conv import Conv2d
-from torch_fp8.nn.experts import Experts, is_experts
-from torch_fp8.nn.linear import Linear, check_options
-
-Model = TypeVar("Model", bound=Module)
-
-
-def _converted(layer: Module, scaling: str, weight_only: bool, training: bool) -> Module:
-    if is_experts(layer):
-        return Experts.from_float(layer, scaling, weight_only)
-    if isinstance(layer, torch.nn.Conv2d):
-        return Conv2d(layer, scaling, weight_only, training)
-    return Linear.from_float(layer, scaling, weight_only, training)
+from torch_fp8.nn.experts import Experts, GroupedLinear
+from torch_fp8.nn.linear import Linear, check_options, is_conv1d
+from torch_fp8.nn.quantization import Model
+from torch_fp8.nn.scaled_tensor import ScaledTensor
 
 
-def disable_fused_paths(model: Module) -> None:
-    """torch's encoder has a path that reads its layers' weights instead of calling them."""
+def _frozen_layer(layer: Any) -> Module | None:
+    """The form that `torch_fp8.nn` has of a layer with `ScaledTensor` weights. It shares them."""
+    is_experts = experts.is_experts(layer)
+    if not is_experts and not selection.is_linear(layer):
+        return None
+    parts: dict[str, Any] = {}
+    for name, transposed in selection.matrices_of(layer).items():
+        weight = getattr(layer, name, None)
+        if not isinstance(weight, ScaledTensor) or weight.transposed != transposed:
+            return None
+        kind, bias = (GroupedLinear, f"{name}_bias") if is_experts else (Linear, "bias")
+        part = kind.from_quantized(weight.frozen, getattr(layer, bias, None), weight.scaling)
+        part.wide_dtype, part.replaces_conv1d = weight.dtype, is_conv1d(layer)
+        parts[name] = part.train(layer.training)
+    return Experts(layer, parts) if is_experts else parts["weight"]
+
+
+def _replace(model: Module, replacements: dict[Module, Module]) -> Any:
+    """Returns the model, or what replaces it."""
+    if model in replacements:
+        return replacements[model]
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if module in replacements:
+            model.set_submodule(name, replacements[module])
+    # torch's encoder has a path that reads its layers' weights instead of calling them.
     for module in model.modules():
         if isinstance(module, torch.nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0
         elif isinstance(module, torch.nn.TransformerEncoder):
             module.use_nested_tensor = False
+    return model
+
+
+def _must_stay(model: Module) -> set[Module]:
+    """Layers that other code reads, that accelerate moves, or that an adapter wraps."""
+    return readers.read_by_others(model) | {
+        inner
+        for module in model.modules()
+        if hasattr(module, "_hf_hook") or hasattr(module, "adapter_layer_names")
+        for inner in module.modules()
+    }
+
+
+def _frozen_layers(model: Module, layers: Iterable[Module]) -> dict[Module, Module]:
+    sharers = defaultdict(list)
+    for layer in layers:
+        sharers[id(next(layer.parameters(recurse=False), layer))].append(layer)
+    staying, replacements = _must_stay(model), {}
+    for group in sharers.values():
+        new: list[Any] = [_frozen_layer(layer) for layer in group]
+        if staying.isdisjoint(group) and None not in new:
+            for each in new[1:]:
+                each.weight, each.weight_scale = new[0].weight, new[0].weight_scale
+            replacements.update(zip(group, new, strict=True))
+    return replacements
+
+
+def freeze_layers(model: Model) -> Model:
+    """Replaces each layer whose weights are `ScaledTensor`s, unless it must stay."""
+    return _replace(model, _frozen_layers(model, model.modules()))
+
+
+def _rebuilt(
+    layers: list[Any], scaling: str, weight_only: bool, training: bool
+) -> dict[Module, Module]:
+    """For convolutions, and layers that learn."""
+    new: list[Any] = [
+        Conv2d(layer, scaling, weight_only, training)
+        if isinstance(layer, torch.nn.Conv2d)
+        else Linear.from_float(layer, scaling, weight_only, training)
+        for layer in layers
+    ]
+    first, *others = (getattr(each, "linear", each) for each in new)
+    for other in others:
+        other.weight = first.weight
+    return dict(zip(layers, new, strict=True))
 
 
 def convert(
@@ -38,43 +99,56 @@ def convert(
     scaling: str = "row",
     weight_only: bool = False,
     training: bool = False,
-    skip: str | Iterable[str] | None = None,
+    skip: selection.Skip = None,
     convolutions: bool = False,
+    verbose: bool = True,
 ) -> Model:
     """Replaces linear layers and Hugging Face's experts in place, and returns the model.
+
+    A layer whose weight other code reads, and experts that `nn.Experts` cannot stand for, keep
+    their module and get `ScaledTensor`s. A failure leaves the model as it was.
 
     Args:
         scaling, weight_only, training: as for `nn.Linear`. Training leaves experts wide.
         skip: glob patterns of module names to leave alone. By default, the output head. A layer
             whose weight is tied to one that is not converted is also left, so that they stay tied.
         convolutions: also replace each `torch.nn.Conv2d` that has one group.
+        verbose: print what was done, and why any large weight stays wide.
     """
     check_options(scaling, weight_only, training)
-    groups = selection.layers_to_convert(model, skip, not training, convolutions)
-    places = defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
-        places[id(module)].append(name)
-    for layer, *_ in groups:
-        if (dtype := next(layer.parameters()).dtype) not in (*HALF_DTYPES, torch.float32):
-            raise TypeError(
-                f"{places[id(layer)][0] or 'the layer'}.weight is {dtype}, but convert "
-                "takes float32, bfloat16 and float16. The model is unchanged."
-            )
-    if groups == [[model]]:
-        alone: Any = _converted(model, scaling, weight_only, training)
-        return alone
+    before, plan = report.memory_of(model), selection.plan(model, skip, convolutions)
+    staying = _must_stay(model)
+    swapped, rebuilt = [], []
+    for weight in quantization.still_wide(model, plan.weights):
+        layers = list(dict.fromkeys(layer for layer, _ in weight.owners(model)))
+        is_stack = bool(experts.stacks_of(layers[0]))
+        is_convolution = isinstance(layers[0], torch.nn.Conv2d)
+        # A layer that learns has a wide weight, but keeps it as [out, in].
+        keeps_weight = training and type(layers[0]) is torch.nn.Linear
+        reason = None
+        if is_stack and training:
+            reason = "experts do not train in FP8"
+        elif not (is_stack or is_convolution or all(map(selection.is_linear, layers))):
+            reason = "a subclass of Linear, which only quantize_model takes"
+        elif not training and not is_convolution:
+            swapped.append(weight)
+        elif keeps_weight or staying.isdisjoint(layers):
+            rebuilt.append(layers)
+        else:
+            reason = "the model's own code reads it"
+        if reason:
+            plan.reasons.update(dict.fromkeys(weight.names, reason))
 
-    # Each wide weight is freed as soon as it is replaced, so memory use only falls.
-    while groups:
-        first = None
-        for layer in groups.pop():
-            replacement = _converted(layer, scaling, weight_only, training)
-            holder: Any = replacement.linear if isinstance(replacement, Conv2d) else replacement
-            if first is None:
-                first = holder
-            else:
-                holder.weight = first.weight
-            for name in places[id(layer)]:
-                model.set_submodule(name, replacement)
-    disable_fused_paths(model)
-    return model
+    replacements: dict[Module, Module] = {}
+    for layers in rebuilt:
+        replacements |= _rebuilt(layers, scaling, weight_only, training)
+    if swapped and (selection.is_linear(model) or experts.is_experts(model)):
+        kind: Any = Experts if experts.is_experts(model) else Linear
+        return kind.from_float(model, scaling, weight_only)  # The caller keeps the wide layer.
+    quantization.swap_weights(model, swapped, scaling, weight_only, verbose)
+    owners = dict.fromkeys(layer for weight in swapped for layer, _ in weight.owners(model))
+    converted = _replace(model, replacements | _frozen_layers(model, owners))
+    integrations.attach(converted, scaling, weight_only)
+    if verbose and converted is model:
+        report.show(model, len(swapped) + len(rebuilt), plan.reasons, before)
+    return converted

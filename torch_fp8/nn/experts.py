@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torch_fp8 import ops
 from torch_fp8.nn import functional
 from torch_fp8.nn.linear import Linear
 
@@ -15,15 +14,9 @@ from torch_fp8.nn.linear import Linear
 class GroupedLinear(Linear):
     """A frozen weight of [groups, out, in], and a bias of [groups, out]."""
 
-    def _quantized(self, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        if self.recipe.weight.block_rows is not None:
-            return super()._quantized(weight, dtype)
-        data, scale = ops.quantize(weight.detach().flatten(1), dtype, "row")  # One for each group.
-        return data.view(weight.shape), scale[:, None]
-
     def forward(self, input: Tensor, offsets: Tensor) -> Tensor:  # type: ignore[override]
         """`offsets` holds the end of each group of the input's rows."""
-        return functional.linear(self.as_rows(input), self.frozen, self.bias, offsets)
+        return functional.linear(functional.as_rows(input), self.frozen, self.bias, offsets)
 
     def extra_repr(self) -> str:
         return f"groups={len(self.weight)}, {super().extra_repr()}"
@@ -36,14 +29,29 @@ def is_experts(module: Module) -> bool:
         and hasattr(module, "_apply_gate")
         and isinstance(getattr(module, "down_proj", None), Tensor)
         and not getattr(module, "has_post_expert_norm", False)
+        and len(stacks := stacks_of(module)) == 2
+        and all(name.removesuffix("_bias") in stacks for name in module.state_dict(keep_vars=True))
     )
 
 
-def weights_of(source: Any) -> dict[str, Tensor]:
-    """The two weights of wide experts by name, each as [groups, out, in]."""
-    names = ("gate_up_proj" if getattr(source, "has_gate", True) else "up_proj", "down_proj")
-    weights = {name: getattr(source, name) for name in names}
-    return {name: weight.mT if source.is_transposed else weight for name, weight in weights.items()}
+def stacks_of(module: Module) -> dict[str, bool]:
+    """The weights of any layer of experts by name, and whether each is [groups, in, out]."""
+    own = {name: p for name, p in module.named_parameters(recurse=False) if p.dim() == 3}
+    names = [name for name in ("gate_up_proj", "gate_proj", "up_proj", "down_proj") if name in own]
+    if "down_proj" not in names[1:]:
+        return {}
+    if (transposed := getattr(module, "is_transposed", None)) is None:
+        first, down = own[names[0]].shape, own["down_proj"].shape
+        hidden = getattr(module, "hidden_size", None)
+        is_joined = names[0] == "gate_up_proj"
+        transposed = first[2] == 2 * down[1] if is_joined else down[1] != hidden == down[2]
+    return dict.fromkeys(names, bool(transposed))
+
+
+def weights_of(source: Module) -> dict[str, Tensor]:
+    """The weights of wide experts by name, each as [groups, out, in]."""
+    weights = {name: (getattr(source, name), flag) for name, flag in stacks_of(source).items()}
+    return {name: weight.mT if flag else weight for name, (weight, flag) in weights.items()}
 
 
 class Experts(Module):
@@ -62,6 +70,11 @@ class Experts(Module):
         gating._parameters = {}
         self._gating: tuple[Any] = (gating,)  # The tuple keeps it out of the tree of modules.
         self.train(source.training)
+
+    @property
+    def source(self) -> Any:
+        """The layer that this replaces, without its parameters."""
+        return self._gating[0]
 
     @classmethod
     def from_float(
@@ -82,7 +95,7 @@ class Experts(Module):
         offsets = torch.searchsorted(experts, each, right=True)
         rows = hidden_states[order // top_k_index.shape[-1]]
 
-        (gating,) = self._gating
+        gating = self.source
         if self.has_gate:
             rows = gating._apply_gate(self.get_submodule("gate_up_proj")(rows, offsets))
         else:

@@ -1,6 +1,6 @@
 """What an FP8 layer computes, forwards and backwards."""
 
-from collections.abc import Sequence
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -22,17 +22,26 @@ class Frozen(NamedTuple):
     input_scale: Tensor | None  # A static scale, which replaces `input_scaling`.
 
 
-def joined_scale(parts: Sequence[Frozen], layout: ScaleLayout) -> Tensor:
-    """The scale of 2-D weights of one shape that are laid one above the other. Where a block would
-    span two of them, each row gets a copy of its own scale, so no value changes."""
-    rows = len(parts[0].weight)
-    block = layout.block_rows or rows
-    if len(parts) == 1 or (layout.block_rows and rows % block == 0):
-        return torch.cat([part.scale for part in parts])
-    return torch.cat([part.scale.repeat_interleave(block, 0)[:rows] for part in parts])
+def quantize_weight(
+    weight: Tensor, dtype: torch.dtype, layout: ScaleLayout, seed: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each matrix of a stack gets scales of its own, even where one scale covers a matrix."""
+    if weight.dim() == 2 or layout.block_rows is not None:
+        return ops.quantize(weight, dtype, layout.name, seed=seed)
+    data, scale = ops.quantize(weight.flatten(1), dtype, "row", seed=seed)
+    return data.view(weight.shape), scale[:, None]
 
 
-def _product(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
+def as_rows(input: Tensor) -> Tensor:
+    """The input as a matrix, in autocast's type if that is on."""
+    device_type = input.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        input = input.to(torch.get_autocast_dtype(device_type))
+    return input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
+
+
+def product(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
+    """`linear`, with no gradient. Without `offsets`, both operands may be stacks of matrices."""
     weight, scale, input_scaling, x_scale = frozen
     if x_scale is not None:
         data = ops.cast(x, e4m3_like(weight.dtype), x_scale)
@@ -55,7 +64,7 @@ def linear(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | Non
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return _FrozenWeight.apply(x, bias, offsets, *frozen)
     with below_autograd():
-        return _product(x, frozen, bias, offsets)
+        return product(x, frozen, bias, offsets)
 
 
 class _FrozenWeight(torch.autograd.Function):
@@ -74,7 +83,7 @@ class _FrozenWeight(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(weight, scale, offsets)
         frozen = Frozen(weight, scale, input_scaling, input_scale)
-        return _product(x.detach(), frozen, None if bias is None else bias.detach(), offsets)
+        return product(x.detach(), frozen, None if bias is None else bias.detach(), offsets)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -9,7 +9,7 @@ from torch.nn import Module, Parameter
 
 from torch_fp8 import ops, reference
 from torch_fp8.autograd import gate_gradient
-from torch_fp8.nn import functional, norms
+from torch_fp8.nn import blocks, functional, norms
 from torch_fp8.nn.linear import Linear
 from torch_fp8.recipes import BLOCK_1X128, EPILOGUE_LAYOUTS, NORM_LAYOUTS, PER_ROW, PER_TENSOR
 
@@ -130,8 +130,7 @@ def _joined(gate: Linear, up: Linear) -> Linear:
             "The order is gate, up, down."
         )
     layout = gate.recipe.weight
-    scale = functional.joined_scale([gate.frozen, up.frozen], layout)
-    frozen = functional.Frozen(torch.cat([gate.weight, up.weight]), scale, gate.input_scaling, None)
+    frozen = blocks.joined([gate.frozen, up.frozen], layout)._replace(input_scale=None)
     bias = None
     if gate.bias is not None:
         learns = gate.bias.requires_grad or up.bias.requires_grad

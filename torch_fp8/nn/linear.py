@@ -1,6 +1,5 @@
 """The FP8 linear layer."""
 
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,20 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from torch_fp8 import ops
 from torch_fp8.devices import native_dtype
 from torch_fp8.formats import FP8_DTYPES, e4m3_like, half_like
 from torch_fp8.nn import functional
+from torch_fp8.nn.scaled_tensor import ScaledTensor, check_scaling
 from torch_fp8.recipes import LAYER_RECIPES, Recipe
 
 Layer = TypeVar("Layer", bound="Linear")
 
 
 def check_options(scaling: str, weight_only: bool, training: bool) -> None:
-    if scaling not in LAYER_RECIPES:
-        raise ValueError(
-            f"scaling is {scaling!r}, but it must be one of {', '.join(LAYER_RECIPES)}."
-        )
+    check_scaling(scaling)
     if weight_only and training:
         raise ValueError("weight_only stores FP8 weights and training keeps wide ones: choose one.")
 
@@ -50,6 +46,8 @@ class Linear(torch.nn.Linear):
 
     weight_scale: Tensor
     input_scale: Tensor | None  # Static, and for the e4m3 type of the weight's encoding.
+    wide_dtype: torch.dtype | None = None  # Of the weight that a frozen one stands for.
+    replaces_conv1d = False
 
     def __init__(
         self,
@@ -77,6 +75,7 @@ class Linear(torch.nn.Linear):
             raise TypeError(f"from_float takes a Linear or a Conv1D, not {type(layer).__name__}.")
         source: Any = layer
         converted = cls.from_weight(weight_of(layer), source.bias, scaling, weight_only, training)
+        converted.replaces_conv1d = is_conv1d(layer)
         return converted.train(layer.training)
 
     @classmethod
@@ -112,6 +111,7 @@ class Linear(torch.nn.Linear):
         self.input_scaling = None if weight_only else self.recipe.input.name
         self.register_parameter("bias", bias)
         if not learns:
+            self.wide_dtype = weight.dtype
             quantized = self._quantized(weight, native_dtype(weight.device))
             self.freeze(functional.Frozen(*quantized, self.input_scaling, None))
         elif isinstance(weight, Parameter):
@@ -120,7 +120,7 @@ class Linear(torch.nn.Linear):
             self.weight = Parameter(weight.detach().contiguous(), weight.requires_grad)
 
     def _quantized(self, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        return ops.quantize(weight.detach(), dtype, self.recipe.weight.name)
+        return functional.quantize_weight(weight.detach(), dtype, self.recipe.weight)
 
     def freeze(self, frozen: functional.Frozen) -> None:
         """Takes this FP8 weight and these scales in place of its own."""
@@ -139,6 +139,14 @@ class Linear(torch.nn.Linear):
         return functional.Frozen(
             self.weight, self.weight_scale, self.input_scaling, self.input_scale
         )
+
+    def scaled_weight(self, transposed: bool = False) -> Tensor:
+        """The weight as other code may read it. A frozen one shares this layer's memory."""
+        if self.learns:
+            return self.weight.mT.contiguous() if transposed else self.weight
+        dtype = self.wide_dtype or (torch.bfloat16 if self.bias is None else self.bias.dtype)
+        frozen = self.frozen._replace(weight=self.weight.detach())
+        return ScaledTensor.from_quantized(frozen, self.scaling, dtype, transposed)
 
     @property
     def weight_only(self) -> bool:
@@ -161,13 +169,6 @@ class Linear(torch.nn.Linear):
         wide = torch.nn.Linear(*shape, has_bias, self.weight.device)
         self.load_state_dict(wide.state_dict(), strict=False)
 
-    def as_rows(self, input: Tensor) -> Tensor:
-        """The input as a matrix, in autocast's type if that is on."""
-        device_type = input.device.type
-        if device_type != "meta" and torch.is_autocast_enabled(device_type):
-            input = input.to(torch.get_autocast_dtype(device_type))
-        return input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
-
     def forward(self, input: Tensor) -> Tensor:
         if input.dim() == 0 or input.shape[-1] != self.in_features:
             raise RuntimeError(
@@ -177,7 +178,7 @@ class Linear(torch.nn.Linear):
             from torch_fp8.nn.parallel import sharded_linear
 
             return sharded_linear(self, input)
-        x = self.as_rows(input)
+        x = functional.as_rows(input)
         if self.learns:
             y = functional.TrainedWeight.apply(x, self.weight, self.bias, self.scaling)
         else:
@@ -188,6 +189,8 @@ class Linear(torch.nn.Linear):
         """`.to()` and `.half()` move the weight and the scales, but must not change their types."""
         if self.learns:
             return super()._apply(fn, recurse)
+        if self.wide_dtype:
+            self.wide_dtype = fn(self.weight.new_empty(0, dtype=self.wide_dtype)).dtype
         kept = (self.weight, self.weight_scale, self.input_scale)
 
         def keeping_types(tensor: Tensor) -> Tensor:
@@ -203,6 +206,13 @@ class Linear(torch.nn.Linear):
     ) -> None:
         """Copying would cast a weight of another type, and so change what its scale means."""
         weight = state_dict.get(prefix + "weight")
+        if isinstance(weight, ScaledTensor) and not self.learns and (found := weight.matrices()):
+            frozen, transposed = found
+            if not transposed and frozen.scale.shape == self.weight_scale.shape:
+                weight = state_dict[prefix + "weight"] = frozen.weight
+                state_dict[prefix + "weight_scale"] = frozen.scale
+            if frozen.input_scale is not None:
+                state_dict[prefix + "input_scale"] = frozen.input_scale
         if not self.learns and weight is not None and weight.dtype != self.weight.dtype:
             if weight.dtype in FP8_DTYPES:
                 self.weight.data = self.weight.data.view(weight.dtype)

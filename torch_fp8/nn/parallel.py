@@ -56,7 +56,7 @@ def sharded_linear(layer: Any, input: Tensor) -> Tensor:
         )
     by_k, by_n = placement.is_shard(1), placement.is_shard(0)
     x = input.redistribute(mesh, [Shard(input.ndim - 1) if by_k else Replicate()])
-    rows = layer.as_rows(x.to_local(grad_placements=[Partial()] if by_n else None))
+    rows = functional.as_rows(x.to_local(grad_placements=[Partial()] if by_n else None))
     local = weight.to_local()
     bias: Any = layer.bias
     local_bias = bias.to_local() if bias is not None and not by_k else None

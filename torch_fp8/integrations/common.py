@@ -1,0 +1,111 @@
+"""What the quantizers of transformers and diffusers share."""
+
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from torch_fp8 import integrations
+from torch_fp8.checkpoints import weights
+from torch_fp8.nn import quantization, report, selection
+from torch_fp8.nn.scaled_tensor import ScaledTensor, check_scaling
+
+
+class Method(str, Enum):
+    """diffusers needs a member of an enum."""
+
+    TORCH_FP8 = "torch_fp8"
+
+
+class Options:
+    """The arguments of `quantize_model`, for `from_pretrained(..., quantization_config=...)`."""
+
+    def __init__(
+        self,
+        scaling: str = "row",
+        weight_only: bool = False,
+        skip: selection.Skip = None,
+        verbose: bool = True,
+        quant_method: str = Method.TORCH_FP8,
+    ) -> None:
+        check_scaling(scaling)
+        self.quant_method = Method(quant_method)
+        self.scaling, self.weight_only, self.verbose = scaling, weight_only, verbose
+        self.skip = None if skip is None else [skip] if isinstance(skip, str) else list(skip)
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"quant_method": self.quant_method.value}
+
+
+class Loading:
+    """Quantises each weight as it is read, or takes it as it was saved."""
+
+    quantization_config: Any
+    pre_quantized: bool
+
+    is_trainable = is_qat_trainable = is_compileable = True
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.chosen: dict[str, bool] = {}  # Whether each weight to quantise is transposed.
+        self.stored: list[str] | None = None
+        self.reasons: dict[str, str] = {}
+        self.device_map: dict[str, Any] = {}
+
+    def validate_environment(self, *_: Any, device_map: Any = None, **keywords: Any) -> None:
+        if isinstance(device_map, dict):
+            self.device_map = device_map
+
+    def is_on_disk(self, name: str) -> bool:
+        """accelerate's files hold only plain tensors."""
+        owners = [key for key in self.device_map if not key or f"{name}.".startswith(f"{key}.")]
+        return bool(owners) and self.device_map[max(owners, key=len)] == "disk"
+
+    def choose(self, model: Module) -> None:
+        # `load` names the weights that it passes as ScaledTensors, and no others are quantised.
+        self.stored = vars(self.quantization_config).pop("stored", None)
+        if self.stored is not None:
+            self.chosen = dict.fromkeys(self.stored, False)
+        elif not self.pre_quantized:
+            plan = selection.plan(model, self.quantization_config.skip)
+            self.chosen = {name: each.transposed for each in plan.weights for name in each.names}
+            self.reasons = plan.reasons
+
+    def prepared(self, model: Module, name: str, value: Tensor) -> Tensor:
+        """The parameter that the model gets for a tensor of the checkpoint."""
+        expected = model.get_parameter(name)
+        if value.shape != expected.shape:
+            raise ValueError(
+                f"{name} is {list(value.shape)}, but the model needs {list(expected.shape)}"
+            )
+        if self.is_on_disk(name):
+            return value.dequantize() if isinstance(value, ScaledTensor) else value
+        if not isinstance(value, ScaledTensor) and self.stored is None:
+            config = self.quantization_config
+            value = quantization.quantized(
+                name, value, config.scaling, config.weight_only, self.chosen[name]
+            )
+        return Parameter(weights.for_device(value), requires_grad=False)
+
+    def finish(self, model: Module) -> None:
+        self.attach(model)
+        config = self.quantization_config
+        integrations.attach(model, config.scaling, config.weight_only)
+        if self.pre_quantized or not config.verbose:
+            return
+        for name in self.chosen:
+            on_disk = self.is_on_disk(name)
+            self.reasons[name] = "offloaded to the disk" if on_disk else "not in the checkpoint"
+        scaled = [each for each in model.parameters() if isinstance(each, ScaledTensor)]
+        before = report.memory_of(model) + sum(each.nbytes - each.stored_bytes for each in scaled)
+        report.show(model, len(scaled), self.reasons, before)
+
+    def attach(self, model: Any) -> None:
+        model.hf_quantizer = self
+
+    def _dequantize(self, model: Module, dtype: torch.dtype | None = None) -> Module:
+        quantization.dequantize_model(model)
+        model.hf_quantizer = self  # type: ignore[assignment]  # The caller deletes it.
+        return model if dtype is None else model.to(dtype)

@@ -1,0 +1,55 @@
+"""Keeps the bare FP8 codes of converted layers from peft, which reads and writes weights.
+
+A model from `quantize_model` needs none of this. peft has no hook for it, so two of its methods are
+wrapped, and both do nothing more unless they meet a layer of `torch_fp8.nn`.
+"""
+
+import functools
+from typing import Any
+
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from torch.nn import Module
+
+from torch_fp8.nn import restoration
+from torch_fp8.nn.linear import Linear
+
+_inject_adapter = BaseTuner.inject_adapter
+_get_base_layer = BaseTunerLayer.get_base_layer
+
+
+def _is_frozen(layer: Module) -> bool:
+    return isinstance(layer, Linear) and not layer.learns
+
+
+def _only_calls_layers(config: Any) -> bool:
+    """Plain LoRA reaches a weight only through `get_base_layer`."""
+    return (
+        config.peft_type == "LORA"
+        and config.init_lora_weights in (True, False, "gaussian")
+        and not (config.use_dora or config.modules_to_save or config.target_parameters)
+    )
+
+
+@functools.wraps(_inject_adapter)
+def inject_adapter(self: Any, model: Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+    """Layers become the model's own again, so that it gets the adapter that the wide model gets."""
+    layers = restoration.converted_layers(model).values()
+    others = [each for each in layers if not isinstance(each, Linear) or each.replaces_conv1d]
+    if others or (
+        any(map(_is_frozen, layers)) and not _only_calls_layers(self.peft_config[adapter_name])
+    ):
+        for layer in set(layers):
+            if layer in others or _is_frozen(layer):
+                restoration.become_original(layer)
+    return _inject_adapter(self, model, adapter_name, *args, **kwargs)
+
+
+@functools.wraps(_get_base_layer)
+def get_base_layer(self: Any) -> Module:
+    """A merge into the stand-in's weight writes the layer's own codes and scales."""
+    layer = _get_base_layer(self)
+    return restoration.original(layer) if _is_frozen(layer) else layer
+
+
+BaseTuner.inject_adapter = inject_adapter
+BaseTunerLayer.get_base_layer = get_base_layer

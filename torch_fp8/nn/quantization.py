@@ -1,0 +1,134 @@
+"""Swaps a model's weights for `ScaledTensor`s, and back."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from torch_fp8 import integrations
+from torch_fp8.formats import FP8_DTYPES
+from torch_fp8.nn import report, restoration, selection
+from torch_fp8.nn.linear import Linear
+from torch_fp8.nn.scaled_tensor import WIDE_DTYPES, ScaledTensor, check_scaling
+from torch_fp8.nn.selection import Skip, Weight
+
+Model = TypeVar("Model", bound=Module)
+
+
+def _is_quantized(weight: Tensor) -> bool:
+    return isinstance(weight, ScaledTensor) or weight.dtype in FP8_DTYPES
+
+
+def _offloaded(model: Module) -> set[Module]:
+    """accelerate keeps their weights elsewhere, and leaves placeholders on the meta device."""
+    hooks = {module: getattr(module, "_hf_hook", None) for module in model.modules()}
+    return {inner for module, hook in hooks.items() if hook for inner in module.modules()}
+
+
+def _refuse_offloaded(name: str, advice: str) -> ValueError:
+    return ValueError(f"{name} is offloaded by accelerate. {advice} The model is unchanged.")
+
+
+def still_wide(model: Module, weights: Sequence[Weight]) -> list[Weight]:
+    """Those that are not quantised yet. Raises if one of them cannot be."""
+    offloaded, wide = _offloaded(model), []
+    for weight in weights:
+        name, (owner, _) = weight.names[0], weight.owners(model)[0]
+        tensor = model.get_parameter(name)
+        if isinstance(tensor, ScaledTensor) or (isinstance(owner, Linear) and not owner.learns):
+            continue
+        if tensor.dtype not in WIDE_DTYPES:
+            raise TypeError(
+                f"{name} is {tensor.dtype}, but only float32, bfloat16 and float16 can be "
+                "quantised. The model is unchanged."
+            )
+        if type(tensor) is not Parameter:
+            raise TypeError(
+                f"{name} is of type {type(tensor).__name__}. Quantise a model before it is sharded, "
+                "and with one library only. The model is unchanged."
+            )
+        if tensor.is_meta and owner in offloaded:
+            raise _refuse_offloaded(
+                name, "Pass quantization_config=Fp8Config() to from_pretrained, or quantise first."
+            )
+        wide.append(weight)
+    return wide
+
+
+def quantized(name: str, wide: Tensor, scaling: str, weight_only: bool, transposed: bool) -> Tensor:
+    weight = ScaledTensor.from_float(wide, scaling, weight_only, transposed)
+    if not weight.is_meta and weight.scale.float().isnan().any():
+        raise ValueError(f"{name} holds NaN or infinity, so it cannot be quantised.")
+    return weight
+
+
+def _set(model: Module, weight: Weight, value: Tensor, requires_grad: bool = False) -> None:
+    parameter = Parameter(value, requires_grad)
+    for owner, attribute in weight.owners(model):
+        setattr(owner, attribute, parameter)
+
+
+def swap_weights(
+    model: Module, weights: Sequence[Weight], scaling: str, weight_only: bool, verbose: bool
+) -> None:
+    """All are quantised before the first is swapped, so a failure changes nothing. They wait in
+    the host's memory, and each wide weight is freed as it is replaced, so a full GPU has room."""
+    staged = []
+    for weight in report.with_progress(weights, report.memory_of(model), verbose):
+        wide = model.get_parameter(name := weight.names[0])
+        value = quantized(name, wide, scaling, weight_only, weight.transposed)
+        staged.append((weight, value if wide.is_meta else value.cpu(), wide.device))
+    while staged:
+        weight, value, device = staged.pop()
+        _set(model, weight, value.to(device))
+
+
+def quantize_model(
+    model: Model,
+    scaling: str = "row",
+    weight_only: bool = False,
+    skip: Skip = None,
+    verbose: bool = True,
+) -> Model:
+    """Swaps the weights of linear layers and experts for frozen `ScaledTensor`s, in place, and
+    returns the model. Its modules and their hooks stay. A failure leaves it as it was.
+
+    A layer from `convert` or `load` becomes the module that it replaced, and keeps its FP8 values.
+
+    Args:
+        scaling, weight_only: as for `ScaledTensor.from_float`.
+        skip: glob patterns of module names to leave alone. By default, the output head.
+        verbose: print what was done, and why any large weight stays wide.
+    """
+    check_scaling(scaling)
+    before, plan = report.memory_of(model), selection.plan(model, skip)
+    weights = still_wide(model, plan.weights)
+    swap_weights(model, weights, scaling, weight_only, verbose)
+    restoration.restore(model)
+    integrations.attach(model, scaling, weight_only)
+    if verbose:
+        report.show(model, len(weights), plan.reasons, before)
+    return model
+
+
+def dequantize_model(model: Model) -> Model:
+    """Gives a model from `quantize_model`, `convert` or `load` wide weights and its own modules
+    again, in place, and returns it. The weights have the rounded values, and are trainable."""
+    offloaded = _offloaded(model)
+    for name, tensor in model.named_parameters():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        if _is_quantized(tensor) and tensor.is_meta and owner in offloaded:
+            raise _refuse_offloaded(name, "Remove its hooks first.")
+    restoration.refuse_fused(model)
+    restoration.restore(model, convolutions=True)
+    places: dict[Any, list[str]] = {}
+    for name, tensor in model.named_parameters(remove_duplicate=False):
+        if isinstance(tensor, ScaledTensor):
+            places.setdefault(id(tensor), []).append(name)
+    with torch.no_grad():
+        for names in places.values():
+            _set(model, Weight(names, False), model.get_parameter(names[0]).dequantize(), True)
+    integrations.detach(model)
+    return model

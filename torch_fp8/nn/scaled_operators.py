@@ -1,0 +1,281 @@
+"""What each of torch's operators does with a `ScaledTensor`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch_fp8.formats import FP8_DTYPES
+from torch_fp8.nn import blocks, functional, updates
+from torch_fp8.nn.functional import Frozen
+from torch_fp8.nn.scaled_tensor import WIDE_DTYPES, ScaledTensor, geometry_of
+from torch_fp8.recipes import RECIPES
+
+# By the operator's name. A handler returns None for a call that it cannot keep quantised.
+_HANDLERS: dict[str, Callable[..., Any]] = {}
+
+
+def _handles(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(handler: Callable[..., Any]) -> Callable[..., Any]:
+        _HANDLERS.update(dict.fromkeys(names, handler))
+        return handler
+
+    return register
+
+
+def _mapped(frozen: Frozen, change: Callable[[Tensor], Tensor]) -> Frozen:
+    return Frozen(*(change(x) if isinstance(x, Tensor) else x for x in frozen))  # type: ignore[arg-type]
+
+
+def _product(x: Tensor, weight: Tensor, bias: Any = None, offsets: Any = None) -> Tensor | None:
+    """x @ weight, if that contracts K. A product along N, as in a backward pass, would need scales
+    that change at every step."""
+    if not isinstance(weight, ScaledTensor) or isinstance(x, ScaledTensor):
+        return None
+    if x.dtype != weight.dtype or x.dtype not in WIDE_DTYPES:
+        return None
+    found = weight.matrices()
+    return functional.product(x, found[0], bias, offsets) if found and found[1] else None
+
+
+@_handles("aten::mm", "aten::bmm")
+def _mm(a: Tensor, b: Tensor) -> Tensor | None:
+    if isinstance(b, ScaledTensor):
+        return _product(a, b)
+    y = _product(b.mT, a.mT)
+    return None if y is None else y.mT.contiguous()
+
+
+@_handles("aten::addmm")
+def _addmm(bias: Tensor, x: Tensor, weight: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor | None:
+    is_bias = bias.shape == weight.shape[1:] and not isinstance(bias, ScaledTensor)
+    return _product(x, weight, bias) if is_bias and beta == alpha == 1 else None
+
+
+@_handles("aten::_grouped_mm", "transformers::grouped_mm_fallback")
+def _grouped_mm(
+    x: Tensor, weight: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Tensor | None:
+    if (x.dim(), weight.dim()) != (2, 3) or bias is not None or out_dtype not in (None, x.dtype):
+        return None
+    return _product(x, weight, None, offs)
+
+
+def _copied(
+    tensor: ScaledTensor, copy: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None
+) -> ScaledTensor | None:
+    if (found := tensor.matrices()) is None or (dtype and not _is_wide(dtype)):
+        return None
+    frozen = _mapped(found[0], lambda part: copy(part).contiguous())
+    return ScaledTensor.from_quantized(frozen, tensor.scaling, dtype or tensor.dtype, found[1])
+
+
+def _is_wide(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize > 1
+
+
+@_handles("aten::clone", "aten::_to_copy")
+def _to_copy(
+    tensor: ScaledTensor,
+    dtype: Any = None,
+    device: Any = None,
+    non_blocking: bool = False,
+    **_: Any,
+) -> ScaledTensor | None:
+    return _copied(tensor, lambda x: x.to(device, non_blocking=non_blocking, copy=True), dtype)
+
+
+@_handles("aten::empty_like")
+def _empty_like(
+    tensor: ScaledTensor, dtype: Any = None, device: Any = None, **_: Any
+) -> ScaledTensor | None:
+    """It starts as a copy, so that a rank that is sent the values it has keeps its codes."""
+    if dtype not in (None, tensor.dtype):
+        return None
+    if tensor.is_meta:
+        return _copied(tensor, lambda part: torch.ones_like(part, device=device))
+    return _to_copy(tensor, device=device)
+
+
+@_handles("aten::_pin_memory")
+def _pin_memory(tensor: ScaledTensor, device: Any = None) -> ScaledTensor | None:
+    return _copied(tensor, lambda part: part.contiguous().pin_memory())
+
+
+@_handles("aten::is_pinned")
+def _is_pinned(tensor: ScaledTensor, device: Any = None) -> bool:
+    return tensor.codes.is_pinned()
+
+
+@_handles("aten::new_zeros")
+def _new_zeros(
+    tensor: ScaledTensor, size: Sequence[int], dtype: Any = None, device: Any = None, **_: Any
+) -> ScaledTensor | None:
+    """FSDP2 splits a weight, and copies its own part into zeros of that shape. Zeros of any other
+    shape may be meant for activations, and are wide."""
+    if tuple(size) != tensor.shard_shape or dtype not in (None, tensor.dtype):
+        return None
+    if device not in (None, tensor.device) or (tensor.transposed and tensor.dim() == 2):
+        return None
+    frozen, shards = tensor.frozen, len(tensor) // size[0]
+    if tensor.dim() == 2 and size[0] % (blocks.layout_of(frozen).block_rows or len(tensor)):
+        frozen = frozen._replace(scale=blocks.row_scales(frozen))
+    zeros = frozen._replace(
+        weight=torch.zeros_like(frozen.weight.chunk(shards)[0]),
+        scale=frozen.scale.chunk(shards)[0].clone(),
+    )
+    return ScaledTensor.from_quantized(zeros, tensor.scaling, tensor.dtype, tensor.transposed)
+
+
+@_handles("aten::index.Tensor")
+def _index(tensor: Tensor, indices: Sequence[Tensor | None]) -> ScaledTensor | None:
+    """Picks whole matrices of a stack, as transformers does with experts."""
+    if not isinstance(tensor, ScaledTensor) or tensor.dim() != 3 or len(indices) != 1:
+        return None
+    if (index := indices[0]) is None or index.dim() > 1 or not (found := tensor.matrices()):
+        return None
+    frozen, transposed = found
+    weight, scale = (
+        x.contiguous().view(torch.uint8)[index].view(x.dtype) for x in (frozen.weight, frozen.scale)
+    )
+    picked = frozen._replace(weight=weight, scale=scale)
+    return ScaledTensor.from_quantized(picked, tensor.scaling, tensor.dtype, transposed)
+
+
+def _kind(tensor: ScaledTensor) -> tuple[Any, ...]:
+    return tensor.scaling, tensor.input_scaling, tensor.input_scale is None, tensor.codes.dtype
+
+
+@_handles("aten::cat")
+def _cat(tensors: Sequence[Any], dim: int = 0) -> ScaledTensor | None:
+    if not all(isinstance(each, ScaledTensor) for each in tensors):
+        return None
+    first, found = tensors[0], [each.matrices() for each in tensors]
+    kinds = {
+        part and (*_kind(each), each.dtype, each.dim(), part[1])
+        for each, part in zip(tensors, found, strict=True)
+    }
+    if len(kinds) > 1 or None in kinds:
+        return None
+    transposed, dim = found[0][1], dim % first.dim() - first.dim()
+    if transposed and dim != -3:
+        dim = -3 - dim
+    if dim == -1:
+        return None
+    frozen = blocks.joined([part for part, _ in found], RECIPES[first.scaling].weight, dim)
+    return ScaledTensor.from_quantized(frozen, first.scaling, first.dtype, transposed)
+
+
+@_handles("aten::stack")
+def _stack(tensors: Sequence[Tensor], dim: int = 0) -> ScaledTensor | None:
+    is_of_matrices = dim == 0 and all(each.dim() == 2 for each in tensors)
+    return _cat([each.unsqueeze(0) for each in tensors]) if is_of_matrices else None
+
+
+@_handles("aten::copy_")
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor | None:
+    """Between weights of one kind, the codes themselves are copied."""
+    if source.dtype in FP8_DTYPES:
+        raise TypeError(
+            f"a ScaledTensor cannot take {source.dtype} codes without their scale. Pass the model "
+            "that they come from to torch_fp8.quantize_model first."
+        )
+    if not isinstance(target, ScaledTensor) or not isinstance(source, ScaledTensor):
+        return None
+    if not target.is_whole or target.shape != source.shape or _kind(target) != _kind(source):
+        return None
+    if (found := source.matrices()) is None or found[1] != target.transposed:
+        return None
+    frozen = found[0]
+    scale = frozen.scale if frozen.scale.shape == target.scale.shape else blocks.row_scales(frozen)
+    if scale.shape != target.scale.shape:
+        return None
+    for old, new in zip(target.frozen, frozen._replace(scale=scale), strict=True):
+        if isinstance(old, Tensor) and isinstance(new, Tensor):
+            old.copy_(new, non_blocking)
+    return target
+
+
+def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A view shares its base's codes, so that an update through either is seen by both."""
+    base, geometry = args[0], geometry_of(args[0])
+    if func is torch.ops.aten.detach.default:
+        places = base
+    else:
+        whole = torch.empty(base.codes.numel(), dtype=torch.uint8, device="meta")
+        places = func(whole.as_strided(*geometry), *args[1:], **kwargs)
+    if func is torch.ops.aten.split.Tensor and base.is_whole:
+        shapes = {tuple(place.shape) for place in places}
+        is_even = len(shapes) == 1 and places[0].shape[1:] == base.shape[1:]
+        base.shard_shape = shapes.pop() if is_even else None
+    with torch.inference_mode(base.is_inference()):  # A view shares its base's version counter.
+        views = tree_map_only(Tensor, lambda place: base.viewed(geometry_of(place)), places)
+    return return_and_correct_aliasing(func, args, kwargs, views)
+
+
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    if func.namespace == "c10d":  # Its schemas do not say.
+        return [each for each in tree_leaves(args) if isinstance(each, Tensor)]
+    given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+    return tree_leaves(
+        [
+            given[each.name]
+            for each in func._schema.arguments
+            if each.alias_info and each.alias_info.is_write and each.name in given
+        ]
+    )
+
+
+def _update(func: Any, args: Any, kwargs: dict[str, Any], written: list[Any]) -> Any:
+    """Runs the operator on dequantised values, and quantises what it wrote. They are fp32 where
+    that is possible, because 16 bits would lose part of a small change."""
+    targets = [each for each in written if isinstance(each, ScaledTensor)]
+    is_collective = func.namespace == "c10d"
+    in_fp32 = len(targets) == len(written) and not is_collective
+    reported = {each.dtype for each in targets}
+    scratch = {
+        id(each): each.surroundings(torch.float32 if in_fp32 else each.dtype) for each in targets
+    }
+
+    def widened(tensor: Tensor) -> Tensor:
+        if id(tensor) in scratch:
+            return scratch[id(tensor)][2]
+        dtype = torch.float32 if in_fp32 and tensor.dtype in reported else tensor.dtype
+        return tensor.dequantize(dtype) if isinstance(tensor, ScaledTensor) else tensor.to(dtype)
+
+    results = func(*tree_map_only(Tensor, widened, args), **tree_map_only(Tensor, widened, kwargs))
+    if is_collective:
+        torch.distributed.Work.unbox(tree_leaves(results)[-1]).wait()
+    originals = {}
+    for target in targets:
+        frozen, values, view = scratch[id(target)]
+        updates.write(frozen, values.float(), target.dtype)
+        originals[id(view)] = target
+    return tree_map_only(Tensor, lambda result: originals.get(id(result), result), results)
+
+
+def dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = func.name()
+    if (handler := _HANDLERS.get(name)) and (result := handler(*args, **kwargs)) is not None:
+        return result
+    if name == "aten::record_stream":
+        _mapped(args[0].frozen, lambda part: part.record_stream(args[1]))
+        return None
+    if torch.Tag.inplace_view in func.tags and name != "aten::detach_":
+        raise NotImplementedError(
+            f"{name} would change the shape or the memory of a ScaledTensor in place. Use the form "
+            "that returns a view, or dequantize() it first."
+        )
+    # Under inference mode, operators such as linear and reshape arrive whole.
+    if torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd"):
+        return func.decompose(*args, **kwargs)
+    if func.is_view and isinstance(args[0], ScaledTensor) and name != "aten::view.dtype":
+        return _view(func, args, kwargs)
+    written = _written(func, args, kwargs)
+    if any(isinstance(each, ScaledTensor) for each in written):
+        return _update(func, args, kwargs, written)
+    args, kwargs = tree_map_only(ScaledTensor, ScaledTensor.dequantize, (args, kwargs))
+    return func(*args, **kwargs)

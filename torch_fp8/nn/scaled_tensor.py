@@ -1,0 +1,303 @@
+"""A quantised weight that looks like the weight that it stands for."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Parameter
+
+from torch_fp8 import ops
+from torch_fp8.devices import native_dtype
+from torch_fp8.formats import HALF_DTYPES
+from torch_fp8.nn import blocks, functional
+from torch_fp8.nn.functional import Frozen
+from torch_fp8.recipes import LAYER_RECIPES
+
+WIDE_DTYPES = (*HALF_DTYPES, torch.float32)
+
+# A view's sizes, strides and storage offset.
+Geometry = tuple[Sequence[int], Sequence[int], int]
+
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_NO_ADDRESS = 1 << 62
+
+
+def check_scaling(scaling: str) -> None:
+    if scaling not in LAYER_RECIPES:
+        raise ValueError(
+            f"scaling is {scaling!r}, but it must be one of {', '.join(LAYER_RECIPES)}."
+        )
+
+
+def geometry_of(tensor: Tensor) -> Geometry:
+    return tuple(tensor.shape), tensor.stride(), tensor.storage_offset()  # type: ignore[return-value]
+
+
+class ScaledTensor(Tensor):
+    """FP8 codes and their scales, which report the type and shape of the wide weight.
+
+    Products with it run on the FP8 kernels. Views, copies and shards stay quantised, in-place
+    updates quantise again, and any other operation sees the dequantised values.
+
+    Attributes:
+        codes: [N, K] or [groups, N, K]. A view holds all of its base's.
+        scale: covers `codes`.
+        scaling: tensor, row, block or mx.
+        input_scaling: how `quantize` scales the other operand. None keeps that in 16 bits.
+        input_scale: a static scale, which replaces `input_scaling`.
+        transposed: whether the weight is [..., K, N].
+    """
+
+    codes: Tensor
+    scale: Tensor
+    scaling: str
+    input_scaling: str | None
+    input_scale: Tensor | None
+    transposed: bool
+    is_whole: bool  # False for a view.
+    shard_shape: Sequence[int] | None = None  # Of the last equal parts that it was split into.
+
+    def __new__(cls, tensor: Tensor, requires_grad: bool = False) -> Any:
+        """accelerate makes a parameter again as `type(old)(value)` when it moves one. A value that
+        it has read back from the disk is dequantised, and stays so."""
+        return Parameter(tensor, requires_grad)
+
+    def __init__(self, tensor: Tensor, requires_grad: bool = False) -> None:
+        pass
+
+    @classmethod
+    def from_quantized(
+        cls,
+        frozen: Frozen,
+        scaling: str,
+        dtype: torch.dtype,
+        transposed: bool = False,
+        geometry: Geometry | None = None,
+    ) -> "ScaledTensor":
+        """Shares the memory of `frozen`. With `geometry`, it is that view of the weight."""
+        *stack, n, k = frozen.weight.shape
+        rows, columns = (k, n) if transposed else (n, k)
+        whole = ((*stack, rows, columns), (*[n * k] * len(stack), columns, 1), 0)
+        size, stride, offset = geometry or whole
+        self = Tensor._make_wrapper_subclass(
+            cls, size, stride, offset, dtype=dtype, device=frozen.weight.device
+        )
+        self.codes, self.scale, self.input_scaling, self.input_scale = frozen
+        self.scaling, self.transposed = scaling, transposed
+        self.is_whole = (tuple(size), tuple(stride), offset) == whole
+        return self
+
+    @classmethod
+    def from_float(
+        cls,
+        weight: Tensor,
+        scaling: str = "row",
+        weight_only: bool = False,
+        transposed: bool = False,
+    ) -> "ScaledTensor":
+        """Quantises a weight of [out, in] or [groups, out, in] to its device's native type.
+
+        Args:
+            scaling: tensor, row, mx, or block (1x128 for inputs and 128x128 for the weight).
+            weight_only: multiply by inputs in 16 bits instead of quantising them.
+            transposed: the weight is [..., in, out].
+        """
+        check_scaling(scaling)
+        if weight.dtype not in WIDE_DTYPES:
+            raise TypeError(
+                f"the weight is {weight.dtype}, but it must be float32, bfloat16 or float16."
+            )
+        if weight.dim() not in (2, 3):
+            raise ValueError(
+                f"the weight is {list(weight.shape)}, but it must be [out, in] or "
+                "[groups, out, in]."
+            )
+        recipe, matrices = LAYER_RECIPES[scaling], weight.detach()
+        codes, scale = functional.quantize_weight(
+            matrices.mT if transposed else matrices, native_dtype(weight.device), recipe.weight
+        )
+        frozen = Frozen(codes, scale, None if weight_only else recipe.input.name, None)
+        return cls.from_quantized(frozen, scaling, weight.dtype, transposed)
+
+    @property
+    def frozen(self) -> Frozen:
+        return Frozen(self.codes, self.scale, self.input_scaling, self.input_scale)
+
+    @property
+    def weight_only(self) -> bool:
+        return self.input_scaling is None
+
+    @property
+    def stored_bytes(self) -> int:
+        """What it takes in memory. `nbytes` is what the wide weight would take."""
+        return self.codes.nbytes + self.scale.nbytes
+
+    def matrices(self) -> tuple[Frozen, bool] | None:
+        """Its own part of the codes and scales, and whether it is their transpose. None for a view
+        that is not a matrix or a stack of them."""
+        if self.is_whole:
+            return self.frozen, self.transposed
+        return blocks.seen_by(self, self.frozen, self.transposed)
+
+    def viewed(self, geometry: Geometry) -> "ScaledTensor":
+        return self.from_quantized(self.frozen, self.scaling, self.dtype, self.transposed, geometry)
+
+    def surroundings(self, dtype: torch.dtype) -> tuple[Frozen, Tensor, Tensor]:
+        """The whole matrices that it lies in, their values, and itself as a view of those."""
+        frozen, (size, stride, offset) = self.frozen, geometry_of(self)
+        if self.codes.dim() == 3 and self.numel():
+            each = self.codes[0].numel()
+            end = offset + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
+            touched = slice(offset // each, end // each + 1)
+            frozen = frozen._replace(weight=self.codes[touched], scale=self.scale[touched])
+            offset %= each
+        values = ops.cast(frozen.weight, dtype, frozen.scale)
+        base = values.mT.contiguous() if self.transposed else values
+        return frozen, base.mT if self.transposed else base, base.as_strided(size, stride, offset)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The values as a plain tensor, by default of the type that this reports."""
+        dtype = dtype or self.dtype
+        computed = dtype if dtype in WIDE_DTYPES else torch.float32
+        if (found := self.matrices()) is None:
+            return self.surroundings(computed)[2].to(dtype, copy=True)
+        frozen, transposed = found
+        values = ops.cast(frozen.weight, computed, frozen.scale).to(dtype)
+        values = values.mT if transposed else values
+        return values.contiguous() if self.is_contiguous() else values
+
+    def _linear(self, input: Tensor, bias: Tensor | None) -> Tensor | None:
+        """The usual call, without the operators that torch would split it into."""
+        codes = self.codes
+        if not self.is_whole or self.transposed or codes.dim() != 2 or self.requires_grad:
+            return None
+        if type(input) is not Tensor or input.is_nested or input.shape[-1:] != codes.shape[1:]:
+            return None
+        if input.dtype not in WIDE_DTYPES or (bias is not None and bias.shape != codes.shape[:1]):
+            return None
+        if input.dtype != self.dtype and not torch._C._is_any_autocast_enabled():
+            return None
+        y = functional.linear(functional.as_rows(input), self.frozen, bias)
+        return y if input.dim() == 2 else y.view(*input.shape[:-1], codes.shape[0])
+
+    def _set_data(self, value: Tensor) -> None:
+        """torch's setter would change the reported type and device, and leave the codes."""
+        if not isinstance(value, ScaledTensor):
+            if value.shape != self.shape:
+                raise ValueError(
+                    f"a quantised weight of {list(self.shape)} cannot take data of "
+                    f"{list(value.shape)}. Call torch_fp8.dequantize_model first."
+                )
+            dtype = value.dtype if value.dtype in WIDE_DTYPES else self.dtype
+            target: Any = self.detach()
+            if value.device == self.device:  # Others may share the codes, so they stay in place.
+                geometry = geometry_of(self)
+                target = self.from_quantized(
+                    self.frozen, self.scaling, dtype, self.transposed, geometry
+                )
+            value = target.to(value.device, dtype).copy_(value.detach())
+        _SET_DATA(self, value)
+        vars(self).update({name: vars(value)[name] for name in _FIELDS})
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            # A compiler gets the same operators from `__torch_dispatch__`.
+            if not torch.compiler.is_compiling():
+                if func is F.linear and not kwargs and type(args[1]) is cls:
+                    y = args[1]._linear(args[0], args[2] if len(args) > 2 else None)
+                    if y is not None:
+                        return y
+                elif func == _SET_DATA and type(args[0]) is cls:
+                    return args[0]._set_data(args[1])
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        from torch_fp8.nn.scaled_operators import dispatch
+
+        with torch._C.DisableTorchFunctionSubclass():
+            return dispatch(func, args, kwargs or {})
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        names = ["codes", "scale"] + ["input_scale"] * (self.input_scale is not None)
+        offset = self.storage_offset()
+        return names, (self.scaling, self.input_scaling, self.dtype, self.transposed, offset)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], context: tuple[Any, ...], size: Any, stride: Any
+    ) -> "ScaledTensor":
+        scaling, input_scaling, dtype, transposed, offset = context
+        frozen = Frozen(inner["codes"], inner["scale"], input_scaling, inner.get("input_scale"))
+        return ScaledTensor.from_quantized(
+            frozen, scaling, dtype, transposed, (size, stride, offset)
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        description = (self.scaling, self.dtype, self.transposed, geometry_of(self))
+        flags = (isinstance(self, Parameter), self.requires_grad)
+        return _rebuild, (tuple(self.frozen), description, *flags)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        frozen, *others = self.__reduce_ex__(None)[1]
+        return _rebuild(copy.deepcopy(frozen, memo), *others)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return (
+            f"ScaledTensor({list(self.shape)}, dtype={self.dtype}, device='{self.device}', "
+            f"codes={self.codes.dtype}, scaling={self.scaling!r}, weight_only={self.weight_only})"
+        )
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.dequantize().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def data_ptr(self) -> int:
+        """Tells weights apart, as accelerate needs. It is not a valid address, so a kernel that
+        takes it for wide values faults instead of reading codes."""
+        address = self.codes.data_ptr()
+        return address and _NO_ADDRESS + address + int(self.storage_offset())
+
+    def storage(self) -> Any:
+        raise TypeError(
+            "a ScaledTensor has no single storage. For safetensors, pass the state dict through "
+            "torch_fp8.flatten. For save_pretrained, pass the whole model to "
+            "torch_fp8.quantize_model."
+        )
+
+    def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, ...], None]:
+        """FSDP2 gathers bytes, because not every back end can send FP8."""
+        return (self.codes.view(torch.uint8), self.scale.view(torch.uint8)), None
+
+    def fsdp_post_all_gather(
+        self, gathered: Sequence[Tensor], metadata: None, dtype: torch.dtype, *, out: Any = None
+    ) -> tuple["ScaledTensor", tuple[Tensor, ...]] | None:
+        if out is not None:
+            return None  # Its codes and scales are views of `gathered`.
+        codes, scale = gathered[0].view(self.codes.dtype), gathered[1].view(self.scale.dtype)
+        static = None if self.input_scale is None else self.input_scale.to(codes.device)
+        frozen = Frozen(codes, scale, self.input_scaling, static)
+        return self.from_quantized(frozen, self.scaling, dtype, self.transposed), ()
+
+
+_FIELDS = ("codes", "scale", "scaling", "input_scaling", "input_scale", "transposed", "is_whole")
+
+
+def _rebuild(frozen: Any, description: Any, is_parameter: bool, requires_grad: bool) -> Tensor:
+    tensor = ScaledTensor.from_quantized(Frozen(*frozen), *description)
+    return (
+        Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+    )
+
+
+torch.serialization.add_safe_globals([_rebuild])

@@ -1,0 +1,96 @@
+"""A quantised or converted model's state, as its architecture names and shapes it."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from torch_fp8.nn import flattening, restoration
+from torch_fp8.nn.conv import Conv2d
+from torch_fp8.nn.experts import Experts
+from torch_fp8.nn.scaled_tensor import ScaledTensor
+
+
+def own_state(model: Module) -> dict[str, Tensor]:
+    """The state dict that the model would have after `quantize_model`."""
+    restoration.refuse_fused(model)
+    state = model.state_dict()
+    for name, tensor in state.items():
+        if hasattr(tensor, "placements"):
+            raise ValueError(
+                f"{name} is sharded. Save the model before it is, or its adapter only."
+            )
+    for name, layer in restoration.converted_layers(model).items():
+        prefix = f"{name}." if name else ""
+        if any(parameter.is_meta for parameter in layer.parameters()):
+            raise ValueError(f"{name} is on the meta device. To offload, use quantize_model.")
+        for key in layer.state_dict(prefix=prefix):
+            del state[key]
+        state |= {prefix + k: v.detach() for k, v in restoration.own_tensors(layer).items()}
+    return state
+
+
+def _adopt(old: ScaledTensor, new: Tensor) -> Tensor:
+    """What `load_state_dict` is to copy. It loads a weight as it was saved, with its own scaling,
+    and rounds a wide one as `quantize_model` does."""
+    if new.shape != old.shape or new.is_meta or old.is_meta or new.itemsize == 1:
+        return new
+    if not isinstance(new, ScaledTensor):
+        new = ScaledTensor.from_float(new.to(old.device), old.scaling, transposed=old.transposed)
+        new.input_scaling, new.input_scale = old.input_scaling, old.input_scale
+    forms = [
+        (each.scaling, each.input_scaling, each.input_scale is None, each.transposed)
+        + (each.codes.dtype, each.scale.shape)
+        for each in (old, new)
+    ]
+    if forms[0] != forms[1]:
+        old.data = new.detach().to(old.device, old.dtype, copy=True)
+    return new
+
+
+def _for_converted(layer: Any, state: dict[str, Any], prefix: str) -> None:
+    """Renames and reshapes what `own_state` gave."""
+    if isinstance(layer, Experts):
+        for name, _ in layer.named_children():
+            if (weight := state.pop(prefix + name, None)) is not None:
+                state[f"{prefix}{name}.weight"] = (
+                    weight.mT if layer.source.is_transposed else weight
+                )
+            if f"{prefix}{name}_bias" in state:
+                state[f"{prefix}{name}.bias"] = state.pop(f"{prefix}{name}_bias")
+    elif isinstance(layer, Conv2d) and f"{prefix}weight" in state:
+        state[f"{prefix}linear.weight"] = (
+            state.pop(f"{prefix}weight").permute(0, 2, 3, 1).flatten(1)
+        )
+        if f"{prefix}bias" in state:
+            state[f"{prefix}linear.bias"] = state.pop(f"{prefix}bias")
+
+
+def _turn_conv1d_weights(layers: dict[str, Any], state: dict[str, Any], prefix: str) -> None:
+    """A Conv1D's weight is the transpose of ours. A square one cannot show which it is, so the
+    others decide."""
+    weights = {
+        key: layer.weight
+        for name, layer in layers.items()
+        if getattr(layer, "replaces_conv1d", False) and (key := f"{prefix}{name}.weight") in state
+    }
+    if any(
+        getattr(state[key], "transposed", False) or state[key].shape != own.shape
+        for key, own in weights.items()
+    ):
+        state.update({key: state[key].t() for key in weights})
+
+
+def before_loading(model: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Lets `load_state_dict` take a flat state dict, and one in the architecture's own form."""
+    if flattening.flattened_names(state):
+        whole = flattening.unflatten(state)
+        state.clear()
+        state.update(whole)
+    layers = restoration.converted_layers(model)
+    _turn_conv1d_weights(layers, state, prefix)
+    for name, layer in layers.items():
+        _for_converted(layer, state, f"{prefix}{name}." if name else prefix)
+    for name, parameter in model.named_parameters(prefix.rstrip("."), remove_duplicate=False):
+        if isinstance(parameter, ScaledTensor) and name in state:
+            state[name] = _adopt(parameter, state[name])

@@ -1,0 +1,50 @@
+"""Writes new values into an FP8 weight."""
+
+import torch
+from torch import Tensor
+
+from torch_fp8 import ops
+from torch_fp8.nn import blocks
+from torch_fp8.nn.functional import Frozen, quantize_weight
+from torch_fp8.recipes import ScaleLayout
+from torch_fp8.reference import expand_scale
+
+# The share of a change that rounding to nearest must keep.
+_KEPT = 0.9
+
+
+def _where(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    if chosen.itemsize > 1:
+        return chosen.where(condition, other)
+    return chosen.view(torch.uint8).where(condition, other.view(torch.uint8)).view(chosen.dtype)
+
+
+def _rounded(values: Tensor, old: Tensor, layout: ScaleLayout) -> tuple[Tensor, Tensor]:
+    """Rounding to nearest would undo a change that is small beside FP8's steps, as an adapter's
+    often is. Such a change is rounded stochastically, which keeps it on average."""
+    nearest, scale = quantize_weight(values, old.dtype, layout)
+    before = old.float()
+    wanted, made = values / expand_scale(scale, values) - before, nearest.float() - before
+    # If not even the smallest code moves, these are the values that the codes were made from.
+    is_lost = ((made * wanted).sum() < _KEPT * wanted.square().sum()) & made.any()
+    seed = values.view(torch.int32).sum().reshape(1)  # The same update gives the same bits.
+    return _where(is_lost, quantize_weight(values, old.dtype, layout, seed)[0], nearest), scale
+
+
+def write(frozen: Frozen, values: Tensor, dtype: torch.dtype) -> None:
+    """Quantises fp32 `values` into the weight's own memory. A block keeps its codes and its scale
+    if its values are the old ones, exactly or as `dtype` shows them."""
+    weight, scale = frozen.weight, frozen.scale
+    if weight.dim() == 3:  # One matrix at a time bounds the temporaries.
+        for index, matrix in enumerate(values):
+            write(frozen._replace(weight=weight[index], scale=scale[index]), matrix, dtype)
+        return
+    layout, values = blocks.layout_of(frozen), values.contiguous()
+    old = ops.cast(weight, torch.float32, scale)
+    differs = (values != old) & (values != old.to(dtype))
+    # A block's scale, for a largest value of 1, is 1 if any of its elements differs.
+    changed = ops.quantize(differs.float(), weight.dtype, layout.name, max_value=1.0)[1].float()
+    new_weight, new_scale = _rounded(values, weight, layout)
+    each = torch.as_tensor(expand_scale(changed, values))
+    weight.copy_(_where(each > 0.5, new_weight, weight))
+    scale.copy_(_where(changed > 0.5, new_scale, scale))
