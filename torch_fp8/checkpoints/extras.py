@@ -19,7 +19,7 @@ _CACHE_SCALE = re.compile(
 
 
 class CacheScales(NamedTuple):
-    """The model's cache stays wide and needs none. They are kept for whoever serves a saved copy."""
+    """The model's cache stays wide and needs none. They are kept for a saved copy's server."""
 
     scheme: dict[str, Any]
     scales: dict[str, Tensor]  # By compressed-tensors' names.

@@ -37,6 +37,11 @@ def _beside(name: str, suffixes: Iterable[str]) -> list[str]:
     return [stem + suffix for suffix in suffixes]
 
 
+def is_weight_scale(name: str) -> bool:
+    """By the names that no wide model uses."""
+    return name.endswith(("weight_scale", "_scale_inv", ".scale_weight"))
+
+
 def has_scale(tensors: Tensors, name: str) -> bool:
     return any(each in tensors for each in _beside(name, _WEIGHT_SCALES))
 
@@ -144,7 +149,7 @@ def take_all(
 
 def check_unused(model: Module, names: Iterable[str]) -> list[str]:
     """Refuses a tensor that belongs to one of the model's layers, and so would change its result.
-    Returns the others that are weights or biases."""
+    Returns the others, but for input scales, which a wide layer has no use for."""
     layers = {
         name
         for name, module in model.named_modules(remove_duplicate=False)
@@ -156,4 +161,4 @@ def check_unused(model: Module, names: Iterable[str]) -> list[str]:
         if is_in_layer and parts[-1] not in _INPUT_SCALES:
             cause = "its weight is not FP8" if parts[-1] in _WEIGHT_SCALES else "it is unknown"
             raise ValueError(f"the checkpoint has {name}, which cannot be applied because {cause}")
-    return [name for name in unused if name.endswith((".weight", ".bias"))]
+    return [name for name in unused if not name.endswith(_INPUT_SCALES)]

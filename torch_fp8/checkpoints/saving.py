@@ -147,7 +147,7 @@ def save(model: Any, path: str | os.PathLike[str], max_shard_size: int | str = "
     """Writes a quantised Hugging Face model to a folder, in compressed-tensors' format.
 
     Layers that are being trained are quantised on the way, and an adapter is merged into a copy of
-    the model. A checkpoint that is already in the folder is replaced only once the new one is whole.
+    the model. A checkpoint that is in the folder is replaced only once the new one is whole.
     """
     if not hasattr(model, "config") or not hasattr(model, "can_generate"):
         raise TypeError(
@@ -164,8 +164,8 @@ def save(model: Any, path: str | os.PathLike[str], max_shard_size: int | str = "
         )
     if widened := [name for name, tensor in state.items() if isinstance(tensor, ScaledTensor)]:
         warnings.warn(
-            f"{len(widened)} weights, such as {widened[0]}, are saved wide: transformers would read "
-            "their FP8 codes without the scales. save_pretrained keeps them in FP8.",
+            f"{len(widened)} weights, such as {widened[0]}, are saved wide: transformers would "
+            "read their FP8 codes without the scales. save_pretrained keeps them in FP8.",
             stacklevel=2,
         )
 

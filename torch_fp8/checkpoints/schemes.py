@@ -151,7 +151,10 @@ def _quark(config: dict[str, Any]) -> Schemes:
             if algorithm.get(field):
                 raise UnsupportedError("quark", f"an input_rotation at run time ({field})")
 
-    def read(layer: dict[str, Any]) -> Scheme:
+    def read(layer: dict[str, Any], pattern: str = "") -> Scheme:
+        # Quark describes a KV cache by these layers' outputs, and the model's cache stays wide.
+        if layer.get("output_tensors") and not pattern.endswith(("q_proj", "k_proj", "v_proj")):
+            raise UnsupportedError("quark", "quantised output_tensors")
         if layer.get("bias"):
             raise UnsupportedError("quark", "quantised biases")
         scaling = _quark_side(layer["weight"], "weights")
@@ -163,9 +166,8 @@ def _quark(config: dict[str, Any]) -> Schemes:
 
     by_type = config.get("layer_type_quant_config") or {}
     default = read(by_type.get("Linear") or config["global_quant_config"])
-    own = {
-        pattern: read(layer) for pattern, layer in (config.get("layer_quant_config") or {}).items()
-    }
+    by_name = config.get("layer_quant_config") or {}
+    own = {pattern: read(layer, pattern) for pattern, layer in by_name.items()}
     return lambda name, _: next(
         (own[pattern] for pattern in own if fnmatchcase(name, pattern)), default
     )
@@ -233,7 +235,7 @@ def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
 
 
 def cache_scheme(quantization: dict[str, Any]) -> dict[str, Any]:
-    """How compressed-tensors describes a KV cache's scales. The other exporters have one a layer."""
+    """How compressed-tensors describes a KV cache's scales. Other exporters have one a layer."""
     own = quantization.get("quant_method") == "compressed-tensors"
     usual = {**_FLOAT8, "strategy": "tensor", "dynamic": False}
     return (own and quantization.get("kv_cache_scheme")) or usual

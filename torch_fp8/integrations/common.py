@@ -1,5 +1,6 @@
 """What the quantizers of transformers and diffusers share."""
 
+from collections.abc import Container
 from enum import Enum
 from typing import Any
 
@@ -8,8 +9,9 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from torch_fp8 import integrations
-from torch_fp8.checkpoints import weights
+from torch_fp8.checkpoints import reading, weights
 from torch_fp8.nn import quantization, report, selection
+from torch_fp8.nn.flattening import RECIPE
 from torch_fp8.nn.scaled_tensor import ScaledTensor, check_scaling
 
 
@@ -37,6 +39,8 @@ class Options:
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"quant_method": self.quant_method.value}
+
+    to_diff_dict = to_dict  # Both libraries print a config through it.
 
 
 class Loading:
@@ -72,6 +76,19 @@ class Loading:
             plan = selection.plan(model, self.quantization_config.skip)
             self.chosen = {name: each.transposed for each in plan.weights for name in each.names}
             self.reasons = plan.reasons
+
+    def check_keys(self, stored: set[str], own: Container[str], expected: bool) -> None:
+        """The libraries would drop another exporter's scales, and take its codes for values.
+
+        Args:
+            expected: whether the checkpoint may hold what `save_pretrained` writes.
+        """
+        for key in sorted(key for key in stored if key not in own):
+            if reading.is_weight_scale(key) or (key.endswith(RECIPE) and not expected):
+                raise ValueError(
+                    f"the checkpoint has {key}, so it is already quantised, and Fp8Config takes "
+                    "wide weights. Open it with torch_fp8.load or torch_fp8.load_into."
+                )
 
     def prepared(self, model: Module, name: str, value: Tensor) -> Tensor:
         """The parameter that the model gets for a tensor of the checkpoint."""

@@ -55,8 +55,13 @@ class Fp8Quantizer(Loading, DiffusersQuantizer):
         wide = {name: each for name, each in model.named_parameters() if name not in quantized}
         return {name: torch_dtype or each.dtype for name, each in wide.items()}
 
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+    def _process_model_before_weight_loading(
+        self, model: Any, state_dict: Any = None, **_: Any
+    ) -> None:
+        if state_dict is not None:  # from_single_file takes every file for a quantised one.
+            self.pre_quantized = False
         self.choose(model)
+        self.check_keys(self.keys, model.state_dict(), self.pre_quantized)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         if self.waiting:
@@ -70,6 +75,8 @@ class Fp8Quantizer(Loading, DiffusersQuantizer):
         return [key for key in loaded_keys if key.rpartition(".")[0] not in names]
 
     def maybe_update_state_dict(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+        if not self.keys:  # from_single_file, whose renaming would drop any scales.
+            self.check_keys(set(state_dict), (), False)
         state_dict = dict(state_dict)
         for name in flattening.flattened_names(self.keys):
             keys = {name + suffix for suffix in flattening.SUFFIXES} & self.keys

@@ -58,9 +58,12 @@ class Fp8Quantizer(Loading, HfQuantizer):
         self, model: Any, checkpoint_files: Any = None, **_: Any
     ) -> None:
         self.choose(model)
-        for file in checkpoint_files if self.pre_quantized and checkpoint_files else ():
+        keys = set()
+        for file in (each for each in checkpoint_files or () if each.endswith(".safetensors")):
             with safe_open(file, "pt") as opened:
-                self.saved |= flattening.flattened_names(set(opened.keys()))
+                keys.update(opened.keys())
+        self.check_keys(keys, model.state_dict(), self.pre_quantized)
+        self.saved = flattening.flattened_names(keys)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         if self.saved:

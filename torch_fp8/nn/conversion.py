@@ -8,7 +8,7 @@ import torch
 from torch.nn import Module
 
 from torch_fp8 import integrations
-from torch_fp8.nn import experts, quantization, readers, report, selection
+from torch_fp8.nn import experts, quantization, readers, report, restoration, selection
 from torch_fp8.nn.conv import Conv2d
 from torch_fp8.nn.experts import Experts, GroupedLinear
 from torch_fp8.nn.linear import Linear, check_options, is_conv1d
@@ -78,6 +78,10 @@ def freeze_layers(model: Model) -> Model:
     return _replace(model, _frozen_layers(model, model.modules()))
 
 
+def _owners(model: Module, weights: Iterable[selection.Weight]) -> list[Module]:
+    return list(dict.fromkeys(layer for weight in weights for layer, _ in weight.owners(model)))
+
+
 def _rebuilt(
     layers: list[Any], scaling: str, weight_only: bool, training: bool
 ) -> dict[Module, Module]:
@@ -120,7 +124,7 @@ def convert(
     staying = _must_stay(model)
     swapped, rebuilt = [], []
     for weight in quantization.still_wide(model, plan.weights):
-        layers = list(dict.fromkeys(layer for layer, _ in weight.owners(model)))
+        layers = _owners(model, [weight])
         is_stack = bool(experts.stacks_of(layers[0]))
         is_convolution = isinstance(layers[0], torch.nn.Conv2d)
         # A layer that learns has a wide weight, but keeps it as [out, in].
@@ -145,9 +149,18 @@ def convert(
     if swapped and (selection.is_linear(model) or experts.is_experts(model)):
         kind: Any = Experts if experts.is_experts(model) else Linear
         return kind.from_float(model, scaling, weight_only)  # The caller keeps the wide layer.
-    quantization.swap_weights(model, swapped, scaling, weight_only, verbose)
-    owners = dict.fromkeys(layer for weight in swapped for layer, _ in weight.owners(model))
-    converted = _replace(model, replacements | _frozen_layers(model, owners))
+    staged = quantization.stage(model, swapped, scaling, weight_only, verbose)
+    # A caller that holds one of the replaced layers keeps it wide.
+    _replace(
+        model,
+        {
+            layer: restoration.shallow_copy(layer)
+            for layer in _owners(model, swapped)
+            if layer not in staying and (selection.is_linear(layer) or experts.is_experts(layer))
+        },
+    )
+    quantization.swap(model, staged)
+    converted = _replace(model, replacements | _frozen_layers(model, _owners(model, swapped)))
     integrations.attach(converted, scaling, weight_only)
     if verbose and converted is model:
         report.show(model, len(swapped) + len(rebuilt), plan.reasons, before)

@@ -15,6 +15,7 @@ from torch_fp8.nn.scaled_tensor import WIDE_DTYPES, ScaledTensor, check_scaling
 from torch_fp8.nn.selection import Skip, Weight
 
 Model = TypeVar("Model", bound=Module)
+Staged = list[tuple[Weight, Tensor, torch.device]]
 
 
 def _is_quantized(weight: Tensor) -> bool:
@@ -46,8 +47,8 @@ def still_wide(model: Module, weights: Sequence[Weight]) -> list[Weight]:
             )
         if type(tensor) is not Parameter:
             raise TypeError(
-                f"{name} is of type {type(tensor).__name__}. Quantise a model before it is sharded, "
-                "and with one library only. The model is unchanged."
+                f"{name} is of type {type(tensor).__name__}. Quantise a model before it is "
+                "sharded, and with one library only. The model is unchanged."
             )
         if tensor.is_meta and owner in offloaded:
             raise _refuse_offloaded(
@@ -70,16 +71,21 @@ def _set(model: Module, weight: Weight, value: Tensor, requires_grad: bool = Fal
         setattr(owner, attribute, parameter)
 
 
-def swap_weights(
+def stage(
     model: Module, weights: Sequence[Weight], scaling: str, weight_only: bool, verbose: bool
-) -> None:
-    """All are quantised before the first is swapped, so a failure changes nothing. They wait in
-    the host's memory, and each wide weight is freed as it is replaced, so a full GPU has room."""
+) -> Staged:
+    """Quantises every weight before the first is swapped, so that a failure changes nothing. They
+    wait in the host's memory, so that a full GPU has room."""
     staged = []
     for weight in report.with_progress(weights, report.memory_of(model), verbose):
         wide = model.get_parameter(name := weight.names[0])
         value = quantized(name, wide, scaling, weight_only, weight.transposed)
         staged.append((weight, value if wide.is_meta else value.cpu(), wide.device))
+    return staged
+
+
+def swap(model: Module, staged: Staged) -> None:
+    """Each wide weight is freed as it is replaced."""
     while staged:
         weight, value, device = staged.pop()
         _set(model, weight, value.to(device))
@@ -105,7 +111,7 @@ def quantize_model(
     check_scaling(scaling)
     before, plan = report.memory_of(model), selection.plan(model, skip)
     weights = still_wide(model, plan.weights)
-    swap_weights(model, weights, scaling, weight_only, verbose)
+    swap(model, stage(model, weights, scaling, weight_only, verbose))
     restoration.restore(model)
     integrations.attach(model, scaling, weight_only)
     if verbose:

@@ -15,7 +15,7 @@ from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
 _ANY = "*"  # A layer that is reached through a variable or an index.
 _FIRST = "parameters()"
-_SETUP = re.compile(r"(^|_)(init|initialize|reset|tie|resize|prune)(_|$)")
+_SETUP = re.compile(r"(^|_)(init|initialize|reset|tie|resize|prune)(_|$)|^set_|^fuse_projections$")
 _HARMLESS = ("device", "is_cuda", "shape", "size")
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 

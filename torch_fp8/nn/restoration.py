@@ -52,11 +52,16 @@ def own_tensors(layer: Any) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
+def shallow_copy(module: Module) -> Module:
+    """It shares the module's tensors, and setting one of them leaves the module alone."""
+    other = copy.copy(module)
+    vars(other).update({name: dict(vars(module)[name]) for name in _MODULE_STATE})
+    return other
+
+
 def _empty_original(layer: Any) -> Module:
     if isinstance(layer, Experts):
-        source = copy.copy(layer.source)
-        vars(source).update({name: dict(vars(source)[name]) for name in _MODULE_STATE})
-        return source
+        return shallow_copy(layer.source)
     with torch.device("meta"):
         if isinstance(layer, Conv2d):
             names = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation")
@@ -74,7 +79,8 @@ def original(layer: Module) -> Module:
     for name, tensor in own_tensors(layer).items():
         if not isinstance(tensor, Parameter):
             tensor = Parameter(tensor.detach(), not isinstance(tensor, ScaledTensor))
-        setattr(module, name, tensor)
+        # Not setattr, which accelerate patches to drop the values while peft makes an adapter.
+        module._parameters[name] = tensor
     return module.train(layer.training)
 
 
@@ -94,7 +100,7 @@ def restore(model: Module, convolutions: bool = False) -> None:
             key = next(layer.parameters())
             become_original(layer)
             if "weight" in layer._parameters:
-                layer.weight = shared.setdefault(key, layer.weight)
+                layer._parameters["weight"] = shared.setdefault(key, layer.weight)
 
 
 def refuse_fused(model: Module) -> None:

@@ -145,17 +145,13 @@ def _index(tensor: Tensor, indices: Sequence[Tensor | None]) -> ScaledTensor | N
     return ScaledTensor.from_quantized(picked, tensor.scaling, tensor.dtype, transposed)
 
 
-def _kind(tensor: ScaledTensor) -> tuple[Any, ...]:
-    return tensor.scaling, tensor.input_scaling, tensor.input_scale is None, tensor.codes.dtype
-
-
 @_handles("aten::cat")
 def _cat(tensors: Sequence[Any], dim: int = 0) -> ScaledTensor | None:
     if not all(isinstance(each, ScaledTensor) for each in tensors):
         return None
     first, found = tensors[0], [each.matrices() for each in tensors]
     kinds = {
-        part and (*_kind(each), each.dtype, each.dim(), part[1])
+        part and (*each.kind, each.dtype, each.dim(), part[1])
         for each, part in zip(tensors, found, strict=True)
     }
     if len(kinds) > 1 or None in kinds:
@@ -180,12 +176,12 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor 
     """Between weights of one kind, the codes themselves are copied."""
     if source.dtype in FP8_DTYPES:
         raise TypeError(
-            f"a ScaledTensor cannot take {source.dtype} codes without their scale. Pass the model "
-            "that they come from to torch_fp8.quantize_model first."
+            f"a ScaledTensor cannot take {source.dtype} codes without their scale. It is already "
+            "FP8, so it needs no cast to FP8."
         )
     if not isinstance(target, ScaledTensor) or not isinstance(source, ScaledTensor):
         return None
-    if not target.is_whole or target.shape != source.shape or _kind(target) != _kind(source):
+    if not target.is_whole or target.shape != source.shape or target.kind != source.kind:
         return None
     if (found := source.matrices()) is None or found[1] != target.transposed:
         return None

@@ -60,12 +60,12 @@ class ScaledTensor(Tensor):
     is_whole: bool  # False for a view.
     shard_shape: Sequence[int] | None = None  # Of the last equal parts that it was split into.
 
-    def __new__(cls, tensor: Tensor, requires_grad: bool = False) -> Any:
+    def __new__(cls, tensor: Tensor, requires_grad: bool = False, **_: Any) -> Any:
         """accelerate makes a parameter again as `type(old)(value)` when it moves one. A value that
         it has read back from the disk is dequantised, and stays so."""
         return Parameter(tensor, requires_grad)
 
-    def __init__(self, tensor: Tensor, requires_grad: bool = False) -> None:
+    def __init__(self, tensor: Tensor, requires_grad: bool = False, **_: Any) -> None:
         pass
 
     @classmethod
@@ -129,6 +129,11 @@ class ScaledTensor(Tensor):
     @property
     def weight_only(self) -> bool:
         return self.input_scaling is None
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """What two weights must have in common for one to take the other's codes."""
+        return self.scaling, self.input_scaling, self.input_scale is None, self.codes.dtype
 
     @property
     def stored_bytes(self) -> int:

@@ -8,6 +8,7 @@ from torch.nn import Module
 from torch_fp8.nn import flattening, restoration
 from torch_fp8.nn.conv import Conv2d
 from torch_fp8.nn.experts import Experts
+from torch_fp8.nn.functional import Frozen
 from torch_fp8.nn.scaled_tensor import ScaledTensor
 
 
@@ -38,14 +39,26 @@ def _adopt(old: ScaledTensor, new: Tensor) -> Tensor:
     if not isinstance(new, ScaledTensor):
         new = ScaledTensor.from_float(new.to(old.device), old.scaling, transposed=old.transposed)
         new.input_scaling, new.input_scale = old.input_scaling, old.input_scale
-    forms = [
-        (each.scaling, each.input_scaling, each.input_scale is None, each.transposed)
-        + (each.codes.dtype, each.scale.shape)
-        for each in (old, new)
-    ]
-    if forms[0] != forms[1]:
+    if (old.kind, old.transposed, old.scale.shape) != (new.kind, new.transposed, new.scale.shape):
         old.data = new.detach().to(old.device, old.dtype, copy=True)
     return new
+
+
+def _from_converted(old: ScaledTensor, state: dict[str, Any], name: str) -> None:
+    """Takes the keys that a layer of `torch_fp8.nn` has for this weight, if they are there."""
+    layer = f"{name}." if old.dim() == 3 else name.removesuffix("weight")
+    if f"{layer}weight" not in state or f"{layer}weight_scale" not in state:
+        return
+    codes, scale = state.pop(f"{layer}weight"), state.pop(f"{layer}weight_scale")
+    if (codes.itemsize, scale.shape, scale.dtype) != (1, old.scale.shape, old.scale.dtype):
+        raise ValueError(
+            f"{layer}weight is {codes.dtype} with a scale of {list(scale.shape)}, but the model's "
+            f"is FP8 with {old.scaling} scaling, which needs {list(old.scale.shape)}."
+        )
+    frozen = Frozen(codes, scale, old.input_scaling, state.pop(f"{layer}input_scale", None))
+    state[name] = ScaledTensor.from_quantized(frozen, old.scaling, old.dtype, old.transposed)
+    if old.dim() == 3 and f"{layer}bias" in state:
+        state[f"{name}_bias"] = state.pop(f"{layer}bias")
 
 
 def _for_converted(layer: Any, state: dict[str, Any], prefix: str) -> None:
@@ -82,7 +95,7 @@ def _turn_conv1d_weights(layers: dict[str, Any], state: dict[str, Any], prefix: 
 
 
 def before_loading(model: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Lets `load_state_dict` take a flat state dict, and one in the architecture's own form."""
+    """Lets `load_state_dict` take a flat state dict, a converted model's, or the architecture's."""
     if flattening.flattened_names(state):
         whole = flattening.unflatten(state)
         state.clear()
@@ -92,5 +105,7 @@ def before_loading(model: Module, state: dict[str, Any], prefix: str, *_: Any) -
     for name, layer in layers.items():
         _for_converted(layer, state, f"{prefix}{name}." if name else prefix)
     for name, parameter in model.named_parameters(prefix.rstrip("."), remove_duplicate=False):
-        if isinstance(parameter, ScaledTensor) and name in state:
-            state[name] = _adopt(parameter, state[name])
+        if isinstance(parameter, ScaledTensor):
+            _from_converted(parameter, state, name)
+            if name in state:
+                state[name] = _adopt(parameter, state[name])

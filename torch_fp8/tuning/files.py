@@ -98,6 +98,18 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
+def _locked(target: Path) -> Iterator[None]:
+    from filelock import FileLock
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(target.with_name(f".{target.name}.lock")):
+        for draft in target.parent.glob(f".{glob.escape(target.name)}.{'?' * 8}.new"):
+            with suppress(OSError):  # Its writer was killed.
+                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+        yield
+
+
+@contextmanager
 def replacing_together(entry: Path, earlier: Iterable[str]) -> Iterator[Path]:
     """A folder to fill, whose files then take the place of those beside `entry`.
 
@@ -109,7 +121,7 @@ def replacing_together(entry: Path, earlier: Iterable[str]) -> Iterator[Path]:
         earlier: glob patterns of the old set's files. Those that the new set lacks are removed.
     """
     folder = entry.parent
-    with updating(folder / "saving"):
+    with _locked(folder / "saving"):
         (draft := _draft_of(folder / "saving")).mkdir()
         try:
             yield draft
@@ -175,16 +187,8 @@ def read(
 @contextmanager
 def updating(path: Path) -> Iterator[None]:
     """Makes other writers wait, through whichever link they name the file."""
-    from filelock import FileLock
-
-    with _naming_errors(path):
-        target = _behind_links(path)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.with_name(f".{target.name}.lock")):
-            for draft in target.parent.glob(f".{glob.escape(target.name)}.{'?' * 8}.new"):
-                with suppress(OSError):  # Its writer was killed.
-                    shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
-            yield
+    with _naming_errors(path), _locked(_behind_links(path)):
+        yield
 
 
 def write(path: Path, header: dict[str, Any], name: str, items: Iterable[Any]) -> None:
