@@ -1,7 +1,10 @@
 """Tiny Hugging Face models with random weights."""
 
+import pytest
 import torch
 import transformers
+
+import torch_fp8
 
 _SIZES = {
     "vocab_size": 64,
@@ -34,6 +37,9 @@ _FAMILIES = {
     "gpt2": {"vocab_size": 64, "n_embd": 128, "n_layer": 1, "n_head": 2},
 }
 TOKENS = torch.arange(48).view(2, 24) * 7 % 64
+# e4m3 rounds within 2^-4, and the errors of a few products in a row add as their squares do.
+FP8_ERROR = 0.12
+each_route = pytest.mark.parametrize("route", [torch_fp8.quantize_model, torch_fp8.convert])
 
 
 def tiny(family, dtype=torch.float32, **fields):
@@ -50,3 +56,11 @@ def logits(model):
 def assert_near(actual, expected, share):
     """Every row's error is within a share of the row's length."""
     assert ((actual - expected).norm(dim=-1) <= share * expected.norm(dim=-1)).all()
+
+
+def error_of(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def is_quantized(weight):
+    return isinstance(weight, torch_fp8.ScaledTensor) or weight.itemsize == 1

@@ -322,3 +322,37 @@ def test_a_comfyui_file_fills_a_plain_module(real_device, tmp_path, names, where
     save_file(state, path, {"_quantization_metadata": json.dumps(described)})
     with pytest.raises(ValueError, match="nvfp4"):
         torch_fp8.load_into(wide, path)
+
+
+def comfyui_state(wide):
+    state = {key: value.clone() for key, value in wide.state_dict().items()}
+    for key in [key for key in state if key.endswith("weight")]:
+        state[key], state[f"{key}_scale"] = reference.quantize(state[key], E4M3, "tensor")
+    return state
+
+
+def test_a_bare_linear_layer_gets_its_scale(tmp_path):
+    wide, x = torch.nn.Linear(32, 48), torch.randn(4, 32)
+    save_file(comfyui_state(wide), path := tmp_path / "model.safetensors")
+    given = torch.nn.Linear(32, 48)
+    for layer in (torch_fp8.load_into(given, path), given):
+        assert_near(layer(x), wide(x), 0.1)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("1.weight_scale", None, r"1\.weight is FP8, but .* has no weight_scale"),
+        ("1.weight", torch.ones(8, 48).bfloat16(), r"1\.weight_scale, .* is not FP8"),
+        ("1.bias", torch.ones(9), r"1\.bias is \[9\]"),
+        ("1.bias", None, r"lacks 1\.bias"),
+    ],
+)
+def test_a_failed_load_into_leaves_the_module_as_it_was(tmp_path, key, value, cause):
+    module = torch.nn.Sequential(torch.nn.Linear(32, 48), torch.nn.Linear(48, 8))
+    state = {k: v for k, v in (comfyui_state(module) | {key: value}).items() if v is not None}
+    save_file(state, path := tmp_path / "model.safetensors")
+    before = module(x := torch.randn(4, 32))
+    with pytest.raises(ValueError, match=cause):
+        torch_fp8.load_into(module, path)
+    assert torch.equal(module(x), before) and type(module[0]) is torch.nn.Linear

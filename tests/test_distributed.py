@@ -163,7 +163,36 @@ def fully_sharded(mesh):
         torch.testing.assert_close(ours.full_tensor(), expected)
 
 
-@pytest.mark.parametrize("check", [operators, fused_operators, tensor_parallel, fully_sharded])
+def scaled_tensors(mesh):
+    """torch's own styles and FSDP2, on a model from `quantize_model`."""
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import parallel
+
+    x, upstream = torch.randn(5, 256, requires_grad=True), torch.randn(5, 96)
+    # Halves of 384 cut a block, and 129 has no halves.
+    for scaling, hidden in itertools.product(["tensor", "row", "block", "mx"], [512, 384, 129]):
+        layers = (torch.nn.Linear(256, hidden), torch.nn.ReLU(), torch.nn.Linear(hidden, 96))
+        single = torch_fp8.quantize_model(torch.nn.Sequential(*layers), scaling, weight_only=True)
+        models = [fully_shard(copy.deepcopy(single), mesh=mesh, reshard_after_forward=True)]
+        if hidden % 2 == 0:
+            styles = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+            models.append(parallel.parallelize_module(copy.deepcopy(single), mesh, styles))
+        expected = single(x)
+        gradient = torch.autograd.grad(expected, x, upstream)[0]
+        for model in models:
+            case = (scaling, hidden, type(model).__name__)
+            if hidden == 512:
+                local = model[0].weight.to_local()
+                assert local.codes.shape == (256, 256), case
+            (y := model(x)).backward(upstream)
+            assert (y - expected).norm() < 0.01 * expected.norm(), case
+            assert (x.grad - gradient).norm() < 0.01 * gradient.norm(), case
+            x.grad = None
+
+
+@pytest.mark.parametrize(
+    "check", [operators, fused_operators, tensor_parallel, fully_sharded, scaled_tensors]
+)
 def test_two_processes(tmp_path, monkeypatch, check):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(_in_group, (tmp_path / "meeting", check), nprocs=2)

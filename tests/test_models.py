@@ -6,14 +6,11 @@ import io
 import oracle
 import pytest
 import torch
-from models import TOKENS, assert_near, logits, tiny
+from models import FP8_ERROR, TOKENS, assert_near, logits, tiny
 
 import torch_fp8
 from torch_fp8 import nn
 from torch_fp8.tuning.steering import observe
-
-# e4m3 rounds within 2^-4, and the errors of a few products in a row add as their squares do.
-FP8_ERROR = 0.12
 
 
 def routed(device):

@@ -1,0 +1,206 @@
+"""`quantize_model` and `dequantize_model`, and the tools of torch and accelerate on the result."""
+
+import copy
+import io
+
+import accelerate
+import oracle
+import pytest
+import torch
+from models import FP8_ERROR, TOKENS, assert_near, each_route, logits, tiny
+from processes import output_of
+from safetensors.torch import load, save
+
+import torch_fp8
+from torch_fp8 import ScaledTensor
+from torch_fp8.nn import report
+
+
+def mlp():
+    return torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.ReLU(), torch.nn.Linear(96, 32))
+
+
+def scaled_names(model):
+    return {name for name, each in model.named_parameters() if isinstance(each, ScaledTensor)}
+
+
+def test_modules_hooks_and_ties_stay():
+    class Doubling(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = torch.nn.Sequential(Doubling(64, 64), torch.nn.Linear(64, 64), torch.nn.Linear(64, 8))
+    model[1].weight = model[0].weight
+    model[1].register_forward_hook(lambda layer, inputs, y: -y)
+    modules, x = list(model.modules()), torch.randn(4, 64)
+    expected = model(x)
+    assert torch_fp8.quantize_model(model, skip="2") is model
+    assert list(model.modules()) == modules and scaled_names(model) == {"0.weight"}
+    assert model.half().float()[1].weight is model[0].weight
+    assert_near(model(x), expected, FP8_ERROR)
+
+
+@each_route
+def test_torchs_own_transformer(route):
+    wide = torch.nn.Transformer(64, 2, 1, 1, 96, batch_first=True).eval()
+    x = torch.randn(2, 5, 64)
+    with torch.no_grad():
+        assert_near(route(copy.deepcopy(wide))(x, x), wide(x, x), FP8_ERROR)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss"])
+def test_a_converted_model_is_not_quantised_twice_and_becomes_wide_again(family):
+    wide = tiny(family)
+    direct = torch_fp8.quantize_model(copy.deepcopy(wide), "block")
+    model = torch_fp8.quantize_model(torch_fp8.convert(copy.deepcopy(wide), "block"), "tensor")
+    assert scaled_names(model) == scaled_names(direct)
+    assert torch.equal(logits(model), logits(direct))
+
+    restored = torch_fp8.dequantize_model(torch_fp8.convert(copy.deepcopy(wide), "block"))
+    assert [type(each) for each in restored.modules()] == [type(each) for each in wide.modules()]
+    assert not hasattr(restored, "hf_quantizer")
+    for name, weight in restored.named_parameters():
+        assert type(weight) is torch.nn.Parameter and weight.requires_grad
+        assert torch.equal(weight, direct.get_parameter(name))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss"])
+def test_a_converted_models_state_dict_fills_scaled_tensors(family):
+    converted, model = torch_fp8.convert(tiny(family)), torch_fp8.quantize_model(tiny(family))
+    model.load_state_dict(state := converted.state_dict())
+    assert torch.equal(logits(model), logits(torch_fp8.quantize_model(converted)))
+    with pytest.raises(ValueError, match="with block scaling"):
+        torch_fp8.quantize_model(tiny(family), "block").load_state_dict(state)
+
+
+def test_convert_leaves_the_layers_that_it_replaces_wide():
+    model = mlp()
+    first, weight = model[0], model[0].weight
+    torch_fp8.convert(model)
+    assert first.weight is weight and isinstance(model[0], torch_fp8.nn.Linear)
+
+
+def test_a_converted_convolution_has_torchs_attributes():
+    names = ["in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation"]
+    names += ["groups", "padding_mode", "transposed", "output_padding", "bias"]
+    for options in ({"padding": (1, 2), "stride": 2}, {"padding": "same"}, {"bias": False}):
+        wide = torch.nn.Conv2d(4, 8, 3, **options)
+        layer = torch_fp8.convert(wide, convolutions=True)
+        assert [getattr(layer, name) for name in names] == [getattr(wide, name) for name in names]
+
+
+@each_route
+@pytest.mark.parametrize("fault", ["NaN", "float64"])
+def test_a_failure_leaves_the_model_as_it_was(route, fault):
+    model = mlp()
+    if fault == "NaN":
+        model[2].weight.data[3, 4] = torch.nan
+    else:
+        model[2].double()
+    before = [*model.modules(), *model.parameters()]
+    with pytest.raises((ValueError, TypeError), match=rf"2\.weight .*{fault}"):
+        route(model)
+    assert all(x is y for x, y in zip(before, [*model.modules(), *model.parameters()], strict=True))
+
+
+@each_route
+def test_the_report(route, capsys, monkeypatch):
+    model = torch.nn.ModuleDict(
+        {"words": torch.nn.Embedding(512, 256), "body": torch.nn.Linear(256, 1024, bias=False)}
+    )
+    route(copy.deepcopy(model), verbose=False)
+    assert capsys.readouterr() == ("", "")
+    route(copy.deepcopy(model))
+    assert capsys.readouterr().err.splitlines() == [
+        "torch_fp8: quantised 1 weight of ModuleDict. Memory: 1.5 MiB before, 772.0 KiB after.",
+        "  Left wide: words.weight (512.0 KiB): an embedding",
+    ]
+    monkeypatch.setattr(report, "_SLOW_BYTES", 1)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    route(model)
+    assert "Quantising" in capsys.readouterr().err
+
+
+def test_state_dicts_load_in_every_form():
+    wide, x = mlp(), torch.randn(4, 64)
+    model = torch_fp8.calibrate(torch_fp8.quantize_model(copy.deepcopy(wide), "block"), [x])
+    torch.save(model.state_dict(), file := io.BytesIO())
+    pickled = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    for state in (pickled, load(save(torch_fp8.flatten(model.state_dict())))):
+        other = torch_fp8.quantize_model(mlp())
+        other.load_state_dict(state)
+        oracle.assert_same_bits(other(x), model(x))
+    empty = mlp().to("meta")
+    empty.load_state_dict(pickled, assign=True)
+    oracle.assert_same_bits(empty(x), model(x))
+
+    other = torch_fp8.quantize_model(mlp())
+    other.load_state_dict(wide.state_dict())
+    oracle.assert_same_bits(other(x), torch_fp8.quantize_model(copy.deepcopy(wide))(x))
+    wide.load_state_dict(pickled)
+    assert torch.equal(wide[0].weight, model[0].weight.dequantize())
+
+
+@pytest.mark.parametrize("offload", ["cpu", "disk"])
+def test_accelerate_offloads_a_quantised_model(real_device, tmp_path, offload):
+    model = torch_fp8.quantize_model(mlp().to(real_device))
+    x = torch.randn(4, 64, device=real_device)
+    expected = model(x)
+    if offload == "cpu":
+        accelerate.cpu_offload(model, real_device)
+    else:
+        accelerate.disk_offload(model, tmp_path, real_device)
+    for _ in range(2):
+        assert model[0].weight.is_meta
+        # accelerate's files hold wide values, whose inputs are then not quantised.
+        assert_near(model(x), expected, 0 if offload == "cpu" else FP8_ERROR)
+
+
+@each_route
+def test_an_offloaded_layer_is_refused_by_name(route, tmp_path):
+    model = accelerate.dispatch_model(mlp(), {"0": "cpu", "2": "disk"}, offload_dir=tmp_path)
+    expected = model(x := torch.randn(4, 64))
+    with pytest.raises(ValueError, match=r"2\.weight is offloaded"):
+        route(model)
+    assert torch.equal(model(x), expected)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_runs_the_same_kernels(real_device):
+    model = tiny("mixtral", torch.bfloat16, use_cache=False).to(real_device)
+    torch_fp8.quantize_model(model, "block").set_attn_implementation("eager")
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch.no_grad(), torch._dynamo.config.patch(error_on_recompile=True):
+        for tokens in (TOKENS.to(real_device), TOKENS[:, :7].contiguous().to(real_device)):
+            assert torch.equal(compiled(tokens).logits, model(tokens).logits)
+
+
+@pytest.mark.slow
+def test_inductor_compiles_both_passes_and_export_agrees(real_device):
+    model = torch_fp8.quantize_model(torch.nn.Linear(64, 48, device=real_device))
+    x = torch.randn(24, 64, device=real_device, requires_grad=True)
+    torch.compiler.reset()
+    outputs = [run(x) for run in (torch.compile(model, fullgraph=True), model)]
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, outputs[1])[0] for y in outputs))
+    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), outputs[1])
+
+
+def test_a_graph_replays_with_new_inputs(gpu):
+    model = torch_fp8.quantize_model(mlp().to(gpu))
+    x, graph = torch.randn(4, 64, device=gpu), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        model(x)
+        with torch.cuda.graph(graph):
+            y = model(x)
+        x.normal_()
+        graph.replay()
+        oracle.assert_same_bits(y, model(x))
+
+
+@pytest.mark.slow
+def test_importing_the_package_imports_no_model_library():
+    names = {"transformers", "diffusers", "peft", "accelerate", "safetensors", "rich"}
+    assert output_of("-c", f"import sys, torch_fp8; print({names} & set(sys.modules))") == "set()\n"

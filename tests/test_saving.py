@@ -1,0 +1,78 @@
+"""`save` on wrapped models, in each family's layout, and over an earlier checkpoint."""
+
+import itertools
+import os
+from pathlib import Path
+
+import architectures
+import pytest
+import torch
+import transformers
+from architectures import output
+from models import FP8_ERROR, error_of, logits, tiny
+
+import torch_fp8
+
+
+def test_a_compiled_model_is_saved_as_the_model_inside(tmp_path):
+    model = torch_fp8.convert(tiny("llama"))
+    expected = logits(model)
+    model.model.layers[0] = torch.compile(model.model.layers[0], backend="eager")
+    torch_fp8.save(torch.compile(model, backend="eager"), tmp_path)
+    assert torch.equal(logits(torch_fp8.load(tmp_path, "cpu")), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["granitemoe", "mixtral", "gpt_oss", "llama4_text"])
+def test_transformers_finds_the_experts(tmp_path, model_type):
+    wide, inputs = architectures.build(model_type, tmp_path / "wide")
+    expected = output(wide, inputs)
+    torch_fp8.save(torch_fp8.quantize_model(wide), tmp_path)
+    theirs, found = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, output_loading_info=True
+    )
+    assert not any(found.values())
+    assert error_of(output(theirs, inputs), expected) < FP8_ERROR
+
+
+def test_a_save_that_is_killed_at_any_step_leaves_no_mixture(tmp_path, monkeypatch):
+    old, new = (torch_fp8.convert(tiny("llama")) for _ in range(2))
+    replace, outcomes = Path.replace, []
+
+    def look(*arguments):
+        """Sees the folder as a kill before this move would leave it."""
+        try:
+            result = logits(torch_fp8.load(tmp_path, "cpu"))
+            outcomes.append([torch.equal(result, logits(each)) for each in (old, new)])
+        except FileNotFoundError as error:
+            assert "config.json" in str(error)
+            outcomes.append("error")
+        return arguments and replace(*arguments)
+
+    torch_fp8.save(old, tmp_path, "300KB")
+    fsync = os.fsync
+    monkeypatch.setattr(os, "fsync", lambda file: fsync(file) if outcomes else look())
+    monkeypatch.setattr(Path, "replace", look)
+    torch_fp8.save(new, tmp_path, "300KB")
+    look()
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    assert [key for key, _ in itertools.groupby(outcomes)] == [
+        [True, False],
+        "error",
+        [False, True],
+    ]
+
+
+def test_a_save_that_fails_keeps_the_earlier_checkpoint(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    torch_fp8.save(old := torch_fp8.convert(tiny("llama")), tmp_path)
+    files = sorted(tmp_path.iterdir())
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        torch_fp8.save(torch_fp8.convert(tiny("llama")), tmp_path, "300KB")
+    with pytest.raises(ValueError, match="no FP8 linear layers"):
+        torch_fp8.save(tiny("llama"), tmp_path)
+    assert sorted(tmp_path.iterdir()) == files
+    assert torch.equal(logits(torch_fp8.load(tmp_path, "cpu")), logits(old))
