@@ -8,13 +8,11 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-# The class for a model type is the first that one of these has.
-_KINDS = ("FOR_CAUSAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_IMAGE_TEXT_TO_TEXT_", "")
-CLASSES = {
-    model_type: names if isinstance(names, str) else names[0]
-    for kind in reversed(_KINDS)
-    for model_type, names in getattr(modeling_auto, f"MODEL_{kind}MAPPING_NAMES").items()
-}
+# The classes for each model type, with those that have a head first.
+CLASSES = {}
+for _kind in ("FOR_CAUSAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_IMAGE_TEXT_TO_TEXT_", ""):
+    for _type, _names in getattr(modeling_auto, f"MODEL_{_kind}MAPPING_NAMES").items():
+        CLASSES.setdefault(_type, []).append(_names if isinstance(_names, str) else _names[0])
 
 # A config's fields are capped by name. Each attempt leaves out the last rule of the one before.
 _CAPS = (
@@ -34,8 +32,15 @@ _CAPS = (
         r"(q|kv|o)_lora_rank|lru_width|projection_dim|mamba_d_ssm": 128,
         r"mamba_(n_)?heads|n_mamba_heads|n_groups|mamba_n_groups": 2,
     },
-    {r"head_dim|d_kv|d_head|kv_channels": 32, r"image_size": 64},
+    {r"head_dim|d_kv|d_head|kv_channels": 32, r"rotary_dim": 16, r"image_size": 64},
 )
+# A config works these out from its other fields.
+_DERIVED = ("stage_names", "out_features", "out_indices", "per_layer_config")
+# Some configs have no default for a field that their model needs.
+_NEEDED = {
+    **dict.fromkeys(["num_experts_per_tok", "num_key_value_heads", "n_shared_experts"], 2),
+    **{"n_routed_experts": 4, "head_dim": 32, "vocab_size": 512, "pad_token_id": 0},
+}
 _MOST_PARAMETERS = 40e6
 
 
@@ -53,6 +58,7 @@ def _capped(name, value, caps):
 
 def _shrunk(fields, caps):
     small = {name: _capped(str(name), value, caps) for name, value in fields.items()}
+    small = {name: value for name, value in small.items() if name not in _DERIVED}
     depth = next(
         (n for n in ("num_hidden_layers", "num_layers") if small.get(n) != fields.get(n)), ""
     )
@@ -63,12 +69,27 @@ def _shrunk(fields, caps):
     return small
 
 
+def _completed(fields):
+    """With what a model needs beyond its defaults, or beyond the caps."""
+    fields = {k: _completed(v) if isinstance(v, dict) else v for k, v in fields.items()}
+    fields |= {name: value for name, value in _NEEDED.items() if fields.get(name, 0) is None}
+    rope = fields.get("rope_parameters") or {}
+    if "rope_theta" in rope and fields.get("num_attention_heads") and "hidden_size" in fields:
+        size = fields.get("head_dim") or fields["hidden_size"] // fields["num_attention_heads"]
+        pairs = int(size * rope.get("partial_rotary_factor", 1)) // 2
+        rope["mrope_section"] = [pairs // 4, pairs // 4, pairs - 2 * (pairs // 4)]
+    if "use_cache" in fields:
+        fields["use_cache"] = False
+    return fields
+
+
 def _configs(model_type):
     kind = transformers.CONFIG_MAPPING[model_type]
     fields = kind().to_dict()
     for count in (3, 2, 1):
         caps = {pattern: cap for rules in _CAPS[:count] for pattern, cap in rules.items()}
         yield lambda caps=caps: kind.from_dict(_shrunk(fields, caps))
+        yield lambda caps=caps: kind.from_dict(_completed(_shrunk(fields, caps)))
     yield kind
 
 
@@ -98,19 +119,28 @@ def _inputs(model):
             (1, 1, 4000),
             (1, _field(config, "max_length", default=8), bins),
         ],
-        "input_features": [(1, 64, bins), (1, bins, frames)],
+        "input_features": [(1, 64, bins), (1, bins, frames), (1, 64, 80), (1, 64, 128)],
         "past_values": [(2, _field(config, "context_length", default=8), 1)],
     }
     tokens = torch.randint(3, 20, (2, 12))
     others = [
         {name: torch.randn(each)} for name in shapes if name in takes for each in shapes[name]
     ]
+    if "grid_thw" in takes:  # An image of 4 x 4 patches, each flattened.
+        patch = _field(config, "patch_size", default=14)
+        values = 3 * patch**2 * _field(config, "temporal_patch_size", default=1)
+        first, grid = next(iter(takes)), torch.tensor([[1, 4, 4]])
+        sizes = [(16, values), (16, 3, patch, patch)]
+        others = [{first: torch.randn(size), "grid_thw": grid} for size in sizes]
     texts = [{"input_ids": tokens[:1]}] * ("input_ids" in takes)
     both = [text | other for text in texts for other in others]
     for inputs in (*both, *[{"input_ids": tokens}] * len(texts), *others):
         if "decoder_input_ids" in takes:
             inputs["decoder_input_ids"] = tokens[: len(next(iter(inputs.values())))]
         yield inputs
+        if "input_features" in inputs:
+            for name in takes.keys() & {"input_features_mask", "attention_mask"}:
+                yield inputs | {name: torch.ones(1, 64, dtype=torch.long)}
 
 
 def _tensors(value):
@@ -148,8 +178,8 @@ def build(model_type, folder):
     """
     causes = []
     try:
-        kind = getattr(transformers, CLASSES[model_type])
-        for config in _configs(model_type):
+        kinds = [getattr(transformers, name) for name in CLASSES[model_type][:2]]
+        for config, kind in itertools.product(_configs(model_type), kinds):
             try:
                 model = _built(kind, config())
             except Exception as error:
@@ -158,11 +188,13 @@ def build(model_type, folder):
             for inputs in _inputs(model):
                 try:
                     expected = output(model, inputs)
-                    assert expected.isfinite().all() and expected.any(), "no useful output"
+                    assert expected.isfinite().all() and expected.norm() > 1e-6, "no useful output"
                     model.save_pretrained(folder)
-                    model = kind.from_pretrained(folder, dtype=torch.float32)
-                    assert torch.equal(output(model, inputs), output(model, inputs))
-                    return model, inputs
+                    loaded, found = kind.from_pretrained(
+                        folder, dtype=torch.float32, output_loading_info=True
+                    )
+                    assert not found["missing_keys"], "transformers does not reload it"
+                    return loaded, inputs
                 except Exception as error:
                     causes.append(error)
     except Exception as error:

@@ -94,7 +94,13 @@ def as_published(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     # A loaded model would go back to the layout of its file, which may be an exporter's own.
     fresh = copy.copy(model)
     fresh._weight_conversions = None
-    return revert_weight_conversion(fresh, state)
+    # A config that was read under another type's name is written under its class's own.
+    alias = vars(model.config).pop("model_type", None)
+    try:
+        return revert_weight_conversion(fresh, state)
+    finally:
+        if alias:
+            model.config.model_type = alias
 
 
 class Names:
