@@ -58,6 +58,13 @@ def test_a_pipeline_runs_and_takes_a_lora(tmp_path, route):
     assert isinstance(pipeline.transformer.transformer_blocks[0].attn.to_q.weight, ScaledTensor)
 
 
+def test_a_model_of_which_a_part_was_converted_reloads(tmp_path):
+    model, inputs = diffusion_models.build(FLUX)
+    torch_fp8.convert(model.transformer_blocks)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(output(type(model).from_pretrained(tmp_path), inputs), output(model, inputs))
+
+
 def test_fused_projections_are_right():
     model, inputs = diffusion_models.build(FLUX)
     expected = output(model, inputs)

@@ -14,6 +14,10 @@ ON_EXPERTS = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_
 ADAPTERS = {
     "LoRA": ("llama", {"target_modules": "all-linear"}),
     "DoRA": ("llama", {"target_modules": ["v_proj", "down_proj"], "use_dora": True}),
+    "whole layers": (
+        "llama",
+        {"target_modules": ["v_proj", "o_proj"], "modules_to_save": ["up_proj"]},
+    ),
     "Conv1D": ("gpt2", {"target_modules": ["c_proj"], "fan_in_fan_out": True}),
     "experts": ("mixtral", ON_EXPERTS),
     "experts by their old names": ("mixtral", {"target_modules": ["w1", "w2", "w3"]}),
@@ -70,7 +74,7 @@ def test_an_adapter_loads_and_merges(tmp_path, route, name, safe_merge):
     model = peft.PeftModel.from_pretrained(base, tmp_path)
     assert error_of(logits(model), expected) < FP8_ERROR
     merged = model.merge_and_unload(safe_merge=safe_merge)
-    assert sum(map(is_quantized, merged.parameters())) == count
+    assert sum(map(is_quantized, merged.parameters())) == count - (name == "whole layers")
     merged.save_pretrained(tmp_path / "merged")
     for each in (merged, AutoModelForCausalLM.from_pretrained(tmp_path / "merged")):
         assert error_of(logits(each), expected) < FP8_ERROR
@@ -107,3 +111,14 @@ def test_a_model_that_has_an_adapter_is_quantised_and_saved(tmp_path, route):
     torch_fp8.save(model, tmp_path)
     for each in (model, torch_fp8.load(tmp_path, "cpu")):
         assert error_of(logits(each), expected) < FP8_ERROR
+
+
+@each_route
+def test_pefts_preparation_of_a_quantised_model(route):
+    wide = tiny("llama", torch.bfloat16)
+    model = adapted(peft.prepare_model_for_kbit_training(route(copy.deepcopy(wide))), "DoRA")
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.train()(TOKENS, labels=TOKENS).loss.backward()
+    assert all(p.grad.any() for name, p in model.named_parameters() if "lora_B" in name)
+    assert is_quantized(model.base_model.model.model.layers[0].mlp.up_proj.weight)
+    assert error_of(logits(model), logits(wide)) < FP8_ERROR

@@ -8,7 +8,6 @@ import oracle
 import pytest
 import torch
 from models import FP8_ERROR, TOKENS, assert_near, each_route, logits, tiny
-from processes import output_of
 from safetensors.torch import load, save
 
 import torch_fp8
@@ -198,9 +197,3 @@ def test_a_graph_replays_with_new_inputs(gpu):
         x.normal_()
         graph.replay()
         oracle.assert_same_bits(y, model(x))
-
-
-@pytest.mark.slow
-def test_importing_the_package_imports_no_model_library():
-    names = {"transformers", "diffusers", "peft", "accelerate", "safetensors", "rich"}
-    assert output_of("-c", f"import sys, torch_fp8; print({names} & set(sys.modules))") == "set()\n"

@@ -147,6 +147,12 @@ def test_copies_and_files_keep_every_bit(scaling):
         oracle.assert_same_bits(same.scale, weight.scale)
 
 
+def test_its_memory_can_be_shared():
+    weight = ScaledTensor.from_float(torch.ones(4, 8))
+    assert not weight.is_shared()
+    assert weight.share_memory_().is_shared() and weight.scale.is_shared()
+
+
 def test_bad_input_is_named():
     weight = ScaledTensor.from_float(torch.ones(4, 8))
     flat = torch_fp8.flatten({"w": weight})

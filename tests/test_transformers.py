@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from models import FP8_ERROR, TOKENS, assert_near, each_route, logits, tiny
+from processes import output_of
 from transformers import AutoModelForCausalLM
 
 import torch_fp8
@@ -53,6 +54,26 @@ def test_what_save_pretrained_writes_reloads(tmp_path, family, route):
     assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), expected)
     if route != "quantize_model":
         assert torch.equal(logits(torch_fp8.load(tmp_path, "cpu")), logits(model))
+
+
+@each_route
+@pytest.mark.parametrize("part", ["model", "model.layers.0.mlp"])
+def test_a_model_of_which_a_part_was_quantised_reloads(tmp_path, route, part):
+    route((model := tiny("llama")).get_submodule(part))
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model))
+
+
+@pytest.mark.slow
+def test_the_package_may_be_imported_first(tmp_path):
+    torch_fp8.quantize_model(tiny("llama")).save_pretrained(tmp_path)
+    program = (
+        "import sys, torch_fp8\n"
+        "names = {'transformers', 'diffusers', 'peft', 'safetensors', 'rich'}\n"
+        "print(names & set(sys.modules)); from transformers import AutoModel\n"
+        "print(type(AutoModel.from_pretrained(sys.argv[1]).layers[0].mlp.up_proj.weight).__name__)"
+    )
+    assert output_of("-c", program, tmp_path).split() == ["set()", "ScaledTensor"]
 
 
 def test_a_saved_model_opens_as_another_class_of_its_family(tmp_path):

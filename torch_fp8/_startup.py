@@ -19,8 +19,8 @@ from torch_fp8.tuning import database, recording
 # Modules that are slow to import, and the module of ours that plugs into each.
 _PLUGINS = {
     "torch.distributed.tensor": "torch_fp8.sharding",
-    "transformers.quantizers.auto": "torch_fp8.integrations.transformers",
-    "diffusers.quantizers.auto": "torch_fp8.integrations.diffusers",
+    "transformers.modeling_utils": "torch_fp8.integrations.transformers",
+    "diffusers.models.modeling_utils": "torch_fp8.integrations.diffusers",
     "peft.tuners.tuners_utils": "torch_fp8.integrations.peft",
 }
 

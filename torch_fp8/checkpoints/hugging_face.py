@@ -14,7 +14,9 @@ from torch_fp8.nn.state import own_state
 
 def transformers() -> Any:
     if not importlib.util.find_spec("transformers"):
-        raise ValueError("Hugging Face models need: pip install 'transformers>=5.27' accelerate safetensors")
+        raise ValueError(
+            "Hugging Face models need: pip install 'transformers>=5.27' accelerate safetensors"
+        )
     return importlib.import_module("transformers")
 
 

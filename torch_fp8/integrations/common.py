@@ -1,6 +1,7 @@
 """What the quantizers of transformers and diffusers share."""
 
-from collections.abc import Container
+import functools
+from collections.abc import Container, Iterable
 from enum import Enum
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch_fp8 import integrations
 from torch_fp8.checkpoints import reading, weights
 from torch_fp8.nn import quantization, report, selection
 from torch_fp8.nn.flattening import RECIPE
+from torch_fp8.nn.linear import Linear
 from torch_fp8.nn.scaled_tensor import ScaledTensor, check_scaling
 
 
@@ -126,3 +128,18 @@ class Loading:
         quantization.dequantize_model(model)
         model.hf_quantizer = self  # type: ignore[assignment]  # The caller deletes it.
         return model if dtype is None else model.to(dtype)
+
+
+def attach_before_saving(kind: Any) -> None:
+    """A model of which only a part was quantised has no quantizer, and would save bare codes. The
+    libraries have no hook for that, so `save_pretrained` is wrapped."""
+    save_pretrained = kind.save_pretrained
+
+    @functools.wraps(save_pretrained)
+    def wrapper(model: Module, *arguments: Any, **keywords: Any) -> Any:
+        parts: Iterable[Any] = (*model.modules(), *model.parameters())
+        if first := [each for each in parts if isinstance(each, Linear | ScaledTensor)][:1]:
+            integrations.attach(model, first[0].scaling, first[0].weight_only)
+        return save_pretrained(model, *arguments, **keywords)
+
+    kind.save_pretrained = wrapper

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from diffusers.configuration_utils import FrozenDict
+from diffusers.models.modeling_utils import ModelMixin
 from diffusers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 from diffusers.quantizers.base import DiffusersQuantizer
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from torch import Tensor
 
-from torch_fp8.integrations.common import Loading, Method, Options
+from torch_fp8.integrations.common import Loading, Method, Options, attach_before_saving
 from torch_fp8.nn import flattening, state
 from torch_fp8.nn.scaled_tensor import ScaledTensor
 
@@ -110,3 +111,4 @@ class Fp8Quantizer(Loading, DiffusersQuantizer):
 
 AUTO_QUANTIZATION_CONFIG_MAPPING[Method.TORCH_FP8.value] = Fp8Config
 AUTO_QUANTIZER_MAPPING[Method.TORCH_FP8.value] = Fp8Quantizer
+attach_before_saving(ModelMixin)

@@ -7,12 +7,13 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.modeling_utils import PreTrainedModel
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torch_fp8.checkpoints import extras, hugging_face
-from torch_fp8.integrations.common import Loading, Method, Options
+from torch_fp8.integrations.common import Loading, Method, Options, attach_before_saving
 from torch_fp8.nn import flattening
 from torch_fp8.nn.scaled_tensor import ScaledTensor
 
@@ -119,3 +120,6 @@ class Fp8Quantizer(Loading, HfQuantizer):
             vars(model).pop(name, None)
         for name in ("quantization_config", "_is_quantized"):
             vars(model.config).pop(name, None)
+
+
+attach_before_saving(PreTrainedModel)

@@ -273,11 +273,18 @@ class ScaledTensor(Tensor):
         address = self.codes.data_ptr()
         return address and _NO_ADDRESS + address + int(self.storage_offset())
 
+    def share_memory_(self) -> "ScaledTensor":
+        for name in self.__tensor_flatten__()[0]:
+            getattr(self, name).share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.codes.is_shared()
+
     def storage(self) -> Any:
         raise TypeError(
             "a ScaledTensor has no single storage. For safetensors, pass the state dict through "
-            "torch_fp8.flatten. For save_pretrained, pass the whole model to "
-            "torch_fp8.quantize_model."
+            "torch_fp8.flatten."
         )
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, ...], None]:
