@@ -72,7 +72,8 @@ def _read(module: Module, own: dict[str, Tensor], path: Path) -> dict[str, Lazy]
 
 def _put(module: Module, values: dict[str, Tensor]) -> None:
     """Tied tensors stay tied, unless the file has different values for them."""
-    state, new = module.state_dict(keep_vars=True), {}
+    state = module.state_dict(keep_vars=True)
+    new: dict[Tensor, Tensor] = {}
     for name, value in values.items():
         old = state[name]
         if isinstance(old, Parameter):

@@ -1,6 +1,7 @@
 """What a checkpoint holds beside its weights: scales for the KV cache, and a bound on inputs."""
 
 import re
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -37,7 +38,8 @@ def take_cache_scales(names: Names, state: dict[str, Lazy]) -> dict[str, Tensor]
     return scales
 
 
-class InputBound(NamedTuple):
+@dataclass(frozen=True)
+class InputBound:
     """FBGEMM's `activation_scale_ub`, as a hook. Inputs saturate there."""
 
     bound: float

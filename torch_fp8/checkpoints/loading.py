@@ -72,7 +72,8 @@ def _open(folder: Path, config: Any, options: dict[str, Any]) -> Any:
     with torch.device("meta"):
         empty = hugging_face.build(config, config.dtype)
     if described["quant_method"] == "torch_fp8":
-        return _checked(*type(empty).from_pretrained(folder, config=config, **options), folder)
+        model, found = type(empty).from_pretrained(folder, config=config, **options)
+        return _checked(model, found, folder)
 
     for each in (config, config.get_text_config(), config.get_text_config(decoder=True)):
         vars(each).pop("quantization_config", None)

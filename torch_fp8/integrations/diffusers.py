@@ -35,7 +35,7 @@ class Fp8Quantizer(Loading, DiffusersQuantizer):
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         model = fields["model"]
-        vars(self).update(fields, model=(lambda: None) if model is None else weakref.ref(model))
+        self.__dict__.update(fields, model=(lambda: None) if model is None else weakref.ref(model))
 
     def attach(self, model: Any) -> None:
         super().attach(model)

@@ -2,6 +2,7 @@
 block of rows, each row gets a copy of its own scale."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -80,7 +81,7 @@ def _locate(view: Tensor, stack: Sequence[int], swapped: bool) -> list[tuple[int
         sizes[1:], strides[1:] = sizes[:0:-1], strides[:0:-1]
     if strides[0] == 0:
         sizes[0] = 1
-    offset = view.storage_offset()
+    offset: Any = view.storage_offset()  # It may be symbolic.
     starts = (offset // (rows * columns), offset // columns % rows, offset % columns)
     steps = (rows * columns, columns, 1)
     for start, size, stride, step, whole in zip(starts, sizes, strides, steps, stack, strict=True):

@@ -63,7 +63,8 @@ def _frozen_layers(model: Module, layers: Iterable[Module]) -> dict[Module, Modu
     sharers = defaultdict(list)
     for layer in layers:
         sharers[id(next(layer.parameters(recurse=False), layer))].append(layer)
-    staying, replacements = _must_stay(model), {}
+    staying = _must_stay(model)
+    replacements: dict[Module, Module] = {}
     for group in sharers.values():
         new: list[Any] = [_frozen_layer(layer) for layer in group]
         if staying.isdisjoint(group) and None not in new:

@@ -77,7 +77,8 @@ def read_by_others(model: Module) -> set[Module]:
     found: set[Module] = set()
     for module in model.modules():
         # diffusers' attention layers leave their forward pass to a processor.
-        reads = _reads(type(module)) | _reads(type(getattr(module, "processor", None)))
+        kinds: list[type] = [type(module), type(getattr(module, "processor", None))]
+        reads = _reads(kinds[0]) | _reads(kinds[1])
         if _ANY in reads:
             found.update(_own_layers(module))
         if reads:

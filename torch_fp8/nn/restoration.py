@@ -65,8 +65,8 @@ def _empty_original(layer: Any) -> Module:
     with torch.device("meta"):
         if isinstance(layer, Conv2d):
             names = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation")
-            arguments = (getattr(layer, name) for name in names)
-            return torch.nn.Conv2d(*arguments, bias=False, padding_mode=layer.padding_mode)  # type: ignore[misc]
+            options = {name: getattr(layer, name) for name in (*names, "padding_mode")}
+            return torch.nn.Conv2d(**options, bias=False)
         if layer.replaces_conv1d:
             kind = importlib.import_module("transformers.pytorch_utils").Conv1D
             return kind(layer.out_features, layer.in_features)

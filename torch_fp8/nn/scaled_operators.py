@@ -258,7 +258,8 @@ def dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if (handler := _HANDLERS.get(name)) and (result := handler(*args, **kwargs)) is not None:
         return result
     if name == "aten::record_stream":
-        _mapped(args[0].frozen, lambda part: part.record_stream(args[1]))
+        for part in args[0].__tensor_flatten__()[0]:
+            getattr(args[0], part).record_stream(args[1])
         return None
     if torch.Tag.inplace_view in func.tags and name != "aten::detach_":
         raise NotImplementedError(
