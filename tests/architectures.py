@@ -24,6 +24,7 @@ _CAPS = (
         r"num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts|top_k": 2,
         r"n_group|topk_group|first_k_dense_replace|num_dense_layers|attn_layer_offset": 1,
         r"num_kv_shared_layers": 0,
+        r"upsample_initial_channel": 32,
         r"(\w+_)?(intermediate_size|ffn_dim|ffn_hidden_size|mlp_dim)(_\w+)?|d_ff|n_inner|dff": 96,
     },
     {

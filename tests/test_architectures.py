@@ -26,9 +26,11 @@ SAMPLE = f"{TEXT} {EXPERTS} {VISION_AND_AUDIO}".split()
 DIFFUSERS_SAMPLE = ["FluxTransformer2DModel", "WanTransformer3DModel", "UNet2DConditionModel"]
 # With random weights these amplify any rounding, so they are measured against plain torch's.
 SENSITIVE = """
-    cpmant ergo fastspeech2_conformer flex_olmo gemma3n_text kolibri1 lfm3 lfm3_vl lightglue
-    longcat_flash muse_glimmer muse_glimmer_text muse_spark muse_spark_text nemo_speechlm
-    sam2_vision_model
+    cpmant efficientloftr embedding_gemma2 embedding_gemma2_text ergo fastspeech2_conformer
+    flex_olmo gemma3n_text gemma4 gemma4_text gemma4_unified gemma4_unified_text kolibri1 lfm3
+    lfm3_vl lightglue longcat_flash muse_glimmer muse_glimmer_text muse_spark muse_spark_text
+    nemo_speechlm nemotron3_5_transcribe_audio sam2_hiera_det_model sam2_vision_model sam3_tracker
+    swinv2 t5gemma2 xclip
 """
 
 

@@ -13,6 +13,7 @@ from safetensors.torch import load, save
 import torch_fp8
 from torch_fp8 import ScaledTensor
 from torch_fp8.nn import report
+from torch_fp8.tuning.steering import observe
 
 
 def mlp():
@@ -70,6 +71,13 @@ def test_a_converted_models_state_dict_fills_scaled_tensors(family):
     assert torch.equal(logits(model), logits(torch_fp8.quantize_model(converted)))
     with pytest.raises(ValueError, match="with block scaling"):
         torch_fp8.quantize_model(tiny(family), "block").load_state_dict(state)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_transformers_experts_run_as_grouped_products(real_device, family):
+    model = torch_fp8.quantize_model(tiny(family).to(real_device))
+    groups = [each.problem.groups for each in observe(lambda: logits(model))]
+    assert groups == [0, 0, 0, 0, 4, 4]
 
 
 def test_convert_leaves_the_layers_that_it_replaces_wide():

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import architectures
@@ -27,7 +28,9 @@ def test_a_compiled_model_is_saved_as_the_model_inside(tmp_path):
 def test_transformers_finds_the_experts(tmp_path, model_type):
     wide, inputs = architectures.build(model_type, tmp_path / "wide")
     expected = output(wide, inputs)
-    torch_fp8.save(torch_fp8.quantize_model(wide), tmp_path)
+    are_joined = model_type in ("granitemoe", "gpt_oss")
+    with pytest.warns(UserWarning, match="saved wide") if are_joined else nullcontext():
+        torch_fp8.save(torch_fp8.quantize_model(wide), tmp_path)
     theirs, found = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, output_loading_info=True
     )

@@ -149,6 +149,12 @@ def test_a_device_map_may_put_layers_on_the_disk(tmp_path, writer):
     assert torch.equal(logits(again), logits(model))
 
 
+def test_an_earlier_transformers_is_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "5.0.0")
+    with pytest.raises(ImportError, match=r"found transformers==5\.0\.0"):
+        torch_fp8.load(tmp_path)
+
+
 def test_load_passes_transformers_arguments_on(tmp_path):
     model = torch_fp8.convert(tiny("llama"))
     torch_fp8.save(model, tmp_path / "inner")

@@ -11,13 +11,21 @@ from torch import Tensor
 
 from torch_fp8.nn.state import own_state
 
+_REQUIREMENT = "transformers>=5.21"
+
 
 def transformers() -> Any:
     if not importlib.util.find_spec("transformers"):
-        raise ValueError(
-            "Hugging Face models need: pip install 'transformers>=5.27' accelerate safetensors"
-        )
+        raise ValueError(f"Hugging Face models need: pip install '{_REQUIREMENT}' accelerate")
     return importlib.import_module("transformers")
+
+
+def check_version() -> None:
+    """Weights go through transformers' own loader, whose hooks differ in earlier releases."""
+    transformers()
+    from transformers.utils.versions import require_version
+
+    require_version(_REQUIREMENT, f"Run: pip install '{_REQUIREMENT}'")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -109,6 +109,7 @@ def load(
         options: for transformers' `from_pretrained`, such as `device_map`, `dtype`, `revision`,
             `attn_implementation`, or a field of the config.
     """
+    hugging_face.check_version()
     for name in options.keys() & {"config", "quantization_config", "output_loading_info"}:
         raise TypeError(f"load does not take {name}, because it sets that itself.")
     if options.get("device_map") is None:

@@ -154,6 +154,7 @@ def save(model: Any, path: str | os.PathLike[str], max_shard_size: int | str = "
             f"save takes a model of transformers, not {type(model).__name__}. "
             "For any other module, use save_pretrained or save its state_dict."
         )
+    hugging_face.check_version()
     model = _unwrapped(model)
     extras.refuse_bound(model)
     cache = getattr(model, "_cache_scales", None)

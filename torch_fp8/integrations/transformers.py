@@ -17,6 +17,8 @@ from torch_fp8.integrations.common import Loading, Method, Options, attach_befor
 from torch_fp8.nn import flattening
 from torch_fp8.nn.scaled_tensor import ScaledTensor
 
+hugging_face.check_version()
+
 
 @register_quantization_config(Method.TORCH_FP8.value)
 class Fp8Config(Options, QuantizationConfigMixin):
