@@ -1,4 +1,4 @@
-"""Converts a language model, saves it in FP8, and generates from the saved copy.
+"""Quantises a language model as it loads, saves it in FP8, and generates from the saved copy.
 
 python examples/checkpoint.py HuggingFaceTB/SmolLM2-135M-Instruct smollm2-fp8
 """
@@ -8,6 +8,7 @@ import argparse
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_fp8
+from torch_fp8.integrations.transformers import Fp8Config
 
 
 def main() -> None:
@@ -17,7 +18,7 @@ def main() -> None:
     options = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model = torch_fp8.convert(AutoModelForCausalLM.from_pretrained(options.model))
+    model = AutoModelForCausalLM.from_pretrained(options.model, quantization_config=Fp8Config())
     torch_fp8.save(model, options.folder)
     tokenizer.save_pretrained(options.folder)
 

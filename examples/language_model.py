@@ -1,9 +1,10 @@
-"""Converts a language model to FP8, tunes its shapes, and compares it with the original."""
+"""Quantises a language model to FP8, tunes its shapes, and compares it with the original."""
 
 import argparse
 import copy
 import math
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import torch_fp8
 from torch_fp8 import devices
 from torch_fp8.cli.common import print_table
+from torch_fp8.nn.report import memory_of
 from torch_fp8.recipes import LAYER_RECIPES
 from torch_fp8.tuning import search, session, workloads
+from torch_fp8.tuning.problem import Problem
+from torch_fp8.tuning.steering import observe
 
 TEXT = Path(__file__).with_name("perplexity_text.txt")
 WINDOW = 512
@@ -46,8 +50,10 @@ def generate(model: Any, tokenizer: Any, prompt: Any, count: int) -> tuple[str, 
     return tokenizer.decode(tokens, skip_special_tokens=True), count / seconds
 
 
-def weight_mebibytes(model: torch.nn.Module) -> float:
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) / 2**20
+def products(model: Any, token: torch.Tensor) -> list[Problem]:
+    """What the model multiplies as it generates, and as it reads a window."""
+    seen = [each.problem for each in observe(lambda: model(token, use_cache=False))]
+    return workloads.costliest_first(Counter(p._replace(m=m) for p in seen for m in (1, WINDOW)))
 
 
 def fastest_wide_dtype(device: torch.device) -> torch.dtype:
@@ -80,8 +86,8 @@ def main() -> None:
         parser.exit(2, f"{parser.prog}: {error}\n")
     print(f"{options.model} on {devices.describe(device)}")
 
-    converted = torch_fp8.convert(copy.deepcopy(original), options.scaling)
-    problems = workloads.costliest_first(workloads.of_model(converted, (1, WINDOW), dtype))
+    quantized = torch_fp8.quantize_model(copy.deepcopy(original), options.scaling)
+    problems = products(quantized, torch.zeros(1, 1, dtype=torch.long, device=device))
     outcomes = session.tune_all(problems, [device], session.Settings(search.Budget(trials=8)))
     for outcome in track(outcomes, "Tuning", len(problems), transient=True):
         if entry := outcome.entry:
@@ -98,11 +104,11 @@ def main() -> None:
     prompt = tokenizer(text, return_tensors="pt").to(device)
     tokens = tokenizer(TEXT.read_text(), return_tensors="pt", verbose=False).input_ids[0].to(device)
     columns = []
-    for name, model in (("Original", original), ("FP8", converted)):
+    for name, model in (("Original", original), ("FP8", quantized)):
         with torch.inference_mode():
             answer, speed = generate(model, tokenizer, prompt, options.tokens)
             print(f"\n{name}: {answer}", flush=True)
-            columns.append((perplexity(model, tokens), weight_mebibytes(model), speed))
+            columns.append((perplexity(model, tokens), memory_of(model) / 2**20, speed))
 
     print()
     labels = [f"perplexity ({len(tokens)} tokens)", "weight memory, MiB", "tokens per second"]
