@@ -36,8 +36,9 @@ INSTRUCTIONS = {
     "gfx950": {
         "bf16": "v_mfma_f32_16x16x32_bf16",
         "fp16": "v_mfma_f32_16x16x32_f16",
-        "mfma32": "v_mfma_scale_f32_32x32x64_f8f6f4",
-        "": "v_mfma_scale_f32_16x16x128_f8f6f4",
+        "_mx": "v_mfma_scale_f32_16x16x128_f8f6f4",
+        "mfma32": "v_mfma_f32_32x32x64_f8f6f4",
+        "": "v_mfma_f32_16x16x128_f8f6f4",
     },
     "gfx10": {"": "v_fma(_mix|c)?_f32"},
     "gfx11": {"bf16": "v_wmma_f32_16x16x16_bf16", "": "v_wmma_f32_16x16x16_f16"},
@@ -92,8 +93,8 @@ def test_the_library_uses_the_runtime_that_is_already_loaded():
 import ctypes, os, re, pathlib
 from torch_fp8 import _C, libraries
 library = str(libraries.path_of("amd"))
-ctypes.CDLL(str(libraries.rocm_root() / "lib/libamdhip64.so"))
-libraries.share_hip_runtime()
+ctypes.CDLL(runtime := str(libraries.rocm_root() / "lib/libamdhip64.so"))
+libraries.share_hip_runtime(runtime)
 ctypes.CDLL(library, mode=os.RTLD_NOW)
 print(_C.describe_target(library, "{BUILT[0]}:sramecc+:xnack-")["target"])
 print(len(set(re.findall(r"/\\S*libamdhip64\\S*", pathlib.Path("/proc/self/maps").read_text()))))
