@@ -78,8 +78,9 @@ def test_small_m_starts_loading_after_one_scalar_trip(target):
 def test_the_json_report(capsys, monkeypatch):
     target = devices.absent_amd_target(BUILT[0])
     few = devices.Target(target.name, 1, target.native_type, target.kernels[:2])
+    code, _ = compiled(target.name), table(target.name)
     monkeypatch.setattr(devices, "absent_amd_target", lambda _: few)
-    monkeypatch.setattr(kernels.disassembly, "read", lambda *_, code=compiled(target.name): code)
+    monkeypatch.setattr(kernels.disassembly, "read", lambda *_: code)
     assert kernels.main([target.name, "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["kernels"]
     assert [row["kernel"] for row in rows] == [kernel.name for kernel in few.kernels]

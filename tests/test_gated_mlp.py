@@ -6,6 +6,8 @@ import torch
 from oracle import BF16, FP32, assert_same_bits, exact
 from test_nn import QUANTISATION_ERROR, relative_error
 from torch import nn
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_fp8 import gated_gemm, norm_quantize
@@ -217,8 +219,56 @@ def test_other_norms_are_right_or_refused():
     ]:
         y = GatedMLP.from_layers(norm, *linears)(x)
         assert relative_error(y, wide_mlp([norm, *linears], x)) < MLP_ERROR
-    with pytest.raises(ValueError, match="GemmaRMSNorm computes neither RMS norm nor layer norm"):
-        GatedMLP.from_layers(GemmaRMSNorm(K), *linears)
+    gemma = GemmaRMSNorm(K)
+    for outlier in (0, 40):  # A large weight must not hide the 1 that Gemma adds to each.
+        gemma.weight.data[-1] = outlier
+        with pytest.raises(ValueError, match="GemmaRMSNorm computes neither RMS norm nor layer"):
+            GatedMLP.from_layers(gemma, *linears)
+
+
+def test_a_hook_or_an_adapter_on_a_layer_is_refused():
+    hooked, adapted = (GatedMLP.from_layers(*wide_layers()) for _ in range(2))
+    hooked.gate_up_proj.register_forward_hook(lambda *_: None)
+    adapted.down_proj = nn.Sequential(adapted.down_proj)
+    for mlp, name in [(hooked, "gate_up_proj"), (adapted, "down_proj")]:
+        with pytest.raises(RuntimeError, match=f"{name} has a hook or an adapter"):
+            mlp(torch.ones(2, K))
+
+
+@pytest.mark.parametrize("scaling", LAYER_RECIPES)
+def test_state_dicts_of_joined_and_separate_layers_load_into_either(scaling):
+    norm, *_, down = layers = wide_layers()
+    gate_up, x = nn.Linear(K, 400), torch.randn(3, K)
+    apart, joined = (
+        GatedMLP.from_layers(*layers, scaling=scaling),
+        GatedMLP(norm, gate_up, down, scaling=scaling),
+    )
+    for source, target in [(apart, copy.deepcopy(joined)), (joined, copy.deepcopy(apart))]:
+        target.load_state_dict(source.state_dict())
+        assert_same_bits(target(x), source(x))
+    apart.load_state_dict(
+        {"gate_up_proj.weight": gate_up.weight, "gate_up_proj.bias": gate_up.bias}, strict=False
+    )
+    assert relative_error(apart(x), joined(x)) < MLP_ERROR
+
+
+def test_saved_tensors_may_be_offloaded():
+    mlp, x = GatedMLP.from_layers(*wide_layers()), torch.randn(3, K, requires_grad=True)
+    (expected,) = torch.autograd.grad(mlp(x).sum(), x)
+    with torch.autograd.graph.save_on_cpu():
+        mlp(x).sum().backward()
+    assert_same_bits(x.grad, expected)
+
+
+@pytest.mark.parametrize("scaling", ["row", "block"])
+@pytest.mark.parametrize("rows", [1, 2048])
+def test_it_is_three_launches(gpu, scaling, rows):
+    mlp = GatedMLP.from_layers(*wide_layers(gpu, BF16, hidden=1024), scaling=scaling)
+    x = torch.randn(rows, K, device=gpu, dtype=BF16)
+    with torch.no_grad(), torch.profiler.profile(activities=[ProfilerActivity.CUDA]) as profile:
+        mlp(x, x)
+        torch.cuda.synchronize()
+    assert [event.device_type for event in profile.events()].count(DeviceType.CUDA) == 3
 
 
 def test_layers_that_do_not_fit_are_refused():

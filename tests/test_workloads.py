@@ -182,3 +182,12 @@ def test_a_version_1_recording_still_opens_and_grows(tmp_path):
         Problem(16, 64, 256): 8,
         Problem(2, 8, 16, batch=3, listed=True): 1,
     }
+
+
+def test_a_quantised_model_has_the_products_of_a_converted_one():
+    def workload(quantise):
+        model = torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.Linear(96, 32)).bfloat16()
+        quantise(model)
+        return workloads.of_model(model, [1, 7], torch.bfloat16)
+
+    assert workload(torch_fp8.quantize_model) == workload(torch_fp8.convert) != {}

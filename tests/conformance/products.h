@@ -168,8 +168,8 @@ class Product {
       }
       float rounded;
       store_value(&rounded, 0, type, expected_[i].value / scale, true);
-      wrong += !(std::abs(out_.value(row, column) - load_value(&rounded, 0, type)) <=
-                 expected_[i].error);
+      const float got = out_.value(row, column), want = load_value(&rounded, 0, type);
+      wrong += got != want && !(std::abs(got - want) <= expected_[i].error);
     }
     return wrong;
   }

@@ -91,12 +91,9 @@ class _StraightThrough(torch.autograd.Function):
         grad_both = gate_gradient(grad_hidden, both, options.activation)
         grad_norm = grad_both.to(grad.dtype) @ ops.cast(own.gate_up, grad.dtype, own.gate_up_scale)
         grad_norm = grad_norm.float()
-
-        def normalize(rows: Tensor, weight: Tensor) -> Tensor:
-            return reference.normalize(rows, weight, None, options.eps, options.norm)
-
-        pull_back = torch.func.vjp(normalize, _rows(h).float(), own.norm_weight)[1]
-        grad_rows, grad_weight = pull_back(grad_norm)
+        grad_rows, grad_weight = norms.gradients(
+            grad_norm, _rows(h), own.norm_weight, options.eps, options.norm
+        )
         grad_h = sum(grad_residual, grad_rows.view(h.shape)).to(h.dtype)
         biases = (own.norm_bias, own.gate_up_bias, own.down_bias)
         grad_biases = [
@@ -202,6 +199,12 @@ class GatedMLP(Module):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         """Returns the MLP's output, and with `residual` also the new residual, x + residual."""
         first, second, device_type = self.gate_up_proj, self.down_proj, x.device.type
+        for name, layer in (("gate_up_proj", first), ("down_proj", second)):
+            if type(layer) is not Linear or layer._forward_hooks or layer._forward_pre_hooks:
+                raise RuntimeError(
+                    f"{name} has a hook or an adapter, which would not run: GatedMLP uses only its "
+                    "weights. Keep the layers apart."
+                )
         if x.dim() == 0 or x.shape[-1] != first.in_features:
             raise RuntimeError(
                 f"the input is {list(x.shape)}, but its last size must be {first.in_features}."
@@ -233,6 +236,22 @@ class GatedMLP(Module):
                 y, *new_residual = _forward(x, residual, own, options)
         y = y.view(*x.shape[:-1], second.out_features)
         return (y, new_residual[0]) if new_residual else y
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *arguments: Any
+    ) -> None:
+        """A gate and an up layer that were quantised apart have finer scales than a joined one."""
+        layer = self.gate_up_proj
+        weight, scale = (
+            state_dict.get(f"{prefix}gate_up_proj.{name}") for name in ("weight", "weight_scale")
+        )
+        if weight is not None and weight.shape == layer.weight.shape:
+            shape = (
+                layer.recipe.weight.matrix_shape(*weight.shape) if scale is None else scale.shape
+            )
+            if layer.weight_scale.shape != shape:
+                layer.weight_scale = layer.weight_scale.new_ones(shape)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def extra_repr(self) -> str:
         return f"norm={self.norm!r}, eps={self.eps}, activation={self.activation!r}"

@@ -1,8 +1,9 @@
-"""Reads a wide normalisation layer as the arguments of `norm_quantize`."""
+"""Reads a wide normalisation layer as the arguments of `norm_quantize`, and differentiates it."""
 
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn import Module, Parameter
 
 from torch_fp8.reference import normalize
@@ -15,14 +16,29 @@ class Norm(NamedTuple):
     kind: str  # rms or layer
 
 
+def gradients(
+    grad: Tensor, rows: Tensor, weight: Tensor, eps: float, kind: str
+) -> tuple[Tensor, Tensor]:
+    """Those of the rows, in fp32, and of the weight."""
+    rows, scaled = rows.float(), grad * weight.float()
+    if kind == "layer":
+        rows, scaled = (x - x.mean(-1, keepdim=True) for x in (rows, scaled))
+    factor = (rows.square().mean(-1, keepdim=True) + eps).rsqrt()
+    unit = rows * factor
+    of_rows = factor * (scaled - unit * (scaled * unit).mean(-1, keepdim=True))
+    return of_rows, (grad * unit).sum(0).to(weight.dtype)
+
+
 def _computes(layer: Module, norm: Norm) -> bool:
-    """Tries a row whose mean is far from 0. The margin is for a layer that rounds to 16 bits."""
-    weight = norm.weight
-    row = torch.linspace(-1, 3, len(weight), device=weight.device).to(weight.dtype)[None]
+    """Tries a row whose mean is far from 0, with weights near 1 that hide no difference. The margin
+    is for a layer that rounds to 16 bits."""
+    ramp = torch.linspace(0, 1, len(norm.weight), device=norm.weight.device)
+    row, weight = (4 * ramp - 1).to(norm.weight.dtype)[None], (ramp + 0.5).to(norm.weight.dtype)
+    own = {"weight": weight} if norm.bias is None else {"weight": weight, "bias": weight / 2}
     with torch.no_grad():
-        expected = normalize(row, weight, norm.bias, norm.eps, norm.kind)
-        error = (layer.forward(row).float() - expected).abs().max()
-    return bool(error <= 2.0**-5 * expected.abs().max())
+        expected = normalize(row, weight, own.get("bias"), norm.eps, norm.kind)
+        error = (torch.func.functional_call(layer, own, row).float() - expected).abs()
+    return bool((error <= 2.0**-5 * (expected.abs() + 1)).all())
 
 
 def read(layer: Module, features: int, device: torch.device) -> Norm:

@@ -1,7 +1,7 @@
 """Workloads: problems with the number of times that each runs."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import torch
 
 from torch_fp8.formats import NAMES
 from torch_fp8.nn import GatedMLP, Linear
+from torch_fp8.nn.scaled_tensor import ScaledTensor
 from torch_fp8.tuning import files, recording, shape_lists
 from torch_fp8.tuning.problem import Problem
 from torch_fp8.tuning.steering import observe
@@ -48,6 +49,10 @@ def usual(template: Problem, rows: Iterable[int], on_cpu: bool) -> Workload:
     return Counter(template._replace(m=m, n=n, k=k).check() for m in rows for n, k in weights)
 
 
+def _at_rows(call: Callable[[], object], rows: Sequence[int]) -> list[Problem]:
+    return [product.problem._replace(m=m) for product in observe(call) for m in rows]
+
+
 def of_model(model: torch.nn.Module, rows: Sequence[int], dtype: torch.dtype) -> Workload:
     """The forward products of a converted model's dense layers, for inputs of `dtype`."""
     workload = Workload()
@@ -57,14 +62,16 @@ def of_model(model: torch.nn.Module, rows: Sequence[int], dtype: torch.dtype) ->
     for layer in model.modules():
         if isinstance(layer, GatedMLP):
             row = layer.norm_weight.new_zeros(1, len(layer.norm_weight), dtype=dtype)
-            for product in observe(partial(layer, row)):
-                workload.update(product.problem._replace(m=m) for m in rows)
+            workload.update(_at_rows(partial(layer, row), rows))
         elif type(layer) is Linear and layer not in fused:
             a, b = (NAMES[each] for each in layer.operand_dtypes(dtype))
             kind = Problem(
                 1, layer.out_features, layer.in_features, a, b, NAMES[dtype], layer.scaling
             )
             workload.update(kind._replace(m=m) for m in rows)
+        elif isinstance(layer, torch.nn.Linear) and isinstance(layer.weight, ScaledTensor):
+            row = torch.zeros(1, layer.in_features, dtype=dtype, device=layer.weight.device)
+            workload.update(_at_rows(partial(layer, row), rows))
     return workload
 
 
