@@ -92,18 +92,20 @@ def test_a_whole_kernel():
     start = [
         *["s_load_dword s4, s[0:1], 0x0", "s_load_dword s5, s[0:1], 0x4", "s_waitcnt lgkmcnt(0)"],
         *["s_load_dword s6, s[0:1], 0x8", "s_waitcnt lgkmcnt(0)", "v_lshlrev_b32_e32 v1, 7, v0"],
-        *["global_load_dword v7, v0, s[0:1]", "s_waitcnt vmcnt(0)", LOAD],
+        *["global_load_dword v8, v0, s[0:1]"] * 2,
+        *["s_waitcnt vmcnt(1)", "global_load_dwordx4 v[2:5], v0, s[0:1]"],
     ]
     loop = [READ, *[MFMA] * 32, back(33)]
     # The shorter way is fp16's. A wave with work does not skip the stores of the longer.
-    end = ["s_cbranch_scc0 3", STORE, STORE, "s_endpgm"]
+    end = ["s_cbranch_scc0 2", "s_nop 0", "global_load_dword v7, v0, s[0:1]"]  # A scale.
+    end += ["s_cbranch_scc0 3", STORE, STORE, "s_endpgm"]
     end += ["s_cbranch_execz 3", STORE, "s_waitcnt vmcnt(0)", STORE, "s_endpgm"]
     kernel = Kernel("gemm", "", (64, 64, 128), 256, 0)
     assert measures.measure(program(*start, *loop, *end), kernel, 1, MI300) == measures.Measures(
         busy=1,
         lds_load=4 * (8 + 56) / 512,
         lds_conflict_cycles=56,
-        instructions_per_output=round(6 / 16, 2),
+        instructions_per_output=round(9 / 16, 2),
         waiting_stores=1,
         scalar_trips=2,
         vector_trips=1,

@@ -291,3 +291,11 @@ def test_the_variable_reaches_a_spawned_worker_that_imports_only_torch(tmp_path)
     (program := tmp_path / "main.py").write_text(SPAWNING_PROGRAM)
     printed = output_of(program, TORCH_FP8_OVERRIDE_SCALED_MM="1", PYTHONPATH=str(ROOT))
     assert printed == "24.0 True\n"
+
+
+def test_a_square_mx_scale_may_be_a_slice_of_longer_rows(real_device):
+    a, b, scale_a, scale_b = operands(real_device, ("mx", "mx"), 4, 4, 128)
+    longer = torch.cat([scale_a.view(torch.uint8)] * 2, 1).view(scale_a.dtype)
+    with override_scaled_mm():
+        result = torch._scaled_mm(a, b, longer[:, :4], scale_b, out_dtype=FP32)
+    oracle.assert_equal(result, oracle.product(a, b, scale_a, scale_b.t())[0])

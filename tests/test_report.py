@@ -48,12 +48,12 @@ def test_a_report_reaches_another_database(monkeypatch, path, tmp_path, tuning_f
     assert list(database.read_folder(tuning_folder)) == [target_of("cpu").name]
 
 
-def test_a_failure_is_reported_without_its_folders(monkeypatch, path):
+def test_a_failure_is_reported_without_its_paths(monkeypatch, path):
     def fails():
-        raise RuntimeError("cannot load /home/a user/lib/libfp8_amd.so: 3/4 is missing")
+        raise RuntimeError("cannot load /home/a user: 3/4 is missing")
 
     status, report = report_with(monkeypatch, path, one=lambda: None, two=fails)
-    assert report["checks"] == {"one": "passed", "two": "cannot load libfp8_amd.so: 3/4 is missing"}
+    assert report["checks"] == {"one": "passed", "two": "cannot load (a file): 3/4 is missing"}
     assert status == 1 and report["verdict"].startswith("FAILED") and not report["entries"]
 
 

@@ -52,7 +52,11 @@ def _mx_scale(scale: Tensor, operand: Tensor, swizzle: int) -> Tensor:
         raise RuntimeError(f"SwizzleType {swizzle} is not supported. Pass the scale unswizzled.")
     rows, k = operand.shape
     shape = MX.matrix_shape(rows, k)
-    if scale.shape == shape[::-1] and not scale.is_contiguous():
+    if (
+        scale.shape == shape[::-1]
+        and not scale.is_contiguous()
+        and (scale.shape != shape or scale.stride(-1) != 1)
+    ):
         raise RuntimeError(
             f"an MX scale is a strided {list(scale.shape)}, which may be transposed. "
             f"Pass it as a contiguous {list(shape)}."

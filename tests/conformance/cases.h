@@ -14,11 +14,12 @@ struct Case {
   // Over two tiles and several steps of K, with and without a split. The other cases are small.
   bool is_large = false;
   Type out = Type::fp32;  // e4m3fn stands for the device's own FP8 type.
-  bool is_fused = false;  // It has alpha, a bias and, unless it is gated, an addend.
+  bool is_fused = false;  // It has alpha, a bias and, unless gated or a whole tile, an addend.
   Activation activation = Activation::none;
   bool scale_out = false;
   Scaling out_scaling = Scaling::tensor;
-  bool whole_tile = false;
+  bool whole_tile = false;  // With 16-bit results and no pass but a bias, that has code of its own.
+  bool row_scales = false;  // In place of the finest that the kernel takes.
   int batch = 1, groups = 0;
 };
 
@@ -27,6 +28,7 @@ inline constexpr Case kCases[] = {
     {.name = "plain", .is_large = true},
     {.name = "fused", .is_large = true, .out = Type::bf16, .is_fused = true, .activation = Activation::relu},
     {.name = "whole tile", .out = Type::bf16, .whole_tile = true},
+    {.name = "whole tile with a bias", .out = Type::fp16, .is_fused = true, .whole_tile = true, .row_scales = true},
     {.name = "silu", .is_fused = true, .activation = Activation::silu},
     {.name = "gelu", .is_fused = true, .activation = Activation::gelu},
     {.name = "gelu_tanh", .is_fused = true, .activation = Activation::gelu_tanh},
@@ -42,14 +44,16 @@ inline bool takes(const Kernel& kernel, const Case& test) {
   using enum Feature;
   const Features accepted = kernel.capabilities.accepted();
   Features needed;
-  needed.add(activation, test.is_fused);
+  needed.add(bias, test.is_fused);
   needed.add(scale_out, test.scale_out);
   needed.add(out_scales_1x128, test.out_scaling == Scaling::fine);
   needed.add(out_scales_mx, test.out_scaling == Scaling::mx);
   needed.add(batch, test.batch > 1);
   needed.add(groups, test.groups > 0);
   // No operator has both a gate and groups.
-  return accepted.includes(needed) && !(test.groups && accepted.has(gated));
+  return accepted.includes(needed) &&
+         !(test.row_scales && kernel.capabilities.required.has(mx_scales)) &&
+         !(test.groups && accepted.has(gated));
 }
 
 // A problem with no sizes or data. A stride of 1 says that a scale varies along that dimension.

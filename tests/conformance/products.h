@@ -54,12 +54,17 @@ class Product {
       a_.stack(problem_.a.values, problem_.m), scale_a_.stack(problem_.a.scale, problem_.m);
       out_.stack(epilogue.out, problem_.m);
     }
-    for (Buffer* operand : {&a_, &b_})
-      operand->fill([&] { return is_signed_ ? rand() % 5 - 2 : rand() % 3; });
+    // Where products must have one sign, both operands are negative at every other k.
+    const auto fill = [&](Buffer& operand, int run) {
+      operand.fill([&, i = 0]() mutable {
+        return is_signed_ ? rand() % 5 - 2 : (1 + rand() % 2) * (i++ / run % 2 ? -1 : 1);
+      });
+    };
+    fill(a_, 1), fill(b_, reads_row_major_b(kernel) ? weights_ * problem_.n : 1);
     for (Buffer* scale : {&scale_a_, &scale_b_}) scale->fill([] { return 1 << rand() % 2; });
     const auto small = [] { return rand() % 9 - 4; };
     if (test.is_fused) bias_.emplace(epilogue.bias, 1, problem_.n).fill(small);
-    if (test.is_fused && !epilogue.gated)
+    if (test.is_fused && !epilogue.gated && !test.whole_tile)
       addend_.emplace(epilogue.addend, rows_, problem_.n).fill(small);
     if (test.scale_out) scale_out_.emplace(epilogue.scale_out, 1, 1).fill([] { return 4; });
     if (test.groups)
@@ -111,7 +116,7 @@ class Product {
     epilogue.out.type = is_fp8(test.out) ? device_.native_type : test.out;
     epilogue.activation = test.activation;
     if (test.is_fused) {  // This brings the sums near 0, where activations bend.
-      epilogue.alpha = 1.f / (is_signed_ ? 16 : std::bit_ceil(uint32_t(problem.k)));
+      epilogue.alpha = 1.f / (is_signed_ ? 16 : 4 * std::bit_ceil(uint32_t(problem.k)));
       epilogue.beta = -2, epilogue.addend.type = epilogue.bias.type = Type::bf16;
     }
     epilogue.out_scaling = test.out_scaling;
@@ -190,7 +195,8 @@ inline void check_products(const Device& device, int index, Tally& tally) {
   if (!problem) return tally.report(kernel.name, "it accepts no problem", 0);
   for (const Case& test : kCases) {
     if (!takes(kernel, test)) continue;
-    Product product(device, kernel, *problem, test);
+    const Problem by_row = outline(problem->a.values.type, problem->b.values.type, Scaling::row);
+    Product product(device, kernel, test.row_scales ? by_row : *problem, test);
     for (int split_k = 1; split_k <= 1 + test.is_large; ++split_k) {
       const Config config = {.kernel = index, .split_k = split_k};
       if (split_k > 1 && !product.supports(config)) continue;

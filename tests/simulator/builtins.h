@@ -34,7 +34,9 @@ Acc multiply(MatrixInstruction instruction, A a, B b, Acc acc, int scale_a = 127
 }
 
 // gfx950 reads a scale that is a constant from bits 30 to 23, and a constant 0 means no scale.
-inline int scale_code(int in_register) { return in_register; }
+// Scales that were loaded are unsigned, so a plain literal does not compile.
+inline int scale_code(uint32_t in_register) { return in_register; }
+int scale_code(int) = delete;
 template <int kConstant>
 int scale_code(std::integral_constant<int, kConstant>) {
   return kConstant == 0 ? 127 : kConstant >> 23 & 255;

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_fp8.nn.state import own_state
 
-_REQUIREMENT = "transformers>=5.21"
+_REQUIREMENT = "transformers>=5.17"
 
 
 def transformers() -> Any:
@@ -20,12 +20,12 @@ def transformers() -> Any:
     return importlib.import_module("transformers")
 
 
-def check_version() -> None:
+def check_version(requirement: str = _REQUIREMENT) -> None:
     """Weights go through transformers' own loader, whose hooks differ in earlier releases."""
     transformers()
     from transformers.utils.versions import require_version
 
-    require_version(_REQUIREMENT, f"Run: pip install '{_REQUIREMENT}'")
+    require_version(requirement, f"Run: pip install '{requirement}'")
 
 
 def read_json(path: Path) -> dict[str, Any]:

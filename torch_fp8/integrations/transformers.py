@@ -67,6 +67,8 @@ class Fp8Quantizer(Loading, HfQuantizer):
                 keys.update(opened.keys())
         self.check_keys(keys, model.state_dict(), self.pre_quantized)
         self.saved = flattening.flattened_names(keys)
+        if self.saved:  # Earlier releases cast the codes to the model's type as they read them.
+            hugging_face.check_version("transformers>=5.21")
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         if self.saved:
@@ -89,7 +91,7 @@ class Fp8Quantizer(Loading, HfQuantizer):
     def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> torch.dtype | None:
         return None if isinstance(converter, _Parts) else dtype
 
-    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         """A flat checkpoint has the model's own names, so the family's conversions do not apply."""
 
         def assemble(model: Any, name: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from torch_fp8.devices import Kernel
 from torch_fp8.machine_code import bank_conflicts, issue_model
 from torch_fp8.machine_code.chips import SIMDS, Chip
 from torch_fp8.machine_code.flow import Flow
-from torch_fp8.machine_code.instructions import LDS, Kind, Program
+from torch_fp8.machine_code.instructions import LDS, Instruction, Kind, Program
 
 LATENCIES = (500, 700, 900)  # Of global memory, in cycles.
 
@@ -17,7 +17,7 @@ class Measures:
     busy: float | None = None  # The matrix units' share of cycles, at the worst of LATENCIES.
     lds_load: float | None = None  # LDS cycles for each matrix cycle, conflicts included.
     lds_conflict_cycles: int | None = None  # In one wave's step.
-    # From the main loop's end to the kernel's, for a whole tile of 16-bit results:
+    # From the main loop's end to the kernel's, for a whole tile of bf16 with no bias:
     instructions_per_output: float | None = None
     waiting_stores: int | None = None  # That wait for the store before.
     # Round trips to memory before the first load of an operand:
@@ -26,24 +26,31 @@ class Measures:
 
 
 def _trips(path: Program, kind: Kind, queue: str) -> int:
-    """How often the path waits for all of its accesses of one kind."""
-    trips, pending = 0, False
+    """How often the path waits for an access of one kind that it has made since its last wait."""
+    trips, pending = 0, 0
     for each in path:
         if each.kind is kind:
-            pending = True
-        elif pending and each.kind is Kind.WAIT and each.leaves_in_flight().get(queue) == 0:
-            trips, pending = trips + 1, False
+            pending += 1
+        elif each.kind is Kind.WAIT and each.leaves_in_flight().get(queue, pending) < pending:
+            trips, pending = trips + 1, 0
     return trips
 
 
-def _epilogue(flow: Flow, last: int, outputs: int) -> Program:
+def _is_dword_load(each: Instruction) -> bool:
+    return each.kind is Kind.LOAD and each.lane_bytes == 4
+
+
+def _epilogue(flow: Flow, last: int, outputs: int, loads_scales: bool) -> Program:
     """The longer of the ways that store each result in 16 bits with no loop, which is bf16's."""
     program = flow.program
     stores = {i for i, each in enumerate(program) if each.kind is Kind.STORE}
     pending, ways = {i for i in stores if program[i].lane_bytes == 16}, []
+    # With scales to load, the shortest way would be that of a call with none.
+    start = flow.shortest(last, lambda i: _is_dword_load(program[i])) if loads_scales else []
+    last = start[-1] + 1 if start else last
     while pending:
         store = min(pending)
-        path = flow.shortest(last, store.__eq__)
+        path = start + flow.shortest(last, store.__eq__)
         path += flow.shortest(store, lambda i: program[i].name == "s_endpgm")
         pending -= {store, *path}
         if sum(each.lane_bytes for each in flow.at(stores.intersection(path))) == 2 * outputs:
@@ -71,7 +78,10 @@ def measure(program: Program, kernel: Kernel, blocks: int, chip: Chip) -> Measur
     conflicts = bank_conflicts.conflict_cycles(prologue, lap, chip)
     lds_cycles = sum(chip.memory_cycles(each) for each in lap if each.kind in LDS)
     outputs = kernel.tile[0] * kernel.tile[1] // kernel.threads
-    epilogue = [] if "gated" in kernel.required else _epilogue(flow, indices[-1], outputs)
+    loads_scales = not kernel.features & {"block_scales", "mx_scales"}
+    epilogue = (
+        [] if "gated" in kernel.required else _epilogue(flow, indices[-1], outputs, loads_scales)
+    )
     stores = [i for i, each in enumerate(epilogue) if each.kind is Kind.STORE]
     # Only gfx9 counts stores with the loads.
     waits = _trips(epilogue[: stores[-1]], Kind.STORE, "global") * chip.is_cdna if stores else None

@@ -83,6 +83,10 @@ def _cases(kernel: Kernel, kinds: list[Problem]) -> Iterator[_Case]:
     # Across the edges of its tiles, and with whole blocks of scales along N and K.
     yield from (_Case(features, ragged) for features in having(*_FEATURE_SETS))
     yield _Case(having(_FEATURE_SETS[0])[0], whole)
+    # A whole tile of 16-bit results has code of its own, with and without scales left to apply.
+    for features in having({"bias", "alpha"}) if "gated" not in kernel.required else []:
+        yield _Case(features, kinds[0]._replace(m=m, n=n, k=128, out="fp16"))
+        yield _Case(features, whole._replace(m=m, k=128))
     for features in having(*_SCHEDULES):
         if features & {"batch", "groups"}:
             yield _Case(features, small._replace(m=ragged.m))

@@ -29,9 +29,9 @@ class Report:
         document = {
             **_HEADER,
             "device": self.device,
-            "verdict": _without_folders(self.verdict),
-            "checks": {name: _without_folders(text) for name, text in self.checks.items()},
-            "skipped": {name: _without_folders(text) for name, text in self.skipped.items()},
+            "verdict": _without_paths(self.verdict),
+            "checks": {name: _without_paths(text) for name, text in self.checks.items()},
+            "skipped": {name: _without_paths(text) for name, text in self.skipped.items()},
             "timings": [record_of(result) for result in self.timings],
             "entries": [database.encode(entry) for entry in self.entries],
         }
@@ -39,9 +39,9 @@ class Report:
             file.write(f"{json.dumps(document, indent=1)}\n".encode())
 
 
-def _without_folders(message: str) -> str:
-    """An error may name a file, whose folders may name its user."""
-    return re.sub(r"(?<![\w/])/[^:'\"]*/", "", message)
+def _without_paths(message: str) -> str:
+    """An error may name a file, and any part of its path may name its user."""
+    return re.sub(r"(?<![\w/])/[^:'\"]+", "(a file)", message)
 
 
 def read_tuning(path: Path) -> tuple[str, list[database.Entry]]:

@@ -82,7 +82,7 @@ struct GemmArguments : TileArguments<Epilogue> {
   FastDivisor split_blocks;
   Partials partials;
 
-  // All that a block of a single product needs before its first load.
+  // What a block of a single product needs for the addresses of its first loads.
   template <class Math, Scaling kScaling>
   FP8_DEVICE void preload_for_first_load() const {
     const TileScheduler& s = this->scheduler;

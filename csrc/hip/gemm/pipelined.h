@@ -29,7 +29,7 @@ struct PipelinedGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
   static constexpr int kRows = Acc::kTilesM, kColumns = Acc::kTilesN, kHalf = kColumns / 2;
   static constexpr int kSlices = kTileK / kDepth<Mma>;
   static constexpr int kHalfPasses = kWaveN / 2 / SourceB::kRun;  // In a row, for one half.
-  static_assert(Scales::kSpans == 1);
+  static_assert(Scales::kSpans == 1 && kColumns % 2 == 0);
   static_assert(kHalf >= 2, "A half is refilled while at least one column is multiplied.");
   static_assert(kWaveN / 2 % SourceB::kRun == 0, "A pass over b lies in one half.");
 
