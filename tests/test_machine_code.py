@@ -101,6 +101,10 @@ def test_a_whole_kernel():
     end += ["s_cbranch_scc0 3", STORE, STORE, "s_endpgm"]
     end += ["s_cbranch_execz 3", STORE, "s_waitcnt vmcnt(0)", STORE, "s_endpgm"]
     kernel = Kernel("gemm", "", (64, 64, 128), 256, 0)
+    # Four waves make the tile's products in 512 cycles.
+    assert measures.macs_per_cycle(program(*start, *loop, *end), kernel, 1, MI300) == pytest.approx(
+        1024, rel=0.01
+    )
     assert measures.measure(program(*start, *loop, *end), kernel, 1, MI300) == measures.Measures(
         busy=1,
         lds_load=4 * (8 + 56) / 512,

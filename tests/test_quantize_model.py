@@ -76,6 +76,7 @@ def test_a_converted_models_state_dict_fills_scaled_tensors(family):
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 def test_transformers_experts_run_as_grouped_products(real_device, family):
     model = torch_fp8.quantize_model(tiny(family).to(real_device))
+    model.set_experts_implementation("grouped_mm")  # On a GPU it would batch so few tokens.
     groups = [each.problem.groups for each in observe(lambda: logits(model))]
     assert groups == [0, 0, 0, 0, 4, 4]
 

@@ -126,12 +126,19 @@ py::list candidates_of(const Request& request) {
   return candidates;
 }
 
-// The same for a card that is not present, given how many blocks of each kernel fit on a unit.
+// The same for a card that is not present, given what each kernel's machine code shows: the blocks
+// that fit on a unit, and its multiply-adds in a cycle, or 0 where that is unknown.
 py::list model_candidates(const std::string& library, const std::string& target,
-                          const ProblemTuple& problem, const std::vector<int>& resident_blocks) {
+                          const ProblemTuple& problem,
+                          const std::vector<std::pair<int, float>>& compiled) {
   Device device = describe_target(library, target);
   std::vector<Kernel> kernels(device.kernels, device.kernels + device.kernel_count);
-  for (size_t i = 0; i < kernels.size(); ++i) kernels[i].resident_blocks = resident_blocks.at(i);
+  for (size_t i = 0; i < kernels.size(); ++i) {
+    const auto [resident_blocks, macs_per_cycle] = compiled.at(i);
+    kernels[i].resident_blocks = resident_blocks;
+    if (macs_per_cycle)
+      kernels[i].macs_per_cycle = std::min(kernels[i].macs_per_cycle, macs_per_cycle);
+  }
   device.kernels = kernels.data();
   const ProblemKey key = key_from(problem);
   return candidates_of({device, device.compute_units, key.example(), key});

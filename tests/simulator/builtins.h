@@ -119,9 +119,10 @@ inline uint32_t pack_stochastic(float x, uint32_t random, uint32_t old, int byte
   SIMULATOR_MATRIX(prefix##fp8_bf8##suffix, __VA_ARGS__, kfp8, kbf8) \
   SIMULATOR_MATRIX(prefix##bf8_fp8##suffix, __VA_ARGS__, kbf8, kfp8) \
   SIMULATOR_MATRIX(prefix##bf8_bf8##suffix, __VA_ARGS__, kbf8, kbf8)
+// g++ mangles no name that starts with __builtin, so a second instance must leave no symbol.
 #define SIMULATOR_SCALED_MATRIX(tile, depth) \
   template <class A, class Acc, class Scale> \
-  Acc __builtin_amdgcn_mfma_scale_f32_##tile##x##tile##x##depth##_f8f6f4(A a, A b, Acc acc, int a_format, int b_format, int, Scale scale_a, int, Scale scale_b) { \
+  [[gnu::always_inline]] inline Acc __builtin_amdgcn_mfma_scale_f32_##tile##x##tile##x##depth##_f8f6f4(A a, A b, Acc acc, int a_format, int b_format, int, Scale scale_a, int, Scale scale_b) { \
     using namespace simulator; \
     return multiply({Layout::scaled_mfma, tile, depth, Element(a_format), Element(b_format)}, a, b, acc, scale_code(scale_a), scale_code(scale_b)); \
   }

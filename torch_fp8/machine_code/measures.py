@@ -1,5 +1,6 @@
 """The static measures of one GEMM kernel. Each is None where the kernel has no such part."""
 
+import math
 from dataclasses import dataclass
 
 from torch_fp8.devices import Kernel
@@ -58,6 +59,21 @@ def _epilogue(flow: Flow, last: int, outputs: int, loads_scales: bool) -> Progra
     return max(ways, key=len, default=[])
 
 
+def _busy(lap: Program, kernel: Kernel, blocks: int, chip: Chip) -> float:
+    waves = kernel.threads // chip.wave
+    return min(issue_model.busy(lap, chip, waves, blocks, latency) for latency in LATENCIES)
+
+
+def macs_per_cycle(program: Program, kernel: Kernel, blocks: int, chip: Chip) -> float:
+    """Of a compute unit in the main loop, or 0 if the model cannot run that."""
+    flow = Flow(program)
+    lap = flow.at(flow.lap(flow.main_loop()))
+    if not (cycles := sum(chip.matrix_cycles(each) for each in lap if each.kind is Kind.MATRIX)):
+        return 0
+    peak = SIMDS * math.prod(kernel.tile) / (cycles * kernel.threads / chip.wave)
+    return peak * _busy(lap, kernel, blocks, chip)
+
+
 def measure(program: Program, kernel: Kernel, blocks: int, chip: Chip) -> Measures:
     """`blocks` is how many the compute unit holds."""
     flow = Flow(program)
@@ -72,8 +88,6 @@ def measure(program: Program, kernel: Kernel, blocks: int, chip: Chip) -> Measur
     if not matrix_cycles or not any(each.kind in LDS for each in lap):
         return Measures(scalar_trips=trips[0], vector_trips=trips[1])
 
-    waves = kernel.threads // chip.wave
-    busy = min(issue_model.busy(lap, chip, waves, blocks, latency) for latency in LATENCIES)
     prologue = flow.at(flow.shortest(0, indices[0].__eq__))
     conflicts = bank_conflicts.conflict_cycles(prologue, lap, chip)
     lds_cycles = sum(chip.memory_cycles(each) for each in lap if each.kind in LDS)
@@ -86,7 +100,7 @@ def measure(program: Program, kernel: Kernel, blocks: int, chip: Chip) -> Measur
     # Only gfx9 counts stores with the loads.
     waits = _trips(epilogue[: stores[-1]], Kind.STORE, "global") * chip.is_cdna if stores else None
     return Measures(
-        round(busy, 3),
+        round(_busy(lap, kernel, blocks, chip), 3),
         round(SIMDS * (lds_cycles + (conflicts or 0)) / matrix_cycles, 3),
         conflicts,
         round(len(epilogue) / outputs, 2) if epilogue else None,
