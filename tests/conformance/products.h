@@ -107,6 +107,7 @@ class Product {
     problem.k = !test.is_large ? kScaleBlock
                                : 2 * std::max(kernel_.tile_k, kScaleBlock) +
                                      (features.has(Feature::ragged_k) ? 48 : kScaleBlock);
+    if (test.whole_tile && !test.is_fused) problem.k = 5 * kScaleBlock;  // Every ring wraps round.
     if (test.batch > 1 || test.groups) problem.n = kScaleBlock;
     if (epilogue.gated)
       problem.n = 2 * (problem.b.scale.row_shift || !test.is_large ? kScaleBlock : 77);

@@ -9,10 +9,14 @@ namespace fp8 {
 struct Rdna2 : Amd<32, 32> {};
 
 // RX 7000, Strix Point, Strix Halo
-struct Rdna3 : Amd<32, 32> {};
+struct Rdna3 : Amd<32, 32> {
+  static constexpr float kExposedShare = .2f;
+};
 
 // RX 9000, R9700
-struct Rdna4 : Amd<32, 32, Type::e4m3fn, Type::e5m2> {};
+struct Rdna4 : Amd<32, 32, Type::e4m3fn, Type::e5m2> {
+  static constexpr float kExposedShare = .2f;
+};
 
 // HIP counts workgroup processors as RDNA's compute units, so the rates below are for one of those.
 

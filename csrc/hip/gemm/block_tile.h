@@ -32,7 +32,7 @@ struct BlockTile {
   static constexpr Overheads kOverheads = {
       .step = 1000, .tile = 3000, .per_output = .2f, .reduction = 3200};
 
-  static constexpr float kExposedShare = 1;  // Of its reads of LDS and its promotion.
+  static constexpr float kExposedShare = Arch::kExposedShare;
 
   using Acc = Accumulators<Mma, kWaveM, kWaveN, kParts, kScaling>;
   // The epilogue takes about 32 of a lane's values at a time. More would not leave room for a
