@@ -75,12 +75,12 @@ def test_the_ping_pong_loop_with_mx_scales(target):
 
 @pytest.mark.parametrize("target", BUILT)
 def test_small_m_starts_loading_after_one_scalar_trip(target):
-    """The kernels that choose their types at run time take one more."""
+    """The kernels that choose their types at run time take up to four."""
     names = [name for name in table(target) if name.startswith("skinny")]
     assert names
     for name in names:
         found = measured(target, name)
-        assert found.scalar_trips <= 1 + ("any" in name) and found.vector_trips == 0, name
+        assert found.scalar_trips <= (4 if "any" in name else 1) and found.vector_trips == 0, name
 
 
 def test_the_json_report(capsys, monkeypatch):

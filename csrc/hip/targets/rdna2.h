@@ -19,7 +19,7 @@ struct Shapes {
   using Skinny = SkinnyShape<4, 16, 4, 2>;
   using SkinnyAny = SkinnyShape<2, 16, 4, 1>;
   using Gated = TileShape<32, 256, 32, 2, 4>;
-  using SmallGated = TileShape<16, 256, 32, 1, 4>;
+  using SmallGated = TileShape<16, 256, 32, 1, 8>;
   using SkinnyGated = Skinny;
 };
 using Tiled = Math<FmaTile<Rdna2, fp16>, e4m3fn, e4m3fn>;

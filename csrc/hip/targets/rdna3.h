@@ -20,14 +20,16 @@ struct Shapes {
   using SkinnyWide = SkinnyShape<16, 32, 8, 2>;
   using SkinnyAny = SkinnyShape<16, 16, 8, 1>;
   using LargeGated = TileShape<64, 256, 32, 2, 4>;
-  using Gated = TileShape<64, 256, 32, 2, 4>;
+  using Gated = TileShape<32, 256, 32, 2, 4>;
   using SmallGated = TileShape<16, 256, 32, 1, 4>;
   using SkinnyGated = SkinnyWide;
 };
 
+using E4m3 = Math<WmmaRdna3<fp16>, e4m3fn, e4m3fn>;
+
 // The larger a tile, the less of its time goes to widening.
-constexpr auto kKernels =
-    widening<WmmaRdna3, Shapes>() +
-    tiled<Math<WmmaRdna3<fp16>, e4m3fn, e4m3fn>, row, TileShape<128, 256, 64, 2, 4>>;
+constexpr auto kKernels = widening<WmmaRdna3, Shapes>() +
+                          tiled<E4m3, row, TileShape<128, 256, 64, 2, 4>> +
+                          gated<E4m3, block, Shapes::LargeGated>;
 
 }  // namespace fp8::rdna3

@@ -33,7 +33,9 @@ struct SharedTile {
 #pragma unroll
       for (int c = 0; c < Mma::kLaneVecs; ++c) {
         const int vec = (slice * Mma::kLaneVecs + c) * Mma::kGroups + Mma::group(lane);
-        fragment.vec[i][c] = load128_shared(at(first_row, row, vec));
+        const Vec128* address = at(first_row, row, vec);
+        // Without a matrix instruction, ordering the reads would only cost registers.
+        fragment.vec[i][c] = Mma::kInstructions ? load128_shared(address) : load128(address);
       }
     }
   }
