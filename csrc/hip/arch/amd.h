@@ -14,6 +14,7 @@ struct Amd {
       kWave == 64 ? 64 : 128;  // Of a compute unit's vector pipes.
   // How much of the tiled loop's reads of LDS and promotion no other wave hides.
   static constexpr float kExposedShare = 1;
+  static constexpr bool kPinsSharedReads = true;  // With load128_shared.
   static constexpr int kChiplets = 1;
   static constexpr int kMaxSharedBytes = 64 << 10;
   static constexpr Type kE4m3 = kOwnE4m3, kE5m2 = kOwnE5m2;

@@ -10,6 +10,7 @@ struct Nvidia {
   static constexpr int kWave = 32;
   static constexpr int kLanesPerCycle = 128;
   static constexpr float kExposedShare = 1;
+  static constexpr bool kPinsSharedReads = false;
   static constexpr int kChiplets = 1;
   static constexpr Type kE4m3 = Type::e4m3fn, kE5m2 = Type::e5m2;
 #if __CUDA_ARCH__ >= 890

@@ -6,7 +6,10 @@
 namespace fp8 {
 
 // RX 6800, RX 6900
-struct Rdna2 : Amd<32, 32> {};
+struct Rdna2 : Amd<32, 32> {
+  // It has no matrix instruction to gain from that, and would run out of registers.
+  static constexpr bool kPinsSharedReads = false;
+};
 
 // RX 7000, Strix Point, Strix Halo
 struct Rdna3 : Amd<32, 32> {

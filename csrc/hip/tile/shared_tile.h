@@ -34,8 +34,8 @@ struct SharedTile {
       for (int c = 0; c < Mma::kLaneVecs; ++c) {
         const int vec = (slice * Mma::kLaneVecs + c) * Mma::kGroups + Mma::group(lane);
         const Vec128* address = at(first_row, row, vec);
-        // Without a matrix instruction, ordering the reads would only cost registers.
-        fragment.vec[i][c] = Mma::kInstructions ? load128_shared(address) : load128(address);
+        fragment.vec[i][c] =
+            Mma::Arch::kPinsSharedReads ? load128_shared(address) : load128(address);
       }
     }
   }
