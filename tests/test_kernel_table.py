@@ -234,6 +234,21 @@ def test_a_kernel_is_refused_a_feature_that_it_does_not_declare(device):
                     call(fast_accum=True)
 
 
+def test_mx_kernels_take_a_coarser_scale_on_either_operand(device):
+    """Every scale that changes along K is e8m0, so these are MX problems too."""
+    kernels = [kernel for kernel in linear_kernels(device) if "mx_scales" in kernel.required]
+    for cover, flipped in itertools.product([None, "row", "1x128"], [False, True]):
+        a, b = integers((5, 384), E4M3, device, 2), integers((24, 384), E4M3, device, 2)
+        scale_a, scale_b = (
+            scale_for(x.shape, each, device, oracle.E8M0)
+            for x, each in zip((a, b), ("mx", cover)[:: -1 if flipped else 1], strict=True)
+        )
+        arguments = (a, b.t(), scale_a, transposed(scale_b))
+        call = partial(gemm, *arguments, out_dtype=FP32)
+        for each in (call, *(forced(candidates(call, kernel)[0])(call) for kernel in kernels)):
+            oracle.assert_equal(each(), oracle.product(*arguments)[0])
+
+
 def test_every_list_kernel(device):
     ran = set()
     for types, covers in itertools.product([TYPES[i] for i in (0, 4, 10, 12)], ["outer", "block"]):

@@ -33,13 +33,13 @@ class ScaleReader {
 
   // Where the tile's scales for element `k` start.
   FP8_DEVICE const char* column(int k) const {
-    const int shift = kScaling == Scaling::block ? kScaleBlockShift
-                      : kScaling == Scaling::mx  ? kMxBlockShift
-                                                 : scale_.column_shift;
-    return origin_ + uint64_t(uint32_t(k) >> shift) * column_bytes_;
+    return origin_ + uint64_t(uint32_t(k) >> column_shift()) * column_bytes_;
   }
 
-  FP8_DEVICE uint32_t column_bytes() const { return column_bytes_; }
+  // The bytes from the start of a block of 128 to the scale that is `ahead` elements into it.
+  FP8_DEVICE uint32_t along(uint32_t ahead) const {
+    return (ahead >> column_shift()) * column_bytes_;
+  }
 
   // The bytes from a column's start to a row's scale.
   FP8_DEVICE uint32_t offset(int row) const {
@@ -50,18 +50,26 @@ class ScaleReader {
     return down * row_stride_ * size_of(type());
   }
 
-  FP8_DEVICE float or_one(float loaded) const { return column_bytes_ ? loaded : 1; }
+  // The instruction takes an MX scale as its code, in which 127 stands for 1.
+  template <class Value>
+  FP8_DEVICE Value or_one(Value loaded) const {
+    return column_bytes_ ? loaded : kScaling == Scaling::mx ? 127 : 1;
+  }
 
   FP8_DEVICE auto read(int row, int k) const {
     const char* address = column(k) + offset(row);
     if constexpr (kScaling == Scaling::mx) {
-      return *reinterpret_cast<const uint8_t*>(address);
+      return or_one(uint32_t(*reinterpret_cast<const uint8_t*>(address)));
     } else {
       return or_one(load_factor(address, 0, type()));
     }
   }
 
  private:
+  FP8_DEVICE int column_shift() const {
+    return kScaling == Scaling::block ? kScaleBlockShift : scale_.column_shift;
+  }
+
   FP8_DEVICE Type type() const {
     return kScaling == Scaling::block ? Type::fp32
            : kScaling == Scaling::mx  ? Type::e8m0

@@ -30,10 +30,10 @@ class StepScales
                         const typename K::Wave& wave)
       : Base(arguments, batch, rows_a, rows_b, wave.row, wave.column), lane_(wave.lane) {
     if constexpr (kLoadsAhead) {
-      const uint32_t ahead = kIsMx && !kRagged ? Mma::group(lane_) : 0;
+      const uint32_t ahead = kIsMx && !kRagged ? Mma::group(lane_) * kMxBlock : 0;
       offsets_.read(
-          lane_, [&](int i) { return a_.offset(wave.row + i) + ahead * a_.column_bytes(); },
-          [&](int j) { return b_.offset(wave.column + j) + ahead * b_.column_bytes(); });
+          lane_, [&](int i) { return a_.offset(wave.row + i) + a_.along(ahead); },
+          [&](int j) { return b_.offset(wave.column + j) + b_.along(ahead); });
     }
   }
 
@@ -42,14 +42,13 @@ class StepScales
 #pragma unroll
       for (int span = 0; span < kSpans; ++span) {
         const int k = lesser(step * K::kTileK + span * kSpan, this->last_k_);
-        const uint32_t ahead = kClampsLanes ? uint32_t(this->own_k(k, lane_) - k) / kMxBlock : 0;
+        const uint32_t ahead = kClampsLanes ? this->own_k(k, lane_) - k : 0;
         const auto from = [&](const auto& reader) {
-          return
-              [column = reader.column(k), along = ahead * reader.column_bytes()](uint32_t& offset) {
-                if (!kClampsLanes) offset = kept_narrow(offset);
-                return *reinterpret_cast<const std::conditional_t<kIsMx, uint8_t, float>*>(
-                    column + (offset + along));
-              };
+          return [column = reader.column(k), along = reader.along(ahead)](uint32_t& offset) {
+            if (!kClampsLanes) offset = kept_narrow(offset);
+            return *reinterpret_cast<const std::conditional_t<kIsMx, uint8_t, float>*>(
+                column + (offset + along));
+          };
         };
         loaded_[span].map(offsets_, from(a_), from(b_));
       }
@@ -61,12 +60,10 @@ class StepScales
     step_ = step;
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
-      if constexpr (kIsMx) {
-        current_[span] = loaded_[span];
-      } else if constexpr (kLoadsAhead) {
+      if constexpr (kLoadsAhead) {
         current_[span].map(
-            loaded_[span], [&](float value) { return a_.or_one(value); },
-            [&](float value) { return b_.or_one(value); });
+            loaded_[span], [&](auto value) { return a_.or_one(value); },
+            [&](auto value) { return b_.or_one(value); });
       }
     }
   }
