@@ -6,10 +6,10 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib import metadata
 from pathlib import Path
 
 import packaging
-import pip
 import pytest
 from processes import ROOT, python
 
@@ -95,7 +95,8 @@ def test_pips_isolation_hides_neither_torch_nor_its_sdk(tmp_path):
     """The back end only says what it finds, so that nothing is downloaded or compiled."""
     venv.create(prefix := tmp_path / "env", symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": prefix}))
-    (packages / "pip").symlink_to(Path(pip.__file__).parent)
+    # Importing pip would break setuptools, and so Inductor, for the rest of this process.
+    (packages / "pip").symlink_to(metadata.distribution("pip").locate_file("pip"))
     add_torch(packages)
     hipcc = add_sdk(prefix)
     (project := tmp_path / "project").mkdir()
