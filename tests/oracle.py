@@ -19,6 +19,7 @@ ACTIVATIONS = {
     "gelu": lambda x: x / 2 * (1 + torch.erf(x / 2**0.5)),
     "gelu_tanh": lambda x: x / 2 * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))),
     "silu": lambda x: x / (1 + torch.exp(-x)),
+    "gelu_sigmoid": lambda x: x * torch.sigmoid(1.702 * x),
 }
 
 

@@ -23,6 +23,14 @@ PRODUCTS = {
         lambda a, b: (a @ b[:, :4]).relu() * (a @ b[:, 4:]),
     ),
     "grouped": (lambda a, b: grouped_gemm(a, b[None], ends(b), out_dtype=FP32), lambda a, b: a @ b),
+    "along K": (
+        lambda a, b: grouped_gemm(a, b, ends(b), out_dtype=FP32)[0],
+        lambda a, b: a[:, :5] @ b[:5],
+    ),
+    "gated groups": (
+        lambda a, b: gated_gemm(a, b[None], activation="relu", out_dtype=FP32, offsets=ends(b)),
+        lambda a, b: (a @ b[:, :4]).relu() * (a @ b[:, 4:]),
+    ),
     "list": (lambda a, b: gemm_list([a], [b], out_dtype=FP32)[0], lambda a, b: a @ b),
 }
 OUT_FORMS = {

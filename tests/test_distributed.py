@@ -71,6 +71,9 @@ def operators(mesh):
     for dims in [(None, 2), (1, 1)]:
         result = torch_fp8.grouped_gemm(spread(a, dims[0]), spread(b, dims[1]), spread(ends))
         assert_same_bits(result.full_tensor(), torch_fp8.grouped_gemm(a, b, ends))
+    for dims in [(0, None), (None, 1), (1, 0)]:
+        result = torch_fp8.grouped_gemm(spread(a, dims[0]), spread(b[0], dims[1]), spread(ends))
+        assert_same_bits(result.full_tensor(), torch_fp8.grouped_gemm(a, b[0], ends))
 
 
 def fused_operators(mesh):
@@ -144,12 +147,24 @@ def tensor_parallel(mesh):
         parallel(model)(x)
 
 
+class Mixture(torch.nn.Module):
+    def __init__(self):
+        from models import tiny
+
+        super().__init__()
+        self.block = torch_fp8.convert(tiny("mixtral"), "block", training=True).model.layers[0].mlp
+
+    def forward(self, x):
+        return x + self.block(x[None])[0]
+
+
 def fully_sharded(mesh):
     from torch.distributed.fsdp import fully_shard
 
     single = mlp(128, scaling="row", training=True)
+    single.insert(0, Mixture())
     sharded = copy.deepcopy(single)
-    for module in (sharded[0], sharded[2], sharded):
+    for module in (sharded[0].block.experts, sharded[1], sharded[3], sharded):
         fully_shard(module, mesh=mesh)
     optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (single, sharded)]
     for batches in torch.randn(3, 2, 16, 256):

@@ -6,7 +6,7 @@ import torch
 from oracle import BF16, E4M3, E4M3Z, E5M2, FP16, FP32, assert_equal, tensor
 from samples import embedded, integers, poisoned, scale_for, transposed
 
-from torch_fp8 import gemm_list, grouped_gemm, reference
+from torch_fp8 import gated_gemm, gemm_list, grouped_gemm, reference
 
 
 def expected_groups(a, b, ends, scale_a=None, scale_b=None, bias=None):
@@ -75,6 +75,65 @@ def test_bad_offsets_stay_in_bounds(device, ends):
     frame = poisoned((120, 16), FP32, device)
     grouped_gemm(a, b, torch.tensor(ends, device=device), out=frame[40:80])
     assert frame[:40].isnan().all() and frame[80:].isnan().all()
+
+
+@pytest.mark.parametrize("covers", [("row", "row"), ("1x128", "128x128")], ids=str)
+def test_a_gate_in_groups(device, covers):
+    a, weights = integers((40, 144), E4M3, device, 1), integers((3, 256, 144), E4M3, device, 1)
+    scales = scale_for(a.shape, covers[0], device), scale_for(weights.shape, covers[1], device).mT
+    bias, ends = integers((3, 256), BF16, device), [5, 5, 38]
+    offsets = torch.tensor(ends, device=device)
+    actual = gated_gemm(a, weights.mT, *scales, bias, "relu", FP32, offsets=offsets)
+    assert_equal(actual, oracle.gated(expected_groups(a, weights.mT, ends, *scales, bias), "relu"))
+
+
+@pytest.mark.parametrize(
+    ("types", "covers"),
+    [
+        ((BF16, BF16), (None, None)),
+        ((E4M3, E4M3), ("row", "tensor")),
+        ((E4M3, E4M3), ("1x128", "128x128")),
+        ((E5M2, E4M3), ("mx", "mx")),
+    ],
+    ids=str,
+)
+def test_groups_along_k(device, types, covers):
+    """The first group holds NaN, and so does the K that is in no group."""
+    ends = [3, 3, 128, 129, 300, 300]
+    a, b = integers((310, 21), types[0], device).t(), integers((310, 40), types[1], device)
+    scales = (
+        scale_for(a.shape, covers[0], device),
+        transposed(scale_for(b.mT.shape, covers[1], device)),
+    )
+    x, y = (
+        oracle.exact(a) * oracle.spread(scales[0], a.shape, -2),
+        oracle.exact(b) * oracle.spread(scales[1], b.shape),
+    )
+    expected = torch.stack([x[:, part] @ y[part] for part in map(slice, [0, *ends], ends)])
+    a[:, 2] = b[300:] = expected[0] = torch.nan
+    offsets, out = (
+        torch.tensor(ends, device=device),
+        embedded(poisoned((6, 21, 40), FP32, device), "padded"),
+    )
+    assert_equal(grouped_gemm(a, b, offsets, *scales, out=out), expected)
+    assert_equal(reference.grouped_gemm(a, b, offsets, *scales, out_dtype=FP32), expected)
+
+
+@pytest.mark.parametrize(
+    "ends", [[-5, 10**12, 3], [300, 20, 10], [-(2**63), 2**63 - 1, 0]], ids=str
+)
+def test_bad_offsets_along_k_stay_in_bounds(device, ends):
+    a, b = integers((8, 300), E4M3, device), integers((300, 16), E4M3, device)
+    frame, scale = poisoned((5, 8, 16), FP32, device), scale_for(a.shape, "1x128", device)
+    grouped_gemm(a, b, torch.tensor(ends, device=device), scale, out=frame[1:4])
+    assert frame[::4].isnan().all() and frame[1:4].isfinite().all()
+
+
+@pytest.mark.parametrize(("k", "groups"), [(0, 2), (16, 0)])
+def test_empty_sizes_along_k(device, k, groups):
+    a, b = integers((8, k), E4M3, device), integers((k, 16), E4M3, device)
+    offsets = torch.zeros(groups, dtype=torch.int32, device=device)
+    assert_equal(grouped_gemm(a, b, offsets), torch.zeros(groups, 8, 16))
 
 
 def random_problem(device, types=(E4M3, E4M3), covers=("row", "row"), layout="rows"):

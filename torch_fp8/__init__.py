@@ -5,18 +5,29 @@ from torch_fp8.checkpoints.comfyui import load_into
 from torch_fp8.checkpoints.loading import load
 from torch_fp8.checkpoints.saving import save
 from torch_fp8.devices import native_dtype
+from torch_fp8.invariance import batch_invariant
 from torch_fp8.nn.calibration import calibrate
 from torch_fp8.nn.conversion import convert
 from torch_fp8.nn.flattening import flatten, unflatten
 from torch_fp8.nn.quantization import dequantize_model, quantize_model
 from torch_fp8.nn.scaled_tensor import ScaledTensor
-from torch_fp8.ops import cast, gated_gemm, gemm, gemm_list, grouped_gemm, norm_quantize, quantize
+from torch_fp8.ops import (
+    cast,
+    gated_gemm,
+    gemm,
+    gemm_list,
+    grouped_gemm,
+    moe,
+    norm_quantize,
+    quantize,
+)
 from torch_fp8.override import override_scaled_mm
 from torch_fp8.tuning.recording import record
 from torch_fp8.tuning.steering import explain
 
 __all__ = [
     "ScaledTensor",
+    "batch_invariant",
     "calibrate",
     "cast",
     "convert",
@@ -30,6 +41,7 @@ __all__ = [
     "integrations",
     "load",
     "load_into",
+    "moe",
     "native_dtype",
     "nn",
     "norm_quantize",

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from torch_fp8 import _C, autograd, backend, fakes, libraries, reference
+from torch_fp8.invariance import batch_invariant
 from torch_fp8.override import override_scaled_mm
 from torch_fp8.tuning import database, recording
 
@@ -20,6 +21,7 @@ from torch_fp8.tuning import database, recording
 _PLUGINS = {
     "torch.distributed.tensor": "torch_fp8.sharding",
     "transformers.modeling_utils": "torch_fp8.integrations.transformers",
+    "transformers.integrations.moe": "torch_fp8.integrations.experts",
     "diffusers.models.modeling_utils": "torch_fp8.integrations.diffusers",
     "peft.tuners.tuners_utils": "torch_fp8.integrations.peft",
 }
@@ -52,6 +54,10 @@ class _AfterImport:
         return spec
 
 
+def _is_on(variable: str) -> bool:
+    return os.getenv(variable, "").strip().lower() in ("1", "true", "yes", "enable", "enabled")
+
+
 def start() -> None:
     _C.register_operators(backend.NAME != "reference")
     _C.set_vendor_use(backend.vendor_use())
@@ -68,6 +74,7 @@ def start() -> None:
 
     if path := os.getenv("TORCH_FP8_RECORD"):
         recording.record_until_exit(path)
-    switch = os.getenv("TORCH_FP8_OVERRIDE_SCALED_MM", "").strip().lower()
-    if switch in ("1", "true", "yes", "enable", "enabled"):
+    if _is_on("TORCH_FP8_BATCH_INVARIANT"):
+        batch_invariant()
+    if _is_on("TORCH_FP8_OVERRIDE_SCALED_MM"):
         override_scaled_mm()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_fp8.autograd_kernels import Formula, register_formula, register_out
 from torch_fp8.formats import FP8_DTYPES, HALF_DTYPES
+from torch_fp8.input_gradient import group_of_rows, input_gradient
 from torch_fp8.reference import ACTIVATIONS, dequantize, expand_scale
 
 _ops = torch.ops.fp8
@@ -22,11 +23,13 @@ _BACKWARDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "gelu": torch.ops.aten.gelu_backward,
     "gelu_tanh": lambda grad, x: torch.ops.aten.gelu_backward(grad, x, approximate="tanh"),
     "silu": lambda grad, x: grad * x.sigmoid() * (1 + x * (-x).sigmoid()),
+    "gelu_sigmoid": lambda grad, x: _BACKWARDS["silu"](grad, 1.702 * x),
 }
 
 
 def _refuse(operator: str, what: str) -> RuntimeError:
-    layer = "GatedMLP" if operator in ("gated_gemm", "norm_quantize") else "Linear"
+    layers = {"gated_gemm": "GatedMLP", "norm_quantize": "GatedMLP", "moe": "Experts"}
+    layer = layers.get(operator, "Linear")
     return RuntimeError(
         f"fp8::{operator} offers no gradient for {what}. Detach it, or use torch_fp8.nn.{layer}, "
         "which passes gradients through quantisation."
@@ -59,14 +62,33 @@ def _reduced_like(grad: Tensor, tensor: Tensor) -> Tensor:
     return grad.sum_to_size(tensor.shape).to(tensor.dtype)
 
 
+def _transposed(scale: Tensor | None, vector_dim: int = -1) -> Tensor | None:
+    """A 1-D scale runs along `vector_dim` before it is transposed."""
+    if scale is None or scale.numel() == 1:
+        return scale
+    return scale.mT if scale.dim() > 1 else scale.unsqueeze(vector_dim)
+
+
+def _times_transpose(
+    grad: Tensor, b: Tensor, scale_b: Tensor | None, wanted: torch.dtype
+) -> Tensor:
+    """grad @ (b * scale_b).mT, in fp32, for a gradient that will be rounded to `wanted`."""
+    if b.dtype in HALF_DTYPES:
+        return grad @ dequantize(b, scale_b).mT
+    grad = grad.to(wanted) if wanted == torch.bfloat16 else grad
+    return input_gradient(grad, b.mT, _transposed(scale_b), None, torch.float32)
+
+
 def _operand_gradients(
     grad: Tensor, a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None
 ) -> _Gradients:
     grad_a = grad_b = None
     if _wants(a):
-        grad_a = _reduced_like(grad @ dequantize(b, scale_b).mT * expand_scale(scale_a, a, -2), a)
+        grad_a = _times_transpose(grad, b, scale_b, a.dtype) * expand_scale(scale_a, a, -2)
+        grad_a = _reduced_like(grad_a, a)
     if _wants(b):
-        grad_b = _reduced_like(dequantize(a, scale_a, -2).mT @ grad * expand_scale(scale_b, b), b)
+        grad_b = _times_transpose(grad.mT, a.mT, _transposed(scale_a, -2), b.dtype).mT
+        grad_b = _reduced_like(grad_b * expand_scale(scale_b, b), b)
     return {"a": grad_a, "b": grad_b}
 
 
@@ -83,10 +105,15 @@ def _gemm(results: Sequence[Tensor], *arguments: Any) -> _Gradients:
 
 
 def _gated_gemm(results: Sequence[Tensor], *arguments: Any) -> _Gradients:
-    a, b, scale_a, scale_b, bias, activation, _, _, fast = arguments
+    a, b, scale_a, scale_b, bias, activation, _, _, fast, offsets = arguments
     _require_offered("gated_gemm", a, b, scale_a=scale_a, scale_b=scale_b)
     if results[0].dtype in FP8_DTYPES:
         raise _refuse("gated_gemm", "an FP8 output")
+    if offsets is not None:
+        operands = (a, b, offsets, scale_a, scale_b, bias)
+        both = _ops.grouped_gemm.default(*operands, torch.float32, "none", fast)
+        grad = gate_gradient(results[0], both, activation)
+        return _grouped_gradients(grad, results[0].dtype, *operands)
     both = _ops.gemm.default(a, b, scale_a, scale_b, bias, torch.float32, fast_accum=fast)
     grad = gate_gradient(results[0], both, activation)
     return _operand_gradients(grad, a, b, scale_a, scale_b) | {
@@ -107,40 +134,64 @@ def _norm_quantize(results: Sequence[Tensor | None], *_: Any) -> _Gradients:
     return {"x": results[-1], "residual": results[-1]}
 
 
-def _group_of_rows(x: Tensor, offsets: Tensor) -> Tensor:
-    return torch.searchsorted(offsets.long(), torch.arange(len(x), device=x.device), right=True)
-
-
 def sum_by_group(x: Tensor, offsets: Tensor) -> Tensor:
     totals = x.new_zeros(len(offsets) + 1, x.shape[1], dtype=torch.float32)
-    return totals.index_add(0, _group_of_rows(x, offsets), x.float())[:-1]
+    return totals.index_add(0, group_of_rows(len(x), offsets), x.float())[:-1]
+
+
+def _grouped_gradients(
+    grad: Tensor,
+    out_dtype: torch.dtype,
+    a: Tensor,
+    b: Tensor,
+    offsets: Tensor,
+    scale_a: Tensor | None,
+    scale_b: Tensor | None,
+    bias: Tensor | None,
+) -> _Gradients:
+    """Each is one more grouped product, so a NaN stays in its own group. They run in bf16, unless
+    all is fp16 and no scale could take a value beyond that."""
+    is_fp16 = out_dtype == torch.float16 and torch.bfloat16 not in (a.dtype, b.dtype)
+    is_scaled = scale_a is not None or (scale_b is not None and b.dim() == 2)
+    half = torch.float16 if is_fp16 and not is_scaled else torch.bfloat16
+    narrowed, grouped = grad.to(half), _ops.grouped_gemm.default
+
+    def wide(x: Tensor, scale: Tensor | None, vector_dim: int) -> Tensor:
+        return (x if scale is None else dequantize(x, scale, vector_dim)).to(half)
+
+    def result_type(x: Tensor, scale: Tensor | None) -> torch.dtype:
+        return x.dtype if scale is None else torch.float32
+
+    grads: _Gradients = {}
+    if _wants(a):
+        dtype = result_type(a, scale_a)
+        if b.dim() == 2:
+            back = grouped(wide(b, scale_b, -1), narrowed.mT, offsets, None, None, None, dtype).mT
+        else:
+            weight = b.mT if b.itemsize == 1 else b.mT.to(half)
+            back = input_gradient(narrowed, weight, _transposed(scale_b), offsets, dtype)
+        if scale_a is not None:  # The scale of a row that is in no group may be NaN.
+            back = (back * expand_scale(scale_a, a, -2)).where(back != 0, 0)
+        grads["a"] = back.to(a.dtype)
+    if _wants(b):
+        inputs = wide(a, scale_a, -2).mT
+        back = grouped(inputs, narrowed, offsets, None, None, None, result_type(b, scale_b))
+        grads["b"] = back if scale_b is None else (back * expand_scale(scale_b, b)).to(b.dtype)
+    if bias is not None and _wants(bias):
+        grads["bias"] = sum_by_group(grad, offsets).to(bias.dtype)
+    return grads
 
 
 def _grouped_gemm(results: Sequence[Tensor], *arguments: Any) -> _Gradients:
-    a, b, offsets, scale_a, scale_b, bias, _, activation, fast = arguments
+    *operands, _, activation, fast = arguments
+    a, b, _, scale_a, scale_b, _ = operands
     _require_offered("grouped_gemm", a, b, scale_a=scale_a, scale_b=scale_b)
-    linear = (a, b, offsets, scale_a, scale_b, bias, torch.float32, "none", fast)
-    grad = _before_activation(
-        "grouped_gemm", results[0], activation, lambda: _ops.grouped_gemm.default(*linear)
-    )
-
-    # The host never reads the offsets, so rows are picked by masks. Every factor needs its mask,
-    # because the other rows may hold NaN.
-    grads: _Gradients = {}
-    group, groups = _group_of_rows(a, offsets)[:, None], b.shape[0]
-    if _wants(a):
-        weights = dequantize(b, scale_b).mT.bfloat16()
-        back = _ops.grouped_gemm.default(
-            grad.bfloat16(), weights, offsets, None, None, None, torch.float32
+    grad, linear = results[0], (*operands, torch.float32, "none", fast)
+    if activation != "none" or grad.dtype in FP8_DTYPES:
+        grad = _before_activation(
+            "grouped_gemm", grad, activation, lambda: _ops.grouped_gemm.default(*linear)
         )
-        grads["a"] = (back * expand_scale(scale_a, a, -2)).where(group < groups, 0).to(a.dtype)
-    if _wants(b) and groups:
-        inputs, masks = dequantize(a, scale_a, -2), (group == index for index in range(groups))
-        each = [inputs.where(mask, 0).mT @ grad.where(mask, 0) for mask in masks]
-        grads["b"] = _reduced_like(torch.stack(each) * expand_scale(scale_b, b), b)
-    if _wants(bias):
-        grads["bias"] = sum_by_group(grad, offsets).to(bias.dtype)
-    return grads
+    return _grouped_gradients(grad, results[0].dtype, *operands)
 
 
 def _gemm_list(results: Sequence[Tensor], *arguments: Any) -> _Gradients:
@@ -154,7 +205,7 @@ def _gemm_list(results: Sequence[Tensor], *arguments: Any) -> _Gradients:
 
 def _refusing(operator: str) -> Formula:
     def formula(*_: Any) -> _Gradients:
-        raise _refuse(operator, "x")
+        raise _refuse(operator, "any argument" if operator == "moe" else "x")
 
     return formula
 
@@ -163,7 +214,7 @@ def register() -> None:
     for formula in (_gemm, _gated_gemm, _grouped_gemm, _gemm_list):
         register_formula(formula.__name__[1:], formula)
     register_formula("norm_quantize", _norm_quantize, saves_arguments=False)
-    for operator in ("cast", "quantize"):
+    for operator in ("cast", "quantize", "moe"):
         register_formula(operator, _refusing(operator), saves_arguments=False)
     for operator in ("gemm", "grouped_gemm", "gemm_list"):
         register_out(operator)

@@ -54,9 +54,10 @@ def _gated_gemm(
     activation: str = "silu",
     out_dtype: torch.dtype | None = None,
     out_scaling: str | None = None,
-    *_: Any,
+    fast_accum: bool = False,
+    offsets: Tensor | None = None,
 ) -> list[Tensor]:
-    both = _gemm(a, b, out_dtype=out_dtype)
+    both = _gemm(a, b, out_dtype=out_dtype) if offsets is None else _product(a, b, (), out_dtype)
     torch._check(
         b.shape[-1] % 2 == 0,
         lambda: f"b is {list(b.shape)}, but its width must be even: N gate columns and N up ones.",
@@ -77,7 +78,12 @@ def _grouped_gemm(
     out_dtype: torch.dtype | None = None,
     *_: Any,
 ) -> Tensor:
-    return _product(a, b, (), out_dtype)
+    return _product(a, b, offsets.shape if b.dim() == 2 else (), out_dtype)
+
+
+def _moe(x: Tensor, *others: Any) -> Tensor:
+    out_dtype = others[17:]  # It is the last argument, and the dispatcher drops trailing defaults.
+    return x.new_empty(x.shape, dtype=out_dtype[0] if out_dtype else None)
 
 
 def _gemm_list(
@@ -143,7 +149,16 @@ def _register(overload: Any, fake: Callable[..., Any]) -> None:
 
 
 def register() -> None:
-    for fake in (_gemm, _gated_gemm, _grouped_gemm, _gemm_list, _cast, _quantize, _norm_quantize):
+    for fake in (
+        _gemm,
+        _gated_gemm,
+        _grouped_gemm,
+        _gemm_list,
+        _moe,
+        _cast,
+        _quantize,
+        _norm_quantize,
+    ):
         _register(getattr(torch.ops.fp8, fake.__name__[1:]).default, fake)
     for name in ("gemm", "grouped_gemm", "gemm_list"):
         _register(getattr(torch.ops.fp8, name).out, lambda *_, **__: None)

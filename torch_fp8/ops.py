@@ -50,7 +50,7 @@ def gemm(
         bias: [N].
         out_dtype: bf16, fp16, fp32 or an FP8 type, which saturates. The default is the 16-bit
             operand's type, or else bf16.
-        activation: none, relu, gelu, gelu_tanh or silu.
+        activation: none, relu, gelu, gelu_tanh, gelu_sigmoid or silu.
         addend: broadcasts to the output. It is not read if beta is 0.
         scale_out: one element.
         fast_accum: lets the matrix unit accumulate all of K at its own precision.
@@ -87,6 +87,7 @@ def gated_gemm(
     out_dtype: torch.dtype | None = None,
     out_scaling: None = None,
     fast_accum: bool = False,
+    offsets: Tensor | None = None,
 ) -> Tensor: ...
 @overload
 def gated_gemm(
@@ -100,6 +101,7 @@ def gated_gemm(
     *,
     out_scaling: str,
     fast_accum: bool = False,
+    offsets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def gated_gemm(
@@ -112,6 +114,7 @@ def gated_gemm(
     out_dtype: torch.dtype | None = None,
     out_scaling: str | None = None,
     fast_accum: bool = False,
+    offsets: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def gated_gemm(
     a: Tensor,
@@ -123,6 +126,7 @@ def gated_gemm(
     out_dtype: torch.dtype | None = None,
     out_scaling: str | None = None,
     fast_accum: bool = False,
+    offsets: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """activation(gate) * up, which are the halves of (a * scale_a) @ (b * scale_b) + bias.
 
@@ -134,6 +138,7 @@ def gated_gemm(
         bias: [2N].
         out_dtype: as for `gemm`. With `out_scaling` it is FP8, by default the device's native type.
         out_scaling: 1x128 or mx. The fp32 result is quantised exactly as `quantize` would.
+        offsets: puts the rows in groups. Operands, scales and bias are then as for `grouped_gemm`.
     """
     if out_scaling is not None:
         out_dtype = out_dtype or native_dtype(a.device)
@@ -148,6 +153,7 @@ def gated_gemm(
         out_dtype,
         out_scaling,
         fast_accum,
+        offsets,
     )
     return results[0] if out_scaling is None else (results[0], results[1])
 
@@ -165,6 +171,9 @@ def grouped_gemm(
     out: Tensor | None = None,
 ) -> Tensor:
     """Multiplies each group of the rows of `a` by its own matrix, in one launch.
+
+    With a 2-D `b`, the groups lie along K instead, as in a weight's gradient. The result is then
+    [G, M, N], the scales are as for `gemm`, and there is no bias.
 
     Args:
         a: [rows, K]. `scale_a` covers it as a whole, whatever the groups.
@@ -196,6 +205,53 @@ def gemm_list(
         return _call(_ops.gemm_list.default, list(a), list(b), *scales, out_dtype)
     _call(_ops.gemm_list.out, list(a), list(b), *scales, out_dtype, list(out))
     return list(out)
+
+
+def moe(
+    x: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    activation: str = "silu",
+    scale_up: Tensor | None = None,
+    scale_down: Tensor | None = None,
+    bias_up: Tensor | None = None,
+    bias_down: Tensor | None = None,
+    input_scaling: str | None = "row",
+    input_scale_up: Tensor | None = None,
+    input_scale_down: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    weights_first: bool = False,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    interleaved: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """A layer of experts: for each token, the weighted sum of its experts' MLPs, [tokens, H].
+
+    Args:
+        x: [tokens, H] in bf16, fp16 or fp32.
+        w_up: [E, 2I, H] with the gate's rows first, or [E, I, H] for experts that have no gate.
+        w_down: [E, H, I].
+        expert_ids, expert_weights: [tokens, top_k]. An id that is out of range adds nothing.
+        scale_up, scale_down: one element, or 3-D, covering the weights as they are given.
+        bias_up, bias_down: [E, rows of the weight].
+        input_scaling: how `quantize` scales x: tensor, row, 1x128 or mx. The hidden rows get 1x128
+            scales, or mx ones. None keeps both in 16 bits.
+        input_scale_up, input_scale_down: one element: a static scale for that product's input.
+        expert_map: each expert's number among the E local ones, or -1.
+        weights_first: weigh the experts' inputs instead of their outputs.
+        limit, up_offset: the hidden rows are
+            activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset).
+        interleaved: the gate has the even rows of `w_up`, and the up projection the odd ones.
+        out_dtype: bf16, fp16 or fp32, and by default the type of x.
+    """
+    operands = (x, w_up, w_down, expert_ids, expert_weights, activation)
+    factors = (scale_up, scale_down, bias_up, bias_down)
+    inputs = (input_scaling, input_scale_up, input_scale_down)
+    options = (expert_map, weights_first, limit, up_offset, interleaved, out_dtype)
+    return _call(_ops.moe.default, *operands, *factors, *inputs, *options)
 
 
 def cast(

@@ -76,6 +76,11 @@ RECIPES = {
 LAYER_RECIPES = {name: recipe for name, recipe in RECIPES.items() if name != "fine"}
 
 
+def hidden_layout(input_scaling: str) -> ScaleLayout:
+    """How the hidden rows of experts are scaled, if their input is scaled like this."""
+    return MX if input_scaling == MX.name else BLOCK_1X128
+
+
 def block_size(size: int, scales: int) -> int:
     """How many consecutive elements share a scale, along a dimension of `size` with `scales`."""
     if scales == size:

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_fp8.devices import native_dtype
-from torch_fp8.formats import FP8_DTYPES, default_out_dtype
-from torch_fp8.recipes import LAYOUTS, block_size
+from torch_fp8.formats import FP8_DTYPES, default_out_dtype, e4m3_like, half_like
+from torch_fp8.recipes import LAYOUTS, block_size, hidden_layout
+from torch_fp8.routes import Routes
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -17,6 +18,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "silu": F.silu,
+    "gelu_sigmoid": lambda x: x * (1.702 * x).sigmoid(),
 }
 
 
@@ -162,10 +164,18 @@ def gemm(
     return round_to(y, out_dtype or default_out_dtype(a.dtype, b.dtype))
 
 
-def gate(y: Tensor, activation: str) -> Tensor:
+def gate(
+    y: Tensor,
+    activation: str,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    interleaved: bool = False,
+) -> Tensor:
     """[..., 2N] to [..., N]."""
-    n = y.shape[-1] // 2
-    return ACTIVATIONS[activation](y[..., :n]) * y[..., n:]
+    of_gate, up = (y[..., 0::2], y[..., 1::2]) if interleaved else y.tensor_split(2, -1)
+    if limit is not None:
+        of_gate, up = of_gate.clamp(max=limit), up.clamp(-limit, limit)
+    return ACTIVATIONS[activation](of_gate) * (up + up_offset if up_offset else up)
 
 
 def gated_gemm(
@@ -178,8 +188,11 @@ def gated_gemm(
     out_dtype: torch.dtype | None = None,
     out_scaling: str | None = None,
     fast_accum: bool = False,
+    offsets: Tensor | None = None,
 ) -> list[Tensor]:
-    y = gate(gemm(a, b, scale_a, scale_b, bias, torch.float32), activation)
+    factors = (scale_a, scale_b, bias, torch.float32)
+    both = gemm(a, b, *factors) if offsets is None else grouped_gemm(a, b, offsets, *factors)
+    y = gate(both, activation)
     if out_scaling is None:
         return [round_to(y, out_dtype or default_out_dtype(a.dtype, b.dtype))]
     return list(quantize(y, out_dtype or native_dtype(a.device), out_scaling))
@@ -197,19 +210,78 @@ def grouped_gemm(
     fast_accum: bool = False,
 ) -> Tensor:
     rows = _operand(a, scale_a, -2)
-    y = rows.new_zeros(a.shape[0], b.shape[2], dtype=torch.float32)
-    ends = offsets.tolist()
-    for group, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
-        scale = (
-            scale_b[group]
-            if scale_b is not None and scale_b.dim() == 3 and len(scale_b) > 1
-            else scale_b
-        )
+    ends, along_k = offsets.tolist(), b.dim() == 2
+    y = rows.new_zeros(*[len(ends)] * along_k, a.shape[0], b.shape[-1], dtype=torch.float32)
+    columns = _operand(b, scale_b) if along_k else b
+    for group, part in enumerate(map(slice, [0, *ends], ends)):
+        if along_k:
+            y[group] = gemm(
+                rows[:, part], columns[part], None, None, None, torch.float32, activation
+            )
+            continue
+        is_stacked = scale_b is not None and scale_b.dim() == 3 and len(scale_b) > 1
+        scale = scale_b[group] if scale_b is not None and is_stacked else scale_b
         own_bias = None if bias is None else bias[group]
-        y[start:end] = gemm(
-            rows[start:end], b[group], None, scale, own_bias, torch.float32, activation
-        )
+        y[part] = gemm(rows[part], b[group], None, scale, own_bias, torch.float32, activation)
     return round_to(y, out_dtype or default_out_dtype(a.dtype, b.dtype))
+
+
+def _expert_input(x: Tensor, weight: Tensor, scaling: str | None, static: Tensor | None) -> Tensor:
+    """The values that a product of experts multiplies."""
+    if static is not None:
+        return dequantize(cast(x, e4m3_like(weight.dtype), static), static)
+    return x if scaling is None else dequantize(*quantize(x, native_dtype(x.device), scaling))
+
+
+def moe(
+    x: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    activation: str = "silu",
+    scale_up: Tensor | None = None,
+    scale_down: Tensor | None = None,
+    bias_up: Tensor | None = None,
+    bias_down: Tensor | None = None,
+    input_scaling: str | None = "row",
+    input_scale_up: Tensor | None = None,
+    input_scale_down: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    weights_first: bool = False,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    interleaved: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    routes = Routes.of(expert_ids, len(w_up), expert_map)
+
+    def product(rows: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+        scale = scale if scale is None or scale.dim() < 2 else scale.mT
+        return grouped_gemm(rows, weight.mT, routes.offsets, None, scale, bias, torch.float32)
+
+    def wide(static: Tensor | None) -> torch.dtype:
+        return half_like(x.dtype) if input_scaling is None and static is None else x.dtype
+
+    inputs = x[:, None].expand(*expert_ids.shape, -1).float()
+    inputs = inputs * expert_weights.float()[..., None] if weights_first else inputs
+    inputs = inputs.flatten(0, 1).to(wide(input_scale_up))
+    rows = _expert_input(inputs, w_up, input_scaling, input_scale_up)[routes.slots]
+    rows = product(rows, w_up, scale_up, bias_up)
+
+    is_gated = w_up.shape[1] != w_down.shape[2]
+    rows = (
+        gate(rows, activation, limit, up_offset, interleaved)
+        if is_gated
+        else ACTIVATIONS[activation](rows)
+    )
+    if not (is_gated and input_scaling and input_scale_down is None):  # Else it is never stored.
+        rows = rows.to(wide(input_scale_down))
+    hidden_scaling = input_scaling and hidden_layout(input_scaling).name
+    rows = _expert_input(rows, w_down, hidden_scaling, input_scale_down)
+    rows = product(rows, w_down, scale_down, bias_down).to(out_dtype or x.dtype)
+    weights = torch.ones_like(expert_weights) if weights_first else expert_weights
+    return routes.combine(rows.float(), weights.float()).to(rows.dtype)
 
 
 def gemm_list(
@@ -239,7 +311,7 @@ def _writing_to_out(function: Callable[..., Any], dtype_position: int) -> Callab
 def register() -> None:
     """Makes these functions the operators' kernels."""
     kernels: dict[str, Callable[..., Any]] = {
-        function.__name__: function for function in (cast, quantize, norm_quantize, gated_gemm)
+        function.__name__: function for function in (cast, quantize, norm_quantize, gated_gemm, moe)
     }
     for function, dtype_position in ((gemm, 5), (grouped_gemm, 6), (gemm_list, 4)):
         kernels[function.__name__] = function

@@ -132,10 +132,13 @@ def _gated_gemm(
     out_dtype: torch.dtype | None = None,
     out_scaling: str | None = None,
     fast_accum: bool = False,
+    offsets: Any = None,
 ) -> list[_Rule]:
     """Shards of b's columns would part each gate column from its up column, and the activation
     needs all of K."""
     ndim, results = max(a.ndim, b.ndim), 1 if out_scaling is None else 2
+    if offsets is not None:
+        return _rules((a, b, scale_a, scale_b, bias, offsets), results=results)
     rules: list[_Rule] = [
         ([Shard(ndim + dim)] * results, [*operands, Replicate()])
         for dim, operands in _by_rows(a, b, scale_a, scale_b).items()
@@ -156,6 +159,12 @@ def _grouped_gemm(
     fast_accum: bool = False,
 ) -> list[_Rule]:
     whole = Replicate()
+    if b.ndim == 2:  # The groups lie along K, so only M and N can be shared out.
+        return _rules(
+            (a, b, offsets, scale_a, scale_b, bias),
+            ([Shard(1)], [Shard(0), whole, whole, _follow(scale_a, a, -2, -2), whole, whole]),
+            ([Shard(2)], [whole, Shard(1), whole, whole, _follow(scale_b, b, -1), whole]),
+        )
     rules: list[_Rule] = [
         ([Shard(1)], [whole, Shard(2), whole, whole, _follow(scale_b, b, -1), Shard(1)])
     ]

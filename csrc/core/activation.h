@@ -5,12 +5,25 @@
 
 namespace fp8 {
 
-enum class Activation : uint8_t { none, relu, gelu, gelu_tanh, silu };
+enum class Activation : uint8_t { none, relu, gelu, gelu_tanh, silu, gelu_sigmoid };
 
 // In the order of Activation.
-inline constexpr const char* kActivationNames[] = {"none", "relu", "gelu", "gelu_tanh", "silu"};
+inline constexpr const char* kActivationNames[] = {"none",      "relu", "gelu",
+                                                   "gelu_tanh", "silu", "gelu_sigmoid"};
 
-// `Math` has exp2 and reciprocal. They may flush subnormals, and be off by two last places.
+constexpr float kLog2E = 1.44269504f;
+
+// x * sigmoid(-slope * x / log2(e)). `Math` has exp2 and reciprocal. They may flush subnormals, and
+// be off by two last places.
+template <class Math>
+struct Swish {
+  float slope;
+
+  FP8_INLINE float operator()(float x) const {
+    return x * Math::reciprocal(1 + Math::exp2(x * slope));
+  }
+};
+
 template <Activation kActivation, class Math>
 FP8_INLINE float activate(float x) {
   if constexpr (kActivation == Activation::relu) {
@@ -25,12 +38,9 @@ FP8_INLINE float activate(float x) {
     const float tail = Math::exp2(p);
     return x * (x > 0 ? 1 - tail : tail);
   } else {
-    // (1 + tanh(y)) / 2 is the sigmoid of 2y, so these two differ only in the sigmoid's argument.
-    constexpr float kLog2E = 1.44269504f;
-    const float slope = kActivation == Activation::silu
-                            ? -kLog2E
-                            : x * x * (-kLog2E * 0.07135482f) - kLog2E * 1.59576912f;
-    return x * Math::reciprocal(1 + Math::exp2(x * slope));
+    static_assert(kActivation == Activation::gelu_tanh);
+    // (1 + tanh(y)) / 2 is the sigmoid of 2y.
+    return Swish<Math>{x * x * (-kLog2E * 0.07135482f) - kLog2E * 1.59576912f}(x);
   }
 }
 
@@ -43,7 +53,8 @@ struct Activate {
 template <class Math, class Tile>
 FP8_INLINE void apply_activation(Activation activation, Tile& tile) {
   if (activation == Activation::none) return;
-  if (activation == Activation::silu) return tile.map(Activate<Activation::silu, Math>());
+  if (activation == Activation::silu || activation == Activation::gelu_sigmoid)
+    return tile.map(Swish<Math>{activation == Activation::silu ? -kLog2E : -1.702f * kLog2E});
   if (activation == Activation::relu) return tile.map(Activate<Activation::relu, Math>());
   if (activation == Activation::gelu) return tile.map(Activate<Activation::gelu, Math>());
   tile.map(Activate<Activation::gelu_tanh, Math>());

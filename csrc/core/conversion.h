@@ -1,6 +1,7 @@
 // Casts and quantisation, as kernel libraries see them.
 #pragma once
 
+#include "core/groups.h"
 #include "core/matrix.h"
 
 namespace fp8 {
@@ -111,6 +112,19 @@ struct Pack {
   Batch batch;
   Matrix in;
   Matrix out;
+  const int32_t* row_map = nullptr;  // If given, the row of `in` for each of `out`.
+  // If not 0, the columns are in this many groups, which get gaps between them. For a scale, a
+  // column stands for 2^column_shift of those that `offsets` counts.
+  int groups = 0;
+  int column_shift = 0;
+  Offsets offsets;
+
+  FP8_INLINE int source_row(int row) const { return row_map ? row_map[row] : row; }
+  // -1 stands for a zero.
+  FP8_INLINE int source_column(int column) const {
+    if (groups) return column_before_gaps(offsets, groups, column, column_shift);
+    return column < columns ? column : -1;
+  }
 };
 
 }  // namespace fp8

@@ -1,6 +1,7 @@
 // A set of the values of a small enum.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <initializer_list>
 
@@ -20,6 +21,7 @@ class EnumSet {
   constexpr bool has(Enum member) const { return bits_ >> int(member) & 1; }
   constexpr bool includes(EnumSet other) const { return !(other.bits_ & ~bits_); }
 
+  auto operator<=>(const EnumSet&) const = default;
   friend constexpr EnumSet operator|(EnumSet x, EnumSet y) { return x.bits_ |= y.bits_, x; }
   friend constexpr EnumSet operator-(EnumSet x, EnumSet y) { return x.bits_ &= ~y.bits_, x; }
 

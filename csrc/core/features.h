@@ -24,14 +24,19 @@ enum class Feature : uint8_t {
   row_major_b,
   ragged_k,  // K is not a multiple of kScaleBlock.
   fast_accum,
+  k_groups,
+  gathered_a,
+  interleaved,
+  gate_clamp,
 };
 
 // In the order of Feature.
 inline constexpr const char* kFeatureNames[] = {
-    "batch",         "groups",       "list",        "alpha",     "bias",
-    "addend",        "activation",   "scale_out",   "gated",     "out_scales_1x128",
-    "out_scales_mx", "block_scales", "fine_scales", "mx_scales", "row_major_b",
-    "ragged_k",      "fast_accum"};
+    "batch",         "groups",       "list",        "alpha",      "bias",
+    "addend",        "activation",   "scale_out",   "gated",      "out_scales_1x128",
+    "out_scales_mx", "block_scales", "fine_scales", "mx_scales",  "row_major_b",
+    "ragged_k",      "fast_accum",   "k_groups",    "gathered_a", "interleaved",
+    "gate_clamp"};
 
 using Features = EnumSet<Feature>;
 using Types = EnumSet<Type>;
@@ -60,6 +65,10 @@ inline Features features_of(const Problem& problem) {
   features.add(row_major_b, problem.has_row_major_b());
   features.add(ragged_k, problem.k % kScaleBlock != 0);
   features.add(fast_accum, problem.fast_accum);
+  features.add(k_groups, problem.k_offsets.data);
+  features.add(gathered_a, problem.gather.rows);
+  features.add(interleaved, epilogue.interleaved);
+  features.add(gate_clamp, epilogue.clamp.changes_values());
   return features;
 }
 
@@ -69,8 +78,10 @@ struct Capabilities {
   Features supported;
   Features required;  // A problem must have these. They count as supported.
 
-  // No kernel has to declare these: full precision is always allowed, and a row-major b is packed.
-  static constexpr Features kOptional = {Feature::fast_accum, Feature::row_major_b};
+  // No kernel has to declare these: full precision is always allowed, and a row-major b or a
+  // gathered a is packed.
+  static constexpr Features kOptional = {Feature::fast_accum, Feature::row_major_b,
+                                         Feature::gathered_a};
 
   constexpr Features accepted() const { return supported | required | kOptional; }
 

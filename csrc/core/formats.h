@@ -114,6 +114,12 @@ FP8_INLINE float load_value(const void* data, int64_t index, Type type) {
   return load_factor(data, index, type);
 }
 
+// Reads an element of int32 or int64.
+FP8_INLINE int64_t load_integer(const void* data, int64_t index, Type type) {
+  return type == Type::int32 ? static_cast<const int32_t*>(data)[index]
+                             : static_cast<const int64_t*>(data)[index];
+}
+
 // Writes an element of a wide or FP8 type. Only FP8 saturates.
 FP8_INLINE void store_value(void* data, int64_t index, Type type, float value, bool saturate) {
   if (type == Type::fp32) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/activation.h"
+#include "core/groups.h"
 #include "core/matrix.h"
 
 namespace fp8 {
@@ -15,10 +16,30 @@ struct Operand {
   Matrix scale;
 };
 
+// Comparisons, unlike fmin, let NaN through.
+struct GateClamp {
+  float limit = __builtin_inff();
+  float up_offset = 0;
+
+  FP8_INLINE bool changes_values() const {
+    return bits_of(limit) != kInfinityBits || up_offset != 0;
+  }
+  FP8_INLINE float gate(float x) const { return x > limit ? limit : x; }
+  FP8_INLINE float up(float x) const { return (x < -limit ? -limit : gate(x)) + up_offset; }
+};
+
+// Row i of a and of its scale is row `rows[i]` of matrices that have `source_rows`.
+struct Gather {
+  const int32_t* rows = nullptr;
+  int source_rows = 0;
+};
+
 // With x = alpha * product + bias:
 //
 //   out = activation(x + beta * addend) / scale_out, or if gated
-//   out = activation(the first half of x's columns) * the second half.
+//   out = activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset),
+//
+// where gate is the first half of x's columns and up the second.
 struct Epilogue {
   Matrix out;
   Matrix bias;    // Broadcasts to the product.
@@ -28,6 +49,8 @@ struct Epilogue {
   float beta = 1;
   Activation activation = Activation::none;
   bool gated = false;
+  bool interleaved = false;  // Gate and up are the even and the odd columns instead.
+  GateClamp clamp;
   // With fine or mx, the result is quantised in such blocks and `out_scales` is written.
   Scaling out_scaling = Scaling::tensor;
   Matrix out_scales;
@@ -43,14 +66,20 @@ struct Problem {
   Batch batch;
   // If not 0, `offsets` holds the end row of each group, and the group is the inner batch index.
   int groups = 0;
-  Matrix offsets;  // [1, groups]
+  Offsets offsets;
+  bool zeroes_padding = true;  // If not, the rows of out that are in no group are left as they are.
+  // If given, matrix i of the batch sums only the i-th group of K.
+  Offsets k_offsets;
 
   Operand a;  // [m, k]
   Operand b;  // [n, k]
   Epilogue epilogue;
   bool fast_accum = false;
+  Gather gather;
 
   int out_columns() const { return n / epilogue.parts(); }
+  // The length of an output's sum, if groups along K are equal.
+  int mean_k() const { return k_offsets.data ? ceil_div(k_offsets.limit, batch.inner) : k; }
 
   // A main loop for `block` has a scale of b for every 128 columns of a tile. The second half of a
   // gated tile has that only if it starts on a block.
@@ -59,7 +88,8 @@ struct Problem {
     if (!along_a && !along_b) {
       return a.scale.row_stride || b.scale.row_stride ? Scaling::row : Scaling::tensor;
     }
-    const bool cuts_blocks = epilogue.gated && b.scale.row_stride && n / 2 % kScaleBlock != 0;
+    const bool cuts_blocks =
+        epilogue.gated && b.scale.row_stride && (epilogue.interleaved || n / 2 % kScaleBlock != 0);
     const bool fine = (along_a && a.scale.column_shift == kMxBlockShift) ||
                       (along_b && b.scale.column_shift == kMxBlockShift) ||
                       (along_b && (b.scale.varies_by_row() || cuts_blocks));
@@ -72,8 +102,9 @@ struct Problem {
   // Whether b runs along N, aligned to four elements and with 32-bit offsets within a tile.
   bool has_row_major_b() const {
     const Matrix& values = b.values;
-    return values.transposed().rows_aligned(4 * size_of(values.type)) && n % 4 == 0 &&
-           k % kKPack == 0 && values.column_stride > 1 && values.column_stride <= 1 << 22;
+    return !k_offsets.data && values.transposed().rows_aligned(4 * size_of(values.type)) &&
+           n % 4 == 0 && k % kKPack == 0 && values.column_stride > 1 &&
+           values.column_stride <= 1 << 22;
   }
 };
 

@@ -4,6 +4,7 @@
 
 #include "core/conversion.h"
 #include "core/features.h"
+#include "core/routing.h"
 
 namespace fp8 {
 
@@ -42,6 +43,8 @@ constexpr int kMaxListLength = 32;
 
 struct Kernel {
   char name[80];
+  // Names the order of a sum. Without split-K, two kernels that have the same give the same bits.
+  char summation[64];
   const char* symbol;  // The mangled type of a GPU kernel, which finds it in a disassembly.
   int tile_m, tile_n, tile_k;
   int threads;
@@ -64,6 +67,10 @@ inline bool reads_row_major_b(const Kernel& kernel) {
   return kernel.capabilities.required.has(Feature::row_major_b);
 }
 
+inline bool gathers_a(const Kernel& kernel) {
+  return kernel.capabilities.supported.has(Feature::gathered_a);
+}
+
 struct Device {
   char target[32];    // Names the tuning file: gfx942, sm_90, avx2.
   int compute_units;  // 0 for the CPU, where the thread count decides.
@@ -75,8 +82,11 @@ struct Device {
   const char* (*cast)(const Cast&, const Context&);
   const char* (*quantize)(const Quantize&, const Context&);
   const char* (*norm_quantize)(const NormQuantize&, const Context&);
+  const char* (*route)(const Routing&, const Context&);
+  const char* (*combine)(const Combine&, const Context&);
   // If not null, kernels need operands with 16-byte aligned rows, a K that is a multiple of kKPack
-  // and, for Scaling::block, fp32 scales. This function makes them so.
+  // and, for Scaling::block, fp32 scales. Groups along K need their gaps. This function makes them
+  // so.
   const char* (*pack)(const Pack&, const Context&);
   // Whether the context's stream is being captured in a graph. Null on the CPU.
   bool (*is_capturing)(const Context&);

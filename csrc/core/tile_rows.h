@@ -21,24 +21,44 @@ struct TileRows {
   using Order = RowOrder;
 
   int first;        // The operand's row at the tile's start.
-  int last;         // The last row of a part that exists, counted from `first`.
-  int part_stride;  // The operand's rows in one part.
+  int last;         // The last row of a part that exists, counted in rows of the part from `first`.
+  int part_stride;  // From a row of one part to the same row of the next.
+  int step;         // From a row of a part to its next.
 
   // For the tile that starts at `row` of `rows`, both counted over all parts.
-  FP8_INLINE TileRows(int row, int rows)
-      : first(uint32_t(row) / kParts),
-        last(int(uint32_t(rows) / kParts) - first - 1),
-        part_stride(uint32_t(rows) / kParts) {}
+  FP8_INLINE TileRows(int row, int rows, bool interleaved = false)
+      : first(interleaved ? row : uint32_t(row) / kParts),
+        last(int(uint32_t(rows) / kParts) - int(uint32_t(row) / kParts) - 1),
+        part_stride(interleaved ? 1 : uint32_t(rows) / kParts),
+        step(interleaved ? kParts : 1) {}
 
   // These count from `first`.
   FP8_INLINE int offset(uint32_t row) const { return offset_at(Order::position(row)); }
   FP8_INLINE int offset_at(uint32_t position) const {
     if constexpr (kParts == 1) return lesser(int(position), last);
-    return lesser(int(position % kPartRows), last) + position / kPartRows * part_stride;
+    return lesser(int(position % kPartRows), last) * step + position / kPartRows * part_stride;
   }
 
   static constexpr int64_t largest_offset(int rows) {
     return lesser(rows / kParts, kPartRows) - 1 + (kParts - 1) * (rows / kParts);
+  }
+};
+
+// The same for one part, but if there is a `map` it names the operand's row for each of the
+// product's. Offsets then count from the operand's first row.
+template <int kRows>
+struct GatheredRows : TileRows<kRows> {
+  const int32_t* map;
+
+  FP8_INLINE GatheredRows(int row, int rows, const int32_t* whole_map)
+      : TileRows<kRows>(row, rows), map(whole_map ? whole_map + row : nullptr) {
+    if (map) this->first = 0;
+  }
+
+  FP8_INLINE int offset(uint32_t row) const { return offset_at(row); }
+  FP8_INLINE int offset_at(uint32_t position) const {
+    const int own = TileRows<kRows>::offset_at(position);
+    return map ? map[own] : own;
   }
 };
 

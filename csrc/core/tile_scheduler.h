@@ -86,9 +86,8 @@ struct TileScheduler {
   Raster<FastDivisor> raster;
   Batch batch;
   uint32_t tiles_n;
-  Type offset_type;
-  const void* offsets;
-  int64_t offset_stride;
+  int padding_end;
+  Offsets offsets;
 
   // The host cannot see the offsets, so it allows for a short last tile in every group.
   static int64_t tiles_down(const Problem& problem, int tile_m) {
@@ -113,9 +112,8 @@ struct TileScheduler {
             .raster = raster,
             .batch = problem.batch,
             .tiles_n = tiles_n,
-            .offset_type = problem.offsets.type,
-            .offsets = problem.offsets.data,
-            .offset_stride = problem.offsets.column_stride};
+            .padding_end = problem.zeroes_padding ? problem.m : 0,
+            .offsets = problem.offsets};
   }
 
   // The rows of a group, and the number of its first tile. Rows past the last offset form one more
@@ -157,13 +155,8 @@ struct TileScheduler {
   }
 
  private:
-  // Offsets are forced into the matrix, so that bad ones reach no other memory.
   FP8_INLINE int group_end(int group) const {
-    if (group == groups) return m;
-    const int64_t index = group * offset_stride;
-    const int64_t end = offset_type == Type::int32 ? static_cast<const int32_t*>(offsets)[index]
-                                                   : static_cast<const int64_t*>(offsets)[index];
-    return int(lesser<int64_t>(greater<int64_t>(end, 0), m));
+    return group == groups ? padding_end : offsets.end(group);
   }
 
   FP8_INLINE uint32_t tiles_m_of(const Group& group) const {

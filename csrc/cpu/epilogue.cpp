@@ -37,11 +37,15 @@ void quantize(const Epilogue& epilogue, const RowSegment& segment) {
 
 }  // namespace
 
-void finish_row(const Epilogue& epilogue, RowSegment segment, const float* up) {
+void finish_row(const Epilogue& epilogue, RowSegment segment, float* up) {
   const auto [batch, row, column, count, values] = segment;
   if (epilogue.addend.data) {
     for (int j = 0; j < count; ++j)
       values[j] += epilogue.beta * epilogue.addend.factor(batch, row, column + j, 0);
+  }
+  const GateClamp clamp = epilogue.clamp;
+  if (clamp.changes_values()) {
+    for (int j = 0; j < count; ++j) values[j] = clamp.gate(values[j]), up[j] = clamp.up(up[j]);
   }
   apply_activation<VectorMath>(epilogue.activation, segment);
   if (epilogue.gated) {

@@ -8,7 +8,7 @@ namespace fp8::cpu {
 inline constexpr Capabilities kEpilogueCapabilities = {
     .supported = {Feature::alpha, Feature::bias, Feature::addend, Feature::activation,
                   Feature::scale_out, Feature::gated, Feature::out_scales_1x128,
-                  Feature::out_scales_mx}};
+                  Feature::out_scales_mx, Feature::gate_clamp}};
 
 // Consecutive columns of a row of the output. They start on a block of out_scales.
 struct RowSegment {
@@ -22,7 +22,7 @@ struct RowSegment {
   }
 };
 
-// Stores the segment. `up` is read only if the epilogue is gated.
-void finish_row(const Epilogue& epilogue, RowSegment segment, const float* up);
+// Stores the segment. `up` is used only if the epilogue is gated.
+void finish_row(const Epilogue& epilogue, RowSegment segment, float* up);
 
 }  // namespace fp8::cpu

@@ -72,11 +72,12 @@ float estimate_us(const Kernel& kernel, const Problem& problem, const Config&, c
   const float columns = float(problem.n) / ceil_div(problem.n, kernel.tile_n);
   // In multiply-adds: widening an element, summing a block's lanes, and a tile's bookkeeping.
   const float widen = 6, sum_lanes = 6 * kLanes, start = 2e4;
-  const float tile = problem.k * (rows * columns +
-                                  widen * (rows + columns * (rows <= streaming_rows() ? .5f : 1))) +
-                     rows * columns * sum_lanes * ceil_div(problem.k, kernel.tile_k) + start;
+  const int k = problem.mean_k();
+  const float tile =
+      k * (rows * columns + widen * (rows + columns * (rows <= streaming_rows() ? .5f : 1))) +
+      rows * columns * sum_lanes * ceil_div(k, kernel.tile_k) + start;
   // An SMT sibling or a small L2 leaves about this much for the rows of a.
-  const bool spills = rows * lesser(problem.k, kernel.tile_k) * sizeof(float) > kLanes * (50 << 10);
+  const bool spills = rows * lesser(k, kernel.tile_k) * sizeof(float) > kLanes * (50 << 10);
   return ceil_div(expected_tiles(kernel, problem, Multicast::none), workers(kernel, threads)) *
          tile * (spills ? 1.15f : 1) / kernel.macs_per_cycle / rates.cycles_per_us;
 }
@@ -84,7 +85,10 @@ float estimate_us(const Kernel& kernel, const Problem& problem, const Config&, c
 constexpr Types kOperandTypes = kEveryFp8 | Types{Type::int8, Type::fp16, Type::bf16};
 constexpr Capabilities kCapabilities =
     TileScheduler::kCapabilities | loop_capabilities(Scaling::fine) | kEpilogueCapabilities |
-    Capabilities{kOperandTypes, kOperandTypes, {Feature::list, Feature::ragged_k}};
+    Capabilities{kOperandTypes,
+                 kOperandTypes,
+                 {Feature::list, Feature::ragged_k, Feature::k_groups, Feature::gathered_a,
+                  Feature::interleaved}};
 
 Kernel make_kernel(int tile_m, int tile_n, int tile_k) {
   Kernel kernel = {
@@ -108,6 +112,7 @@ Kernel make_kernel(int tile_m, int tile_n, int tile_k) {
       .launch_list = launch_list};
   snprintf(kernel.name, sizeof(kernel.name), "%s_%dx%dx%d",
            tile_m <= streaming_rows() ? "skinny" : "tiled", tile_m, tile_n, tile_k);
+  snprintf(kernel.summation, sizeof(kernel.summation), "k%d", tile_k);
   return kernel;
 }
 

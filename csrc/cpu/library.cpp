@@ -12,7 +12,9 @@ const char* fp8_open_device(int, const char*, fp8::Device* device) {
              .kernel_count = int(gemm_kernels().size()),
              .cast = cast,
              .quantize = quantize,
-             .norm_quantize = norm_quantize};
+             .norm_quantize = norm_quantize,
+             .route = route,
+             .combine = combine};
   snprintf(device->target, sizeof(device->target), "%s", kTarget);
   return nullptr;
 }

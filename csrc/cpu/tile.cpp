@@ -32,6 +32,8 @@ class TileWorker {
         outputs_(lesser(scheduler.tile_n, problem.n - tile.column) / problem.epilogue.parts()),
         part_columns_(round_up(outputs_, kTileColumns)),
         columns_(part_columns_ * problem.epilogue.parts()),
+        first_k_(problem.k_offsets.data ? problem.k_offsets.start(tile.batch.inner) : 0),
+        end_k_(problem.k_offsets.data ? problem.k_offsets.end(tile.batch.inner) : problem.k),
         tile_k_(kernel.tile_k),
         stride_(stride_of(kernel)),
         b_(scratch),
@@ -40,25 +42,28 @@ class TileWorker {
 
   void run() {
     std::fill_n(acc_, rows_ * columns_, 0.f);
-    for (int k = 0; k < problem_.k && !tile_.is_padding; k += tile_k_) {
-      const int depth = lesser(tile_k_, problem_.k - k);
-      for (int i = 0; i < rows_; ++i) {
-        read_scaled(problem_.a, tile_.row + i, k, depth, a_ + i * stride_);
-      }
-      const bool streams = rows_ <= kStreamingRows && problem_.b.values.column_stride == 1;
-      const int streamed = streams ? depth / kRun * kRun : 0;
-      if (streamed > 0) stream(k, streamed);
-      if (streamed < depth) multiply(k, streamed, depth - streamed);
+    for (int k = first_k_; k < end_k_ && !tile_.is_padding; k += tile_k_) {
+      const int depth = lesser(tile_k_, end_k_ - k);
+      for (int i = 0; i < rows_; ++i) read_scaled(problem_.a, a_row(i), k, depth, a_ + i * stride_);
+      // Both ways add in the same order, so a row's bits do not depend on the tile's height.
+      const bool streams = rows_ <= kStreamingRows && problem_.b.values.column_stride == 1 &&
+                           depth % kRun == 0 && k % kScaleBlock == 0;
+      streams ? stream(k, depth) : multiply(k, depth);
     }
     finish();
   }
 
  private:
+  int a_row(int i) const {
+    return problem_.gather.rows ? problem_.gather.rows[tile_.row + i] : tile_.row + i;
+  }
+
   // Columns past the edge repeat the last. Their results are never stored.
   int b_row(int j) const {
     const bool is_up = problem_.epilogue.gated && j >= part_columns_;
-    return is_up * problem_.out_columns() + first_output_ +
-           lesser(j - is_up * part_columns_, outputs_ - 1);
+    const int output = first_output_ + lesser(j - is_up * part_columns_, outputs_ - 1);
+    return problem_.epilogue.interleaved ? 2 * output + is_up
+                                         : is_up * problem_.out_columns() + output;
   }
 
   float noted(float scale) {
@@ -76,20 +81,19 @@ class TileWorker {
     });
   }
 
-  void multiply(int k, int skipped, int depth) {
+  void multiply(int k, int depth) {
     for (int j = 0; j < columns_; j += kTileColumns) {
       for (int c = 0; c < kTileColumns; ++c) {
-        read_scaled(problem_.b, b_row(j + c), k + skipped, depth, b_ + c * stride_);
-        const char* next =
-            problem_.b.values.address(tile_.batch, b_row(j + c + kTileColumns), k + skipped);
+        read_scaled(problem_.b, b_row(j + c), k, depth, b_ + c * stride_);
+        const char* next = problem_.b.values.address(tile_.batch, b_row(j + c + kTileColumns), k);
         const int bytes =
             problem_.b.values.column_stride == 1 ? depth * size_of(problem_.b.values.type) : 0;
         for (int line = 0; line < bytes; line += 64) __builtin_prefetch(next + line, 0, 2);
       }
       for (int i = 0; i < rows_; i += kTileRows) {
         with_rows<kTileRows>(rows_ - i, [&]<int kRows>() {
-          multiply_tile<kRows>(a_ + i * stride_ + skipped, b_, stride_, depth,
-                               acc_ + i * columns_ + j, columns_);
+          multiply_tile<kRows>(a_ + i * stride_, b_, stride_, depth, acc_ + i * columns_ + j,
+                               columns_);
         });
       }
     }
@@ -130,8 +134,8 @@ class TileWorker {
     const auto& [a, scale_a] = problem_.a;
     const auto& [b, scale_b] = problem_.b;
     double total = 0;
-    for (int k = 0; k < problem_.k; k += kMxBlock) {
-      const int depth = lesser(kMxBlock, problem_.k - k);
+    for (int k = first_k_, depth; k < end_k_; k += depth) {
+      depth = lesser(kMxBlock - k % kMxBlock, end_k_ - k);
       alignas(Floats) float of_a[kMxBlock], of_b[kMxBlock];
       read_row(a, tile_.batch, row, k, depth, of_a);
       read_row(b, tile_.batch, column, k, depth, of_b);
@@ -154,11 +158,11 @@ class TileWorker {
     }
     for (int i = 0; i < rows_; ++i) {
       float* values = acc_ + i * columns_;
-      const float scale_a = noted(epilogue_scale(problem_.a.scale, tile_.batch, tile_.row + i));
+      const float scale_a = noted(epilogue_scale(problem_.a.scale, tile_.batch, a_row(i)));
       const int count = tile_.is_padding ? 0 : columns_;
       if (has_large_scale_) {
         for (int j = 0; j < count; ++j)
-          values[j] = product_in_double(tile_.row + i, b_row(j)) + biases[j];
+          values[j] = product_in_double(a_row(i), b_row(j)) + biases[j];
       } else {
         for (int j = 0; j < count; ++j)
           values[j] = apply_scales(values[j], scale_a, scales[j]) + biases[j];
@@ -172,7 +176,7 @@ class TileWorker {
   const Tile& tile_;
   const int rows_, first_output_, outputs_;
   const int part_columns_, columns_;  // Of the accumulators, padded to whole microkernels.
-  const int tile_k_, stride_;
+  const int first_k_, end_k_, tile_k_, stride_;
   float *const b_, *const a_, *const acc_;
   bool has_large_scale_ = false;
 };

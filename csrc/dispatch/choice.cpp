@@ -1,13 +1,18 @@
 #include "dispatch/choice.h"
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <cmath>
 #include <map>
+#include <numeric>
 
 #include "dispatch/error.h"
 
 namespace fp8 {
 namespace {
+
+std::atomic<bool> batch_invariant;
 
 std::optional<Config> modelled_best(const Request& request) {
   std::optional<Config> best;
@@ -56,9 +61,10 @@ Choice choose_afresh(const Request& request) {
       return {*best, Source::built_in};
     }
     // Once b is packed, what was tuned for the usual layout applies.
-    ProblemKey packed = request.key;
-    packed.row_major_b = false;
-    return choose_afresh({request.device, request.compute_units, request.problem, packed});
+    Request packed = request;
+    packed.key.row_major_b = false;
+    packed.features = packed.features_asked();
+    return choose_afresh(packed);
   }
   fail("no ", request.device.target, " kernel can run ", request.problem.batch.count(),
        " products of ", request.key.m, "x", request.key.n, "x", request.key.k, " in one launch.",
@@ -66,7 +72,44 @@ Choice choose_afresh(const Request& request) {
        " Split the call into smaller ones.");
 }
 
+// The summation whose kernels serve few rows and many best, on the whole. Nothing that varies with
+// the batch has a say.
+std::string_view invariant_summation(const Request& request) {
+  constexpr int kTypicalRows[] = {1, 64, 4096};
+  std::map<std::string_view, std::array<float, std::size(kTypicalRows)>> fastest;
+  for (size_t i = 0; i < std::size(kTypicalRows); ++i) {
+    ProblemKey key = request.key;
+    key.m = lesser<int64_t>(int64_t(kTypicalRows[i]) * greater(key.groups, 1), INT32_MAX / 2),
+    key.batch = 1;
+    const Problem problem = key.example();
+    const Request typical = {request.device, request.compute_units, problem, key};
+    for (Config config; config.kernel < request.device.kernel_count; ++config.kernel) {
+      const Kernel& kernel = request.device.kernels[config.kernel];
+      if (!request.admits(kernel)) continue;
+      float& us = fastest[kernel.summation][i];
+      us = std::min(us ? us : INFINITY, typical.estimate_us(config));
+    }
+  }
+  // A kernel may refuse a size, such as a K of 0.
+  std::erase_if(fastest, [&](const auto& each) {
+    Problem one_row = request.problem;
+    one_row.m = 1, one_row.batch = {};
+    return Request{
+        request.device, request.compute_units, one_row, request.key, {}, request.features,
+        each.first}
+        .candidates()
+        .empty();
+  });
+  const auto best = std::ranges::min_element(fastest, {}, [](const auto& each) {
+    return std::reduce(each.second.begin(), each.second.end(), 1., std::multiplies());
+  });
+  return best == fastest.end() ? "none" : best->first;
+}
+
 }  // namespace
+
+void set_batch_invariant(bool on) { batch_invariant = on; }
+bool is_batch_invariant() { return batch_invariant.load(std::memory_order_relaxed); }
 
 bool takes_in_list(const Kernel& kernel, const Problem& problem) {
   return kernel.capabilities.admit(problem.a.values.type, problem.b.values.type,
@@ -88,6 +131,7 @@ bool Request::admits(const Kernel& kernel) const {
 
 bool Request::supports(const Config& config) const {
   const Kernel& kernel = device.kernels[config.kernel];
+  if (!summation.empty() && (kernel.summation != summation || config.split_k != 1)) return false;
   return admits(kernel) && config.split_k >= 1 && config.split_k <= kMaxSplit &&
          config.tile_order >= 1 && kernel.supports(kernel, problem, config) &&
          std::ranges::all_of(list, [&](const Problem& p) { return takes_in_list(kernel, p); });
@@ -127,19 +171,25 @@ std::vector<Config> Request::candidates() const {
 
 Choice choose(const Request& request) {
   constexpr size_t kMostRemembered = 1 << 16;
-  thread_local std::map<std::tuple<ProblemKey, const Device*, int>, Choice> remembered;
+  using Key = std::tuple<ProblemKey, Features, const Device*, int, bool>;
+  thread_local std::map<Key, Choice> remembered;
   thread_local uint64_t generation = 0;
   if (const uint64_t current = tuning_generation();
       current != generation || remembered.size() > kMostRemembered) {
     remembered.clear();
     generation = current;
   }
-  const std::tuple key(request.key, &request.device, request.compute_units);
+  const bool invariant = is_batch_invariant();
+  const auto afresh = [&] {
+    Request restricted = request;
+    if (invariant) restricted.summation = invariant_summation(request);
+    return choose_afresh(restricted);
+  };
+  const Key key(request.key, request.features, &request.device, request.compute_units, invariant);
   const auto found = remembered.find(key);
-  if (found == remembered.end())
-    return remembered.emplace(key, choose_afresh(request)).first->second;
-  // Strides and most features are not part of the key, and a kernel may refuse them.
-  return request.supports(found->second.config) ? found->second : choose_afresh(request);
+  if (found == remembered.end()) return remembered.emplace(key, afresh()).first->second;
+  // Strides are not part of the key, and a kernel may refuse them.
+  return request.supports(found->second.config) ? found->second : afresh();
 }
 
 }  // namespace fp8

@@ -26,6 +26,8 @@ struct Request {
   ProblemKey key;
   std::span<const Problem> list = {};  // All that a listed problem stands for.
   Features features = features_asked();
+  // If not empty, only kernels that have this summation will do, and K is not split.
+  std::string_view summation = {};
 
   Features features_asked() const;
   bool admits(const Kernel& kernel) const;
@@ -36,6 +38,10 @@ struct Request {
   // Every supported kernel, split and multicast, in the default tile order.
   std::vector<Config> candidates() const;
 };
+
+// While this is on, in every thread, a row's bits depend on no other row, nor on their number.
+void set_batch_invariant(bool on);
+bool is_batch_invariant();
 
 // In order: a measured entry, the measured entry with the nearest M, an estimated entry, and the
 // cost model's best. Each thread remembers its choices.

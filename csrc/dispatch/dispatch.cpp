@@ -19,7 +19,7 @@ Choice choose_or_obey(const Request& request) {
   const Steering& steer = steering();
   if (steer.forced_kernel.empty() || is_vendor_forced()) {
     Choice choice = choose(request);
-    const VendorUse use = vendor_use();
+    const VendorUse use = is_batch_invariant() ? VendorUse::never : vendor_use();
     choice.vendor = use == VendorUse::always || is_vendor_forced() ||
                     (use == VendorUse::if_faster && choice.vendor);
     return choice;
@@ -145,7 +145,8 @@ void run_list(const std::vector<Problem>& problems, Executor& executor) {
   for (const Problem& problem : problems)
     items.push_back(std::make_unique<Listed>(problem, executor.device));
   for (std::span left = items; !left.empty();) {
-    const size_t count = gather_launch(left, executor.device);
+    // The kernel of a launch depends on all its problems.
+    const size_t count = is_batch_invariant() ? 0 : gather_launch(left, executor.device);
     count ? launch_list(left.first(count), executor) : run(left[0]->original, executor);
     left = left.subspan(std::max<size_t>(count, 1));
   }

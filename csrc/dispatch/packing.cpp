@@ -1,33 +1,69 @@
 #include "dispatch/packing.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "dispatch/error.h"
 
 namespace fp8 {
+namespace {
+
+// Tiles are addressed with 32-bit offsets, which rows far apart would overflow.
+bool is_readable(const Matrix& values, int k) {
+  return k % kKPack == 0 && values.rows_aligned(16) && values.row_stride <= std::max(k, 1 << 23);
+}
+
+bool needs_fp32(const Problem& problem, const Matrix& scale) {
+  return problem.scaling() == Scaling::block && scale.column_stride && scale.type != Type::fp32;
+}
+
+// The rows of a gathered tile may lie anywhere in a.
+bool can_gather_in_place(const Problem& problem) {
+  const auto reaches = [&](const Matrix& matrix) {
+    return problem.gather.source_rows * matrix.row_stride * size_of(matrix.type) < INT32_MAX;
+  };
+  const auto& [values, scale] = problem.a;
+  return is_readable(values, problem.k) && !needs_fp32(problem, scale) && reaches(values) &&
+         reaches(scale);
+}
+
+}  // namespace
 
 Packing::Packing(Problem& problem, const Device& device) : problem_(problem) {
   if (!device.pack || problem.k == 0) return;
-  const int padded_k = round_up(problem.k, kKPack);
-  const auto prepare = [&](Operand& operand, int rows) {
-    auto& [values, scale] = operand;
-    if (problem.scaling() == Scaling::block && scale.column_stride && scale.type != Type::fp32) {
-      const int blocks = ceil_div(problem.k, kScaleBlock);
-      plan(scale, ceil_div(rows, 1 << scale.row_shift), blocks, blocks, Type::fp32);
-    }
-    // Tiles are addressed with 32-bit offsets, which rows this far apart would overflow.
-    const bool far_apart = values.row_stride > std::max(padded_k, 1 << 23);
-    if (padded_k != problem.k || !values.rows_aligned(16) || far_apart) {
-      plan(values, rows, problem.k, padded_k, values.type);
-    }
+  const int packed_k = problem.k_offsets.data
+                           ? round_up(problem.k, kGroupGap) + (problem.batch.inner - 1) * kGroupGap
+                           : round_up(problem.k, kKPack);
+  if (!problem.gather.rows || !can_gather_in_place(problem))
+    plan_operand(problem.a, problem.m, packed_k, std::exchange(problem.gather, {}).rows);
+  plan_operand(problem.b, problem.n, packed_k, nullptr);
+  problem.k = packed_k;
+}
+
+void Packing::plan_operand(Operand& operand, int rows, int packed_k, const int32_t* row_map) {
+  const bool has_gaps = problem_.k_offsets.data;
+  const auto copy = [&](Matrix& matrix, Type type) {
+    const bool is_gathered = row_map && matrix.row_stride;
+    const int shift = matrix.column_shift;
+    const bool along_k = &matrix == &operand.values || matrix.column_stride;
+    const auto columns = [&](int k) { return along_k ? ceil_div(k, 1 << shift) : 1; };
+    Pack& job = plan(matrix, ceil_div(rows, 1 << matrix.row_shift), columns(problem_.k),
+                     columns(packed_k), type);
+    matrix.column_stride = along_k;
+    if (is_gathered) job.row_map = row_map;
+    if (has_gaps)
+      job.groups = problem_.batch.inner, job.column_shift = shift, job.offsets = problem_.k_offsets;
   };
-  prepare(problem.a, problem.m);
-  prepare(problem.b, problem.n);
-  problem.k = padded_k;
+  auto& [values, scale] = operand;
+  const bool widens = needs_fp32(problem_, scale);
+  if (widens || (has_gaps && scale.column_stride) || (row_map && scale.row_stride))
+    copy(scale, widens ? Type::fp32 : scale.type);
+  if (!is_readable(values, problem_.k) || has_gaps || (row_map && values.row_stride))
+    copy(values, values.type);
 }
 
 // The copy has contiguous rows of `stride` elements.
-void Packing::plan(Matrix& matrix, int rows, int columns, int stride, Type type) {
+Pack& Packing::plan(Matrix& matrix, int rows, int columns, int stride, Type type) {
   const int inner = problem_.groups ? problem_.groups : problem_.batch.inner;
   const Batch batch = {matrix.outer_stride ? problem_.batch.outer : 1,
                        matrix.inner_stride ? inner : 1};
@@ -44,9 +80,12 @@ void Packing::plan(Matrix& matrix, int rows, int columns, int stride, Type type)
   matrix = job.out;
   matrix.row_shift = original.row_shift, matrix.column_shift = original.column_shift;
   if (!original.row_stride) matrix.row_stride = 0;
+  return copies_.back().job;
 }
 
 void Packing::run(const Kernel& kernel, Executor& executor) {
+  if (problem_.gather.rows && !gathers_a(kernel))
+    plan_operand(problem_.a, problem_.m, problem_.k, std::exchange(problem_.gather, {}).rows);
   for (auto& [target, original, job] : copies_) {
     if (target == &problem_.b.values && reads_row_major_b(kernel)) {
       *target = original;

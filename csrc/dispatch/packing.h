@@ -16,7 +16,8 @@ class Packing {
   void run(const Kernel& kernel, Executor& executor);
 
  private:
-  void plan(Matrix& matrix, int rows, int columns, int stride, Type type);
+  Pack& plan(Matrix& matrix, int rows, int columns, int stride, Type type);
+  void plan_operand(Operand& operand, int rows, int packed_k, const int32_t* row_map);
 
   struct Copy {
     Matrix* target;

@@ -19,7 +19,7 @@ Position position_of(const Entry& entry) { return {entry.target, entry.key}; }
 
 ProblemKey ProblemKey::of(const Problem& problem) {
   return {.n = problem.n,
-          .k = problem.k,
+          .k = problem.mean_k(),
           .batch = int(problem.batch.count()),
           .groups = problem.groups,
           .a = problem.a.values.type,

@@ -34,6 +34,11 @@ struct Launcher : Gemm<L> {
              kLossy ? "fast" : loop_name(kScaling), Epilogue::kSuffix);
   }
 
+  static void write_summation(std::span<char> name) {
+    snprintf(name.data(), name.size(), "%s_%s_%s_%s", kName, name_of(L::kTypeA), name_of(L::kTypeB),
+             L::kPromotion == Promotion::none ? "whole" : loop_name(kScaling));
+  }
+
   // A step takes the longer of its multiplies and its shared-memory traffic.
   static float macs_per_cycle() {
     const float macs = L::kTileM * L::kTileN * kStepK, y_bytes = size_of(L::kTypeY);

@@ -2,6 +2,7 @@
 #include <cfloat>
 
 #include "torch/batching.h"
+#include "torch/checks.h"
 #include "torch/devices.h"
 #include "torch/operators.h"
 #include "torch/scales.h"
@@ -12,12 +13,6 @@ namespace {
 constexpr std::string_view kFp8Types =
     "float8_e4m3fn, float8_e5m2, float8_e4m3fnuz or float8_e5m2fnuz";
 
-void require_wide(Named argument) {
-  if (is_wide(argument->type())) return;
-  fail(argument.name, " is ", argument->type_name(),
-       ", but it must be float32, bfloat16 or float16.");
-}
-
 void require_fp8(Dtype dtype) {
   if (!is_fp8(dtype.type)) fail("dtype is ", dtype.name(), ", but it must be ", kFp8Types, ".");
 }
@@ -25,12 +20,12 @@ void require_fp8(Dtype dtype) {
 // A norm's weight or bias as a matrix of one row.
 Matrix norm_parameter(Named parameter, const Tensor& x) {
   if (!parameter.tensor) return {};
-  require_wide(parameter);
+  const Matrix matrix = wide_matrix(parameter);
   if (parameter->dim() != 1 || parameter->size(1) != x.size(1)) {
     fail(parameter.name, " is ", parameter->sizes(), ", but x is ", x.sizes(), ", so it must be [",
          x.size(1), "].");
   }
-  return parameter->matrix();
+  return matrix;
 }
 
 Norm parse_norm(const std::string& name) {
@@ -110,7 +105,7 @@ std::pair<Tensor, Tensor> quantize(const Tensor& x, Dtype dtype, const std::stri
                                    bool pow2, std::optional<double> max_value,
                                    const OptionalTensor& seed) {
   using enum Scaling;
-  require_wide({"x", x});
+  wide_matrix({"x", x});
   require_fp8(dtype);
   if (max_value && !(*max_value >= FLT_MIN && *max_value <= FLT_MAX)) {
     fail("max_value is ", *max_value, ", but it must be positive and finite.");
@@ -142,7 +137,7 @@ Tensors norm_quantize(const Tensor& x, const Tensor& weight, double eps,
                       std::optional<Dtype> dtype, const OptionalTensor& bias,
                       const std::string& norm_name) {
   using enum Scaling;
-  require_wide({"x", x});
+  wide_matrix({"x", x});
   if (x.dim() == 0) fail("x is [], but it must have at least 1 dimension.");
   if (residual &&
       (residual.type() != x.type() || !std::ranges::equal(residual.sizes(), x.sizes()))) {

@@ -1,8 +1,7 @@
 // The products: from checked arguments to a Problem.
-#include <utility>
-
 #include "dispatch/dispatch.h"
 #include "torch/batching.h"
+#include "torch/checks.h"
 #include "torch/devices.h"
 #include "torch/operators.h"
 #include "torch/scaled_mm.h"
@@ -10,18 +9,6 @@
 
 namespace fp8::torch {
 namespace {
-
-void check_operand_types(Named a, Named b) {
-  const Type x = a->type(), y = b->type();
-  const auto widens = [](Type half, Type other) {
-    return is_half(half) && (is_fp8(other) || other == Type::int8 || other == half);
-  };
-  if ((is_fp8(x) && is_fp8(y)) || widens(x, y) || widens(y, x)) return;
-  fail(a.name, " is ", a->type_name(), " and ", b.name, " is ", b->type_name(),
-       ", but both must be FP8, or one float16 or bfloat16 and the other FP8, int8 or the same "
-       "type.",
-       x == Type::fp32 || y == Type::fp32 ? " Pass float32 data through quantize first." : "");
-}
 
 // The operands and their scales. `leading` is what the scales' leading dimensions broadcast to.
 Problem product(Named a, Named b, Named scale_a, Named scale_b, Sizes leading_a, Sizes leading_b) {
@@ -41,27 +28,6 @@ Problem product(Named a, Named b, Named scale_a, Named scale_b, Sizes leading_a,
           .a = {a->matrix(), scale_matrix(scale_a, a, Depth::columns, leading_a)},
           .b = {b->matrix().transposed(),
                 scale_matrix(scale_b, b, Depth::rows, leading_b).transposed()}};
-}
-
-Activation parse_activation(const std::string& name) {
-  const auto* found = std::ranges::find(kActivationNames, name);
-  if (found == std::end(kActivationNames))
-    fail("activation is '", name, "', but it must be ", alternatives(kActivationNames), ".");
-  return Activation(found - kActivationNames);
-}
-
-Matrix wide_matrix(Named argument) {
-  if (argument.tensor && !is_wide(argument->type())) {
-    fail(argument.name, " is ", argument->type_name(),
-         ", but it must be float32, bfloat16 or float16.");
-  }
-  return argument->matrix();
-}
-
-void require_shape(Named argument, Sizes sizes) {
-  if (argument.tensor && !std::ranges::equal(argument->sizes(), sizes)) {
-    fail(argument.name, " is ", argument->sizes(), ", but it must be ", sizes, ".");
-  }
 }
 
 // Points the problem at `out` or, if that is absent, at a new tensor, which is returned.
@@ -96,6 +62,48 @@ std::vector<int64_t> result_sizes(const Tensor& a, const Tensor& b) {
   }
   sizes[sizes.size() - 2] = a.size(2), sizes.back() = b.size(1);
   return sizes;
+}
+
+Offsets offsets_of(const Tensor& offsets, int64_t groups, int limit) {
+  constexpr int64_t kMaxGroups = 1 << 20;
+  const Matrix matrix = integer_matrix({"offsets", offsets});
+  if (groups > kMaxGroups)
+    fail("there are ", groups, " groups, but there may be at most ", kMaxGroups, ".");
+  if (offsets.dim() != 1 || offsets.size(1) != groups) {
+    fail("offsets is ", offsets.sizes(), ", but it must be [", groups,
+         "]: the end row of each group, with no leading 0.");
+  }
+  return {matrix.data, matrix.column_stride, limit, matrix.type};
+}
+
+// Each group of the rows of a has its own matrix of b, and its own row of the bias.
+Problem grouped_product(const Tensor& a, const Tensor& b, const Tensor& offsets,
+                        const Tensor& scale_a, const Tensor& scale_b, const Tensor& bias) {
+  if (a.dim() != 2 || b.dim() != 3) {
+    fail("a is ", a.sizes(), " and b is ", b.sizes(),
+         ", but they must be [rows, K] and [G, K, N].");
+  }
+  Problem problem =
+      product({"a", a}, {"b", b}, {"scale_a", scale_a}, {"scale_b", Tensor()}, {}, {});
+  problem.offsets = offsets_of(offsets, b.size(3), problem.m);
+  problem.groups = b.size(3);
+  problem.b.values.inner_stride = b.stride(3);
+  problem.b.scale = stacked_scale({"scale_b", scale_b}, {"b", b}, Depth::rows).transposed();
+  problem.epilogue.bias = stacked_bias({"bias", bias}, problem.groups, problem.n);
+  // With no groups every row is zero, which is also the product over no K.
+  if (problem.groups == 0)
+    problem.k = 0, problem.a.scale = problem.b.scale = problem.epilogue.bias = {};
+  return problem;
+}
+
+// Each group of K gives its own matrix of the result.
+Problem product_in_k_groups(const Tensor& a, const Tensor& b, const Tensor& offsets,
+                            const Tensor& scale_a, const Tensor& scale_b, const Tensor& bias) {
+  if (bias) fail("b is ", b.sizes(), ", so the groups lie along K, and there can be no bias.");
+  Problem problem = product({"a", a}, {"b", b}, {"scale_a", scale_a}, {"scale_b", scale_b}, {}, {});
+  problem.k_offsets = offsets_of(offsets, offsets.size(1), problem.k);
+  problem.batch.inner = offsets.size(1);
+  return problem;
 }
 
 }  // namespace
@@ -143,20 +151,24 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale_a,
 Tensors gated_gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale_a,
                    const OptionalTensor& scale_b, const OptionalTensor& bias,
                    const std::string& activation, std::optional<Dtype> out_dtype,
-                   const std::optional<std::string>& out_scaling, bool fast_accum) {
-  std::vector<int64_t> sizes = result_sizes(a, b);
+                   const std::optional<std::string>& out_scaling, bool fast_accum,
+                   const OptionalTensor& offsets) {
+  std::vector<int64_t> sizes = offsets ? std::vector{a.size(2), b.size(1)} : result_sizes(a, b);
   const Sizes leading = Sizes(sizes).first(sizes.size() - 2);
-  Problem problem =
-      product({"a", a}, {"b", b}, {"scale_a", scale_a}, {"scale_b", scale_b}, leading, leading);
+  Problem problem = offsets ? grouped_product(a, b, offsets, scale_a, scale_b, bias)
+                            : product({"a", a}, {"b", b}, {"scale_a", scale_a},
+                                      {"scale_b", scale_b}, leading, leading);
   if (problem.n % 2) {
     fail("b is ", b.sizes(),
          ", but its width must be even: the gate's N columns, and then the up "
          "projection's N.");
   }
-  require_shape({"bias", bias}, Sizes(sizes).last(1));
-  sizes.back() /= 2;
   Epilogue& epilogue = problem.epilogue;
-  epilogue.bias = wide_matrix({"bias", bias});
+  if (!offsets) {
+    require_shape({"bias", bias}, Sizes(sizes).last(1));
+    epilogue.bias = wide_matrix({"bias", bias});
+  }
+  sizes.back() /= 2;
   epilogue.activation = parse_activation(activation);
   epilogue.gated = true;
   problem.fast_accum = fast_accum;
@@ -172,7 +184,9 @@ Tensors gated_gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale
     epilogue.out_scales = scale_matrix(scales, epilogue.out_scaling);
   }
   Tensor out = bind_output(problem, {"out", Tensor()}, sizes, out_dtype, {"a", a}, {"b", b});
-  if (out.numel()) {
+  if (out.numel() && offsets) {
+    run(problem, call);
+  } else if (out.numel()) {
     Batching<6> batching(leading, {{{&a, &problem.a.values, true},
                                     {&b, &problem.b.values, false},
                                     {&scale_a, &problem.a.scale, true},
@@ -192,48 +206,19 @@ Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets,
                     const OptionalTensor& scale_a, const OptionalTensor& scale_b,
                     const OptionalTensor& bias, std::optional<Dtype> out_dtype,
                     const std::string& activation, bool fast_accum, const OptionalTensor& out) {
-  constexpr int64_t kMaxGroups = 1 << 20;
-  if (a.dim() != 2 || b.dim() != 3) {
-    fail("a is ", a.sizes(), " and b is ", b.sizes(),
-         ", but they must be [rows, K] and [G, K, N].");
-  }
-  const int64_t groups = b.size(3);
-  if (groups > kMaxGroups)
-    fail("b has ", groups, " groups, but it may have at most ", kMaxGroups, ".");
-  if (scale_b && scale_b.numel() != 1 && scale_b.dim() != 3) {
-    fail("scale_b is ", scale_b.sizes(),
-         ", but it must have one element or 3 dimensions, like [G, 1, N].");
-  }
+  const bool along_k = a.dim() == 2 && b.dim() == 2;
   Problem problem =
-      product({"a", a}, {"b", b}, {"scale_a", scale_a}, {"scale_b", scale_b}, {}, b.leading());
-  if (offsets.type() != Type::int32 && offsets.type() != Type::int64) {
-    fail("offsets is ", offsets.type_name(), ", but it must be int32 or int64.");
-  }
-  if (offsets.dim() != 1 || offsets.size(1) != groups) {
-    fail("offsets is ", offsets.sizes(), ", but it must be [", groups,
-         "]: the end row of each group, with no leading 0.");
-  }
-  require_shape({"bias", bias}, std::array{groups, b.size(1)});
-  problem.groups = groups;
-  problem.offsets = offsets.matrix();
-  problem.b.values.inner_stride = b.stride(3);
-  problem.b.scale.inner_stride = scale_b.stride(3);
-  problem.epilogue.bias = wide_matrix({"bias", bias});
-  problem.epilogue.bias.inner_stride = std::exchange(problem.epilogue.bias.row_stride, 0);
+      (along_k ? product_in_k_groups : grouped_product)(a, b, offsets, scale_a, scale_b, bias);
   problem.epilogue.activation = parse_activation(activation);
   problem.fast_accum = fast_accum;
 
   Call call(a.device());
-  Tensor fresh = bind_output(problem, {"out", out}, std::array{a.size(2), b.size(1)}, out_dtype,
+  const std::array sizes = {offsets.size(1), a.size(2), b.size(1)};
+  Tensor fresh = bind_output(problem, {"out", out}, Sizes(sizes).last(2 + along_k), out_dtype,
                              {"a", a}, {"b", b});
-  // With no groups every row is zero, which is also the product over no K.
-  if (groups == 0)
-    problem = {.m = problem.m,
-               .n = problem.n,
-               .a = {problem.a.values},
-               .b = {problem.b.values},
-               .epilogue = {problem.epilogue.out}};
-  if (problem.m && problem.n) run(problem, call);
+  const Tensor& result = out ? static_cast<const Tensor&>(out) : fresh;
+  problem.epilogue.out.inner_stride = result.stride(3);
+  if (result.numel()) run(problem, call);
   return fresh;
 }
 

@@ -95,7 +95,7 @@ std::vector<Text> names_of(Features features) {
 py::dict describe(const Device& device, int compute_units) {
   py::list kernels;
   for (const Kernel& kernel : std::span(device.kernels, device.kernel_count)) {
-    kernels.append(py::dict("name"_a = Text(kernel.name),
+    kernels.append(py::dict("name"_a = Text(kernel.name), "summation"_a = Text(kernel.summation),
                             "symbol"_a = kernel.symbol ? kernel.symbol : "",
                             "tile"_a = py::make_tuple(kernel.tile_m, kernel.tile_n, kernel.tile_k),
                             "threads"_a = kernel.threads, "shared_bytes"_a = kernel.shared_bytes,
@@ -195,6 +195,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("force", force);
   module.def("set_vendor_use",
              [](Text use) { set_vendor_use(parse<VendorUse>(kVendorUses, use)); });
+  module.def("set_batch_invariant", set_batch_invariant);
+  module.def("is_batch_invariant", is_batch_invariant);
   module.def("start_counting", start_counting);
   module.def("stop_counting", stop_counting);
   module.def("counted_calls", [] {

@@ -17,7 +17,8 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale_a,
 Tensors gated_gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale_a,
                    const OptionalTensor& scale_b, const OptionalTensor& bias,
                    const std::string& activation, std::optional<Dtype> out_dtype,
-                   const std::optional<std::string>& out_scaling, bool fast_accum);
+                   const std::optional<std::string>& out_scaling, bool fast_accum,
+                   const OptionalTensor& offsets);
 
 Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets,
                     const OptionalTensor& scale_a, const OptionalTensor& scale_b,
@@ -27,6 +28,15 @@ Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets,
 Tensors gemm_list(const Tensors& a, const Tensors& b, const OptionalTensors& scale_a,
                   const OptionalTensors& scale_b, std::optional<Dtype> out_dtype,
                   const std::optional<Tensors>& out);
+
+Tensor moe(const Tensor& x, const Tensor& w_up, const Tensor& w_down, const Tensor& expert_ids,
+           const Tensor& expert_weights, const std::string& activation,
+           const OptionalTensor& scale_up, const OptionalTensor& scale_down,
+           const OptionalTensor& bias_up, const OptionalTensor& bias_down,
+           const std::optional<std::string>& input_scaling, const OptionalTensor& input_scale_up,
+           const OptionalTensor& input_scale_down, const OptionalTensor& expert_map,
+           bool weights_first, std::optional<double> limit, double up_offset, bool interleaved,
+           std::optional<Dtype> out_dtype);
 
 Tensor cast(const Tensor& x, Dtype dtype, const OptionalTensor& scale, bool saturate,
             const OptionalTensor& seed);

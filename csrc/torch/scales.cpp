@@ -88,6 +88,17 @@ Matrix scale_matrix(Named scale, Named covered, Depth depth, Sizes leading) {
   return matrix;
 }
 
+Matrix stacked_scale(Named scale, Named covered, Depth depth) {
+  if (scale.tensor && scale->numel() != 1 && scale->dim() != 3) {
+    fail(scale.name, " is ", scale->sizes(),
+         ", but it must have one element or 3 dimensions, like ",
+         depth == Depth::rows ? "[G, 1, N]." : "[G, N, 1].");
+  }
+  Matrix matrix = scale_matrix(scale, covered, depth, covered->leading());
+  matrix.inner_stride = scale->stride(3);
+  return matrix;
+}
+
 Scaling parse_scaling(std::string_view argument, std::string_view name,
                       std::initializer_list<Scaling> allowed) {
   for (Scaling scaling : allowed) {

@@ -12,6 +12,9 @@ enum class Depth { none, columns, rows };
 // `leading`.
 Matrix scale_matrix(Named scale, Named covered, Depth depth, Sizes leading);
 
+// The same for a stack of matrices, whose index is the inner batch index.
+Matrix stacked_scale(Named scale, Named covered, Depth depth);
+
 // Reads the name that `argument` gives to one of the `allowed` scalings.
 Scaling parse_scaling(std::string_view argument, std::string_view name,
                       std::initializer_list<Scaling> allowed);

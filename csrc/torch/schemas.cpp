@@ -59,13 +59,22 @@ std::vector<Operator> operators() {
           "gated_gemm",
           "(Tensor a, Tensor b, Tensor? scale_a=None, Tensor? scale_b=None, Tensor? bias=None, "
           "str activation=\"silu\", ScalarType? out_dtype=None, str? out_scaling=None, "
-          "bool fast_accum=False) -> Tensor[]",
+          "bool fast_accum=False, Tensor? offsets=None) -> Tensor[]",
           gated_gemm),
       FP8_OPERATOR("grouped_gemm", grouped + ") -> Tensor", Overloads<grouped_gemm>::allocating()),
       FP8_OPERATOR("grouped_gemm.out", grouped + out, Overloads<grouped_gemm>::into),
       FP8_OPERATOR("gemm_list", list + ") -> Tensor[]", Overloads<gemm_list>::allocating()),
       FP8_OPERATOR("gemm_list.out", list + ", Tensor(a!)[]? out=None) -> ()",
                    Overloads<gemm_list>::into),
+      FP8_OPERATOR(
+          "moe",
+          "(Tensor x, Tensor w_up, Tensor w_down, Tensor expert_ids, Tensor expert_weights, "
+          "str activation=\"silu\", Tensor? scale_up=None, Tensor? scale_down=None, "
+          "Tensor? bias_up=None, Tensor? bias_down=None, str? input_scaling=\"row\", "
+          "Tensor? input_scale_up=None, Tensor? input_scale_down=None, "
+          "Tensor? expert_map=None, bool weights_first=False, float? limit=None, "
+          "float up_offset=0.0, bool interleaved=False, ScalarType? out_dtype=None) -> Tensor",
+          moe),
       FP8_OPERATOR("cast",
                    "(Tensor x, ScalarType dtype, Tensor? scale=None, bool saturate=True, Tensor? "
                    "seed=None) -> "

@@ -68,6 +68,8 @@ class Buffer {
     require(hipMemcpy(bytes_.data(), matrix_.data, bytes_.size(), hipMemcpyDeviceToHost));
   }
 
+  int32_t integer(int index) const { return load_integer(bytes_.data(), index, Type::int32); }
+
   float value(int row, int column) const {
     return load_value(bytes_.data(), matrix_.index({}, row, column), matrix_.type);
   }

@@ -21,6 +21,9 @@ struct Case {
   bool whole_tile = false;  // With 16-bit results and no pass but a bias, that has code of its own.
   bool row_scales = false;  // In place of the finest that the kernel takes.
   int batch = 1, groups = 0;
+  bool k_groups = false;
+  bool as_experts = false;  // a is gathered, and the gate is clamped.
+  bool interleaved = false;
 };
 
 // clang-format off
@@ -32,11 +35,15 @@ inline constexpr Case kCases[] = {
     {.name = "silu", .is_fused = true, .activation = Activation::silu},
     {.name = "gelu", .is_fused = true, .activation = Activation::gelu},
     {.name = "gelu_tanh", .is_fused = true, .activation = Activation::gelu_tanh},
+    {.name = "gelu_sigmoid", .is_fused = true, .activation = Activation::gelu_sigmoid},
     {.name = "FP8 output", .out = Type::e4m3fn, .scale_out = true},
     {.name = "1x128 output", .out = Type::e4m3fn, .out_scaling = Scaling::fine},
     {.name = "mx output", .out = Type::e4m3fn, .out_scaling = Scaling::mx},
     {.name = "batch", .out = Type::fp16, .batch = 2},
     {.name = "groups", .groups = 2},
+    {.name = "groups along K", .batch = 2, .k_groups = true},
+    {.name = "experts", .is_fused = true, .activation = Activation::relu, .groups = 2, .as_experts = true},
+    {.name = "interleaved experts", .is_fused = true, .row_scales = true, .groups = 2, .as_experts = true, .interleaved = true},
 };
 // clang-format on
 
@@ -50,10 +57,10 @@ inline bool takes(const Kernel& kernel, const Case& test) {
   needed.add(out_scales_mx, test.out_scaling == Scaling::mx);
   needed.add(batch, test.batch > 1);
   needed.add(groups, test.groups > 0);
-  // No operator has both a gate and groups.
+  needed.add(k_groups, test.k_groups);
+  needed.add(gate_clamp, test.as_experts);
   return accepted.includes(needed) &&
-         !(test.row_scales && kernel.capabilities.required.has(mx_scales)) &&
-         !(test.groups && accepted.has(gated));
+         !(test.row_scales && kernel.capabilities.required.has(mx_scales));
 }
 
 // A problem with no sizes or data. A stride of 1 says that a scale varies along that dimension.

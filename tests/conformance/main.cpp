@@ -9,6 +9,7 @@
 #include <string>
 
 #include "conformance/conversions.h"
+#include "conformance/experts.h"
 #include "conformance/products.h"
 
 namespace conformance {
@@ -32,7 +33,8 @@ int run(const char* path, const std::string& filter) {
     ++kernels;
   }
   if (kernels == 0 && filter != "cast") tally.report("products", "no kernel ran", 0);
-  if (filter.empty() || filter == "cast") check_all_conversions(device, tally);
+  if (filter.empty() || filter == "cast")
+    check_all_conversions(device, tally), check_experts(device, tally);
   printf("%s: %d GEMM kernels, %d checks right, %d wrong\n", device.target, kernels, tally.passed,
          tally.failed);
   return tally.failed != 0;

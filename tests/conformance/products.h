@@ -24,6 +24,8 @@ inline double activated(Activation activation, double x) {
       return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
     case Activation::silu:
       return x / (1 + std::exp(-x));
+    case Activation::gelu_sigmoid:
+      return x / (1 + std::exp(-1.702 * x));
     default:
       return x;
   }
@@ -67,10 +69,18 @@ class Product {
     if (test.is_fused && !epilogue.gated && !test.whole_tile)
       addend_.emplace(epilogue.addend, rows_, problem_.n).fill(small);
     if (test.scale_out) scale_out_.emplace(epilogue.scale_out, 1, 1).fill([] { return 4; });
-    if (test.groups)
-      offsets_.emplace(problem_.offsets, 1, test.groups).fill([end = 0]() mutable {
-        return end += kGroupRows;
-      });
+    const auto offsets = [&](int step, int limit) -> Offsets {
+      Matrix ends = {.type = Type::int32};
+      offsets_.emplace(ends, 1, 2).fill([step, end = 0]() mutable { return end += step; });
+      return {ends.data, 1, limit};
+    };
+    if (test.groups) problem_.offsets = offsets(kGroupRows, problem_.m);
+    if (test.k_groups) problem_.k_offsets = offsets(kScaleBlock, 2 * kScaleBlock);
+    if (test.as_experts) {
+      Matrix rows = {.type = Type::int32};
+      row_map_.emplace(rows, 1, rows_).fill([row = rows_]() mutable { return --row; });
+      problem_.gather = {static_cast<int32_t*>(rows.data), rows_};
+    }
     if (epilogue.out_scaling != Scaling::tensor)
       out_scales_.emplace(epilogue.out_scales, rows_, problem_.out_columns(), true);
     expected_ = results();
@@ -112,7 +122,10 @@ class Product {
     if (epilogue.gated)
       problem.n = 2 * (problem.b.scale.row_shift || !test.is_large ? kScaleBlock : 77);
     problem.batch.inner = test.batch;
-    problem.groups = test.groups, problem.offsets.type = Type::int32;
+    problem.groups = test.groups;
+    if (test.k_groups) problem.k = 2 * kScaleBlock + kGroupGap;
+    if (test.as_experts) epilogue.clamp = {.limit = 3, .up_offset = 1};
+    epilogue.interleaved = test.interleaved;
 
     epilogue.out.type = is_fp8(test.out) ? device_.native_type : test.out;
     epilogue.activation = test.activation;
@@ -138,17 +151,24 @@ class Product {
     const auto linear = [&](int row, int column) -> float {
       const int weight = row / (problem_.groups ? kGroupRows : problem_.m);
       if (weight == weights_) return 0;
+      const int source = row_map_ ? rows_ - 1 - row : row;
+      const int first = problem_.k_offsets.data ? weight * (kScaleBlock + kGroupGap) : 0;
       float sum = 0;
-      for (int at = 0; at < k; ++at)
-        sum += x[row * k + at] * y[(weight * problem_.n + column) * k + at];
+      for (int at = first; at < (problem_.k_offsets.data ? first + kScaleBlock : k); ++at)
+        sum += x[source * k + at] * y[(weight * problem_.n + column) * k + at];
       return epilogue.alpha * sum + (bias_ ? bias_->value(0, column) : 0) +
              (addend_ ? epilogue.beta * addend_->value(row, column) : 0);
     };
     const float roundings = epilogue.activation > Activation::relu ? 0x1p-20f : 0;
     std::vector<Expected> values;
     for (int i = 0; i < rows_ * columns; ++i) {
-      const float first = linear(i / columns, i % columns);
-      const float up = epilogue.gated ? linear(i / columns, columns + i % columns) : 1;
+      const int row = i / columns, column = i % columns * (1 + epilogue.interleaved);
+      const float limit = epilogue.clamp.limit, first = std::min(linear(row, column), limit);
+      float up = 1;
+      if (epilogue.gated) {
+        up = linear(row, column + (epilogue.interleaved ? 1 : columns));
+        up = std::clamp(up, -limit, limit) + epilogue.clamp.up_offset;
+      }
       values.push_back(
           {float(activated(epilogue.activation, first)) * up, roundings * std::abs(first * up)});
     }
@@ -186,7 +206,7 @@ class Product {
   Problem problem_;
   int rows_, weights_;
   Buffer a_, b_, scale_a_, scale_b_, out_;
-  std::optional<Buffer> bias_, addend_, scale_out_, offsets_, out_scales_;
+  std::optional<Buffer> bias_, addend_, scale_out_, offsets_, row_map_, out_scales_;
   std::vector<Expected> expected_;
 };
 

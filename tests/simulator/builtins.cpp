@@ -22,6 +22,21 @@ uint32_t shuffle(uint32_t value, int lane) {
   return own.received;
 }
 
+uint64_t ballot(bool condition) {
+  uint64_t own = condition;
+  wave_operation(
+      [](void* const* lanes) {
+        uint64_t all = 0;
+        for (int l = 0; l < kWave; ++l)
+          all |= lanes[l] ? *static_cast<uint64_t*>(lanes[l]) << l : 0;
+        for (int l = 0; l < kWave; ++l) {
+          if (lanes[l]) *static_cast<uint64_t*>(lanes[l]) = all;
+        }
+      },
+      &own);
+  return own;
+}
+
 int read_first_lane(int value) {
   if (int(shuffle(value, 0)) != value)
     fault("a value that is taken as uniform differs between lanes");

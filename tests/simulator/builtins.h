@@ -16,6 +16,7 @@
 namespace simulator {
 
 uint32_t shuffle(uint32_t value, int lane);
+uint64_t ballot(bool condition);
 int read_first_lane(int value);
 void wave_barrier();
 uint32_t permute(uint32_t high, uint32_t low, uint32_t selector);
@@ -76,6 +77,8 @@ inline uint32_t pack_stochastic(float x, uint32_t random, uint32_t old, int byte
 
 // clang-format off
 #define __shfl_xor(value, mask) simulator::shuffle(value, simulator::thread_index() ^ (mask))
+#define __ballot(condition) simulator::ballot(condition)
+#define __popcll(bits) std::popcount(uint64_t(bits))
 #define __builtin_nontemporal_load(...) (*(__VA_ARGS__))
 #define __builtin_elementwise_add_sat(...) simulator::add_saturating(__VA_ARGS__, 1)
 #define __builtin_elementwise_sub_sat(...) simulator::add_saturating(__VA_ARGS__, -1)

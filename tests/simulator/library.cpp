@@ -3,6 +3,8 @@
 
 #include <hip/hip_runtime.h>
 
+#include <algorithm>
+#include <array>
 #include <cstdio>
 #include <mutex>
 #include <vector>
@@ -26,13 +28,24 @@ void allow(const Matrix& matrix, Batch batch, int64_t rows, int64_t columns,
   simulator::allow(matrix.data, (last + 1) * size_of(matrix.type), writable);
 }
 
+void allow(const Offsets& offsets, int groups) {
+  allow({const_cast<void*>(offsets.data), 0, offsets.stride, 0, 0, offsets.type}, {}, 1, groups);
+}
+
+// Returns how many rows the indices reach.
+int allow_indices(const int32_t* indices, int64_t count) {
+  simulator::allow(indices, count * sizeof(int32_t), false);
+  return 1 + *std::max_element(indices, indices + count);
+}
+
 void allow(const Problem& p) {
   const Batch batch = p.groups ? Batch{1, p.groups} : p.batch;
   const Epilogue& e = p.epilogue;
-  allow(p.a.values, batch, p.m, p.k), allow(p.a.scale, batch, p.m, greater(p.k, 1));
+  const int rows = p.gather.rows ? allow_indices(p.gather.rows, p.m) : p.m;
+  allow(p.a.values, batch, rows, p.k), allow(p.a.scale, batch, rows, greater(p.k, 1));
   allow(p.b.values, batch, p.n, p.k), allow(p.b.scale, batch, p.n, greater(p.k, 1));
   allow(e.bias, batch, 1, p.n), allow(e.addend, batch, p.m, p.n), allow(e.scale_out, {}, 1, 1);
-  allow(p.offsets, {}, 1, p.groups);
+  allow(p.offsets, p.groups), allow(p.k_offsets, p.batch.inner);
   allow(e.out, batch, p.m, p.out_columns(), true);
   allow(e.out_scales, batch, p.m, p.out_columns(), true);
 }
@@ -90,9 +103,32 @@ const char* run_norm_quantize(const NormQuantize& job, const Context& context) {
 
 const char* run_pack(const Pack& job, const Context& context) {
   const auto lock = take_machine();
-  allow(job.in, job.batch, job.rows, job.columns);
+  allow(job.in, job.batch, job.row_map ? allow_indices(job.row_map, job.rows) : job.rows,
+        job.columns);
+  allow(job.offsets, job.groups);
   allow(job.out, job.batch, job.rows, job.out.row_stride, true);
   return amd.pack(job, context);
+}
+
+const char* run_route(const Routing& job, const Context& context) {
+  const auto lock = take_machine();
+  for (const Matrix& matrix : {job.ids, job.weights})
+    allow(matrix, {}, job.slots / job.top_k.value, job.top_k.value);
+  allow(job.expert_map, {}, 1, job.all_experts);
+  simulator::allow(job.offsets, job.experts * sizeof(int32_t), true);
+  for (void* each : std::array<void*, 3>{job.token_of_row, job.row_of_slot, job.weight_of_row})
+    simulator::allow(each, each ? job.slots * sizeof(int32_t) : 0, true);
+  simulator::allow(context.workspace, job.workspace_bytes(), true);
+  return amd.route(job, context);
+}
+
+const char* run_combine(const Combine& job, const Context& context) {
+  const auto lock = take_machine();
+  allow(job.in, {}, greater(allow_indices(job.sources, int64_t(job.rows) * job.terms), 1),
+        job.columns);
+  allow(job.weights, {}, job.rows, job.terms);
+  allow(job.out, {}, job.rows, job.columns, true);
+  return amd.combine(job, context);
 }
 
 }  // namespace
@@ -117,6 +153,7 @@ const char* fp8_open_device(int index, const char* target, fp8::Device* device) 
   device->kernels = kernels.data();
   device->cast = run_cast, device->quantize = run_quantize, device->pack = run_pack;
   device->norm_quantize = run_norm_quantize;
+  device->route = run_route, device->combine = run_combine;
   return nullptr;
 }
 

@@ -55,7 +55,7 @@ def add_problem_arguments(parser: Parser) -> None:
         type=at_least(0),
         default=0,
         metavar="G",
-        help="equal groups that the M rows form",
+        help="uneven groups that the M rows form",
     )
     add("--as-list", action="store_true", help="run the batch as one gemm_list")
     add("--gated", action="store_true", help="run gated_gemm; N counts the gate's and up columns")

@@ -55,7 +55,10 @@ def _loading_hooks(model: Module) -> list[int]:
 
 
 def attach(model: Module, scaling: str = "row", weight_only: bool = False) -> None:
-    """Makes `save_pretrained` write what reloads, and `load_state_dict` take what it wrote."""
+    """Makes `save_pretrained` write what reloads, `load_state_dict` take what it wrote, and
+    experts run on `moe`."""
+    if experts := sys.modules.get(f"{__name__}.experts"):
+        experts.attach(model)
     if not _loading_hooks(model):
         model.register_load_state_dict_pre_hook(before_loading)
     for plugin, module in _hosted(model):
@@ -64,6 +67,8 @@ def attach(model: Module, scaling: str = "row", weight_only: bool = False) -> No
 
 
 def detach(model: Module) -> None:
+    if experts := sys.modules.get(f"{__name__}.experts"):
+        experts.detach(model)
     for module in model.modules():
         for key in _loading_hooks(module):
             del module._load_state_dict_pre_hooks[key]

@@ -114,7 +114,7 @@ def convert(
     their module and get `ScaledTensor`s. A failure leaves the model as it was.
 
     Args:
-        scaling, weight_only, training: as for `nn.Linear`. Training leaves experts wide.
+        scaling, weight_only, training: as for `nn.Linear`. Experts that learn keep their module.
         skip: glob patterns of module names to leave alone. By default, the output head. A layer
             whose weight is tied to one that is not converted is also left, so that they stay tied.
         convolutions: also replace each `torch.nn.Conv2d` that has one group.
@@ -123,7 +123,7 @@ def convert(
     check_options(scaling, weight_only, training)
     before, plan = report.memory_of(model), selection.plan(model, skip, convolutions)
     staying = _must_stay(model)
-    swapped, rebuilt = [], []
+    swapped, rebuilt, learning = [], [], []
     for weight in quantization.still_wide(model, plan.weights):
         layers = _owners(model, [weight])
         is_stack = bool(experts.stacks_of(layers[0]))
@@ -131,8 +131,10 @@ def convert(
         # A layer that learns has a wide weight, but keeps it as [out, in].
         keeps_weight = training and type(layers[0]) is torch.nn.Linear
         reason = None
-        if is_stack and training:
-            reason = "experts do not train in FP8"
+        if is_stack and training and experts.is_experts(layers[0]):
+            learning.append(layers)
+        elif is_stack and training:
+            reason = "this kind of experts does not train in FP8"
         elif not (is_stack or is_convolution or all(map(selection.is_linear, layers))):
             reason = "a subclass of Linear, which only quantize_model takes"
         elif not training and not is_convolution:
@@ -162,7 +164,10 @@ def convert(
     )
     quantization.swap(model, staged)
     converted = _replace(model, replacements | _frozen_layers(model, _owners(model, swapped)))
+    for layers in learning:
+        for layer in layers:
+            vars(layer)["fp8_training"] = scaling
     integrations.attach(converted, scaling, weight_only)
     if verbose and converted is model:
-        report.show(model, len(swapped) + len(rebuilt), plan.reasons, before)
+        report.show(model, len(swapped) + len(rebuilt) + len(learning), plan.reasons, before)
     return converted

@@ -1,13 +1,12 @@
-"""Mixture-of-experts layers on `grouped_gemm`."""
+"""Mixture-of-experts layers on `moe` and `grouped_gemm`."""
 
 import copy
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torch_fp8.nn import functional
+from torch_fp8.nn import expert_layers, functional
 from torch_fp8.nn.linear import Linear
 
 
@@ -20,6 +19,12 @@ class GroupedLinear(Linear):
 
     def extra_repr(self) -> str:
         return f"groups={len(self.weight)}, {super().extra_repr()}"
+
+
+def _is_plain(layer: Module) -> bool:
+    """Whether nothing would notice that it is not called."""
+    is_hooked = layer._forward_hooks or layer._forward_pre_hooks or hasattr(layer, "_hf_hook")
+    return type(layer) is GroupedLinear and not is_hooked
 
 
 def is_experts(module: Module) -> bool:
@@ -55,10 +60,10 @@ def weights_of(source: Module) -> dict[str, Tensor]:
 
 
 class Experts(Module):
-    """Sorts tokens by expert, and runs each of the two projections in one launch. The host never
-    reads the routing, so a graph can capture it."""
+    """A layer of experts. The host never reads the routing, so a graph can capture it."""
 
     down_proj: GroupedLinear
+    gate: expert_layers.Gate | None = None  # If `moe` has the source's.
 
     def __init__(self, source: Module, projections: dict[str, GroupedLinear]) -> None:
         """`source` is the layer that this replaces, and supplies the activation."""
@@ -69,6 +74,7 @@ class Experts(Module):
         gating = copy.copy(source)
         gating._parameters = {}
         self._gating: tuple[Any] = (gating,)  # The tuple keeps it out of the tree of modules.
+        self.gate = expert_layers.recognize_gate(gating, self.down_proj.in_features)
         self.train(source.training)
 
     @property
@@ -89,19 +95,12 @@ class Experts(Module):
         return cls(source, projections)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        experts, order = top_k_index.flatten().sort(stable=True)
-        # A token whose expert is on another rank has an index past the last, and gets zeros.
-        each = torch.arange(self.num_experts, device=experts.device, dtype=experts.dtype)
-        offsets = torch.searchsorted(experts, each, right=True)
-        rows = hidden_states[order // top_k_index.shape[-1]]
-
-        gating = self.source
-        if self.has_gate:
-            rows = gating._apply_gate(self.get_submodule("gate_up_proj")(rows, offsets))
-        else:
-            rows = gating.act_fn(self.get_submodule("up_proj")(rows, offsets))
-        rows = self.down_proj(rows, offsets)
-
-        unsorted = torch.empty_like(rows).index_copy(0, order, rows)
-        weighted = unsorted.unflatten(0, top_k_index.shape) * top_k_weights[..., None]
-        return weighted.sum(1).to(hidden_states.dtype)
+        """An index that is out of range, as for an expert on another rank, adds nothing."""
+        up: Any = self.gate_up_proj if self.has_gate else self.up_proj
+        down, routing = self.down_proj, (hidden_states, top_k_index, top_k_weights)
+        if self.gate is not None and _is_plain(up) and _is_plain(down):
+            parts = (up.frozen, down.frozen, up.bias, down.bias)
+            if expert_layers.can_fuse(*parts, *routing):
+                return expert_layers.fused(*routing, *parts, self.gate)
+        between = expert_layers.between(self.source)
+        return expert_layers.by_projections(*routing, self.num_experts, up, between, down)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_fp8 import ops
 from torch_fp8.autograd import sum_by_group
 from torch_fp8.formats import e4m3_like, half_like
+from torch_fp8.input_gradient import input_gradient
 from torch_fp8.recipes import RECIPES, Recipe, ScaleLayout
 
 
@@ -89,43 +90,55 @@ class _FrozenWeight(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, scale, offsets = ctx.saved_tensors
         grad_x = grad_bias = None
-        if ctx.needs_input_grad[0] and offsets is None:
-            grad_x = grad @ ops.cast(weight, grad.dtype, scale)
-        elif ctx.needs_input_grad[0]:
-            half = grad.to(half_like(grad.dtype))
-            wide = ops.cast(weight, half.dtype, scale)
-            grad_x = ops.grouped_gemm(half, wide, offsets, out_dtype=grad.dtype)
+        if ctx.needs_input_grad[0]:
+            grad_x = input_gradient(grad, weight, scale, offsets, grad.dtype)
         if ctx.needs_input_grad[1]:
             grad_bias = grad.sum(0) if offsets is None else sum_by_group(grad, offsets)
         return grad_x, grad_bias, None, None, None, None, None
 
 
 def _trained_product(
-    x: Tensor, y: Tensor, recipe: Recipe, bias: Tensor | None, dtype: torch.dtype
+    x: Tensor,
+    y: Tensor,
+    recipe: Recipe,
+    bias: Tensor | None,
+    offsets: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """x @ y.T, each quantised along the contracted dimension."""
+    """x @ y.mT, each quantised along the contracted dimension."""
     a, scale_a = ops.quantize(x.detach(), None, recipe.input.name)
-    b, scale_b = ops.quantize(y.detach(), None, recipe.weight.name)
-    return ops.gemm(a, b.t(), scale_a, scale_b.t(), bias, dtype)
+    b, scale_b = quantize_weight(y.detach(), a.dtype, recipe.weight)
+    if offsets is None:
+        return ops.gemm(a, b.mT, scale_a, scale_b.mT, bias, dtype)
+    return ops.grouped_gemm(a, b.mT, offsets, scale_a, scale_b.mT, bias, dtype)
 
 
 class TrainedWeight(torch.autograd.Function):
-    """The forward product and both backward ones in FP8, from a wide weight."""
+    """The forward product and both backward ones in FP8, from a wide weight. With `offsets`, each
+    group of rows has its own weight."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, scaling: str) -> Tensor:
-        ctx.save_for_backward(x, weight)
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        scaling: str,
+        offsets: Tensor | None = None,
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, offsets)
         ctx.recipe = RECIPES[scaling]
-        return _trained_product(x, weight, ctx.recipe, bias, x.dtype)
+        return _trained_product(x, weight, ctx.recipe, bias, offsets, x.dtype)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
-        grad_x = grad_weight = None
-        if needs_x:
-            grad_x = _trained_product(grad, weight.t(), ctx.recipe, None, x.dtype)
-        if needs_weight:
-            grad_weight = _trained_product(grad.t(), x.t(), ctx.recipe, None, weight.dtype)
-        return grad_x, grad_weight, grad.sum(0) if needs_bias else None, None
+        x, weight, offsets = ctx.saved_tensors
+        grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        if ctx.needs_input_grad[0]:
+            grads[0] = _trained_product(grad, weight.mT, ctx.recipe, None, offsets, x.dtype)
+        if ctx.needs_input_grad[1]:
+            grads[1] = _trained_product(grad.t(), x.t(), ctx.recipe, None, offsets, weight.dtype)
+        if ctx.needs_input_grad[2]:
+            grads[2] = grad.sum(0) if offsets is None else sum_by_group(grad, offsets)
+        return tuple(grads)

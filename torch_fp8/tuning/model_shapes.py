@@ -1,5 +1,6 @@
 """The products of a Hugging Face model, from its config alone."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -8,8 +9,9 @@ import torch
 
 from torch_fp8.checkpoints import hugging_face, schemes
 from torch_fp8.formats import DTYPES, NAMES, half_like
-from torch_fp8.nn import experts, selection
+from torch_fp8.nn import expert_layers, experts, selection
 from torch_fp8.nn.linear import weight_of
+from torch_fp8.recipes import RECIPES, hidden_layout
 from torch_fp8.tuning.problem import Problem
 
 # How tensor parallelism treats a layer, by the end of its name. All others have their N divided.
@@ -36,15 +38,18 @@ class _Layer(NamedTuple):
     n: int
     k: int
     groups: int = 0
+    part_of_moe: str = ""  # The name of its weight, if `moe` runs it.
 
 
 def _layers(model: torch.nn.Module) -> Iterator[_Layer]:
     chosen = {layer for sharers in selection.layers_to_convert(model) for layer in sharers}
     for name, module in model.named_modules():
         if module in chosen and experts.is_experts(module):
-            for part, weight in experts.weights_of(module).items():
+            weights = experts.weights_of(module)
+            is_fused = expert_layers.recognize_gate(module, weights["down_proj"].shape[-1])
+            for part, weight in weights.items():
                 groups, n, k = weight.shape
-                yield _Layer(f"{name}.{part}", n, k, groups)
+                yield _Layer(f"{name}.{part}", n, k, groups, part if is_fused else "")
         elif module in chosen:
             yield _Layer(name, *weight_of(module).shape)
 
@@ -90,6 +95,21 @@ def as_served(config: Any, template: Problem) -> Problem:
     return template._replace(a=a, scaling="row" if by_row else scheme.scaling)
 
 
+def _as_moe_runs(problem: Problem, part: str) -> Problem:
+    """The first product quantises the hidden rows, in blocks that the second then has to scale."""
+    gated = part == "gate_up_proj"
+    if DTYPES[problem.a].itemsize > 1:
+        return problem._replace(gated=gated)
+    hidden = hidden_layout(RECIPES[problem.scaling].input.name)
+    if gated:
+        return problem._replace(gated=True, out=problem.a, out_scaling=hidden.name)
+    if part == "down_proj" and problem.scaling in ("tensor", "row"):
+        return problem._replace(
+            scaling="block" if hidden.matrix_shape(1, problem.k)[1] > 1 else "row"
+        )
+    return problem
+
+
 def derive(
     config: Any, template: Problem, rows: Iterable[int], ranks: int = 1, fused: bool = False
 ) -> Counter[Problem]:
@@ -104,10 +124,9 @@ def derive(
         layers = [x for x in layers if x.name.endswith(_GATED) and not x.groups]
         if not layers:
             raise ValueError(f"--gated needs a dense {' or '.join(_GATED)}, and the model has none")
-    return Counter(
-        template._replace(
-            m=m * (_experts_per_token(text) if groups else 1), n=n, k=k, groups=groups
-        ).check()
-        for m in rows
-        for _, n, k, groups in layers
-    )
+    problems: Counter[Problem] = Counter()
+    for m, (_, n, k, groups, part) in itertools.product(rows, layers):
+        slots = m * (_experts_per_token(text) if groups else 1)
+        problem = template._replace(m=slots, n=n, k=k, groups=groups)
+        problems[(_as_moe_runs(problem, part) if part else problem).check()] += 1
+    return problems

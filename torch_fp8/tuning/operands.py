@@ -26,6 +26,14 @@ FILLS: dict[str, Callable[[Tensor, torch.Generator], Tensor]] = {
 }
 
 
+def uneven_offsets(rows: int, groups: int) -> Tensor:
+    """Each row draws an expert. The most popular of 64 gets about three times the mean."""
+    generator = torch.Generator().manual_seed(0)
+    popularity = torch.empty(groups, device="cpu").log_normal_(0, 0.5, generator=generator)
+    chosen = torch.multinomial(popularity, rows, replacement=True, generator=generator)
+    return chosen.bincount(minlength=groups).cumsum(0).int()
+
+
 @dataclass(frozen=True)
 class Operands:
     problem: Problem
@@ -39,7 +47,7 @@ class Operands:
 
     @classmethod
     def make(cls, problem: Problem, device: torch.device, fill: str = "normal") -> "Operands":
-        """Groups are equal. Scales are powers of two, and only 8-bit operands have them."""
+        """Groups are uneven. Scales are powers of two, and only 8-bit operands have them."""
         generator = torch.Generator(device).manual_seed(0)
         batch = (problem.batch,) * (problem.batch > 1 or problem.listed)
 
@@ -60,10 +68,7 @@ class Operands:
         b, scale_b = operand(
             problem.b, (problem.groups,) if problem.groups else batch, problem.n, recipe.weight
         )
-        offsets = None
-        if problem.groups:
-            ends = torch.arange(1, problem.groups + 1, device=device) * problem.m // problem.groups
-            offsets = ends.int()
+        offsets = uneven_offsets(problem.m, problem.groups).to(device) if problem.groups else None
         out = torch.empty(
             *batch, problem.m, problem.out_columns, dtype=DTYPES[problem.out], device=device
         )
@@ -104,11 +109,11 @@ class Operands:
             scale_b=self.scale_b,
             fast_accum=self.problem.fast_accum,
         )
+        if self.problem.gated:
+            return module.gated_gemm(self.a, self.b, offsets=self.offsets, **keywords)
         if self.offsets is not None:
             return module.grouped_gemm(self.a, self.b, self.offsets, **keywords)
-        return (module.gated_gemm if self.problem.gated else module.gemm)(
-            self.a, self.b, **keywords
-        )
+        return module.gemm(self.a, self.b, **keywords)
 
     def _call_gated(self, module: Any) -> list[Tensor]:
         """The result, followed by its scale if it has one."""

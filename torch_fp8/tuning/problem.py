@@ -51,9 +51,9 @@ class Problem(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Of the operands and the output."""
+        """Of the operands and the output. A group must have a row for its weight to count."""
         a, b, out = (DTYPES[name].itemsize for name in (self.a, self.b, self.out))
-        weights = max(self.groups, 1) * self.n * self.k * b
+        weights = max(min(self.groups, self.m), 1) * self.n * self.k * b
         return self.batch * (self.m * (self.k * a + self.out_columns * out) + weights)
 
     def fields(self) -> dict[str, Any]:
@@ -109,8 +109,8 @@ def _checked_kind(*fields: Any, **named: Any) -> tuple[Any, ...]:
             f"a list has at most {MAX_LIST} problems, and no groups, fast accumulation or "
             "row-major b"
         )
-    if kind.gated and (kind.groups or kind.listed):
-        raise ValueError("a gated problem cannot have groups or be a list")
+    if kind.gated and kind.listed:
+        raise ValueError("a gated problem cannot be a list")
     _check_choice("out_scaling", kind.out_scaling, ("none", *EPILOGUE_LAYOUTS))
     if kind.out_scaling != "none" and not (kind.gated and DTYPES[kind.out] in FP8_DTYPES):
         raise ValueError(

@@ -9,7 +9,7 @@ import torch
 
 from torch_fp8.devices import target_of
 from torch_fp8.formats import DTYPES, FP8_DTYPES, HALF_DTYPES, NAMES
-from torch_fp8.verification import calls, conversions, kernels
+from torch_fp8.verification import calls, conversions, experts, kernels
 
 
 class Check(NamedTuple):
@@ -27,6 +27,13 @@ def checks(device: torch.device) -> Iterator[Check]:
     for name in calls.LAYOUTS:
         yield Check(f"gemm with {name}", partial(calls.check_layout, name, device))
     yield Check("gemm_list of several sizes", partial(calls.check_list, device))
+    yield Check("groups along K", partial(experts.check_groups_along_k, device))
+    for name in experts.OPTIONS:
+        yield Check(f"moe with {name}", partial(experts.check_options, name, device))
+    for scaling, tokens in (("tensor", 1), ("row", 9), ("block", 300)):
+        yield Check(
+            f"moe, {scaling} scaling", partial(experts.check_scaling, scaling, tokens, device)
+        )
     yield Check("replay", partial(calls.check_replay, device))
     for scaling in calls.vendor_scalings(device):
         yield Check(f"vendor, {scaling} scaling", partial(calls.check_vendor, scaling, device))

@@ -39,7 +39,7 @@ _SCHEDULES = [{"batch", "bias"}, {"groups", "bias", "activation"}]
 # What the operator that reaches such a kernel has no argument for.
 _REFUSED_BY = {
     "list": {feature for each in _FEATURE_SETS + _SCHEDULES for feature in each} - {"list"},
-    "gated": {"list", "groups", "alpha", "addend", "scale_out"},
+    "gated": {"list", "alpha", "addend", "scale_out"},
 }
 
 

@@ -10,6 +10,7 @@ FP8_DEVICE void wave_barrier() { __syncwarp(); }
 FP8_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) {
   return __shfl_xor_sync(~0u, value, mask);
 }
+FP8_DEVICE uint64_t ballot(bool condition) { return __ballot_sync(~0u, condition); }
 FP8_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
 FP8_DEVICE uint32_t opaque(uint32_t value) {
@@ -97,6 +98,8 @@ FP8_DEVICE uint32_t max_magnitude(uint32_t amax_bits, float x) {
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(amax) : "f"(float_from(amax_bits)), "f"(fabsf(x)));
   return bits_of(amax);
 }
+
+FP8_DEVICE float add_unfused(float x, float y) { return __fadd_rn(x, y); }
 
 // One instruction each, for the activations.
 struct FastMath {

@@ -31,6 +31,9 @@ FP8_DEVICE void wave_barrier() {
 
 FP8_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) { return __shfl_xor(value, mask); }
 
+// Bit i is lane i's condition.
+FP8_DEVICE uint64_t ballot(bool condition) { return __ballot(condition); }
+
 // Tells the compiler that all lanes agree, so that the value can live in a scalar register.
 FP8_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
@@ -147,6 +150,12 @@ FP8_DEVICE uint32_t multiply_fp16(uint32_t x, uint32_t y) {
 // Raises a running maximum of magnitudes, in which NaN ranks above infinity.
 FP8_DEVICE uint32_t max_magnitude(uint32_t amax_bits, float x) {
   return greater(amax_bits, bits_of(x) & kMagnitudeMask);
+}
+
+// Never fused with a product that gave x, so that every path through an epilogue rounds alike.
+FP8_DEVICE float add_unfused(float x, float y) {
+#pragma clang fp contract(off)
+  return x + y;
 }
 
 // One instruction each, for the activations.

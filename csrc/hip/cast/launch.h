@@ -10,14 +10,6 @@
 
 namespace fp8 {
 
-// Calls `body.operator()<type>()` for a wide type.
-template <class Body>
-const char* with_wide_type(Type type, Body body) {
-  return type == Type::bf16   ? body.template operator()<Type::bf16>()
-         : type == Type::fp16 ? body.template operator()<Type::fp16>()
-                              : body.template operator()<Type::fp32>();
-}
-
 template <class Arch>
 const char* start_conversion(const CastArguments& arguments, const Context& context) {
   const Cast& job = arguments.job;

@@ -1,17 +1,57 @@
-// Packs an operand that is not K-contiguous and aligned. The copy goes through shared memory, so
-// that loads and stores are both coalesced whatever the layout of the input.
+// Packs an operand that a kernel cannot read as it lies.
 #pragma once
 
 #include "hip/cast/grid.h"
 
 namespace fp8 {
 
+// For rows that only have to be gathered. A thread copies one vector.
+template <class Family>
+struct GatherKernel {
+  using Arch = Family;
+  static constexpr int kThreads = kSmallBlock, kResident = 4, kSharedBytes = 0;
+
+  struct Arguments {
+    Pack job;
+    FastDivisor row_vectors;
+  };
+
+  static bool takes(const Pack& job) {
+    return job.row_map && job.batch.count() == 1 && job.in.type == job.out.type &&
+           job.columns == job.out.row_stride && job.in.rows_aligned(sizeof(Vec128)) &&
+           job.out.rows_aligned(sizeof(Vec128));
+  }
+
+  static FP8_DEVICE void run(const Arguments& arguments) {
+    const auto& [job, row_vectors] = arguments;
+    const uint32_t index = blockIdx.x * kThreads + threadIdx.x, row = row_vectors.divide(index);
+    const uint64_t byte = (index - row * row_vectors.value) * sizeof(Vec128);
+    wait_for_previous_kernel();
+    launch_dependents();
+    if (row < job.rows)
+      store128(job.out.address({}, row, 0) + byte,
+               load128(job.in.address({}, job.source_row(row), 0) + byte));
+  }
+
+  static const char* start(const Pack& job, const Context& context) {
+    const int64_t row_vectors = int64_t(job.columns) * size_of(job.in.type) / sizeof(Vec128);
+    const int64_t blocks = ceil_div(job.rows * row_vectors, kThreads);
+    if (blocks > max_blocks(kThreads)) return kTooManyElements;
+    return launch<GatherKernel>({job, FastDivisor(row_vectors)}, blocks, context);
+  }
+};
+
+// The copy goes through shared memory, so that loads and stores are both coalesced whatever the
+// layout of the input.
 template <class Family>
 struct PackKernel {
   using Arch = Family;
   static constexpr int kTile = 64, kThreads = 256, kResident = 2;
   static constexpr int kPassLines = kThreads / kTile;
-  using Shared = uint32_t[kTile][kTile + 1];
+  struct Shared {
+    uint32_t tile[kTile][kTile + 1];
+    int source_rows[kTile], source_columns[kTile];
+  };
   static constexpr int kSharedBytes = sizeof(Shared);
 
   struct Arguments {
@@ -26,19 +66,24 @@ struct PackKernel {
     const BatchIndex batch = job.batch.locate(line / arguments.down);
     const int first_row = line % arguments.down * kTile;
     const int first_column = blockIdx.x % arguments.across * kTile;
-    Shared& tile = *reinterpret_cast<Shared*>(shared_memory);
+    auto& [tile, source_rows, source_columns] = *reinterpret_cast<Shared*>(shared_memory);
     const int fast = threadIdx.x % kTile, slow = threadIdx.x / kTile;
+    if (slow == 0) source_rows[fast] = job.source_row(lesser(first_row + fast, job.rows - 1));
+    if (slow == 1)
+      source_columns[fast] =
+          job.source_column(lesser<int>(first_column + fast, job.out.row_stride - 1));
+    barrier();
 
     const bool by_column = job.in.row_stride == 1;
 #pragma unroll 8
     for (int i = slow; i < kTile; i += kPassLines) {
       const int row = by_column ? fast : i, column = by_column ? i : fast;
-      const int64_t index = job.in.index(batch, lesser(first_row + row, job.rows - 1),
-                                         lesser(first_column + column, job.columns - 1));
+      const int64_t index =
+          job.in.index(batch, source_rows[row], greater(source_columns[column], 0));
       const uint32_t word = sizeof(Word) == 4
                                 ? bits_of(load_factor(job.in.data, index, job.in.type))
                                 : static_cast<const Word*>(job.in.data)[index];
-      tile[row][column] = first_column + column < job.columns ? word : 0;
+      tile[row][column] = source_columns[column] < 0 ? 0 : word;
     }
     barrier();
     if (first_column + fast >= job.out.row_stride) return;
@@ -58,6 +103,7 @@ struct PackKernel {
   }
 
   static const char* start(const Pack& job, const Context& context) {
+    if (GatherKernel<Arch>::takes(job)) return GatherKernel<Arch>::start(job, context);
     const Arguments arguments = {job, uint32_t(ceil_div(job.out.row_stride, kTile)),
                                  uint32_t(ceil_div(job.rows, kTile))};
     const int64_t blocks = job.batch.count() * arguments.across * arguments.down;

@@ -1,8 +1,10 @@
-// Gives a device its casts, quantisation, norm and packing.
+// Gives a device its kernels other than the products.
 #pragma once
 
 #include "hip/cast/launch.h"
 #include "hip/cast/pack_kernel.h"
+#include "hip/experts/combine.h"
+#include "hip/experts/routing.h"
 
 namespace fp8 {
 
@@ -11,6 +13,8 @@ void add_conversions(Device& device) {
   device.cast = start_cast<Arch>;
   device.quantize = start_quantize<Arch>;
   device.norm_quantize = start_norm_quantize<Arch>;
+  device.route = RoutingKernel<Arch>::start;
+  device.combine = start_combine<Arch>;
   device.pack = PackKernel<Arch>::start;
 }
 

@@ -15,6 +15,14 @@ inline bool has_aligned_vectors(const Matrix& matrix) {
   return matrix.rows_aligned(lesser<int>(kVectorWidth * size_of(matrix.type), sizeof(Vec128)));
 }
 
+// Calls `body.operator()<type>()` for a wide type.
+template <class Body>
+const char* with_wide_type(Type type, Body body) {
+  return type == Type::bf16   ? body.template operator()<Type::bf16>()
+         : type == Type::fp16 ? body.template operator()<Type::fp16>()
+                              : body.template operator()<Type::fp32>();
+}
+
 struct FloatX8 {
   float value[kVectorWidth];
 

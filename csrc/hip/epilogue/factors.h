@@ -1,9 +1,8 @@
 // The scales and the bias of one tile, in shared memory, and the passes that apply them.
 #pragma once
 
-#include "core/tile_rows.h"
-#include "core/tile_scheduler.h"
 #include "hip/epilogue/epilogue.h"
+#include "hip/source/addressing.h"
 
 namespace fp8 {
 
@@ -13,10 +12,20 @@ struct TileArguments {
   TileScheduler scheduler;
   Matrix scale_a, scale_b;
   EpilogueType epilogue;
+  Addressing<EpilogueType::kParts> addressing;
 
   static TileArguments of(const Problem& problem, int tile_m, int tile_n, int band) {
     return {TileScheduler::cover(problem, tile_m, tile_n, band), problem.a.scale, problem.b.scale,
-            EpilogueType(problem.epilogue)};
+            EpilogueType(problem.epilogue), Addressing<EpilogueType::kParts>::of(problem)};
+  }
+
+  template <class Rows>
+  FP8_DEVICE Rows rows_a(const Tile& tile) const {
+    return addressing.template rows_a<Rows>(tile);
+  }
+  template <class Rows>
+  FP8_DEVICE Rows rows_b(const Tile& tile) const {
+    return addressing.template rows_b<Rows>(tile, scheduler.n);
   }
 };
 
@@ -79,7 +88,8 @@ struct alignas(16) TileFactors {
     if constexpr (kHasBias) {
       if (epilogue.bias.data) {
 #pragma unroll
-        for (int i = 0; i < Registers::kSize; ++i) tile.value[i] += bias[position(tile, i)];
+        for (int i = 0; i < Registers::kSize; ++i)
+          tile.value[i] = add_unfused(tile.value[i], bias[position(tile, i)]);
       }
     }
   }
@@ -105,9 +115,9 @@ struct alignas(16) TileFactors {
     if (tile.is_padding || entry >= kEntries) return 0;
     if (entry >= 2 * kTileN) {
       const int row = lesser<int>(tile.row + entry - 2 * kTileN, arguments.scheduler.m - 1);
-      return epilogue_scale(arguments.scale_a, tile.batch, row);
+      return epilogue_scale(arguments.scale_a, tile.batch, arguments.addressing.row_of_a(row));
     }
-    const TileRows<kTileN, Epilogue::kParts> rows(tile.column, arguments.scheduler.n);
+    const auto rows = arguments.template rows_b<TileRows<kTileN, Epilogue::kParts>>(tile);
     const int column = rows.first + rows.offset_at(entry % kTileN);
     if (entry < kTileN) return epilogue_scale(arguments.scale_b, tile.batch, column);
     if constexpr (kHasBias) return arguments.epilogue.bias.factor(tile.batch, 0, column, 0);

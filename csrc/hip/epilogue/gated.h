@@ -8,14 +8,25 @@ namespace fp8 {
 
 struct GatedEpilogue : ActivatedEpilogue {
   static constexpr Capabilities kCapabilities =
-      ActivatedEpilogue::kCapabilities | Capabilities{.required = {Feature::gated}};
+      ActivatedEpilogue::kCapabilities |
+      Capabilities{.supported = {Feature::gate_clamp}, .required = {Feature::gated}};
   static constexpr int kParts = 2;
   static constexpr const char* kSuffix = "_gated";
 
-  using ActivatedEpilogue::ActivatedEpilogue;
+  GateClamp clamp;
+
+  GatedEpilogue() = default;
+  explicit GatedEpilogue(const Epilogue& from) : ActivatedEpilogue(from), clamp(from.clamp) {}
 
   template <class Tile>
   FP8_DEVICE void gate(Tile& tile) const {
+    if (__builtin_expect(clamp.changes_values(), false)) {
+#pragma unroll
+      for (int i = 0; i < Tile::kOutputs; ++i) {
+        tile.value[i] = clamp.gate(tile.value[i]);
+        tile.value[Tile::kOutputs + i] = clamp.up(tile.value[Tile::kOutputs + i]);
+      }
+    }
     apply_activation<FastMath>(activation, tile);
 #pragma unroll
     for (int i = 0; i < Tile::kOutputs; ++i) tile.value[i] *= tile.value[Tile::kOutputs + i];

@@ -66,6 +66,14 @@ FP8_DEVICE bool find_tile(const TileScheduler& scheduler, uint32_t index, Tile& 
   return true;
 }
 
+// For operands that have their gaps.
+template <int kStepK>
+FP8_DEVICE StepRange steps_of_group(const Offsets& offsets, int group) {
+  const int start = uniform(offsets.start(group)), end = uniform(offsets.end(group));
+  if (start >= end) return {0, 0};
+  return {(start + group * kGroupGap) / kStepK, ceil_div(end + group * kGroupGap, kStepK)};
+}
+
 // The hardware deals blocks to chiplets in turn. This gives each chiplet, and so each L2, one
 // contiguous run of tiles.
 template <int kChiplets>
@@ -81,9 +89,10 @@ struct GemmArguments : TileArguments<Epilogue> {
   KSplit k_split;
   FastDivisor split_blocks;
   Partials partials;
+  Offsets k_offsets;
 
   // What a block of a single product needs for the addresses of its first loads.
-  template <class Math, Scaling kScaling>
+  template <class Math, Scaling kScaling, bool kTakesKGroups = false>
   FP8_DEVICE void preload_for_first_load() const {
     const TileScheduler& s = this->scheduler;
     const auto& r = s.raster;
@@ -104,13 +113,19 @@ struct GemmArguments : TileArguments<Epilogue> {
         return std::tuple(int(a.type), int(b.type), int(this->scale_a.type),
                           int(this->scale_b.type));
     };
+    const auto k_groups = [&] {
+      if constexpr (kTakesKGroups)
+        return std::tuple(k_offsets.data);
+      else
+        return std::tuple();
+    };
     std::apply(
         [](auto... fields) { preload(fields...); },
         std::tuple_cat(std::tuple(s.m, s.n, s.groups, s.tile_n, s.tile_m.value,
                                   s.matrix_tiles.value, r.tiles, k, k_split.steps, k_split.longer),
                        divisor(r.band), divisor(r.band_tiles), divisor(r.last_band),
                        divisor(split_blocks), matrix(a), matrix(b), scale(this->scale_a),
-                       scale(this->scale_b), types()));
+                       scale(this->scale_b), types(), k_groups(), this->addressing.fields()));
   }
 
   // False if the block has nothing to do. Reads memory only for a grouped problem.

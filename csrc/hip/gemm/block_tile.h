@@ -25,7 +25,7 @@ struct BlockTile {
   using Arguments = GemmArguments<Epilogue>;
   static constexpr Scaling kScaling = kLoopScaling;
   static constexpr int kTileM = Shape::kTileM, kTileN = Shape::kTileN, kTileK = Shape::kTileK;
-  static constexpr int kStepK = kTileK, kParts = Epilogue::kParts;
+  static constexpr int kStepK = kTileK, kWavesK = 1, kParts = Epilogue::kParts;
   static constexpr int kWaves = Shape::kWavesM * Shape::kWavesN;
   static constexpr int kThreads = kWaves * Arch::kWave, kResident = Shape::kResident;
   static constexpr int kWaveM = kTileM / Shape::kWavesM, kWaveN = kTileN / Shape::kWavesN;
@@ -34,6 +34,10 @@ struct BlockTile {
 
   static constexpr float kExposedShare = Arch::kExposedShare;
 
+  static constexpr bool kTakesKGroups = kParts == 1 && kStepK <= kGroupGap;
+  static constexpr Capabilities kCapabilities = {
+      .supported = kTakesKGroups ? Features{Feature::k_groups} : Features()};
+
   using Acc = Accumulators<Mma, kWaveM, kWaveN, kParts, kScaling>;
   // The epilogue takes about 32 of a lane's values at a time. More would not leave room for a
   // second set in the passes that need one, and would only make the code longer.
@@ -41,7 +45,7 @@ struct BlockTile {
   static constexpr int kStrips = kWaveM / kStripRows;
   static_assert(kWaveM % kStripRows == 0);
   using Registers = WaveTile<Mma, kTileM, kTileN, kStripRows, Shape::kWavesN, kParts>;
-  using RowsA = TileRows<kTileM>;
+  using RowsA = typename Addressing<kParts>::template RowsA<kTileM>;
   using RowsB = TileRows<kTileN, kParts, typename Registers::Layout>;
 
   using Factors = TileFactors<kTileM, kTileN, Epilogue>;
@@ -74,12 +78,14 @@ struct BlockTile {
 
   template <class Loop>
   static FP8_DEVICE void run(const Arguments& arguments) {
-    arguments.template preload_for_first_load<Math, kScaling>();
+    arguments.template preload_for_first_load<Math, kScaling, kTakesKGroups>();
     wait_for_previous_kernel();
     launch_dependents();
     Work work;
-    if (arguments.find(gather_by_chiplet<Arch::kChiplets>(blockIdx.x, gridDim.x), work))
-      compute<Loop>(arguments, work);
+    if (!arguments.find(gather_by_chiplet<Arch::kChiplets>(blockIdx.x, gridDim.x), work)) return;
+    if (kTakesKGroups && arguments.k_offsets.data)
+      work.steps = steps_of_group<kStepK>(arguments.k_offsets, work.tile.batch.inner);
+    compute<Loop>(arguments, work);
   }
 
   // No wave may still be using the operands' tiles.

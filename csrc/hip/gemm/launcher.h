@@ -17,9 +17,9 @@ struct Launcher : K {
   using Reduce = SplitKReduce<Arch, Epilogue>;
   static constexpr int kBlockThreads = K::kThreads;
   static constexpr size_t kMaxWorkspaceBytes = 64 << 20;
-  static constexpr Capabilities kCapabilities = K::kCapabilities | Math::kCapabilities |
-                                                Epilogue::kCapabilities |
-                                                TileScheduler::kCapabilities;
+  static constexpr Capabilities kCapabilities =
+      K::kCapabilities | Math::kCapabilities | Epilogue::kCapabilities |
+      TileScheduler::kCapabilities | Addressing<Epilogue::kParts>::kCapabilities;
 
   static void write_name(std::span<char> name, const char* kind) {
     const auto operand = [](Type from, Type to) {
@@ -28,6 +28,11 @@ struct Launcher : K {
     snprintf(name.data(), name.size(), "%s_%dx%dx%d_w%d_%s_%s_%s_%s%s", kind, kTileM, kTileN,
              K::kTileK, K::kWaves, Mma::kName, operand(Math::kTypeA, Mma::kTypeA),
              operand(Math::kTypeB, Mma::kTypeB), loop_name(K::kScaling), Epilogue::kSuffix);
+  }
+
+  static void write_summation(std::span<char> name) {
+    snprintf(name.data(), name.size(), "%s_k%dx%d_%s_%s_%s_%s", K::kOrder, K::kStepK, K::kWavesK,
+             Mma::kName, name_of(Mma::kTypeA), name_of(Mma::kTypeB), loop_name(K::kScaling));
   }
 
   // Conversions, promotion and small wave tiles all take issue slots from the matrix unit. The
@@ -50,7 +55,7 @@ struct Launcher : K {
   static bool supports(const Kernel&, const Problem& problem, const Config& config) {
     const int splits = config.split_k;
     return config.multicast == Multicast::none && K::reaches(problem) &&
-           splits <= greater(problem.k / K::kTileK, 1) &&
+           splits <= (problem.k_offsets.data ? 1 : greater(problem.k / K::kTileK, 1)) &&
            Partials::bytes(problem, splits) <= kMaxWorkspaceBytes &&
            TileScheduler::count(problem, kTileM, kTileN) * splits <= max_blocks(K::kThreads) &&
            (splits == 1 || Reduce::blocks(problem) <= max_blocks(Reduce::kThreads));
@@ -73,7 +78,8 @@ struct Launcher : K {
         problem.k,
         KSplit::of(ceil_div(problem.k, K::kStepK), splits),
         FastDivisor(tiles),
-        Partials::in(splits > 1 ? context.workspace : nullptr, problem)};
+        Partials::in(splits > 1 ? context.workspace : nullptr, problem),
+        problem.k_offsets};
     arguments.epilogue.alpha *= Math::kCorrection;
     if (auto error = launch<K>(arguments, tiles * splits, context)) return error;
     return splits > 1 ? Reduce::start(problem, arguments, context) : nullptr;

@@ -15,7 +15,8 @@ struct ListGemm : Launcher {
   static constexpr const char* kName = "list";
   static constexpr Capabilities kCapabilities = {
       Launcher::kCapabilities.a, Launcher::kCapabilities.b,
-      Launcher::kCapabilities.supported - TileScheduler::kCapabilities.supported,
+      Launcher::kCapabilities.supported - TileScheduler::kCapabilities.supported -
+          Features{Feature::k_groups},
       Launcher::kCapabilities.required | Features{Feature::list}};
 
   struct Arguments {

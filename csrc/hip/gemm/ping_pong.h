@@ -19,7 +19,8 @@ struct PingPongGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
   using Scales = StepScales<Base, false>;
 
   static constexpr const char* kName = "alternating";
-  static constexpr Capabilities kCapabilities = Scales::kCapabilities;
+  static constexpr const char* kOrder = "ascending";
+  static constexpr Capabilities kCapabilities = Base::kCapabilities | Scales::kCapabilities;
   static constexpr float kExposedShare = .2f;
   static constexpr int kGroupWaves = kTileN / kWaveN;
   static_assert(Shape::kWavesM == 2 && kGroupWaves == 4, "A SIMD has a wave of each group.");
@@ -48,8 +49,8 @@ struct PingPongGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
     const StepRange steps = work.steps;
     const bool leads = wave.row == 0;
     const int member = wave.column / kWaveN;
-    const RowsA rows_a(tile.row, tile.row_end);
-    const RowsB rows_b(tile.column, arguments.scheduler.n);
+    const auto rows_a = arguments.template rows_a<RowsA>(tile);
+    const auto rows_b = arguments.template rows_b<RowsB>(tile);
     const SourceA a(arguments.a, tile.batch, rows_a, wave.row, member, wave.lane);
     const SourceB b(arguments.b, tile.batch, rows_b, leads ? 0 : kTileN / 2, member, wave.lane);
     Scales step_scales(arguments, tile.batch, rows_a, rows_b, wave);

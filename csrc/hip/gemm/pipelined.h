@@ -24,7 +24,9 @@ struct PipelinedGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
   using Scales = StepScales<Base>;
 
   static constexpr const char* kName = "tiled";  // Either loop may serve a shape.
-  static constexpr Capabilities kCapabilities = SourceB::kCapabilities | Scales::kCapabilities;
+  static constexpr const char* kOrder = "descending";
+  static constexpr Capabilities kCapabilities =
+      Base::kCapabilities | SourceB::kCapabilities | Scales::kCapabilities;
   static constexpr float kExposedShare = .2f;
   static constexpr int kRows = Acc::kTilesM, kColumns = Acc::kTilesN, kHalf = kColumns / 2;
   static constexpr int kSlices = kTileK / kDepth<Mma>;
@@ -90,8 +92,8 @@ struct PipelinedGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
     constexpr int kEarly = Sources::kEarly, kLate = Sources::kLate;
     const auto& [tile, split, steps] = work;
     const int k = arguments.k;
-    const RowsA rows_a(tile.row, tile.row_end);
-    const RowsB rows_b(tile.column, arguments.scheduler.n);
+    const auto rows_a = arguments.template rows_a<RowsA>(tile);
+    const auto rows_b = arguments.template rows_b<RowsB>(tile);
     Sources sources = {{arguments.a, tile.batch, rows_a, k}, {arguments.b, tile.batch, rows_b, k}};
     Scales step_scales(arguments, tile.batch, rows_a, rows_b, wave);
     Tiles& tiles = *reinterpret_cast<Tiles*>(shared_memory);

@@ -25,9 +25,10 @@ struct SkinnyGemm {
   using Epilogue = EpilogueType;
   using Arguments = GemmArguments<Epilogue>;
   static constexpr const char* kName = "skinny";
+  static constexpr const char* kOrder = "interleaved";
   static constexpr Scaling kScaling = kLoopScaling;
   static constexpr int kTileM = Shape::kTileM, kTileN = Shape::kTileN;
-  static constexpr int kWaves = Shape::kWaves, kBurst = Shape::kBurst;
+  static constexpr int kWaves = Shape::kWaves, kBurst = Shape::kBurst, kWavesK = kWaves;
   static constexpr int kThreads = kWaves * Arch::kWave, kResident = Shape::kResident;
   static constexpr int kStepK = lesser(kScaleBlock, 2 * Mma::kGroups * kKPack);
   static constexpr int kTileK = kStepK * kWaves * kBurst;
@@ -39,7 +40,7 @@ struct SkinnyGemm {
   static constexpr int kParts = Epilogue::kParts;
 
   using Acc = Accumulators<Mma, kTileM, kTileN, kParts, kScaling>;
-  using RowsA = TileRows<kTileM>;
+  using RowsA = typename Addressing<kParts>::template RowsA<kTileM>;
   using RowsB = TileRows<kTileN, kParts>;
   using A = DirectSource<Mma, typename Math::A, RowsA, true, kStepK>;
   using B = DirectSource<Mma, typename Math::B, RowsB, false, kStepK>;
@@ -85,8 +86,8 @@ struct SkinnyGemm {
                                    Acc& acc, Meanwhile meanwhile) {
     const Tile& tile = work.tile;
     const StepRange steps = work.steps;
-    const RowsA rows_a(tile.row, tile.row_end);
-    const RowsB rows_b(tile.column, arguments.scheduler.n);
+    const auto rows_a = arguments.template rows_a<RowsA>(tile);
+    const auto rows_b = arguments.template rows_b<RowsB>(tile);
     const A a(arguments.a, tile.batch, rows_a, lane);
     const B b(arguments.b, tile.batch, rows_b, lane);
     const int begin_k = (steps.first + wave) * kStepK,
@@ -148,7 +149,7 @@ struct SkinnyGemm {
     const int first_k = work.steps.first * kStepK,
               end_k = lesser(work.steps.end * kStepK, arguments.k);
     if (row >= kTileN || first_k >= end_k) return;
-    const RowsB rows(work.tile.column, arguments.scheduler.n);
+    const auto rows = arguments.template rows_b<RowsB>(work.tile);
     prefetch_to_cache(arguments.b.address(work.tile.batch, rows.first + rows.offset(row), first_k),
                       lesser((end_k - first_k) * size_of(arguments.b.type), kBytes));
   }

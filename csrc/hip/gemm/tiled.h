@@ -22,9 +22,11 @@ struct TiledGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
   static_assert(concepts::Source<SourceA> && concepts::Source<SourceB>);
   static_assert(SourceA::kCapabilities.supported.includes(SourceB::kCapabilities.supported));
 
-  static constexpr Capabilities kCapabilities = SourceB::kCapabilities | Scales::kCapabilities;
+  static constexpr Capabilities kCapabilities =
+      Base::kCapabilities | SourceB::kCapabilities | Scales::kCapabilities;
   static constexpr const char* kName =
       kCapabilities.required.has(Feature::row_major_b) ? "transposing" : "tiled";
+  static constexpr const char* kOrder = "descending";
   static constexpr int kSlices = kTileK / kDepth<Mma>, kSpanSlices = kSlices / Scales::kSpans;
 
   struct Tiles {
@@ -71,8 +73,8 @@ struct TiledGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
                                    Acc& acc) {
     const auto& [tile, split, steps] = work;
     const int k = arguments.k;
-    const RowsA rows_a(tile.row, tile.row_end);
-    const RowsB rows_b(tile.column, arguments.scheduler.n);
+    const auto rows_a = arguments.template rows_a<RowsA>(tile);
+    const auto rows_b = arguments.template rows_b<RowsB>(tile);
     Sources sources = {{arguments.a, tile.batch, rows_a, k}, {arguments.b, tile.batch, rows_b, k}};
     Scales scales(arguments, tile.batch, rows_a, rows_b, wave);
     Tiles& tiles = *reinterpret_cast<Tiles*>(shared_memory);

@@ -29,6 +29,7 @@ Kernel table_entry() {
     kernel.launch = Launcher::start;
   }
   Launcher::write_name(kernel.name, Launcher::kName);
+  Launcher::write_summation(kernel.summation);
   return kernel;
 }
 

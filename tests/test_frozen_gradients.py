@@ -1,0 +1,110 @@
+"""The backward pass through an 8-bit weight, and through groups."""
+
+import oracle
+import pytest
+import torch
+from oracle import BF16, E4M3, FP16, FP32
+from samples import integers, normal, scale_for
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from torch_fp8 import gemm, grouped_gemm, input_gradient
+from torch_fp8.nn import functional
+
+
+class Calls(TorchDispatchMode):
+    """Lists the operators, and finds the largest wide tensor that one of them makes."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.largest = [], 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        results = func(*args, **kwargs or {})
+        self.names.append(func.name())
+        sizes = [
+            x.numel()
+            for x in tree_leaves(results)
+            if isinstance(x, torch.Tensor) and x.itemsize > 1
+        ]
+        self.largest = max([self.largest, *sizes])
+        return results
+
+
+ROUTES = {
+    "layer": lambda x, w, scale, ends: functional.linear(
+        x, functional.Frozen(w, scale, None, None), None, ends
+    ),
+    "operator": lambda x, w, scale, ends: (
+        gemm(x, w.mT, None, scale.mT)
+        if ends is None
+        else grouped_gemm(x, w.mT, ends, None, scale.mT)
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=oracle.name)
+@pytest.mark.parametrize("cover", ["tensor", "row", "128x128", "1x128", "128xK", "mx"])
+@pytest.mark.parametrize("groups", [0, 3])
+@pytest.mark.parametrize("route", ROUTES)
+def test_no_wide_copy_of_the_weight_is_made(real_device, monkeypatch, route, groups, cover, dtype):
+    monkeypatch.setattr(input_gradient, "_SLAB_BYTES", 1)
+    dtype = BF16 if (route, dtype) == ("operator", FP32) else dtype
+    weight = normal((*[groups] * (groups > 0), 200, 300), E4M3, real_device)
+    scale = scale_for(weight.shape, cover, real_device, pow2=False)
+    ends = torch.tensor([2, 2, 4], device=real_device) if groups else None
+    x, upstream = (
+        normal((5, 300), dtype, real_device).requires_grad_(),
+        normal((5, 200), dtype, real_device),
+    )
+    y = ROUTES[route](x, weight, scale, ends)
+    with Calls() as calls:
+        y.backward(upstream)
+    assert calls.largest < weight.numel() / 2
+
+    wide = oracle.exact(weight) * oracle.spread(scale, weight.shape)
+    wide = torch.cat([wide[[0, 0, 2, 2]], 0 * wide[:1]]) if groups else wide
+    rows = oracle.exact(upstream)[:, None]
+    magnitudes = (rows.abs() @ wide.abs())[:, 0]
+    # A scale that moves to the gradient, or into a slab, is rounded with it once.
+    rounding = {
+        BF16: 2.0**-8,
+        FP16: 2.0**-11,
+        FP32: 2.0**-8 if groups and cover == "1x128" else 2.0**-15,
+    }[dtype]
+    error = rounding * magnitudes + oracle.sum_error(200, magnitudes, real_device)
+    oracle.assert_within(x.grad, (rows @ wide)[:, 0], error)
+
+
+def test_small_scales_do_not_flush_an_fp16_gradient(real_device):
+    weight = integers((16, 32), E4M3, real_device)
+    scale = scale_for(weight.shape, "row", real_device) * 2.0**-16
+    upstream = torch.full((2, 16), 2.0**-10, dtype=FP16, device=real_device)
+    actual = input_gradient.input_gradient(upstream, weight, scale, None, FP32)
+    oracle.assert_equal(
+        actual, oracle.exact(upstream) @ (oracle.exact(weight) * oracle.exact(scale))
+    )
+
+
+@pytest.mark.parametrize("cover", [None, "row", "128x128", "mx"])
+def test_the_weight_may_be_the_first_operand(real_device, cover):
+    a, b = (
+        integers((200, 144), E4M3, real_device),
+        integers((144, 5), BF16, real_device).requires_grad_(),
+    )
+    scale, upstream = scale_for(a.shape, cover, real_device), integers((200, 5), BF16, real_device)
+    gemm(a, b, scale[:, 0] if cover == "row" else scale).backward(upstream)
+    oracle.assert_equal(
+        b.grad, (oracle.exact(a) * oracle.spread(scale, a.shape)).T @ oracle.exact(upstream)
+    )
+
+
+def test_the_backward_pass_of_groups_is_two_products_for_any_number_of_them(real_device):
+    a, b = (
+        integers(shape, BF16, real_device).requires_grad_() for shape in [(70, 16), (64, 16, 8)]
+    )
+    y = grouped_gemm(a, b, torch.arange(1, 65, device=real_device))
+    upstream = integers(y.shape, BF16, real_device)
+    with Calls() as calls:
+        torch.autograd.grad(y, (a, b), upstream)
+    assert calls.names.count("fp8::grouped_gemm") == 2 and len(calls.names) < 10
