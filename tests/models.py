@@ -18,6 +18,8 @@ _SIZES = {
 _EXPERTS = {"num_experts_per_tok": 2}
 _FAMILIES = {
     "llama": _SIZES,
+    "gemma": _SIZES,
+    "phi3": _SIZES,
     "mixtral": {**_SIZES, **_EXPERTS, "num_local_experts": 4},
     "qwen2_moe": {
         **_SIZES,

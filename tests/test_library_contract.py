@@ -46,6 +46,8 @@ def examples(device):
         (ops.norm_quantize.default, (rows[0], rows[1]), {}),
         (ops.norm_quantize.default, (rows.t(), rows[:, 0], 1e-5, rows.t(), "1x128"), {}),
         (ops.norm_quantize.default, (rows, rows[0], 1e-5, rows, "mx", E5M2, rows[1], "layer"), {}),
+        (ops.linear.default, (x, b[0].t(), bias[:1, :1], "row", None, gate_bias), {}),
+        (ops.linear.default, (a[None], b[0].t(), bias[0], None, scale[None], None, FP32), {}),
     ]
 
 

@@ -40,6 +40,10 @@ Tensors norm_quantize(const Tensor& x, const Tensor& weight, double eps,
                       std::optional<Dtype> dtype, const OptionalTensor& bias,
                       const std::string& norm);
 
+Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& scale,
+              const std::optional<std::string>& input_scaling, const OptionalTensor& input_scale,
+              const OptionalTensor& bias, std::optional<Dtype> out_dtype);
+
 // Defines the schemas and, unless Python is to supply them, registers the kernels.
 void register_operators(bool with_kernels);
 

@@ -15,7 +15,7 @@ from torch_fp8 import devices, integrations
 from torch_fp8.checkpoints import reading, schemes, weights
 from torch_fp8.checkpoints.schemes import Scheme
 from torch_fp8.checkpoints.tensors import Lazy, Tensors
-from torch_fp8.nn import restoration, selection
+from torch_fp8.nn import pairing, restoration, selection
 from torch_fp8.nn.conversion import freeze_layers
 from torch_fp8.nn.linear import is_conv1d
 from torch_fp8.nn.quantization import Model
@@ -116,6 +116,7 @@ def load_into(
         values[name] = weights.for_device(value.to(target, own[name].dtype))
     restoration.restore(module, convolutions=True)
     _put(module, values)
-    filled = freeze_layers(module.to(target))
+    pairing.pair_weights(module.to(target))
+    filled = freeze_layers(module)
     integrations.attach(filled, "tensor")
     return filled

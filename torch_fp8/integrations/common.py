@@ -11,7 +11,7 @@ from torch.nn import Module, Parameter
 
 from torch_fp8 import integrations
 from torch_fp8.checkpoints import reading, weights
-from torch_fp8.nn import quantization, report, selection
+from torch_fp8.nn import pairing, quantization, report, selection
 from torch_fp8.nn.flattening import RECIPE
 from torch_fp8.nn.linear import Linear
 from torch_fp8.nn.scaled_tensor import ScaledTensor, check_scaling
@@ -110,6 +110,7 @@ class Loading:
 
     def finish(self, model: Module) -> None:
         self.attach(model)
+        pairing.pair_weights(model)
         config = self.quantization_config
         integrations.attach(model, config.scaling, config.weight_only)
         if self.pre_quantized or not config.verbose:

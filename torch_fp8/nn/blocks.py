@@ -47,7 +47,7 @@ def narrowed(frozen: Frozen, dim: int, start: int, size: int) -> Frozen | None:
     return frozen._replace(weight=weight.narrow(dim, start, size), scale=scale)
 
 
-def _cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
+def cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
     """Not every back end joins the 8-bit float types."""
     dtype = tensors[0].dtype
     if dtype.itemsize > 1:
@@ -66,8 +66,8 @@ def joined(parts: Sequence[Frozen], layout: ScaleLayout, dim: int = -2) -> Froze
         keeps_blocks = len({part.scale.shape[-2] for part in parts}) == 1
     statics = [part.input_scale for part in parts if part.input_scale is not None]
     return Frozen(
-        _cat([part.weight for part in parts], dim),
-        _cat([part.scale if keeps_blocks else row_scales(part) for part in parts], dim),
+        cat([part.weight for part in parts], dim),
+        cat([part.scale if keeps_blocks else row_scales(part) for part in parts], dim),
         parts[0].input_scaling,
         torch.stack(statics).amax(0) if statics else None,
     )

@@ -8,7 +8,7 @@ import torch
 from torch.nn import Module
 
 from torch_fp8 import integrations
-from torch_fp8.nn import experts, quantization, readers, report, restoration, selection
+from torch_fp8.nn import experts, pairing, quantization, readers, report, restoration, selection
 from torch_fp8.nn.conv import Conv2d
 from torch_fp8.nn.experts import Experts, GroupedLinear
 from torch_fp8.nn.linear import Linear, check_options, is_conv1d
@@ -161,6 +161,7 @@ def convert(
         },
     )
     quantization.swap(model, staged)
+    pairing.pair_weights(model)
     converted = _replace(model, replacements | _frozen_layers(model, _owners(model, swapped)))
     integrations.attach(converted, scaling, weight_only)
     if verbose and converted is model:

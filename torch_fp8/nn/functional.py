@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from torch_fp8 import ops
+from torch_fp8 import linear_operator, ops
 from torch_fp8.autograd import sum_by_group
 from torch_fp8.formats import e4m3_like, half_like
 from torch_fp8.recipes import RECIPES, Recipe, ScaleLayout
@@ -43,6 +44,8 @@ def as_rows(input: Tensor) -> Tensor:
 def product(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
     """`linear`, with no gradient. Without `offsets`, both operands may be stacks of matrices."""
     weight, scale, input_scaling, x_scale = frozen
+    if weight.dim() == 2:
+        return linear_operator.linear(x, *frozen, bias)
     if x_scale is not None:
         data = ops.cast(x, e4m3_like(weight.dtype), x_scale)
     elif input_scaling is None:
@@ -55,8 +58,11 @@ def product(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | No
 
 
 def below_autograd() -> AbstractContextManager[Any]:
-    """For calls that want no gradient, whose time on the host the autograd layer would double."""
-    return nullcontext() if torch.compiler.is_compiling() else torch._C._AutoDispatchBelowAutograd()
+    """For calls that want no gradient, whose time on the host the autograd layer would double.
+    That layer also refuses forward-mode tangents, which would otherwise be lost without a word."""
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+        return nullcontext()
+    return torch._C._AutoDispatchBelowAutograd()
 
 
 def linear(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | None = None) -> Tensor:

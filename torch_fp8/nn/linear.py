@@ -9,7 +9,7 @@ from torch.nn import Module, Parameter
 
 from torch_fp8.devices import native_dtype
 from torch_fp8.formats import FP8_DTYPES, e4m3_like, half_like
-from torch_fp8.nn import functional
+from torch_fp8.nn import eager, functional
 from torch_fp8.nn.scaled_tensor import ScaledTensor, check_scaling
 from torch_fp8.recipes import LAYER_RECIPES, Recipe
 
@@ -170,6 +170,12 @@ class Linear(torch.nn.Linear):
         self.load_state_dict(wide.state_dict(), strict=False)
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling() and not self.learns and type(input) is Tensor:
+            y = eager.linear(
+                input, self.weight, self.weight_scale, self.input_scaling, self.input_scale, self.bias
+            )
+            if y is not None:
+                return y
         if input.dim() == 0 or input.shape[-1] != self.in_features:
             raise RuntimeError(
                 f"the input is {list(input.shape)}, but its last size must be {self.in_features}."

@@ -9,7 +9,7 @@ from torch.nn import Module, Parameter
 
 from torch_fp8 import integrations
 from torch_fp8.formats import FP8_DTYPES
-from torch_fp8.nn import report, restoration, selection
+from torch_fp8.nn import pairing, report, restoration, selection
 from torch_fp8.nn.linear import Linear
 from torch_fp8.nn.scaled_tensor import WIDE_DTYPES, ScaledTensor, check_scaling
 from torch_fp8.nn.selection import Skip, Weight
@@ -113,6 +113,7 @@ def quantize_model(
     weights = still_wide(model, plan.weights)
     swap(model, stage(model, weights, scaling, weight_only, verbose))
     restoration.restore(model)
+    pairing.pair_weights(model)
     integrations.attach(model, scaling, weight_only)
     if verbose:
         report.show(model, len(weights), plan.reasons, before)

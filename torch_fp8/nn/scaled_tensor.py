@@ -7,12 +7,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 from torch_fp8 import ops
 from torch_fp8.devices import native_dtype
 from torch_fp8.formats import HALF_DTYPES
-from torch_fp8.nn import blocks, functional
+from torch_fp8.nn import blocks, eager, functional
 from torch_fp8.nn.functional import Frozen
 from torch_fp8.recipes import LAYER_RECIPES
 
@@ -58,6 +59,7 @@ class ScaledTensor(Tensor):
     input_scale: Tensor | None
     transposed: bool
     is_whole: bool  # False for a view.
+    layer_dtype: torch.dtype | None  # Its type if it is a whole [N, K]. `dtype` is slow to read.
     shard_shape: Sequence[int] | None = None  # Of the last equal parts that it was split into.
 
     def __new__(cls, tensor: Tensor, requires_grad: bool = False, **_: Any) -> Any:
@@ -88,6 +90,7 @@ class ScaledTensor(Tensor):
         self.codes, self.scale, self.input_scaling, self.input_scale = frozen
         self.scaling, self.transposed = scaling, transposed
         self.is_whole = (tuple(size), tuple(stride), offset) == whole
+        self.layer_dtype = dtype if self.is_whole and not transposed and not stack else None
         return self
 
     @classmethod
@@ -174,10 +177,11 @@ class ScaledTensor(Tensor):
         values = values.mT if transposed else values
         return values.contiguous() if self.is_contiguous() else values
 
-    def _linear(self, input: Tensor, bias: Tensor | None) -> Tensor | None:
-        """The usual call, without the operators that torch would split it into."""
+    def _linear(self, input: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        """A call under autocast or autograd, without the operators that torch would split it
+        into."""
         codes = self.codes
-        if not self.is_whole or self.transposed or codes.dim() != 2 or self.requires_grad:
+        if self.layer_dtype is None or self.requires_grad or forward_ad._current_level >= 0:
             return None
         if type(input) is not Tensor or input.is_nested or input.shape[-1:] != codes.shape[1:]:
             return None
@@ -211,15 +215,22 @@ class ScaledTensor(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        # A compiler gets the same operators from `__torch_dispatch__`.
+        is_eager = not torch.compiler.is_compiling()
+        is_layer = is_eager and func is F.linear and not kwargs and type(args[1]) is cls
+        if is_layer and not torch.is_grad_enabled():
+            x, weight, bias = args if len(args) == 3 else (*args, None)
+            if type(x) is Tensor and x.dtype is weight.layer_dtype:
+                y = eager.linear(
+                    x, weight.codes, weight.scale, weight.input_scaling, weight.input_scale, bias
+                )
+                if y is not None:
+                    return y
         with torch._C.DisableTorchFunctionSubclass():
-            # A compiler gets the same operators from `__torch_dispatch__`.
-            if not torch.compiler.is_compiling():
-                if func is F.linear and not kwargs and type(args[1]) is cls:
-                    y = args[1]._linear(args[0], args[2] if len(args) > 2 else None)
-                    if y is not None:
-                        return y
-                elif func == _SET_DATA and type(args[0]) is cls:
-                    return args[0]._set_data(args[1])
+            if is_layer and (y := args[1]._linear(args[0], *args[2:])) is not None:
+                return y
+            if is_eager and func == _SET_DATA and type(args[0]) is cls:
+                return args[0]._set_data(args[1])
             return func(*args, **(kwargs or {}))
 
     @classmethod
@@ -302,7 +313,10 @@ class ScaledTensor(Tensor):
         return self.from_quantized(frozen, self.scaling, dtype, self.transposed), ()
 
 
-_FIELDS = ("codes", "scale", "scaling", "input_scaling", "input_scale", "transposed", "is_whole")
+_FIELDS = (
+    *("codes", "scale", "scaling", "input_scaling", "input_scale"),
+    *("transposed", "is_whole", "layer_dtype"),
+)
 
 
 def _rebuild(frozen: Any, description: Any, is_parameter: bool, requires_grad: bool) -> Tensor:

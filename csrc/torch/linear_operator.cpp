@@ -1,0 +1,127 @@
+// fp8::linear: a layer's whole call. It makes no view that it can do without, because a decoding
+// model waits for the host.
+#include "dispatch/dispatch.h"
+#include "torch/batching.h"
+#include "torch/devices.h"
+#include "torch/operators.h"
+#include "torch/scaled_mm.h"
+#include "torch/scales.h"
+
+namespace fp8::torch {
+namespace {
+
+// A tensor of [..., columns] as one matrix. It is copied only if its rows are not evenly spaced.
+class Rows {
+ public:
+  explicit Rows(const Tensor& tensor) : given_(tensor) {
+    if (tensor.dim() == 2) return;
+    int64_t count = 1, stride = 0;
+    bool is_even = true;
+    for (int i = 2; i <= tensor.dim(); ++i) {
+      if (count == 1) stride = tensor.stride(i);
+      is_even &= tensor.size(i) == 1 || tensor.stride(i) == count * stride;
+      count *= tensor.size(i);
+    }
+    const std::array sizes = {count, tensor.size(1)};
+    view_ = is_even ? tensor.restrided(sizes, std::array{stride, tensor.stride(1)})
+                    : tensor.contiguous_copy().restrided(sizes, std::array{sizes[1], int64_t(1)});
+  }
+
+  const Tensor& operator*() const { return view_ ? view_ : given_; }
+
+ private:
+  const Tensor& given_;
+  Tensor view_;
+};
+
+void check_input_scale(const Tensor& x, const Tensor& scale) {
+  if (is_wide(x.type())) {
+    if (!scale || scale.numel() == 1) return;
+    fail("input_scale is ", scale.sizes(), ", but for a wide x it must have one element.");
+  }
+  if (!scale) fail("x is ", x.type_name(), ", so it needs an input_scale.");
+  const auto rows_of = [](const Tensor& each) { return each.sizes().first(each.dim() - 1); };
+  if (scale.numel() == 1 || x.dim() == 1) return;
+  if (!std::ranges::equal(rows_of(scale), rows_of(x))) {
+    fail("input_scale is ", scale.sizes(), " and x is ", x.sizes(),
+         ", but it must have one element, or a row for each row of x.");
+  }
+}
+
+void check_arguments(const Tensor& x, const Tensor& weight, const Tensor& bias, Type out_type) {
+  if (!is_fp8(weight.type()) || weight.dim() != 2) {
+    fail("weight is ", weight.type_name(), " ", weight.sizes(), ", but it must be FP8 [N, K].");
+  }
+  if (!is_wide(x.type()) && !is_fp8(x.type()))
+    fail("x is ", x.type_name(), ", but it must be float32, bfloat16, float16 or an FP8 type.");
+  if (x.dim() == 0 || x.size(1) != weight.size(1)) {
+    fail("x is ", x.sizes(), " and weight is ", weight.sizes(), ", but the last size of x must be ",
+         weight.size(1), ".");
+  }
+  if (bias && (!is_wide(bias.type()) || bias.dim() != 1 || bias.size(1) != weight.size(2))) {
+    fail("bias is ", bias.type_name(), " ", bias.sizes(),
+         ", but it must be float32, bfloat16 or float16 [", weight.size(2), "].");
+  }
+  if (!is_wide(out_type)) {
+    fail("x is ", x.type_name(), ", and the output must be float32, bfloat16 or float16. Pass one "
+         "of those as out_dtype.");
+  }
+}
+
+// Writes (a * scale_a) @ (weight * scale).T + bias to the rows of a contiguous `out`.
+void multiply(const Tensor& a, const Tensor& scale_a, const Tensor& weight, const Tensor& scale,
+              const Tensor& bias, const Tensor& out) {
+  if (std::max({a.size(2), a.size(1), weight.size(2)}) > kMaxExtent) {
+    fail("x has the rows ", a.sizes(), " and weight is ", weight.sizes(),
+         ", but M, N and K may be at most ", kMaxExtent, ".");
+  }
+  Problem problem = {
+      .m = int(a.size(2)),
+      .n = int(weight.size(2)),
+      .k = int(a.size(1)),
+      .a = {a.matrix(), scale_matrix({"input_scale", scale_a}, {"x", a}, Depth::columns, {})},
+      .b = {weight.matrix(),
+            scale_matrix({"scale", scale}, {"weight", weight}, Depth::columns, {})},
+      .epilogue = {.out = out.matrix(), .bias = bias.matrix()}};
+  if (!problem.m || !problem.n) return;
+  problem.epilogue.out.row_stride = problem.m == 1 ? 0 : problem.n;
+  Call call(a.device());
+  const ScaledMm vendor({a, weight, scale_a, scale, bias, out});
+  run(problem, call, &vendor);
+}
+
+}  // namespace
+
+Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& scale,
+              const std::optional<std::string>& input_scaling, const OptionalTensor& input_scale,
+              const OptionalTensor& bias, std::optional<Dtype> out_dtype) {
+  const Type out_type = out_dtype ? out_dtype->type : x.type();
+  check_arguments(x, weight, bias, out_type);
+  check_input_scale(x, input_scale);
+  std::vector<int64_t> sizes(x.sizes().begin(), x.sizes().end());
+  sizes.back() = weight.size(2);
+  Tensor out = Tensor::empty(sizes, out_type, x.device());
+  const auto finish = [&](const Tensor& a, const Tensor& scale_a) {
+    multiply(a, scale_a, weight, scale, bias, out);
+    return std::move(out);
+  };
+
+  const Rows rows(x);
+  if (is_fp8(x.type())) return finish(*rows, *Rows(input_scale));
+  if (input_scale) {
+    const bool is_fnuz = weight.type() == Type::e4m3fnuz || weight.type() == Type::e5m2fnuz;
+    const Dtype dtype = Dtype::of(is_fnuz ? Type::e4m3fnuz : Type::e4m3fn);
+    return finish(cast(*rows, dtype, input_scale, true, {}), input_scale);
+  }
+  if (input_scaling) {
+    const Dtype dtype = Dtype::of(device_at(x.device()).native_type);
+    const auto [data, data_scale] = quantize(*rows, dtype, *input_scaling, false, {}, {});
+    return finish(data, data_scale);
+  }
+  if (is_half(x.type())) return finish(*rows, {});
+  const Tensor rounded = Tensor::empty((*rows).sizes(), Type::bf16, x.device());
+  rounded.copy_from(*rows);
+  return finish(rounded, {});
+}
+
+}  // namespace fp8::torch

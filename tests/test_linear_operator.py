@@ -1,0 +1,157 @@
+"""`fp8::linear`, and the one step in which a layer reaches it."""
+
+import itertools
+
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from models import each_route
+from oracle import BF16, E4M3, FP16, FP32
+from processes import output_of
+from torch.autograd import forward_ad
+
+import torch_fp8
+from torch_fp8 import cast, gemm, quantize
+from torch_fp8.linear_operator import _reference, linear
+from torch_fp8.recipes import LAYER_RECIPES
+
+K, N = 272, 144
+
+
+def in_two_steps(x, weight, scale, input_scaling, static, bias):
+    rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    if static is not None:
+        a, scale_a = cast(rows, weight.dtype, static), static
+    elif input_scaling is None:
+        a, scale_a = rows.to(BF16 if x.dtype == FP32 else x.dtype), None
+    else:
+        a, scale_a = quantize(rows, None, input_scaling)
+    return gemm(a, weight.t(), scale_a, scale.t(), bias, x.dtype).view(*x.shape[:-1], N)
+
+
+def inputs(device, dtype):
+    x = (torch.randn(4, 6, 2 * K, device=device) * torch.rand(4, 6, 1, device=device)).to(dtype)
+    dense = x[..., :K].contiguous()
+    spaced = (x[..., ::2], x[:, 2:3, 3 : K + 3], x[:, :5, :K], dense.transpose(0, 1))
+    return dense, dense[0], dense[0, 0], dense[:1, :1], dense[:, :0], dense[0].expand(2, -1, -1), *spaced
+
+
+def operands(scaling, device):
+    recipe, static = LAYER_RECIPES[scaling], torch.full((1,), 0.01, device=device)
+    weight, scale = quantize(torch.randn(N, K, device=device), None, recipe.weight.name)
+    bias = torch.randn(N, device=device)
+    for rest in [(recipe.input.name, None, bias), (None, None, None), ("row", static, bias)]:
+        yield weight, scale, *rest
+
+
+@pytest.mark.parametrize("scaling", LAYER_RECIPES)
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+def test_it_has_the_bits_of_quantize_and_gemm(real_device, scaling, dtype):
+    for x, rest in itertools.product(inputs(real_device, dtype), operands(scaling, real_device)):
+        expected = in_two_steps(x, *rest)
+        oracle.assert_same_bits(linear(x, *rest), expected)
+        weight, scale, input_scaling, static, bias = rest
+        if input_scaling and static is None:
+            data, own = quantize(x, None, input_scaling)
+            oracle.assert_same_bits(linear(data, weight, scale, None, own, bias, dtype), expected)
+
+
+@pytest.mark.parametrize("scaling", LAYER_RECIPES)
+def test_the_reference_agrees(scaling):
+    for x, rest in itertools.product(inputs("cpu", FP32)[:3], operands(scaling, "cpu")):
+        # Both multiply the same codes, and differ in the order of K additions in fp32.
+        torch.testing.assert_close(_reference(x, *rest), linear(x, *rest), rtol=0, atol=K * 2**-20)
+
+
+def test_its_gradients_pass_straight_through():
+    weight, scale = quantize(torch.randn(N, K))
+    x, bias = torch.randn(2, 3, K, requires_grad=True), torch.randn(N, requires_grad=True)
+    upstream = torch.randn(2, 3, N)
+    grads = torch.autograd.grad(linear(x, weight, scale, bias=bias), (x, bias), upstream)
+    torch.testing.assert_close(grads, (upstream @ (weight.float() * scale), upstream.sum((0, 1))))
+    with pytest.raises(RuntimeError, match="linear offers no gradient for scale"):
+        linear(x, weight, scale.requires_grad_()).sum().backward()
+
+
+def test_bad_arguments_are_named():
+    x, (weight, scale) = torch.ones(2, 3, K), quantize(torch.ones(N, K))
+    data, own = quantize(x)
+    for cause, arguments in [
+        (r"x is \[2, 3, 5\] and weight", (x[..., :5], weight, scale)),
+        (r"x is \[\] and weight", (x[0, 0, 0], weight, scale)),
+        ("x is float64", (x.double(), weight, scale)),
+        ("weight is float32", (x, weight.float(), scale)),
+        (r"scale is \[1, 144\]", (x, weight, scale.t())),
+        ("scaling is 'rows'", (x, weight, scale, "rows")),
+        ("for a wide x it must have one element", (x, weight, scale, None, own)),
+        (r"bias is float32 \[3\]", (x, weight, scale, "row", None, torch.ones(3))),
+        ("as out_dtype", (data, weight, scale, None, own)),
+        ("as out_dtype", (x, weight, scale, "row", None, None, E4M3)),
+        ("needs an input_scale", (data, weight, scale, None, None, None, FP32)),
+        ("a row for each row", (data, weight, scale, None, own[:1], None, FP32)),
+    ]:
+        with pytest.raises(RuntimeError, match=f"fp8::linear: .*{cause}"):
+            linear(*arguments)
+
+
+def one_layer(route, device, **options):
+    model = torch.nn.Sequential(torch.nn.Linear(K, N, device=device, dtype=BF16))
+    return route(model, verbose=False, **options)[0].requires_grad_(False)
+
+
+@each_route
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_a_layers_call_is_one_operator(real_device, route, mode):
+    layer, x = one_layer(route, real_device), torch.randn(2, 3, K, device=real_device, dtype=BF16)
+    with mode(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        layer(x)
+    names = [each.name for each in profile.events() if each.cpu_parent is None]
+    assert [name for name in names if "::" in name] == ["fp8::linear"]
+
+
+@each_route
+def test_autocast_and_gradients_give_the_same_values(real_device, route):
+    layer, x = one_layer(route, real_device), torch.randn(2, 3, K, device=real_device)
+    with torch.no_grad():
+        expected = layer(x.bfloat16())
+        with torch.autocast(real_device.type, FP16):
+            assert layer(x.bfloat16()).dtype == FP16
+    with torch.autocast(real_device.type, BF16):
+        oracle.assert_same_bits(layer(x), expected)
+    y = layer(x.bfloat16().requires_grad_())
+    assert y.requires_grad and torch.equal(y, expected)
+
+
+def test_what_the_operator_refuses_gets_torchs_answer():
+    weight, x = torch_fp8.ScaledTensor.from_float(torch.randn(N, K)), torch.randn(3, K)
+    with torch.no_grad():
+        torch.testing.assert_close(F.linear(x, weight, torch.ones(())), F.linear(x, weight) + 1)
+        with pytest.raises(RuntimeError, match="same dtype"):
+            F.linear(x.half(), weight)
+
+
+def test_a_tangent_is_never_dropped():
+    x, tangent = torch.randn(2, 3, K, dtype=BF16)
+    swapped, converted = (one_layer(x, "cpu") for x in (torch_fp8.quantize_model, torch_fp8.convert))
+    with forward_ad.dual_level():
+        y = swapped(dual := forward_ad.make_dual(x, tangent))
+        oracle.assert_same_bits(forward_ad.unpack_dual(y).tangent, F.linear(tangent, swapped.weight))
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            converted(dual)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["reference", "vendor"])
+def test_other_back_ends_run_a_layer(backend):
+    script = """
+import torch, torch_fp8
+layer, x = torch_fp8.nn.Linear(64, 32, False, scaling="tensor"), torch.randn(2, 8, 64)
+with torch.profiler.profile() as profile:
+    y = layer(x)
+data, scale = torch_fp8.quantize(x, None, "tensor")
+wide = (data.float() * scale) @ (layer.weight.float() * layer.weight_scale).t()
+torch.testing.assert_close(y, wide)
+print(*{each.name for each in profile.events()})"""
+    names = output_of("-c", script, TORCH_FP8_BACKEND=backend).split()
+    assert {"fp8::linear", "aten::_scaled_mm" if backend == "vendor" else "aten::mm"} <= set(names)

@@ -1,0 +1,31 @@
+"""A layer's usual call in eager mode, with the least work on the host. A decoding model waits for
+the host, so each line here counts."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_ops = torch.ops.fp8
+_is_autocast_enabled = torch._C._is_any_autocast_enabled
+_below_autograd = torch._C._AutoDispatchBelowAutograd
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    input_scaling: str | None,
+    input_scale: Tensor | None,
+    bias: Tensor | None,
+) -> Tensor | None:
+    """`fp8::linear`, or None for a call that needs the general route: one with autocast or a
+    derivative, or one that the operator refuses, for which that route has an answer or an error."""
+    if _is_autocast_enabled() or forward_ad._current_level >= 0:
+        return None
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return None
+    try:
+        with _below_autograd():
+            return _ops.linear.default._op(x, weight, scale, input_scaling, input_scale, bias)
+    except RuntimeError:
+        return None
