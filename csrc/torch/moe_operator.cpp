@@ -1,4 +1,5 @@
 // fp8::moe: routing, two grouped products and the weighted sum.
+#include <cmath>
 #include <cfloat>
 
 #include "dispatch/dispatch.h"
