@@ -103,7 +103,7 @@ def expected(call, fp8):
     )
     rows = oracle.exact(x)[:, None].expand(*ids.shape, -1)
     if given("weights_first"):
-        rows, weights = rows * weights, is_local[..., None]
+        rows, weights = rows * weights, is_local[..., None].double()
     if given("input_scale_up") is not None:
         rows = statically(rows, call["input_scale_up"], call["w_up"])
 
