@@ -6,7 +6,7 @@
 
 namespace fp8 {
 
-// out = in / scale to FP8, and in * scale from it. `out` has contiguous rows.
+// out = in / scale to FP8 or int8, and in * scale from FP8. `out` has contiguous rows.
 struct Cast {
   int64_t rows = 0;
   int64_t columns = 0;
@@ -17,6 +17,8 @@ struct Cast {
   const int64_t* seed = nullptr;  // If given, rounding is stochastic.
   int64_t first_element = 0;      // Where `out` starts in its tensor, which keys the random bits.
   bool saturate = true;
+
+  FP8_INLINE bool narrows() const { return !is_wide(out.type); }
 
   // SplitMix64 at a position in the output, so that no split of the work changes the result.
   FP8_INLINE uint32_t random_bits(uint64_t seed_value, int64_t out_index) const {
@@ -50,10 +52,11 @@ struct Cast {
   FP8_INLINE void convert(BatchIndex at, int64_t row, int64_t column, float factor) const {
     float value = load_value(in.data, in.index(at, row, column), in.type);
     // Arithmetic on a GPU would lose the sign of a NaN.
-    if (value == value)
-      value = is_fp8(out.type) ? value / factor : widen(value, factor, widening_limit());
+    if (value == value) value = narrows() ? value / factor : widen(value, factor, widening_limit());
     const int64_t index = out.index(at, row, column);
-    if (seed) {
+    if (out.type == Type::int8) {
+      static_cast<uint8_t*>(out.data)[index] = encode_int8(value);
+    } else if (seed) {
       static_cast<uint8_t*>(out.data)[index] =
           encode_stochastic(value, format_of(out.type), saturate, random_bits(*seed, index));
     } else {

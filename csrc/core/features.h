@@ -28,6 +28,7 @@ enum class Feature : uint8_t {
   gathered_a,
   interleaved,
   gate_clamp,
+  integer_sums,
 };
 
 // In the order of Feature.
@@ -36,12 +37,13 @@ inline constexpr const char* kFeatureNames[] = {
     "addend",        "activation",   "scale_out",   "gated",      "out_scales_1x128",
     "out_scales_mx", "block_scales", "fine_scales", "mx_scales",  "row_major_b",
     "ragged_k",      "fast_accum",   "k_groups",    "gathered_a", "interleaved",
-    "gate_clamp"};
+    "gate_clamp",    "integer_sums"};
 
 using Features = EnumSet<Feature>;
 using Types = EnumSet<Type>;
 
 inline constexpr Types kEveryFp8 = {Type::e4m3fn, Type::e5m2, Type::e4m3fnuz, Type::e5m2fnuz};
+inline constexpr Types kEveryFourBit = {Type::e2m1, Type::int4};
 
 // Every field of a Problem that changes the result must show here, so that no kernel ignores it.
 inline Features features_of(const Problem& problem) {
@@ -69,6 +71,7 @@ inline Features features_of(const Problem& problem) {
   features.add(gathered_a, problem.gather.rows);
   features.add(interleaved, epilogue.interleaved);
   features.add(gate_clamp, epilogue.clamp.changes_values());
+  features.add(integer_sums, problem.sums_integers());
   return features;
 }
 

@@ -83,6 +83,12 @@ FP8_INLINE uint32_t encode_stochastic(float value, Format format, bool saturate,
   return finish_code(value, bits < smallest_normal ? subnormal : normal, format, saturate);
 }
 
+// Rounds to nearest even and saturates. int8 has no NaN, so that gives 0.
+FP8_INLINE uint32_t encode_int8(float value) {
+  const float clamped = value == value ? lesser(greater(value, -128.f), 127.f) : 0;
+  return bits_of(clamped + 0x1.8p23f) & 255;
+}
+
 FP8_INLINE float decode_bf16(uint32_t code) { return float_from(code << 16); }
 
 FP8_INLINE uint32_t encode_bf16(float value) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/activation.h"
+#include "core/four_bit.h"
 #include "core/groups.h"
 #include "core/matrix.h"
 
@@ -9,6 +10,10 @@ namespace fp8 {
 
 // GPU kernels load this many elements of K at a time.
 constexpr int kKPack = 16;
+static_assert(kLeastGroup % kKPack == 0);
+
+// The longest sum of int8 products, in whole kpacks, that cannot overflow int32.
+constexpr int kMaxIntegerK = (1 << 17) - kKPack;
 
 // K runs along the columns of both operands.
 struct Operand {
@@ -76,6 +81,8 @@ struct Problem {
   Epilogue epilogue;
   bool fast_accum = false;
   Gather gather;
+  // Of a 4-bit b, whose values have a column shift of 1. Its `scale` is then the global one.
+  Matrix group_scales;
 
   int out_columns() const { return n / epilogue.parts(); }
   // The length of an output's sum, if groups along K are equal.
@@ -99,12 +106,18 @@ struct Problem {
     return all_e8m0 ? Scaling::mx : Scaling::fine;
   }
 
+  // Scales along K end an integer sum after each block, and those short sums are exact in fp32.
+  bool sums_integers() const {
+    return a.values.type == Type::int8 && b.values.type == Type::int8 && k <= kMaxIntegerK &&
+           scaling() <= Scaling::row;
+  }
+
   // Whether b runs along N, aligned to four elements and with 32-bit offsets within a tile.
   bool has_row_major_b() const {
     const Matrix& values = b.values;
-    return !k_offsets.data && values.transposed().rows_aligned(4 * size_of(values.type)) &&
-           n % 4 == 0 && k % kKPack == 0 && values.column_stride > 1 &&
-           values.column_stride <= 1 << 22;
+    return !k_offsets.data && !is_four_bit(values.type) &&
+           values.transposed().rows_aligned(4 * size_of(values.type)) && n % 4 == 0 &&
+           k % kKPack == 0 && values.column_stride > 1 && values.column_stride <= 1 << 22;
   }
 };
 

@@ -63,7 +63,7 @@ void convert(const Cast& job, const Region& region) {
     if (job.scale.data) {
       for_each_scale(job.scale, region.batch, row, column, count,
                      [&](int first, int end, float factor) {
-                       if (is_fp8(job.out.type)) {
+                       if (job.narrows()) {
                          for (int i = first; i < end; ++i) values[i] /= factor;
                        } else if (job.may_overflow(largest, factor)) {
                          for (int i = first; i < end; ++i)

@@ -86,9 +86,9 @@ constexpr Types kOperandTypes = kEveryFp8 | Types{Type::int8, Type::fp16, Type::
 constexpr Capabilities kCapabilities =
     TileScheduler::kCapabilities | loop_capabilities(Scaling::fine) | kEpilogueCapabilities |
     Capabilities{kOperandTypes,
-                 kOperandTypes,
+                 kOperandTypes | kEveryFourBit,
                  {Feature::list, Feature::ragged_k, Feature::k_groups, Feature::gathered_a,
-                  Feature::interleaved}};
+                  Feature::interleaved, Feature::integer_sums}};
 
 Kernel make_kernel(int tile_m, int tile_n, int tile_k) {
   Kernel kernel = {

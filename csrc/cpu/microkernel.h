@@ -31,6 +31,27 @@ void multiply_tile(const float* a, const float* b, int stride, int depth, float*
   }
 }
 
+// The same for int8 values that were widened to 16 bits, for which compilers find the instruction
+// that multiplies and adds pairs. `acc` holds the bits of int32 sums.
+template <int kRows>
+void multiply_integers(const int16_t* a, const int16_t* b, int stride, int depth, float* acc,
+                       int acc_stride) {
+  int32_t sums[kRows][kTileColumns] = {};
+  for (int k = 0; k < depth; ++k) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 8
+      for (int j = 0; j < kTileColumns; ++j) sums[i][j] += a[i * stride + k] * b[j * stride + k];
+    }
+  }
+  for (int i = 0; i < kRows; ++i) {
+    for (int j = 0; j < kTileColumns; ++j) {
+      float* total = acc + i * acc_stride + j;
+      store(total, load<int32_t>(total) + sums[i][j]);
+    }
+  }
+}
+
 // For a few rows of a, b is widened in registers and never stored. `b` has kTileColumns rows, and
 // `depth` is a multiple of kRun. `scale(j, k)` holds for `span` elements.
 template <Type kType, int kRows, bool kScaled, class Scale>

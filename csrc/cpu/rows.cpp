@@ -1,5 +1,7 @@
 #include "cpu/rows.h"
 
+#include <algorithm>
+
 namespace fp8::cpu {
 
 void read_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t column, int count,
@@ -26,9 +28,23 @@ void read_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t colum
   });
 }
 
+void read_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t column, int count,
+              int16_t* __restrict values) {
+  const auto* source = reinterpret_cast<const int8_t*>(matrix.address(batch, row, column));
+  if (const int64_t stride = matrix.column_stride; stride == 1) {
+    std::copy_n(source, count, values);
+  } else {
+    for (int i = 0; i < count; ++i) values[i] = source[i * stride];
+  }
+}
+
 void write_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t column, int count,
                const float* __restrict values, bool saturate) {
   char* __restrict out = matrix.address(batch, row, column);
+  if (matrix.type == Type::int8) {  // Only a cast writes that, in contiguous rows.
+    for (int i = 0; i < count; ++i) out[i] = encode_int8(values[i]);
+    return;
+  }
   if (const int64_t stride = matrix.column_stride; stride != 1) {
     for (int i = 0; i < count; ++i) store_value(out, i * stride, matrix.type, values[i], saturate);
     return;

@@ -10,6 +10,10 @@ namespace fp8::cpu {
 void read_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t column, int count,
               float* values);
 
+// Fills `values` with `count` elements of an int8 matrix.
+void read_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t column, int count,
+              int16_t* values);
+
 // Rounds to nearest even.
 void write_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t column, int count,
                const float* values, bool saturate);

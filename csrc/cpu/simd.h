@@ -92,6 +92,8 @@ FP8_INLINE void store_bytes(char* bytes, Halves codes) {
 FP8_INLINE __m256 fold_to_eight(Floats x) { return x; }
 #endif
 
+FP8_INLINE Floats rounded_to_fp16(Floats x) { return from_fp16(to_fp16(x, x)).low; }
+
 // `widen` gives values divided by this: e4m3 bits are read as fp16, whose bias is larger.
 template <Type kType>
 constexpr float kGain = kType == Type::e4m3fn     ? 256
@@ -151,6 +153,12 @@ FP8_INLINE Four sum_lanes(const Floats (&x)[4]) {
 }
 
 #else
+
+FP8_INLINE Floats rounded_to_fp16(Floats x) {
+  constexpr Format kFormat = format_of(Type::fp16);
+  for (int i = 0; i < kLanes; ++i) x[i] = decode(encode(x[i], kFormat, false), kFormat);
+  return x;
+}
 
 template <Type>
 constexpr float kGain = 1;

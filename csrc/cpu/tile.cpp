@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cpu/epilogue.h"
+#include "cpu/four_bit.h"
 #include "cpu/microkernel.h"
 
 namespace fp8::cpu {
@@ -44,12 +45,20 @@ class TileWorker {
     std::fill_n(acc_, rows_ * columns_, 0.f);
     for (int k = first_k_; k < end_k_ && !tile_.is_padding; k += tile_k_) {
       const int depth = lesser(tile_k_, end_k_ - k);
+      if (sums_integers_) {
+        sum_integers(k, depth);
+        continue;
+      }
       for (int i = 0; i < rows_; ++i) read_scaled(problem_.a, a_row(i), k, depth, a_ + i * stride_);
       // Both ways add in the same order, so a row's bits do not depend on the tile's height.
       const bool streams = rows_ <= kStreamingRows && problem_.b.values.column_stride == 1 &&
-                           depth % kRun == 0 && k % kScaleBlock == 0;
+                           !is_four_bit(problem_.b.values.type) && depth % kRun == 0 &&
+                           k % kScaleBlock == 0;
       streams ? stream(k, depth) : multiply(k, depth);
     }
+    if (problem_.epilogue.out.type == Type::int32) return store_integers();
+    for (int i = 0; i < (sums_integers_ ? rows_ * columns_ : 0); ++i)
+      acc_[i] = load<int32_t>(acc_ + i);
     finish();
   }
 
@@ -71,9 +80,14 @@ class TileWorker {
     return scale;
   }
 
+  void read(const Matrix& matrix, int row, int k, int depth, float* values) const {
+    is_four_bit(matrix.type) ? read_four_bit_row(problem_, tile_.batch, row, k, depth, values)
+                             : read_row(matrix, tile_.batch, row, k, depth, values);
+  }
+
   void read_scaled(const Operand& operand, int row, int k, int depth, float* values) {
     const auto& [matrix, scale] = operand;
-    read_row(matrix, tile_.batch, row, k, depth, values);
+    read(matrix, row, k, depth, values);
     if (!scale.column_stride) return;
     for_each_scale(scale, tile_.batch, row, k, depth, [&](int first, int end, float factor) {
       noted(factor);
@@ -81,14 +95,45 @@ class TileWorker {
     });
   }
 
+  void prefetch_b(int j, int k, int depth) const {
+    const Matrix& b = problem_.b.values;
+    const char* next = b.address(tile_.batch, b_row(j), k);
+    const int bytes = b.column_stride == 1 ? (depth >> b.column_shift) * size_of(b.type) : 0;
+    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(next + line, 0, 2);
+  }
+
+  void sum_integers(int k, int depth) {
+    int16_t *a = reinterpret_cast<int16_t*>(a_), *b = reinterpret_cast<int16_t*>(b_);
+    for (int i = 0; i < rows_; ++i)
+      read_row(problem_.a.values, tile_.batch, a_row(i), k, depth, a + i * stride_);
+    for (int j = 0; j < columns_; j += kTileColumns) {
+      for (int c = 0; c < kTileColumns; ++c) {
+        read_row(problem_.b.values, tile_.batch, b_row(j + c), k, depth, b + c * stride_);
+        prefetch_b(j + c + kTileColumns, k, depth);
+      }
+      for (int i = 0; i < rows_; i += kTileRows) {
+        with_rows<kTileRows>(rows_ - i, [&]<int kRows>() {
+          multiply_integers<kRows>(a + i * stride_, b, stride_, depth, acc_ + i * columns_ + j,
+                                   columns_);
+        });
+      }
+    }
+  }
+
+  void store_integers() const {
+    for (int i = 0; i < rows_; ++i) {
+      for (int j = 0; j < outputs_; ++j) {
+        store(problem_.epilogue.out.address(tile_.batch, tile_.row + i, first_output_ + j),
+              load<int32_t>(acc_ + i * columns_ + j));
+      }
+    }
+  }
+
   void multiply(int k, int depth) {
     for (int j = 0; j < columns_; j += kTileColumns) {
       for (int c = 0; c < kTileColumns; ++c) {
         read_scaled(problem_.b, b_row(j + c), k, depth, b_ + c * stride_);
-        const char* next = problem_.b.values.address(tile_.batch, b_row(j + c + kTileColumns), k);
-        const int bytes =
-            problem_.b.values.column_stride == 1 ? depth * size_of(problem_.b.values.type) : 0;
-        for (int line = 0; line < bytes; line += 64) __builtin_prefetch(next + line, 0, 2);
+        prefetch_b(j + c + kTileColumns, k, depth);
       }
       for (int i = 0; i < rows_; i += kTileRows) {
         with_rows<kTileRows>(rows_ - i, [&]<int kRows>() {
@@ -137,8 +182,8 @@ class TileWorker {
     for (int k = first_k_, depth; k < end_k_; k += depth) {
       depth = lesser(kMxBlock - k % kMxBlock, end_k_ - k);
       alignas(Floats) float of_a[kMxBlock], of_b[kMxBlock];
-      read_row(a, tile_.batch, row, k, depth, of_a);
-      read_row(b, tile_.batch, column, k, depth, of_b);
+      read(a, row, k, depth, of_a);
+      read(b, column, k, depth, of_b);
       double sum = 0;
       for (int i = 0; i < depth; ++i) sum += double(of_a[i]) * of_b[i];
       total +=
@@ -178,6 +223,7 @@ class TileWorker {
   const int part_columns_, columns_;  // Of the accumulators, padded to whole microkernels.
   const int first_k_, end_k_, tile_k_, stride_;
   float *const b_, *const a_, *const acc_;
+  const bool sums_integers_ = problem_.sums_integers();
   bool has_large_scale_ = false;
 };
 

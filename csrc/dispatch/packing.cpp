@@ -10,7 +10,8 @@ namespace {
 
 // Tiles are addressed with 32-bit offsets, which rows far apart would overflow.
 bool is_readable(const Matrix& values, int k) {
-  return k % kKPack == 0 && values.rows_aligned(16) && values.row_stride <= std::max(k, 1 << 23);
+  return k % kKPack == 0 && values.rows_aligned(16 >> values.column_shift) &&
+         values.row_stride <= std::max(k, 1 << 23);
 }
 
 bool needs_fp32(const Problem& problem, const Matrix& scale) {

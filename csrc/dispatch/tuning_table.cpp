@@ -48,7 +48,11 @@ Problem ProblemKey::example() const {
           .batch = {1, batch},
           .groups = groups,
           .a = {{.row_stride = padded_k, .column_stride = 1, .type = a}},
-          .b = {{.row_stride = padded_k, .column_stride = 1, .type = b}, scale_b},
+          .b = {{.row_stride = padded_k >> is_four_bit(b),
+                 .column_stride = 1,
+                 .type = b,
+                 .column_shift = is_four_bit(b)},
+                scale_b},
           .epilogue = {.out = {.type = out}, .gated = gated, .out_scaling = out_scaling},
           .fast_accum = fast_accum};
 }

@@ -50,7 +50,7 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
     // needed.
     const Matrix& scale_b = params_.scale_b;
     const bool per_column = L::kSwapped || (scale_b.row_stride && !scale_b.column_stride);
-    if (per_column) factors.scale(*this);
+    if (per_column) factors.scale_floats(*this);
     if constexpr (!L::kSwapped) {
       // Not an else: the compiler would merge the two, and hold a factor for every value.
       const float whole = factors.column[0];

@@ -59,6 +59,7 @@ constexpr uint64_t kAbiVersion = uint64_t(2) << 56 | uint64_t(11) << 48;
   X(torch_call_dispatcher, const char*, const char*, Value*, uint64_t) \
   X(torch_delete_list, StableListOpaque*) \
   X(torch_delete_string, StringOpaque*) \
+  X(torch_dtype_float4_e2m1fn_x2) \
   X(torch_dtype_float8_e8m0fnu) \
   X(torch_get_const_data_ptr, AtenTensorOpaque*, const void**) \
   X(torch_get_mutable_data_ptr, AtenTensorOpaque*, void**) \

@@ -12,9 +12,12 @@ void check_operand_types(Named a, Named b) {
     return is_half(half) && (is_fp8(other) || other == Type::int8 || other == half);
   };
   if ((is_fp8(x) && is_fp8(y)) || widens(x, y) || widens(y, x)) return;
+  if (x == Type::int8 && y == x) return;
+  if (is_four_bit(y) && (is_half(x) || is_fp8(x))) return;
   fail(a.name, " is ", a->type_name(), " and ", b.name, " is ", b->type_name(),
-       ", but both must be FP8, or one float16 or bfloat16 and the other FP8, int8 or the same "
-       "type.",
+       ", but both must be FP8, both int8, or one float16 or bfloat16 and the other FP8, int8 or "
+       "the same type. Against FP8, float16 or bfloat16, ",
+       b.name, " may also have 4 bits.",
        x == Type::fp32 || y == Type::fp32 ? " Pass float32 data through quantize first." : "");
 }
 

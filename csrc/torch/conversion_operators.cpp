@@ -38,7 +38,7 @@ std::pair<Tensor, Tensor> prepare(Quantize& job, const Tensor& x, Type type, Sca
                                   bool pow2 = false, std::optional<double> max_value = {}) {
   job.scaling = scaling;
   job.pow2 = pow2 || scaling == Scaling::mx;
-  job.max_value = max_value.value_or(largest_value(type));
+  job.max_value = max_value.value_or(type == Type::int8 ? INT8_MAX : largest_value(type));
   Tensor out = Tensor::empty(x.sizes(), type, x.device());
   Tensor scale = empty_scale(x.sizes(), scaling, x.device());
   // No kernel runs on an empty tensor, but a row without columns still has a scale.
@@ -85,9 +85,11 @@ void for_each_batch(Cast& job, const Tensor& x, const Tensor& out, const Tensor&
 Tensor cast(const Tensor& x, Dtype dtype, const OptionalTensor& scale, bool saturate,
             const OptionalTensor& seed) {
   const bool from_fp8 = is_fp8(x.type()), to_fp8 = is_fp8(dtype.type);
-  if (!(from_fp8 && (to_fp8 || is_wide(dtype.type))) && !(to_fp8 && is_wide(x.type()))) {
+  if (!(from_fp8 && (to_fp8 || is_wide(dtype.type))) &&
+      !((to_fp8 || dtype.type == Type::int8) && is_wide(x.type()))) {
     fail("x is ", x.type_name(), " and dtype is ", dtype.name(), ", but one must be ", kFp8Types,
-         ", and the other one of those, float32, bfloat16 or float16.");
+         ", and the other one of those, float32, bfloat16 or float16. Those three can also be cast "
+         "to int8.");
   }
   if (from_fp8 && to_fp8 && scale) fail("a cast between FP8 types takes no scale.");
   Cast job = {.scale = scale_matrix({"scale", scale}, {"x", x}, Depth::none, x.leading()),
@@ -106,7 +108,8 @@ std::pair<Tensor, Tensor> quantize(const Tensor& x, Dtype dtype, const std::stri
                                    const OptionalTensor& seed) {
   using enum Scaling;
   wide_matrix({"x", x});
-  require_fp8(dtype);
+  if (!is_fp8(dtype.type) && dtype.type != Type::int8)
+    fail("dtype is ", dtype.name(), ", but it must be ", kFp8Types, ", or int8.");
   if (max_value && !(*max_value >= FLT_MIN && *max_value <= FLT_MAX)) {
     fail("max_value is ", *max_value, ", but it must be positive and finite.");
   }

@@ -5,18 +5,25 @@
 #include "torch/devices.h"
 #include "torch/operators.h"
 #include "torch/scaled_mm.h"
-#include "torch/scales.h"
+#include "torch/weights.h"
 
 namespace fp8::torch {
 namespace {
 
-// The operands and their scales. `leading` is what the scales' leading dimensions broadcast to.
-Problem product(Named a, Named b, Named scale_a, Named scale_b, Sizes leading_a, Sizes leading_b) {
+Weight as_weight(const Tensor& b, const Tensor& scale_b, const Tensor& global_scale_b) {
+  return {{"b", b}, {"scale_b", scale_b}, {"global_scale_b", global_scale_b}, Depth::rows};
+}
+
+// The sizes, and a with its scale. `leading` is what that scale's leading dimensions broadcast to.
+Problem with_first_operand(Named a, Named scale_a, const Weight& weight, Sizes leading) {
+  const Named& b = weight.values;
   check_operand_types(a, b);
-  if (a->size(1) != b->size(2)) {
-    fail(a.name, " is ", a->sizes(), " and ", b.name, " is ", b->sizes(), ", but ", b.name,
-         " needs ", a->size(1), " rows.",
-         a->size(1) == b->size(1) ? " For a weight w[N, K], pass w.t()." : "");
+  if (a->size(1) != weight.k()) {
+    fail(
+        a.name, " is ", a->sizes(), " and ", b.name, " is ", b->sizes(), ", but ", b.name,
+        " needs ", a->size(1), " rows.",
+        weight.is_packed() ? " It holds two rows of 4 bits in each of its own." : "",
+        a->size(1) == b->size(1) << weight.is_packed() ? " For a weight w[N, K], pass w.t()." : "");
   }
   if (std::max({a->size(2), a->size(1), b->size(1)}) > kMaxExtent) {
     fail(a.name, " is ", a->sizes(), " and ", b.name, " is ", b->sizes(),
@@ -25,9 +32,27 @@ Problem product(Named a, Named b, Named scale_a, Named scale_b, Sizes leading_a,
   return {.m = int(a->size(2)),
           .n = int(b->size(1)),
           .k = int(a->size(1)),
-          .a = {a->matrix(), scale_matrix(scale_a, a, Depth::columns, leading_a)},
-          .b = {b->matrix().transposed(),
-                scale_matrix(scale_b, b, Depth::rows, leading_b).transposed()}};
+          .a = {a->matrix(), scale_matrix(scale_a, a, Depth::columns, leading)}};
+}
+
+Problem product(const Tensor& a, const Tensor& scale_a, const Weight& weight, Sizes leading = {}) {
+  Problem problem = with_first_operand({"a", a}, {"scale_a", scale_a}, weight, leading);
+  weight.bind(problem, leading);
+  return problem;
+}
+
+// The sums themselves, to which no pass of an epilogue applies.
+void check_integer_output(const Problem& problem) {
+  const Epilogue& e = problem.epilogue;
+  if (problem.a.values.type != Type::int8 || problem.b.values.type != Type::int8)
+    fail("the output would be int32, but only a product of two int8 operands has integer sums.");
+  if (problem.a.scale.data || problem.b.scale.data || e.bias.data || e.addend.data ||
+      e.scale_out.data || e.alpha != 1 || e.activation != Activation::none || e.gated) {
+    fail("an int32 output takes no scale, bias, addend, alpha, activation or gate.");
+  }
+  if (problem.k_offsets.data) fail("groups along K cannot have an int32 output.");
+  if (!problem.sums_integers())
+    fail("K is ", problem.k, ", but above ", kMaxIntegerK, " an int32 output could overflow.");
 }
 
 // Points the problem at `out` or, if that is absent, at a new tensor, which is returned.
@@ -35,7 +60,9 @@ Tensor bind_output(Problem& problem, Named out, Sizes sizes, std::optional<Dtype
                    Named b) {
   const Type implied = is_half(a->type()) ? a->type() : is_half(b->type()) ? b->type() : Type::bf16;
   const Type type = out.tensor ? out->type() : dtype ? dtype->type : implied;
-  if (!is_wide(type) && !is_fp8(type)) {
+  if (type == Type::int32) {
+    check_integer_output(problem);
+  } else if (!is_wide(type) && !is_fp8(type)) {
     fail("the output would be ", out.tensor ? out->type_name() : dtype->name(),
          ", but it must be bfloat16, float16, float32 or an FP8 type.");
   }
@@ -77,18 +104,17 @@ Offsets offsets_of(const Tensor& offsets, int64_t groups, int limit) {
 }
 
 // Each group of the rows of a has its own matrix of b, and its own row of the bias.
-Problem grouped_product(const Tensor& a, const Tensor& b, const Tensor& offsets,
-                        const Tensor& scale_a, const Tensor& scale_b, const Tensor& bias) {
+Problem grouped_product(const Tensor& a, const Tensor& scale_a, const Weight& weight,
+                        const Tensor& offsets, const Tensor& bias) {
+  const Tensor& b = weight.values.tensor;
   if (a.dim() != 2 || b.dim() != 3) {
     fail("a is ", a.sizes(), " and b is ", b.sizes(),
          ", but they must be [rows, K] and [G, K, N].");
   }
-  Problem problem =
-      product({"a", a}, {"b", b}, {"scale_a", scale_a}, {"scale_b", Tensor()}, {}, {});
+  Problem problem = with_first_operand({"a", a}, {"scale_a", scale_a}, weight, {});
   problem.offsets = offsets_of(offsets, b.size(3), problem.m);
   problem.groups = b.size(3);
-  problem.b.values.inner_stride = b.stride(3);
-  problem.b.scale = stacked_scale({"scale_b", scale_b}, {"b", b}, Depth::rows).transposed();
+  weight.bind_stack(problem);
   problem.epilogue.bias = stacked_bias({"bias", bias}, problem.groups, problem.n);
   // With no groups every row is zero, which is also the product over no K.
   if (problem.groups == 0)
@@ -97,10 +123,13 @@ Problem grouped_product(const Tensor& a, const Tensor& b, const Tensor& offsets,
 }
 
 // Each group of K gives its own matrix of the result.
-Problem product_in_k_groups(const Tensor& a, const Tensor& b, const Tensor& offsets,
-                            const Tensor& scale_a, const Tensor& scale_b, const Tensor& bias) {
-  if (bias) fail("b is ", b.sizes(), ", so the groups lie along K, and there can be no bias.");
-  Problem problem = product({"a", a}, {"b", b}, {"scale_a", scale_a}, {"scale_b", scale_b}, {}, {});
+Problem product_in_k_groups(const Tensor& a, const Tensor& scale_a, const Weight& weight,
+                            const Tensor& offsets, const Tensor& bias) {
+  if (bias || weight.is_packed()) {
+    fail("b is ", weight.values->sizes(), ", so the groups lie along K, and there can be no ",
+         bias ? "bias." : "4-bit data.");
+  }
+  Problem problem = product(a, scale_a, weight);
   problem.k_offsets = offsets_of(offsets, offsets.size(1), problem.k);
   problem.batch.inner = offsets.size(1);
   return problem;
@@ -112,11 +141,12 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale_a,
             const OptionalTensor& scale_b, const OptionalTensor& bias,
             std::optional<Dtype> out_dtype, const std::string& activation,
             const OptionalTensor& addend, double alpha, double beta,
-            const OptionalTensor& scale_out, bool fast_accum, const OptionalTensor& out) {
+            const OptionalTensor& scale_out, bool fast_accum, const OptionalTensor& out,
+            const OptionalTensor& global_scale_b) {
   const std::vector<int64_t> sizes = result_sizes(a, b);
   const Sizes leading = Sizes(sizes).first(sizes.size() - 2);
-  Problem problem =
-      product({"a", a}, {"b", b}, {"scale_a", scale_a}, {"scale_b", scale_b}, leading, leading);
+  const Weight weight = as_weight(b, scale_b, global_scale_b);
+  Problem problem = product(a, scale_a, weight, leading);
   require_shape({"bias", bias}, Sizes(sizes).last(1));
   problem.epilogue.bias = wide_matrix({"bias", bias});
   problem.epilogue.addend = wide_matrix({"addend", addend});
@@ -136,10 +166,11 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale_a,
   Tensor fresh = bind_output(problem, {"out", out}, sizes, out_dtype, {"a", a}, {"b", b});
   const Tensor& result = out ? static_cast<const Tensor&>(out) : fresh;
   if (result.numel() == 0) return fresh;
-  Batching<6> batching(leading, {{{&a, &problem.a.values, true},
+  Batching<7> batching(leading, {{{&a, &problem.a.values, true},
                                   {&b, &problem.b.values, false},
                                   {&scale_a, &problem.a.scale, true},
-                                  {&scale_b, &problem.b.scale, false},
+                                  {&weight.plain_scale(), &problem.b.scale, false},
+                                  {&weight.group_scales(), &problem.group_scales, false},
                                   {&addend, &problem.epilogue.addend, true},
                                   {&result, &problem.epilogue.out, true}}});
   problem.m = batching.fold_into_rows(problem.m, kMaxExtent);
@@ -152,12 +183,12 @@ Tensors gated_gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale
                    const OptionalTensor& scale_b, const OptionalTensor& bias,
                    const std::string& activation, std::optional<Dtype> out_dtype,
                    const std::optional<std::string>& out_scaling, bool fast_accum,
-                   const OptionalTensor& offsets) {
+                   const OptionalTensor& offsets, const OptionalTensor& global_scale_b) {
   std::vector<int64_t> sizes = offsets ? std::vector{a.size(2), b.size(1)} : result_sizes(a, b);
   const Sizes leading = Sizes(sizes).first(sizes.size() - 2);
-  Problem problem = offsets ? grouped_product(a, b, offsets, scale_a, scale_b, bias)
-                            : product({"a", a}, {"b", b}, {"scale_a", scale_a},
-                                      {"scale_b", scale_b}, leading, leading);
+  const Weight weight = as_weight(b, scale_b, global_scale_b);
+  Problem problem = offsets ? grouped_product(a, scale_a, weight, offsets, bias)
+                            : product(a, scale_a, weight, leading);
   if (problem.n % 2) {
     fail("b is ", b.sizes(),
          ", but its width must be even: the gate's N columns, and then the up "
@@ -187,10 +218,11 @@ Tensors gated_gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale
   if (out.numel() && offsets) {
     run(problem, call);
   } else if (out.numel()) {
-    Batching<6> batching(leading, {{{&a, &problem.a.values, true},
+    Batching<7> batching(leading, {{{&a, &problem.a.values, true},
                                     {&b, &problem.b.values, false},
                                     {&scale_a, &problem.a.scale, true},
-                                    {&scale_b, &problem.b.scale, false},
+                                    {&weight.plain_scale(), &problem.b.scale, false},
+                                    {&weight.group_scales(), &problem.group_scales, false},
                                     {&scales, &epilogue.out_scales, true},
                                     {&out, &epilogue.out, true}}});
     problem.m = batching.fold_into_rows(problem.m, kMaxExtent);
@@ -205,10 +237,11 @@ Tensors gated_gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale
 Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets,
                     const OptionalTensor& scale_a, const OptionalTensor& scale_b,
                     const OptionalTensor& bias, std::optional<Dtype> out_dtype,
-                    const std::string& activation, bool fast_accum, const OptionalTensor& out) {
+                    const std::string& activation, bool fast_accum, const OptionalTensor& out,
+                    const OptionalTensor& global_scale_b) {
   const bool along_k = a.dim() == 2 && b.dim() == 2;
-  Problem problem =
-      (along_k ? product_in_k_groups : grouped_product)(a, b, offsets, scale_a, scale_b, bias);
+  Problem problem = (along_k ? product_in_k_groups : grouped_product)(
+      a, scale_a, as_weight(b, scale_b, global_scale_b), offsets, bias);
   problem.epilogue.activation = parse_activation(activation);
   problem.fast_accum = fast_accum;
 
@@ -241,8 +274,7 @@ Tensors gemm_list(const Tensors& a, const Tensors& b, const OptionalTensors& sca
       const Named left = {"a", a[i]}, right = {"b", b[i]}, target = {"out", out ? (*out)[i] : none};
       if (a[i].dim() != 2 || b[i].dim() != 2)
         fail("a is ", a[i].sizes(), " and b is ", b[i].sizes(), ", but both must be 2-D.");
-      Problem problem =
-          product(left, right, {"scale_a", scale_a[i]}, {"scale_b", scale_b[i]}, {}, {});
+      Problem problem = product(a[i], scale_a[i], as_weight(b[i], scale_b[i], none));
       results.push_back(bind_output(problem, target, std::array{a[i].size(2), b[i].size(1)},
                                     out_dtype, left, right));
       if (problem.m && problem.n) problems.push_back(problem);

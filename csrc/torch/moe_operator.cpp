@@ -1,13 +1,13 @@
 // fp8::moe: routing, two grouped products and the weighted sum.
-#include <cmath>
 #include <cfloat>
+#include <cmath>
 
 #include "dispatch/dispatch.h"
 #include "torch/batching.h"
 #include "torch/checks.h"
 #include "torch/devices.h"
 #include "torch/operators.h"
-#include "torch/scales.h"
+#include "torch/weights.h"
 
 namespace fp8::torch {
 namespace {
@@ -30,24 +30,25 @@ struct Projection {
   std::optional<Scaling> scaling;  // Nothing keeps the input in 16 bits.
   const OptionalTensor& static_scale;
 
-  Projection(Named weight, Named scale, Named bias, std::string_view scale_name,
+  Projection(const Weight& weight, Named bias, std::string_view scale_name,
              const OptionalTensor& input_scale, std::optional<Scaling> input_scaling, Type half)
       : scaling(input_scaling), static_scale(input_scale) {
-    const Type type = weight->type();
-    if (!is_fp8(type) && (scaling || static_scale || (type != Type::int8 && type != half))) {
-      fail(weight.name, " is ", weight->type_name(),
-           ", but it must be FP8. With input_scaling=None it may also be int8 or ",
+    const Named& values = weight.values;
+    const Type type = values->type();
+    if (!is_fp8(type) && !is_four_bit(type) &&
+        (scaling || static_scale || (type != Type::int8 && type != half))) {
+      fail(values.name, " is ", values->type_name(),
+           ", but it must be FP8 or have 4 bits. With input_scaling=None it may also be int8 or ",
            Dtype::of(half).name(), ".");
     }
     if (static_scale && static_scale.numel() != 1)
       fail(scale_name, " is ", static_scale.sizes(),
            ", but it must have one element, which all experts share.");
-    problem.groups = weight->size(3), problem.n = weight->size(2), problem.k = weight->size(1);
-    problem.b = {weight->matrix(), stacked_scale(scale, weight, Depth::columns)};
-    problem.b.values.inner_stride = weight->stride(3);
+    problem.groups = values->size(3), problem.n = weight.n(), problem.k = weight.k();
+    weight.bind_stack(problem);
     problem.epilogue.bias = stacked_bias(bias, problem.groups, problem.n);
     problem.zeroes_padding = false;
-    scale_matrix({scale_name, static_scale}, weight, Depth::none, {});
+    scale_matrix({scale_name, static_scale}, values, Depth::none, {});
   }
 
   bool quantizes() const { return scaling || static_scale; }
@@ -76,16 +77,17 @@ struct Projection {
   }
 };
 
-void check_shapes(const Tensor& x, const Tensor& w_up, const Tensor& w_down, const Tensor& ids) {
+void check_shapes(const Tensor& x, const Weight& up, const Weight& down, const Tensor& ids) {
+  const Tensor &w_up = up.values.tensor, &w_down = down.values.tensor;
   if (x.dim() != 2)
     fail("x is ", x.sizes(), ", but it must be [tokens, hidden]. Flatten its leading dimensions.");
-  const int64_t hidden = x.size(1), width = w_down.size(1);
-  if (w_up.dim() != 3 || w_down.dim() != 3 || w_up.size(3) != w_down.size(3) ||
-      w_up.size(1) != hidden || w_down.size(2) != hidden ||
-      (w_up.size(2) != width && w_up.size(2) != 2 * width)) {
+  const int64_t hidden = x.size(1), width = down.k();
+  if (w_up.dim() != 3 || w_down.dim() != 3 || w_up.size(3) != w_down.size(3) || up.k() != hidden ||
+      w_down.size(2) != hidden || (w_up.size(2) != width && w_up.size(2) != 2 * width)) {
     fail("w_up is ", w_up.sizes(), " and w_down is ", w_down.sizes(), ", but x is ", x.sizes(),
          ", so they must be [experts, 2 * width, ", hidden, "] and [experts, ", hidden,
          ", width]. Without a gate, w_up has width rows.",
+         up.is_packed() || down.is_packed() ? " A 4-bit weight has half as many columns." : "",
          w_up.size(2) == hidden && w_down.size(1) == hidden
              ? " For weights of [experts, in, out], pass w.mT."
              : "");
@@ -161,10 +163,17 @@ Tensor moe(const Tensor& x, const Tensor& w_up, const Tensor& w_down, const Tens
            const std::optional<std::string>& input_scaling, const OptionalTensor& input_scale_up,
            const OptionalTensor& input_scale_down, const OptionalTensor& expert_map,
            bool weights_first, std::optional<double> limit, double up_offset, bool interleaved,
-           std::optional<Dtype> out_dtype) {
+           std::optional<Dtype> out_dtype, const OptionalTensor& global_scale_up,
+           const OptionalTensor& global_scale_down) {
   using enum Scaling;
   wide_matrix({"x", x});
-  check_shapes(x, w_up, w_down, expert_ids);
+  const Weight of_up = {
+      {"w_up", w_up}, {"scale_up", scale_up}, {"global_scale_up", global_scale_up}, Depth::columns};
+  const Weight of_down = {{"w_down", w_down},
+                          {"scale_down", scale_down},
+                          {"global_scale_down", global_scale_down},
+                          Depth::columns};
+  check_shapes(x, of_up, of_down, expert_ids);
   require_shape({"expert_weights", expert_weights}, expert_ids.sizes());
   if (expert_map && expert_map.dim() != 1)
     fail("expert_map is ", expert_map.sizes(),
@@ -180,10 +189,9 @@ Tensor moe(const Tensor& x, const Tensor& w_up, const Tensor& w_down, const Tens
     of_hidden = of_x == mx ? mx : fine;
   }
   const Type half = x.type() == Type::fp16 ? Type::fp16 : Type::bf16;
-  Projection up({"w_up", w_up}, {"scale_up", scale_up}, {"bias_up", bias_up}, "input_scale_up",
-                input_scale_up, of_x, half);
-  Projection down({"w_down", w_down}, {"scale_down", scale_down}, {"bias_down", bias_down},
-                  "input_scale_down", input_scale_down, of_hidden, half);
+  Projection up(of_up, {"bias_up", bias_up}, "input_scale_up", input_scale_up, of_x, half);
+  Projection down(of_down, {"bias_down", bias_down}, "input_scale_down", input_scale_down,
+                  of_hidden, half);
   up.problem.epilogue.activation = parse_activation(activation);
   set_gate(up.problem, down.problem.k, limit, up_offset, interleaved);
   const int tokens = x.size(2), top_k = expert_ids.size(1);

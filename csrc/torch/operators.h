@@ -12,18 +12,20 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale_a,
             const OptionalTensor& scale_b, const OptionalTensor& bias,
             std::optional<Dtype> out_dtype, const std::string& activation,
             const OptionalTensor& addend, double alpha, double beta,
-            const OptionalTensor& scale_out, bool fast_accum, const OptionalTensor& out);
+            const OptionalTensor& scale_out, bool fast_accum, const OptionalTensor& out,
+            const OptionalTensor& global_scale_b);
 
 Tensors gated_gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale_a,
                    const OptionalTensor& scale_b, const OptionalTensor& bias,
                    const std::string& activation, std::optional<Dtype> out_dtype,
                    const std::optional<std::string>& out_scaling, bool fast_accum,
-                   const OptionalTensor& offsets);
+                   const OptionalTensor& offsets, const OptionalTensor& global_scale_b);
 
 Tensor grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets,
                     const OptionalTensor& scale_a, const OptionalTensor& scale_b,
                     const OptionalTensor& bias, std::optional<Dtype> out_dtype,
-                    const std::string& activation, bool fast_accum, const OptionalTensor& out);
+                    const std::string& activation, bool fast_accum, const OptionalTensor& out,
+                    const OptionalTensor& global_scale_b);
 
 Tensors gemm_list(const Tensors& a, const Tensors& b, const OptionalTensors& scale_a,
                   const OptionalTensors& scale_b, std::optional<Dtype> out_dtype,
@@ -36,7 +38,8 @@ Tensor moe(const Tensor& x, const Tensor& w_up, const Tensor& w_down, const Tens
            const std::optional<std::string>& input_scaling, const OptionalTensor& input_scale_up,
            const OptionalTensor& input_scale_down, const OptionalTensor& expert_map,
            bool weights_first, std::optional<double> limit, double up_offset, bool interleaved,
-           std::optional<Dtype> out_dtype);
+           std::optional<Dtype> out_dtype, const OptionalTensor& global_scale_up,
+           const OptionalTensor& global_scale_down);
 
 Tensor cast(const Tensor& x, Dtype dtype, const OptionalTensor& scale, bool saturate,
             const OptionalTensor& seed);

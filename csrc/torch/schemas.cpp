@@ -4,27 +4,36 @@
 namespace fp8::torch {
 namespace {
 
-// An operator whose last parameter is `out` serves two overloads. It returns nothing if given one.
-template <auto kFunction, class = decltype(kFunction)>
+// An operator whose parameter number kOut is `out` serves two overloads. It returns nothing if
+// given one.
+template <auto kFunction, size_t kOut, class = decltype(kFunction)>
 struct Overloads;
 
-template <auto kFunction, class Result, class... Parameters>
-struct Overloads<kFunction, Result (*)(Parameters...)> {
-  static constexpr size_t kCount = sizeof...(Parameters);
+template <auto kFunction, size_t kOut, class Result, class... Parameters>
+struct Overloads<kFunction, kOut, Result (*)(Parameters...)> {
+  template <size_t kIndex>
+  using Parameter = std::tuple_element_t<kIndex, std::tuple<Parameters...>>;
 
   static void into(Parameters... arguments) {
-    if (!std::get<kCount - 1>(std::tie(arguments...))) fail("the out overload needs out.");
+    if (!std::get<kOut>(std::tie(arguments...))) fail("the out overload needs out.");
     kFunction(arguments...);
   }
 
-  template <size_t... kIndex>
-  static auto without_out(std::index_sequence<kIndex...>) {
-    return +[](std::tuple_element_t<kIndex, std::tuple<Parameters...>>... arguments) {
-      return kFunction(arguments..., {});
+  template <size_t... kBefore, size_t... kAfter>
+  static auto without_out(std::index_sequence<kBefore...>, std::index_sequence<kAfter...>) {
+    return +[](Parameter<kBefore>... before, Parameter<kOut + 1 + kAfter>... after) {
+      return kFunction(before..., {}, after...);
     };
   }
-  static auto allocating() { return without_out(std::make_index_sequence<kCount - 1>()); }
+  static auto allocating() {
+    return without_out(std::make_index_sequence<kOut>(),
+                       std::make_index_sequence<sizeof...(Parameters) - kOut - 1>());
+  }
 };
+
+using Dense = Overloads<gemm, 12>;
+using Grouped = Overloads<grouped_gemm, 9>;
+using Listed = Overloads<gemm_list, 5>;
 
 struct Operator {
   std::string name, schema;
@@ -51,21 +60,22 @@ std::vector<Operator> operators() {
   const std::string list =
       "(Tensor[] a, Tensor[] b, Tensor?[] scale_a, Tensor?[] scale_b, ScalarType? out_dtype=None";
   // `out` has a default only so that it can follow other defaults without being keyword-only.
-  const std::string out = ", Tensor(a!)? out=None) -> ()";
+  const std::string global = ", Tensor? global_scale_b=None";
+  const std::string out = ", Tensor(a!)? out=None" + global + ") -> ()";
   return {
-      FP8_OPERATOR("gemm", dense + ") -> Tensor", Overloads<gemm>::allocating()),
-      FP8_OPERATOR("gemm.out", dense + out, Overloads<gemm>::into),
+      FP8_OPERATOR("gemm", dense + global + ") -> Tensor", Dense::allocating()),
+      FP8_OPERATOR("gemm.out", dense + out, Dense::into),
       FP8_OPERATOR(
           "gated_gemm",
           "(Tensor a, Tensor b, Tensor? scale_a=None, Tensor? scale_b=None, Tensor? bias=None, "
           "str activation=\"silu\", ScalarType? out_dtype=None, str? out_scaling=None, "
-          "bool fast_accum=False, Tensor? offsets=None) -> Tensor[]",
+          "bool fast_accum=False, Tensor? offsets=None" +
+              global + ") -> Tensor[]",
           gated_gemm),
-      FP8_OPERATOR("grouped_gemm", grouped + ") -> Tensor", Overloads<grouped_gemm>::allocating()),
-      FP8_OPERATOR("grouped_gemm.out", grouped + out, Overloads<grouped_gemm>::into),
-      FP8_OPERATOR("gemm_list", list + ") -> Tensor[]", Overloads<gemm_list>::allocating()),
-      FP8_OPERATOR("gemm_list.out", list + ", Tensor(a!)[]? out=None) -> ()",
-                   Overloads<gemm_list>::into),
+      FP8_OPERATOR("grouped_gemm", grouped + global + ") -> Tensor", Grouped::allocating()),
+      FP8_OPERATOR("grouped_gemm.out", grouped + out, Grouped::into),
+      FP8_OPERATOR("gemm_list", list + ") -> Tensor[]", Listed::allocating()),
+      FP8_OPERATOR("gemm_list.out", list + ", Tensor(a!)[]? out=None) -> ()", Listed::into),
       FP8_OPERATOR(
           "moe",
           "(Tensor x, Tensor w_up, Tensor w_down, Tensor expert_ids, Tensor expert_weights, "
@@ -73,7 +83,8 @@ std::vector<Operator> operators() {
           "Tensor? bias_up=None, Tensor? bias_down=None, str? input_scaling=\"row\", "
           "Tensor? input_scale_up=None, Tensor? input_scale_down=None, "
           "Tensor? expert_map=None, bool weights_first=False, float? limit=None, "
-          "float up_offset=0.0, bool interleaved=False, ScalarType? out_dtype=None) -> Tensor",
+          "float up_offset=0.0, bool interleaved=False, ScalarType? out_dtype=None, "
+          "Tensor? global_scale_up=None, Tensor? global_scale_down=None) -> Tensor",
           moe),
       FP8_OPERATOR("cast",
                    "(Tensor x, ScalarType dtype, Tensor? scale=None, bool saturate=True, Tensor? "

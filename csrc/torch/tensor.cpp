@@ -30,9 +30,10 @@ std::span<const KnownDtype> known_dtypes() {
       {torch_dtype_float8_e8m0fnu(), e8m0, "float8_e8m0fnu"},
       {aoti_torch_dtype_int32(), int32, "int32"},
       {aoti_torch_dtype_int64(), int64, "int64"},
+      {torch_dtype_float4_e2m1fn_x2(), e2m1, "float4_e2m1fn_x2"},
+      {aoti_torch_dtype_uint8(), int4, "uint8"},
       {aoti_torch_dtype_float64(), other, "float64"},
       {aoti_torch_dtype_int16(), other, "int16"},
-      {aoti_torch_dtype_uint8(), other, "uint8"},
       {aoti_torch_dtype_bool(), other, "bool"},
   };
   return kKnown;

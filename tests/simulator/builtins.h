@@ -51,6 +51,19 @@ Halves add_saturating(Halves x, Halves y, int sign) {
   return x;
 }
 
+inline int dot_of_bytes(uint32_t x, uint32_t y, int sum) {
+  for (int i = 0; i < 32; i += 8) sum += int8_t(x >> i) * int8_t(y >> i);
+  return sum;
+}
+
+// Integer WMMA takes each operand's signedness before it, and then whether to saturate.
+template <class A, class Acc>
+Acc multiply_signed(Layout layout, bool a_is_signed, A a, bool b_is_signed, A b, Acc acc,
+                    bool saturates) {
+  if (!a_is_signed || !b_is_signed || saturates) fault("only signed, wrapping WMMA is modelled");
+  return multiply({layout, 16, 16, Element::int8, Element::int8}, a, b, acc);
+}
+
 struct Pair {
   float x, y;
 };
@@ -91,6 +104,9 @@ inline uint32_t pack_stochastic(float x, uint32_t random, uint32_t old, int byte
 #define __builtin_amdgcn_sched_group_barrier(...)
 #define __builtin_amdgcn_s_setprio(...)
 #define __builtin_amdgcn_perm(...) simulator::permute(__VA_ARGS__)
+#define __builtin_amdgcn_sdot4(x, y, sum, saturates) simulator::dot_of_bytes(x, y, sum)
+#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(...) simulator::multiply_signed(simulator::Layout::wmma_rdna3, __VA_ARGS__)
+#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(...) simulator::multiply_signed(simulator::Layout::wmma_rdna4, __VA_ARGS__)
 #define __builtin_amdgcn_fmed3f(x, high, low) std::fmin(std::fmax(x, low), high)
 #define __builtin_amdgcn_exp2f(x) simulator::flushed(std::exp2(x))
 #define __builtin_amdgcn_rcpf(x) simulator::flushed(1 / simulator::flushed(x))
@@ -139,6 +155,9 @@ inline uint32_t pack_stochastic(float x, uint32_t random, uint32_t old, int byte
   SIMULATOR_MATRIX(mfma_f32_32x32x8bf16_1k, mfma, 32, 8, bf16, bf16) \
   SIMULATOR_MATRIX(mfma_f32_16x16x32_f16, mfma, 16, 32, fp16, fp16) \
   SIMULATOR_MATRIX(mfma_f32_16x16x32_bf16, mfma, 16, 32, bf16, bf16) \
+  SIMULATOR_MATRIX(mfma_i32_16x16x16i8, mfma, 16, 16, int8, int8) \
+  SIMULATOR_MATRIX(mfma_i32_16x16x32_i8, mfma, 16, 32, int8, int8) \
+  SIMULATOR_MATRIX(mfma_i32_16x16x64_i8, mfma, 16, 64, int8, int8) \
   SIMULATOR_FP8_MATRIX(mfma_f32_16x16x32_, , mfma, 16, 32) \
   SIMULATOR_FP8_MATRIX(mfma_f32_32x32x16_, , mfma, 32, 16) \
   SIMULATOR_SCALED_MATRIX(16, 128) \

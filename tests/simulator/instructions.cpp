@@ -38,6 +38,7 @@ struct Tables {
 } const tables;
 
 float operand(const void* registers, int index, Element element) {
+  if (element == Element::int8) return static_cast<const int8_t*>(registers)[index];
   if (element < Element::fp16)
     return value_of(static_cast<const uint8_t*>(registers)[index], element);
   uint16_t code;
@@ -117,12 +118,14 @@ void multiply_matrices(void* const* data) {
   const MatrixInstruction& instruction = lane(0).instruction;
   const int tile = instruction.tile, depth = instruction.depth;
   const bool repeats = instruction.layout == Layout::wmma_rdna3;
+  const bool is_integer = instruction.a == Element::int8;
   const int count = repeats ? depth : tile * depth / kWave;
 
   float a[128][32], b[128][32];
   for (int l = 0; l < kWave; ++l) {
-    if (repeats && (std::memcmp(lane(l).a, lane(l % 16).a, 32) ||
-                    std::memcmp(lane(l).b, lane(l % 16).b, 32))) {
+    const int bytes = is_integer ? 16 : 32;
+    if (repeats && (std::memcmp(lane(l).a, lane(l % 16).a, bytes) ||
+                    std::memcmp(lane(l).b, lane(l % 16).b, bytes))) {
       fault("the halves of a wave give WMMA different operands");
     }
     for (int j = 0; j < count; ++j) {
@@ -132,7 +135,7 @@ void multiply_matrices(void* const* data) {
     }
   }
 
-  if (repeats && !wmma_is_exact) {
+  if (repeats && !is_integer && !wmma_is_exact) {
     for (int i = 0; i < tile * tile; ++i) {
       const int l = i % kWave, r = i / kWave, row = result_row(instruction.layout, l / tile, r);
       float& acc = lane(l).acc[r];
@@ -162,7 +165,11 @@ void multiply_matrices(void* const* data) {
   }
   for (int l = 0; l < kWave; ++l) {
     for (int r = 0; r < tile * tile / kWave; ++r) {
-      lane(l).acc[r] += product[result_row(instruction.layout, l / tile, r)][l % tile];
+      // One instruction's sum of int8 products is exact in fp32.
+      const float more = product[result_row(instruction.layout, l / tile, r)][l % tile];
+      float& acc = lane(l).acc[r];
+      acc =
+          is_integer ? std::bit_cast<float>(std::bit_cast<uint32_t>(acc) + int(more)) : acc + more;
     }
   }
 }

@@ -5,7 +5,7 @@
 
 namespace simulator {
 
-enum class Element { e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, fp16, bf16 };
+enum class Element { e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, fp16, bf16, int8 };
 enum class Layout { mfma, scaled_mfma, wmma_rdna3, wmma_rdna4 };
 
 // What this family's instructions mean by fp8 and bf8.
@@ -21,7 +21,7 @@ struct MatrixInstruction {
   Element a, b;
 };
 
-// One lane's registers. `acc` is read and written.
+// One lane's registers. `acc` is read and written, and holds int32 for int8 operands.
 struct MatrixLane {
   MatrixInstruction instruction;
   const void *a, *b;

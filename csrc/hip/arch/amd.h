@@ -151,7 +151,7 @@ struct SquareMma {
   static constexpr int kLaneRowsA = 1, kLaneRowsB = 1, kLaneRowsOut = 1;
   static constexpr int kResults = kTile * kTile / Family::kWave;
   static constexpr int kColumnLanes = Family::kWave / kTile;
-  using Accumulator = float;
+  using Accumulator = std::conditional_t<kA == Type::int8, int, float>;
 
   static FP8_DEVICE int group(int lane) { return lane / kTile % kGroups; }
   static FP8_DEVICE int a_row(int lane, int) { return lane % kTile; }
@@ -161,12 +161,12 @@ struct SquareMma {
   // Feeds two fragments to `instruction(b, a, acc)`, one `Part` of each at a time.
   template <class Part, class Instruction>
   static FP8_DEVICE void feed(const Fragment<1, kVecs>& a, const Fragment<1, kVecs>& b,
-                              float (&acc)[kResults], Instruction instruction) {
+                              Accumulator (&acc)[kResults], Instruction instruction) {
     struct Parts {
       Part part[sizeof(a) / sizeof(Part)];
     };
     const auto a_parts = bit_cast<Parts>(a), b_parts = bit_cast<Parts>(b);
-    Vector<float, kResults> vector;
+    Vector<Accumulator, kResults> vector;
 #pragma unroll
     for (int r = 0; r < kResults; ++r) vector[r] = acc[r];
 #pragma unroll

@@ -68,6 +68,26 @@ struct MfmaHalf : MfmaLayout<Family, 16, kType, kType> {
   }
 };
 
+// 16x16 on int8, up to CDNA3.
+template <class Family>
+struct MfmaInt8 : MfmaLayout<Family, 16, Type::int8, Type::int8> {
+  static constexpr const char* kName = "mfma16";
+  static constexpr bool kIsDeep = Family::kGeneration == 3;
+  static constexpr int kInstructions = kIsDeep ? 2 : 4, kMacsPerCycle = kIsDeep ? 2048 : 512;
+
+  static FP8_DEVICE void multiply(const Fragment<1, 1>& a, const Fragment<1, 1>& b, int (&acc)[4]) {
+    if constexpr (kIsDeep) {
+      MfmaInt8::template feed<long>(a, b, acc, [](auto x, auto y, auto c) {
+        return __builtin_amdgcn_mfma_i32_16x16x32_i8(x, y, c, 0, 0, 0);
+      });
+    } else {
+      MfmaInt8::template feed<int>(a, b, acc, [](auto x, auto y, auto c) {
+        return __builtin_amdgcn_mfma_i32_16x16x16i8(x, y, c, 0, 0, 0);
+      });
+    }
+  }
+};
+
 // 16x16x32 or 32x32x16 on FNUZ data.
 template <int kTile, Type kA = Type::e4m3fnuz, Type kB = kA>
 struct MfmaFp8 : MfmaLayout<Cdna3, kTile, kA, kB> {

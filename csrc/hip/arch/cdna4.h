@@ -59,6 +59,18 @@ struct MfmaHalfWide : MfmaLayout<Cdna4, 16, kType, kType> {
   }
 };
 
+// 16x16x64 on int8.
+struct MfmaInt8Wide : MfmaLayout<Cdna4, 16, Type::int8, Type::int8> {
+  static constexpr const char* kName = "mfma16";
+  static constexpr int kInstructions = 1, kMacsPerCycle = 4096;
+
+  static FP8_DEVICE void multiply(const Fragment<1, 1>& a, const Fragment<1, 1>& b, int (&acc)[4]) {
+    feed<Vector<int, 4>>(a, b, acc, [](auto x, auto y, auto c) {
+      return __builtin_amdgcn_mfma_i32_16x16x64_i8(x, y, c, 0, 0, 0);
+    });
+  }
+};
+
 // 16x16x128 or 32x32x64 on OCP data, with an e8m0 scale for each 32 elements of a row. Here the K
 // order matters, and the fragment's order is the instruction's own.
 template <int kTile, Type kA = Type::e4m3fn, Type kB = kA>

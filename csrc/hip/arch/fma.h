@@ -1,4 +1,4 @@
-// Stand-ins for a matrix instruction, made of fp32 FMAs on 16-bit operands.
+// Stand-ins for a matrix instruction, made of fp32 FMAs on 16-bit operands or of v_dot4 on int8.
 #pragma once
 
 #include "hip/arch/mma.h"
@@ -34,9 +34,25 @@ struct FmaBase {
   }
 };
 
+template <class Family>
+struct FmaBase<Family, Type::int8> {
+  static constexpr const char* kName = "dot4";
+  static constexpr Type kTypeA = Type::int8, kTypeB = Type::int8;
+  static constexpr int kLaneVecs = 1, kInstructions = 0, kMacsPerCycle = 512, kColumnRun = 1;
+  using Accumulator = int;
+  using Arch = Family;
+
+  static FP8_DEVICE int dot(const Vec128& a, const Vec128& b, int sum) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sum = __builtin_amdgcn_sdot4(a.word[i], b.word[i], sum, false);
+    return sum;
+  }
+};
+
 // For the tiled kernel: each lane has a few rows and four columns of a 16x16 tile.
 template <class Family, Type kType>
 struct FmaTile : FmaBase<Family, kType> {
+  using typename FmaBase<Family, kType>::Accumulator;
   static constexpr int kRowLanes = Family::kWave / 4;
   static constexpr int kM = 16, kN = 16, kGroups = 1, kColumnLanes = 4;
   static constexpr int kLaneRowsA = kM / kRowLanes, kLaneRowsB = 4;
@@ -48,7 +64,7 @@ struct FmaTile : FmaBase<Family, kType> {
   static FP8_DEVICE int out_row(int lane, int r) { return a_row(lane, r % kLaneRowsA); }
 
   static FP8_DEVICE void multiply(const Fragment<kLaneRowsA, 1>& a, const Fragment<4, 1>& b,
-                                  float (&acc)[kResults]) {
+                                  Accumulator (&acc)[kResults]) {
 #pragma unroll
     for (int r = 0; r < kResults; ++r) {
       acc[r] = FmaTile::dot(a.vec[r % kLaneRowsA][0], b.vec[r / kLaneRowsA][0], acc[r]);
@@ -60,6 +76,7 @@ struct FmaTile : FmaBase<Family, kType> {
 // of b is converted twice. Each keeps the sum of its own part of K until `total`.
 template <class Family, Type kType>
 struct FmaDot : FmaBase<Family, kType> {
+  using typename FmaBase<Family, kType>::Accumulator;
   static constexpr int kM = 1, kGroups = 8, kN = Family::kWave / kGroups, kColumnLanes = kN;
   static constexpr int kLaneRowsA = 1, kLaneRowsB = 1, kLaneRowsOut = 1, kResults = 1;
 
@@ -69,15 +86,17 @@ struct FmaDot : FmaBase<Family, kType> {
   static FP8_DEVICE int out_row(int, int) { return 0; }
 
   static FP8_DEVICE void multiply(const Fragment<1, 1>& a, const Fragment<1, 1>& b,
-                                  float (&acc)[1]) {
+                                  Accumulator (&acc)[1]) {
     acc[0] = FmaDot::dot(a.vec[0][0], b.vec[0][0], acc[0]);
   }
 
-  static FP8_DEVICE float total(float sum) {
+  // An integer comes and goes as its bits.
+  static FP8_DEVICE float total(float bits) {
+    auto sum = bit_cast<Accumulator>(bits);
 #pragma unroll
     for (int mask = 1; mask < kGroups; mask *= 2)
-      sum += float_from(shuffle_xor(bits_of(sum), mask));
-    return sum;
+      sum += bit_cast<Accumulator>(shuffle_xor(bit_cast<uint32_t>(sum), mask));
+    return bit_cast<float>(sum);
   }
 };
 

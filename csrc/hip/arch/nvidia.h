@@ -125,4 +125,22 @@ struct MmaSync {
   }
 };
 
+// m16n8k32 on int8, whose fragments have the same lanes.
+struct MmaSyncInt8 : MmaSync<Type::int8> {
+  using Accumulator = int;
+  static constexpr int kMacsPerCycle = 2000, kInstructions = 2;
+
+  static FP8_DEVICE void multiply(const Fragment<1, 1>& a, const Fragment<2, 1>& b, int (&acc)[4]) {
+    const Vec128 &x = a.vec[0][0], &top = b.vec[0][0], &bottom = b.vec[1][0];
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+          "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+          : "+r"(acc[0]), "+r"(acc[1]), "+r"(acc[2]), "+r"(acc[3])
+          : "r"(top.word[i]), "r"(bottom.word[i]), "r"(top.word[i + 1]), "r"(bottom.word[i + 1]),
+            "r"(x.word[i]), "r"(x.word[i + 1]));
+    }
+  }
+};
+
 }  // namespace fp8

@@ -63,6 +63,10 @@ FP8_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high) {
   return __byte_perm(low, high, kSelector);
 }
 
+FP8_DEVICE uint32_t look_up_bytes(Vec64 table, uint32_t in_nibbles, uint32_t) {
+  return __byte_perm(table.word[0], table.word[1], in_nibbles & 0x7777);
+}
+
 FP8_DEVICE Float2 unpack_fp16(uint32_t pair) {
   Float2 values;
   asm("{.reg .f16 x, y; mov.b32 {x, y}, %2; cvt.f32.f16 %0, x; cvt.f32.f16 %1, y;}"

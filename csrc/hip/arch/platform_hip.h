@@ -103,6 +103,12 @@ FP8_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high) {
   return __builtin_amdgcn_perm(high, low, kBytes);
 }
 
+// Four of a table's eight bytes, by the low three bits of four indices. Those are given both ways:
+// one in each of the low four nibbles, and one in each byte.
+FP8_DEVICE uint32_t look_up_bytes(Vec64 table, uint32_t, uint32_t in_bytes) {
+  return __builtin_amdgcn_perm(table.word[1], table.word[0], in_bytes & 0x07070707);
+}
+
 FP8_DEVICE Float2 unpack_fp16(uint32_t pair) {
   const auto halves = bit_cast<Vector<_Float16, 2>>(pair);
   return {float(halves[0]), float(halves[1])};

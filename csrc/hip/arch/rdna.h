@@ -44,6 +44,26 @@ struct WmmaRdna3 : SquareMma<Rdna3, 16, kType, kType, 1, 2> {
   }
 };
 
+// 16x16x16 on int8. Each `true` says that the operand after it is signed.
+template <class Family, bool kIsRdna3 = std::is_same_v<Family, Rdna3>>
+struct WmmaInt8 : SquareMma<Family, 16, Type::int8, Type::int8, kIsRdna3 ? 1 : 2, 1> {
+  static constexpr const char* kName = "wmma";
+  static constexpr int kInstructions = kIsRdna3 ? 1 : 2, kMacsPerCycle = kIsRdna3 ? 512 : 2048;
+  static constexpr int kColumnRun = kIsRdna3 ? 1 : 8;
+
+  static FP8_DEVICE void multiply(const Fragment<1, 1>& a, const Fragment<1, 1>& b, int (&acc)[8]) {
+    if constexpr (kIsRdna3) {
+      WmmaInt8::template feed<Vector<int, 4>>(a, b, acc, [](auto x, auto y, auto c) {
+        return __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(true, x, true, y, c, false);
+      });
+    } else {
+      WmmaInt8::template feed<Vector<int, 2>>(a, b, acc, [](auto x, auto y, auto c) {
+        return __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(true, x, true, y, c, false);
+      });
+    }
+  }
+};
+
 // 16x16x16 on OCP data, fp16 or bf16.
 template <Type kA, Type kB = kA>
 struct WmmaRdna4 : SquareMma<Rdna4, 16, kA, kB, 2, 1> {

@@ -217,6 +217,11 @@ FP8_DEVICE uint32_t encode_four(const Cast& cast, const float* x, const uint32_t
   if constexpr (kType == kAnyType) {
     const Format format = format_of(cast.out.type);
     uint32_t codes = 0;
+    if (!kStochastic && cast.out.type == Type::int8) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) codes |= encode_int8(x[i]) << 8 * i;
+      return codes;
+    }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       codes |= (kStochastic ? encode_stochastic(x[i], format, cast.saturate, random[i])

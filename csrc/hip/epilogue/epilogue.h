@@ -34,6 +34,10 @@ struct PlainEpilogue {
   static constexpr Capabilities kCapabilities = {};
   static constexpr int kParts = 1;
   static constexpr const char* kSuffix = "";
+  static constexpr bool kSumsIntegers = false;
+
+  // Adds the accumulators of two parts of K.
+  static FP8_DEVICE float add(float x, float y) { return x + y; }
 
   Matrix out;
   float alpha = 1;

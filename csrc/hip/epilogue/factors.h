@@ -75,7 +75,17 @@ struct alignas(16) TileFactors {
   }
 
   template <class Registers>
-  FP8_DEVICE void scale(Registers& tile) const {
+  FP8_DEVICE void scale(const Epilogue& epilogue, Registers& tile) const {
+    if constexpr (Epilogue::kSumsIntegers) {
+      if (epilogue.keeps_sums) return;
+#pragma unroll
+      for (float& value : tile.value) value = bit_cast<int32_t>(value);
+    }
+    scale_floats(tile);
+  }
+
+  template <class Registers>
+  FP8_DEVICE void scale_floats(Registers& tile) const {
 #pragma unroll
     for (int i = 0; i < Registers::kSize; ++i) {
       tile.value[i] = apply_scales(tile.value[i], row[tile.row_of(i % Registers::kOutputs)],

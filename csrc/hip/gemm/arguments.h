@@ -82,9 +82,10 @@ FP8_DEVICE uint32_t gather_by_chiplet(uint32_t block, uint32_t blocks) {
   return chiplet * (blocks / kChiplets) + lesser(chiplet, blocks % kChiplets) + block / kChiplets;
 }
 
-template <class Epilogue>
+template <class Epilogue, class OperandB>
 struct GemmArguments : TileArguments<Epilogue> {
-  Matrix a, b;
+  Matrix a;
+  OperandB b;
   int k;
   KSplit k_split;
   FastDivisor split_blocks;
@@ -113,6 +114,14 @@ struct GemmArguments : TileArguments<Epilogue> {
         return std::tuple(int(a.type), int(b.type), int(this->scale_a.type),
                           int(this->scale_b.type));
     };
+    const auto group_scales = [&] {
+      if constexpr (std::is_same_v<OperandB, Matrix>) {
+        return std::tuple();
+      } else {
+        const Matrix& m = b.group_scales;
+        return std::tuple_cat(matrix(m), std::tuple(m.column_stride, m.column_shift, int(m.type)));
+      }
+    };
     const auto k_groups = [&] {
       if constexpr (kTakesKGroups)
         return std::tuple(k_offsets.data);
@@ -125,7 +134,8 @@ struct GemmArguments : TileArguments<Epilogue> {
                                   s.matrix_tiles.value, r.tiles, k, k_split.steps, k_split.longer),
                        divisor(r.band), divisor(r.band_tiles), divisor(r.last_band),
                        divisor(split_blocks), matrix(a), matrix(b), scale(this->scale_a),
-                       scale(this->scale_b), types(), k_groups(), this->addressing.fields()));
+                       scale(this->scale_b), types(), group_scales(), k_groups(),
+                       this->addressing.fields()));
   }
 
   // False if the block has nothing to do. Reads memory only for a grouped problem.

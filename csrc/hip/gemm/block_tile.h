@@ -22,7 +22,7 @@ struct BlockTile {
   using Mma = typename Math::Mma;
   using Arch = typename Math::Arch;
   using Epilogue = EpilogueType;
-  using Arguments = GemmArguments<Epilogue>;
+  using Arguments = GemmArguments<Epilogue, typename Math::B::Operand>;
   static constexpr Scaling kScaling = kLoopScaling;
   static constexpr int kTileM = Shape::kTileM, kTileN = Shape::kTileN, kTileK = Shape::kTileK;
   static constexpr int kStepK = kTileK, kWavesK = 1, kParts = Epilogue::kParts;
@@ -34,7 +34,8 @@ struct BlockTile {
 
   static constexpr float kExposedShare = Arch::kExposedShare;
 
-  static constexpr bool kTakesKGroups = kParts == 1 && kStepK <= kGroupGap;
+  static constexpr bool kTakesKGroups =
+      kParts == 1 && kStepK <= kGroupGap && Math::B::kColumnShift == 0;
   static constexpr Capabilities kCapabilities = {
       .supported = kTakesKGroups ? Features{Feature::k_groups} : Features()};
 
@@ -128,7 +129,8 @@ struct BlockTile {
         unrolled<kStrips>([&](auto strip) {
           Registers tile = strip_at(strip);
           tile.take(acc, strip);
-          if (has_factors) shared.factors.scale(tile), shared.factors.add_bias(epilogue, tile);
+          if (has_factors)
+            shared.factors.scale(epilogue, tile), shared.factors.add_bias(epilogue, tile);
           tile.template store_as<kType, true>(epilogue.out);
         });
       };
@@ -142,7 +144,7 @@ struct BlockTile {
       Registers tile = strip_at(strip);
       with_constant<kStrips>(strip, [&](int constant) {
         tile.take(acc, constant);
-        shared.factors.scale(tile);
+        shared.factors.scale(epilogue, tile);
 #pragma unroll
         for (float& value : tile.value) value = opaque_float(value);
       });

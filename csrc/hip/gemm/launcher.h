@@ -15,6 +15,7 @@ struct Launcher : K {
   using K::kTileM, K::kTileN;
   using typename K::Arch, typename K::Epilogue, typename K::Math, typename K::Mma;
   using Reduce = SplitKReduce<Arch, Epilogue>;
+  static_assert(Epilogue::kSumsIntegers == std::is_integral_v<typename Mma::Accumulator>);
   static constexpr int kBlockThreads = K::kThreads;
   static constexpr size_t kMaxWorkspaceBytes = 64 << 20;
   static constexpr Capabilities kCapabilities =
@@ -22,12 +23,9 @@ struct Launcher : K {
       TileScheduler::kCapabilities | Addressing<Epilogue::kParts>::kCapabilities;
 
   static void write_name(std::span<char> name, const char* kind) {
-    const auto operand = [](Type from, Type to) {
-      return from != kAnyType ? name_of(from) : to == Type::fp16 ? "anyfp16" : "anybf16";
-    };
     snprintf(name.data(), name.size(), "%s_%dx%dx%d_w%d_%s_%s_%s_%s%s", kind, kTileM, kTileN,
-             K::kTileK, K::kWaves, Mma::kName, operand(Math::kTypeA, Mma::kTypeA),
-             operand(Math::kTypeB, Mma::kTypeB), loop_name(K::kScaling), Epilogue::kSuffix);
+             K::kTileK, K::kWaves, Mma::kName, Math::A::kName, Math::B::kName,
+             loop_name(K::kScaling), Epilogue::kSuffix);
   }
 
   static void write_summation(std::span<char> name) {
@@ -55,6 +53,8 @@ struct Launcher : K {
   static bool supports(const Kernel&, const Problem& problem, const Config& config) {
     const int splits = config.split_k;
     return config.multicast == Multicast::none && K::reaches(problem) &&
+           Math::B::template GroupScales<1>::reaches(problem,
+                                                     K::RowsB::largest_offset(problem.n)) &&
            splits <= (problem.k_offsets.data ? 1 : greater(problem.k / K::kTileK, 1)) &&
            Partials::bytes(problem, splits) <= kMaxWorkspaceBytes &&
            TileScheduler::count(problem, kTileM, kTileN) * splits <= max_blocks(K::kThreads) &&
@@ -74,7 +74,7 @@ struct Launcher : K {
     typename K::Arguments arguments = {
         TileArguments<Epilogue>::of(problem, kTileM, kTileN, config.tile_order),
         problem.a.values,
-        problem.b.values,
+        Math::B::b_of(problem),
         problem.k,
         KSplit::of(ceil_div(problem.k, K::kStepK), splits),
         FastDivisor(tiles),

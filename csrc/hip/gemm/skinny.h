@@ -23,7 +23,7 @@ struct SkinnyGemm {
   using Mma = typename Math::Mma;
   using Arch = typename Math::Arch;
   using Epilogue = EpilogueType;
-  using Arguments = GemmArguments<Epilogue>;
+  using Arguments = GemmArguments<Epilogue, typename Math::B::Operand>;
   static constexpr const char* kName = "skinny";
   static constexpr const char* kOrder = "interleaved";
   static constexpr Scaling kScaling = kLoopScaling;
@@ -179,7 +179,8 @@ struct SkinnyGemm {
       const auto more = Packed<Type::fp32, 4>::load(
           &shared.of_wave[i / kParts][total.row][part * kTileN / kParts + total.column]);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) total.value[4 * part + j] += more[j];
+      for (int j = 0; j < 4; ++j)
+        total.value[4 * part + j] = Epilogue::add(total.value[4 * part + j], more[j]);
     }
   }
 
@@ -191,7 +192,7 @@ struct SkinnyGemm {
     if (total.row >= kTileM || !total.is_in_output(0)) return;
     reduce(shared, total);
     if (arguments.partials.first.data) return arguments.partials.store(total, work.split);
-    shared.factors.scale(total);
+    shared.factors.scale(arguments.epilogue, total);
     shared.factors.finish(arguments.epilogue, total);
   }
 
@@ -201,7 +202,8 @@ struct SkinnyGemm {
     Work work;
     if (!arguments.find(blockIdx.x, work)) return;
     if (kOverlapsLaunches && !arguments.scheduler.groups) {
-      prefetch(arguments, work);
+      // A row of 4-bit codes need not start on the 16 bytes that a prefetch asks for.
+      if (Math::B::kColumnShift == 0) prefetch(arguments, work);
       wait_for_previous_kernel();
     }
 

@@ -39,14 +39,15 @@ struct SplitKReduce {
         const void* partial = arguments.partials.template of<kParts>(split, part).data;
         const auto more = Packed<Type::fp32, 4>::load(static_cast<const float*>(partial) + offset);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) total.value[4 * part + i] += more[i];
+        for (int i = 0; i < 4; ++i)
+          total.value[4 * part + i] = Epilogue::add(total.value[4 * part + i], more[i]);
       }
     }
 
     Factors& factors = *reinterpret_cast<Factors*>(shared_memory);
     loader.store(factors, arguments.epilogue, threadIdx.x);
     barrier();
-    factors.scale(total);
+    factors.scale(arguments.epilogue, total);
     factors.finish(arguments.epilogue, total);
   }
 
@@ -54,7 +55,8 @@ struct SplitKReduce {
     return TileScheduler::count(problem, kTileM, kTileN);
   }
 
-  static const char* start(const Problem& problem, const GemmArguments<Epilogue>& gemm,
+  template <class OperandB>
+  static const char* start(const Problem& problem, const GemmArguments<Epilogue, OperandB>& gemm,
                            const Context& context) {
     Arguments arguments = {gemm, gemm.partials, gemm.k_split.splits};
     arguments.scheduler = TileScheduler::cover(problem, kTileM, kTileN, 1);

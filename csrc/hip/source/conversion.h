@@ -25,6 +25,15 @@ FP8_DEVICE const char* row_address(const Matrix& operand, BatchIndex batch, int 
          (operand.batch_offset(batch) + row * operand.row_stride) * element_bytes;
 }
 
+// For an operand whose kpacks need nothing but their own bytes.
+struct NoGroupScales {
+  static bool reaches(const Problem&, int64_t) { return true; }
+  FP8_DEVICE NoGroupScales(const Matrix&, BatchIndex, int, int) {}
+  FP8_DEVICE void place(int, int) {}
+  template <class Raw>
+  FP8_DEVICE void load(Raw&, int, int) const {}
+};
+
 // Handles a kpack, which is kKPack consecutive elements of one row.
 template <class Arch, Type kFrom, Type kTo>
 struct Conversion {
@@ -38,6 +47,15 @@ struct Conversion {
   static constexpr float kInstructions = kIsAny ? 5 : kFrom == kTo ? 0 : 2.5f;
   static constexpr int kLoads = kIsAny ? 2 : size_of(kFrom);
   static constexpr int kVecs = size_of(kTo);
+  static constexpr int kColumnShift = 0;
+  static constexpr const char* kName = !kIsAny             ? name_of(kFrom)
+                                       : kTo == Type::fp16 ? "anyfp16"
+                                                           : "anybf16";
+
+  using Operand = Matrix;
+  template <int>
+  using GroupScales = NoGroupScales;
+  static Operand b_of(const Problem& problem) { return problem.b.values; }
 
   struct Raw {
     Vec128 vec[kLoads];
@@ -55,6 +73,8 @@ struct Conversion {
   }
 
   Type type;
+
+  static FP8_DEVICE Conversion of(const Operand& operand) { return {operand.type}; }
 
   FP8_DEVICE int element_bytes() const { return size_of(kIsAny ? type : kFrom); }
 

@@ -12,6 +12,7 @@ class DirectSource {
   static constexpr int kTileRows = kIsA ? Mma::kM : Mma::kN, kTiles = Rows::kCount / kTileRows;
   static constexpr int kLaneRows = kIsA ? Mma::kLaneRowsA : Mma::kLaneRowsB;
   static constexpr int kKPackStride = Mma::kGroups * kKPack, kKPacks = kStepK / kKPackStride;
+  static constexpr int kShift = Convert::kColumnShift;
   // b bypasses the cache if a load takes at least 64 bytes of each row.
   static constexpr bool kNontemporal = !kIsA && Mma::kGroups >= 4;
 
@@ -26,16 +27,20 @@ class DirectSource {
     typename Convert::Raw raw[kTiles][kLaneRows][kKPacks];
   };
 
-  FP8_DEVICE DirectSource(const Matrix& matrix, BatchIndex batch, const Rows& rows, int lane)
-      : convert_{matrix.type}, column_(Mma::group(lane) * kKPack) {
+  FP8_DEVICE DirectSource(const typename Convert::Operand& matrix, BatchIndex batch,
+                          const Rows& rows, int lane)
+      : convert_(Convert::of(matrix)),
+        column_(Mma::group(lane) * kKPack),
+        group_scales_(matrix, batch, rows.first, column_) {
     const char* origin = row_address(matrix, batch, rows.first, convert_.element_bytes());
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
       for (int i = 0; i < kLaneRows; ++i) {
         const int row = tile * kTileRows + (kIsA ? Mma::a_row(lane, i) : Mma::b_row(lane, i));
-        const int64_t offset = rows.offset(row) * matrix.row_stride + column_;
+        const int64_t offset = rows.offset(row) * matrix.row_stride + (column_ >> kShift);
         rows_[tile][i] = origin + offset * convert_.element_bytes();
+        group_scales_.place(tile * kLaneRows + i, rows.offset(row));
       }
     }
   }
@@ -53,9 +58,11 @@ class DirectSource {
       for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
         for (int i = 0; i < kLaneRows; ++i) {
-          const char* first = rows_[tile][i] + int64_t(first_k) * convert_.element_bytes();
-          step.raw[tile][i][kpack] =
-              convert_.template load<kNontemporal>(first + k * convert_.element_bytes());
+          const char* first =
+              rows_[tile][i] + int64_t(first_k >> kShift) * convert_.element_bytes();
+          step.raw[tile][i][kpack] = convert_.template load<kNontemporal>(
+              first + (k >> kShift) * convert_.element_bytes());
+          group_scales_.load(step.raw[tile][i][kpack], tile * kLaneRows + i, first_k + k);
         }
       }
     }
@@ -84,6 +91,7 @@ class DirectSource {
  private:
   Convert convert_;
   int column_;
+  typename Convert::template GroupScales<kTiles * kLaneRows> group_scales_;
   const char* rows_[kTiles][kLaneRows];
 };
 

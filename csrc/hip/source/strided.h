@@ -30,21 +30,26 @@ class StridedSource {
     return Rows::largest_offset(rows) * matrix.row_stride * size_of(matrix.type) < INT32_MAX;
   }
 
-  FP8_DEVICE StridedSource(const Matrix& matrix, BatchIndex batch, const Rows& rows, int k)
-      : convert_{matrix.type},
-        origin_(row_address(matrix, batch, rows.first, convert_.element_bytes())) {
-    const int column = kpack() * kKPack < k ? kpack() * kKPack : 0;
+  FP8_DEVICE StridedSource(const typename Convert::Operand& matrix, BatchIndex batch,
+                           const Rows& rows, int k)
+      : convert_(Convert::of(matrix)),
+        origin_(row_address(matrix, batch, rows.first, convert_.element_bytes())),
+        group_scales_(matrix, batch, rows.first, column(k)) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int row = rows.offset(lesser(first_row(pass) + pass_row(), kRows - 1));
-      offsets_[pass] = (row * uint32_t(matrix.row_stride) + column) * convert_.element_bytes();
+      offsets_[pass] = (row * uint32_t(matrix.row_stride) + (column(k) >> Convert::kColumnShift)) *
+                       convert_.element_bytes();
+      group_scales_.place(pass, row);
     }
   }
 
   FP8_DEVICE void load_pass(int step, int pass) {
-    const char* origin = origin_ + int64_t(step) * (kTileK * convert_.element_bytes());
+    constexpr int kStep = kTileK >> Convert::kColumnShift;
+    const char* origin = origin_ + int64_t(step) * (kStep * convert_.element_bytes());
     offsets_[pass] = kept_narrow(offsets_[pass]);
     raw_[pass] = convert_.load(origin + offsets_[pass]);
+    group_scales_.load(raw_[pass], pass, step * kTileK);
   }
 
   FP8_DEVICE void load(int step) {
@@ -74,6 +79,7 @@ class StridedSource {
 
  private:
   static FP8_DEVICE int kpack() { return threadIdx.x % kRowKPacks; }
+  static FP8_DEVICE int column(int k) { return kpack() * kKPack < k ? kpack() * kKPack : 0; }
   static FP8_DEVICE int first_row(int pass) { return pass / 2 * 2 * kPassRows + pass % 2 * kRun; }
   static FP8_DEVICE int pass_row() {
     const uint32_t index = threadIdx.x % kThreads / kRowKPacks;
@@ -82,6 +88,7 @@ class StridedSource {
 
   Convert convert_;
   const char* origin_;
+  typename Convert::template GroupScales<kPasses> group_scales_;
   uint32_t offsets_[kPasses];
   typename Convert::Raw raw_[kPasses];
 };

@@ -18,6 +18,7 @@ struct Shapes : CdnaHalfShapes {
   using Large = TileShape<128, 128, 64, 4, 2, 1>;
 };
 
-constexpr auto kKernels = widening<Half, Shapes>();
+constexpr auto kKernels =
+    widening<Half, Shapes>() + cdna_integer<MfmaInt8<Cdna1>, TileShape<256, 128, 128, 4, 2, 1>>;
 
 }  // namespace fp8::cdna1

@@ -21,9 +21,9 @@ using Small = TileShape<32, 32, 32, 2, 2>;
 using E4m3 = Math<Half<fp16>, e4m3fn, e4m3fn>;
 using Largest = Pipelined<TileShape<256, 256, 64, 4, 2, 1>>;
 
-constexpr auto kKernels = widening<Half, CdnaHalfShapes>() + tiled<E4m3, row, Largest> +
-                          tiled<E4m3, block, Largest> + tiled<Exact, fine, Small> +
-                          list<Exact, fine, Small> +
-                          gated<Exact, fine, TileShape<16, 256, 32, 1, 4>>;
+constexpr auto kKernels =
+    widening<Half, CdnaHalfShapes>() + tiled<E4m3, row, Largest> + tiled<E4m3, block, Largest> +
+    tiled<Exact, fine, Small> + list<Exact, fine, Small> +
+    gated<Exact, fine, TileShape<16, 256, 32, 1, 4>> + cdna_integer<MfmaInt8<Cdna2>>;
 
 }  // namespace fp8::cdna2

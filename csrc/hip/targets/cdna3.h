@@ -40,7 +40,8 @@ constexpr auto kKernels =
     e5m2_pairs<Square, Skinny, MfmaFp8<16, e5m2fnuz, e4m3fnuz>, MfmaFp8<16, e4m3fnuz, e5m2fnuz>,
                MfmaFp8<16, e5m2fnuz, e5m2fnuz>> +
     sixteen_bit<MfmaHalf<Cdna3, fp16>, CdnaHalfShapes>() +
-    sixteen_bit<MfmaHalf<Cdna3, bf16>, CdnaHalfShapes>();
+    sixteen_bit<MfmaHalf<Cdna3, bf16>, CdnaHalfShapes>() +
+    cdna_integer<MfmaInt8<Cdna3>>;
 // clang-format on
 
 }  // namespace fp8::cdna3

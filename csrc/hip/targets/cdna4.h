@@ -38,7 +38,8 @@ constexpr auto kKernels =
     e5m2_pairs<Square, Skinny, MfmaScaled<16, e5m2, e4m3fn>, MfmaScaled<16, e4m3fn, e5m2>,
                MfmaScaled<16, e5m2, e5m2>> +
     sixteen_bit<MfmaHalfWide<fp16>, CdnaHalfShapes>() +
-    sixteen_bit<MfmaHalfWide<bf16>, CdnaHalfShapes>();
+    sixteen_bit<MfmaHalfWide<bf16>, CdnaHalfShapes>() +
+    cdna_integer<MfmaInt8Wide>;
 // clang-format on
 
 }  // namespace fp8::cdna4

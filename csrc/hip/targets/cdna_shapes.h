@@ -41,4 +41,8 @@ using SkinnyGated = SkinnyShape<16, 32, 4, 2>;
 
 }  // namespace cdna_fp8_shapes
 
+template <class Mma, class Large = cdna_fp8_shapes::Largest>
+constexpr auto cdna_integer = integer<Mma, Large, cdna_fp8_shapes::Medium, cdna_fp8_shapes::Skinny,
+                                      cdna_fp8_shapes::MediumGated>;
+
 }  // namespace fp8

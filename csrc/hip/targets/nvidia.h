@@ -36,7 +36,8 @@ constexpr auto kKernels =
     gated<Native, block, TileShape<64, 256, 64, 2, 4, 1>> +
     skinny_gated<Native, block, Shapes::SkinnyGated> +
     sixteen_bit<MmaSync<fp16>, Shapes>() +
-    sixteen_bit<MmaSync<bf16>, Shapes>();
+    sixteen_bit<MmaSync<bf16>, Shapes>() +
+    integer<MmaSyncInt8, Square, Medium, Shapes::Skinny, TileShape<64, 256, 64, 2, 4, 1>>;
 // clang-format on
 
 }  // namespace fp8::nvidia

@@ -33,7 +33,9 @@ constexpr auto kKernels =
     gated<Tiled, block, Shapes::Gated> +
     skinny_gated<Dot, block, Shapes::SkinnyGated> +
     sixteen_bit<FmaTile<Rdna2, fp16>, Shapes, FmaDot<Rdna2, fp16>>() +
-    sixteen_bit<FmaTile<Rdna2, bf16>, Shapes, FmaDot<Rdna2, bf16>>();
+    sixteen_bit<FmaTile<Rdna2, bf16>, Shapes, FmaDot<Rdna2, bf16>>() +
+    integer<FmaTile<Rdna2, int8>, TileShape<128, 64, 64, 4, 2>, TileShape<16, 64, 64, 1, 4>,
+            Shapes::Skinny, TileShape<32, 256, 64, 2, 4>, FmaDot<Rdna2, int8>>;
 // clang-format on
 
 }  // namespace fp8::rdna2

@@ -28,8 +28,10 @@ struct Shapes {
 using E4m3 = Math<WmmaRdna3<fp16>, e4m3fn, e4m3fn>;
 
 // The larger a tile, the less of its time goes to widening.
-constexpr auto kKernels = widening<WmmaRdna3, Shapes>() +
-                          tiled<E4m3, row, TileShape<128, 256, 64, 2, 4>> +
-                          gated<E4m3, block, Shapes::LargeGated>;
+constexpr auto kKernels =
+    widening<WmmaRdna3, Shapes>() + tiled<E4m3, row, TileShape<128, 256, 64, 2, 4>> +
+    gated<E4m3, block, Shapes::LargeGated> +
+    integer<WmmaInt8<Rdna3>, TileShape<128, 256, 64, 2, 4>, TileShape<64, 64, 64, 2, 2, 4>,
+            Shapes::Skinny, TileShape<64, 256, 64, 2, 4>>;
 
 }  // namespace fp8::rdna3

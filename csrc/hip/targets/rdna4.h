@@ -42,7 +42,8 @@ constexpr auto kKernels =
     e5m2_pairs<Scaled, Shapes::Skinny, WmmaRdna4<e5m2, e4m3fn>, WmmaRdna4<e4m3fn, e5m2>,
                WmmaRdna4<e5m2, e5m2>> +
     sixteen_bit<WmmaRdna4<fp16>, Shapes>() +
-    sixteen_bit<WmmaRdna4<bf16>, Shapes>();
+    sixteen_bit<WmmaRdna4<bf16>, Shapes>() +
+    integer<WmmaInt8<Rdna4>, Largest, Medium, Shapes::Skinny, TileShape<64, 256, 64, 2, 4>>;
 // clang-format on
 
 }  // namespace fp8::rdna4

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "hip/epilogue/gated.h"
+#include "hip/epilogue/integer.h"
 #include "hip/epilogue/linear.h"
 #include "hip/gemm/launcher.h"
 #include "hip/gemm/list.h"
@@ -10,6 +11,7 @@
 #include "hip/gemm/skinny.h"
 #include "hip/gemm/tiled.h"
 #include "hip/gemm/tiled_item.h"
+#include "hip/source/four_bit.h"
 #include "hip/source/transposed.h"
 #include "hip/targets/kernel_list.h"
 
@@ -62,8 +64,35 @@ template <class Tiled, class Skinny, class... Mmas>
 constexpr auto e5m2_pairs = (tiled<Math<Mmas>, Scaling::block, Tiled> + ...) +
                             (skinny<Math<Mmas>, Scaling::block, Skinny> + ...);
 
-// The kernels on a 16-bit instruction: for e4m3 weights against that type, and for any two types
-// that widen to it, with every scaling.
+// 4-bit weights against a 16-bit instruction's own type. FP8 inputs are widened to bf16.
+template <class Mma, class Shapes, class SkinnyMma>
+constexpr auto four_bit() {
+  using enum Scaling;
+  // A wide skinny tile has fewer bytes of a to load for each of b.
+  using Skinny = typename Shapes::SkinnyGated;
+  constexpr auto own =
+      tiled<FourBitMath<Mma>, row, typename Shapes::Large, typename Shapes::Small> +
+      skinny<FourBitMath<SkinnyMma>, row, Skinny> +
+      gated<FourBitMath<Mma>, row, typename Shapes::Gated> +
+      skinny_gated<FourBitMath<SkinnyMma>, row, Skinny>;
+  if constexpr (Mma::kTypeA == Type::bf16) {
+    using Fp8 = FourBitMath<Mma, kAnyType>;
+    return own + tiled<Fp8, fine, typename Shapes::Small> +
+           gated<Fp8, fine, typename Shapes::SmallGated>;
+  } else {
+    return own;
+  }
+}
+
+// int8 by int8.
+template <class Mma, class Large, class Medium, class Skinny, class Gated, class SkinnyMma = Mma>
+constexpr auto integer =
+    tiled_with<FromIntegers<LinearEpilogue>, Math<Mma>, Scaling::row, Large, Medium> +
+    kernels<SkinnyGemm<Math<SkinnyMma>, Skinny, Scaling::row, FromIntegers<LinearEpilogue>>> +
+    tiled_with<FromIntegers<QuantizingEpilogue<kScaleBlock>>, Math<Mma>, Scaling::row, Gated>;
+
+// The kernels on a 16-bit instruction: for e4m3 and 4-bit weights against that type, and for any
+// two types that widen to it, with every scaling.
 template <class Mma, class Shapes, class SkinnyMma = Mma>
 constexpr auto sixteen_bit() {
   using enum Scaling;
@@ -80,7 +109,7 @@ constexpr auto sixteen_bit() {
          transposing<Any, fine, typename Shapes::Transposing> +
          gated<Weights, block, typename Shapes::Gated> +
          skinny_gated<SkinnyWeights, block, typename Shapes::SkinnyGated> +
-         gated<Any, fine, typename Shapes::SmallGated>;
+         gated<Any, fine, typename Shapes::SmallGated> + four_bit<Mma, Shapes, SkinnyMma>();
 }
 
 // The table of a family with a 16-bit matrix unit, `Half<type>`, and no FP8 one.

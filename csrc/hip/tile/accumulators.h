@@ -126,8 +126,8 @@ class Accumulators {
     });
   }
 
-  // Result r of the tile in row i and column j of the grid.
-  FP8_DEVICE float at(int i, int j, int r) const { return acc_[i][j][r]; }
+  // Result r of the tile in row i and column j of the grid. An integer comes as its bits.
+  FP8_DEVICE float at(int i, int j, int r) const { return bit_cast<float>(acc_[i][j][r]); }
 
  private:
   using Accumulator = typename Mma::Accumulator;

@@ -1,0 +1,12 @@
+// Reads 4-bit weights as fp32.
+#pragma once
+
+#include "core/gemm.h"
+
+namespace fp8::cpu {
+
+// Dequantises a part of a row of b, which starts and ends on multiples of kLeastGroup.
+void read_four_bit_row(const Problem& problem, BatchIndex batch, int row, int column, int count,
+                       float* values);
+
+}  // namespace fp8::cpu

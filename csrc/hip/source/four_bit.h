@@ -1,0 +1,147 @@
+// Dequantises 4-bit weights in registers, on their way to a 16-bit matrix instruction. A kpack
+// lies in one group, so it comes with one scale, and the main loop has none of b's to apply.
+#pragma once
+
+#include "hip/source/conversion.h"
+#include "hip/tile/packed.h"
+
+namespace fp8 {
+
+struct FourBitOperand : Matrix {
+  Matrix group_scales;
+};
+
+// Reads the scales of one thread's kpacks, which lie in kRows rows.
+template <int kRows>
+class GroupScaleReader {
+ public:
+  // Offsets within a tile have 32 bits.
+  static bool reaches(const Problem& problem, int64_t last_row) {
+    const Matrix& scales = problem.group_scales;
+    return last_row * scales.row_stride +
+               (problem.k >> scales.column_shift) * scales.column_stride <
+           INT32_MAX / 4;
+  }
+
+  // The thread's kpacks start `column` elements into a step.
+  FP8_DEVICE GroupScaleReader(const FourBitOperand& operand, BatchIndex batch, int first_row,
+                              int column)
+      : scales_(operand.group_scales),
+        origin_(row_address(scales_, batch, first_row, size_of(scales_.type))),
+        column_(column) {}
+
+  FP8_DEVICE void place(int index, int row) {
+    offsets_[index] = row * uint32_t(scales_.row_stride);
+  }
+
+  template <class Raw>
+  FP8_DEVICE void load(Raw& raw, int index, int k) const {
+    const uint32_t group = uint32_t(k + column_) >> scales_.column_shift;
+    const uint32_t offset = offsets_[index] + group * uint32_t(scales_.column_stride);
+    raw.scale = load_group_scale(origin_ + offset * size_of(scales_.type), scales_.type);
+  }
+
+ private:
+  const Matrix& scales_;
+  const char* origin_;
+  int column_;
+  uint32_t offsets_[kRows];
+};
+
+// A uniform branch chooses between e2m1 and int4.
+template <class Arch, Type kTo>
+struct FourBitConversion {
+  static constexpr float kCorrection = 1, kInstructions = 5;
+  static constexpr int kLoads = 2, kVecs = 2, kColumnShift = 1;
+  static constexpr const char* kName = "4bit";
+
+  using Operand = FourBitOperand;
+  template <int kRows>
+  using GroupScales = GroupScaleReader<kRows>;
+  static Operand b_of(const Problem& problem) { return {problem.b.values, problem.group_scales}; }
+
+  struct Raw {
+    Vec64 codes;
+    uint32_t scale;
+  };
+  struct Converted {
+    Vec128 vec[kVecs];
+  };
+
+  Type type, scale_type;
+
+  static FP8_DEVICE FourBitConversion of(const Operand& operand) {
+    return {operand.type, operand.group_scales.type};
+  }
+
+  FP8_DEVICE int element_bytes() const { return 1; }
+
+  // The next kpack shares the cache line, so no load bypasses the cache.
+  template <bool = false>
+  FP8_DEVICE Raw load(const char* address) const {
+    return {load64(address)};
+  }
+
+  FP8_DEVICE Converted convert(const Raw& raw) const {
+    return type == Type::e2m1 ? from_e2m1(raw) : from_int4(raw);
+  }
+
+ private:
+  // The eight magnitudes are scaled once. Each code then looks up its low and its high byte.
+  FP8_DEVICE Converted from_e2m1(const Raw& raw) const {
+    const float scale = scale_type == Type::e8m0
+                            ? decode_e8m0(raw.scale)
+                            : Arch::template to_fp32<Type::e4m3fn, false>(raw.scale).x;
+    uint32_t pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float x = e2m1_magnitude(2 * i) * scale, y = e2m1_magnitude(2 * i + 1) * scale;
+      // These have at most six bits, so bf16 needs no rounding.
+      pairs[i] =
+          kTo == Type::bf16 ? permute_bytes<0x7632>(bits_of(x), bits_of(y)) : pack_fp16(x, y);
+    }
+    const Vec64 lows = {permute_bytes<0x6420>(pairs[0], pairs[1]),
+                        permute_bytes<0x6420>(pairs[2], pairs[3])};
+    const Vec64 highs = {permute_bytes<0x7531>(pairs[0], pairs[1]),
+                         permute_bytes<0x7531>(pairs[2], pairs[3])};
+    Converted wide;
+    unrolled<4>([&](auto i) {
+      const uint32_t codes = raw.codes.word[i / 2], in_nibbles = codes >> i % 2 * 16;
+      const uint32_t in_bytes = permute_bytes<i % 2 ? 0x7362 : 0x5140>(codes, codes >> 4);
+      const uint32_t low = look_up_bytes(lows, in_nibbles, in_bytes);
+      const uint32_t high =
+          look_up_bytes(highs, in_nibbles, in_bytes) ^ (in_bytes << 4 & 0x80808080);
+      wide.vec[i / 2].word[i % 2 * 2] = permute_bytes<0x5140>(low, high);
+      wide.vec[i / 2].word[i % 2 * 2 + 1] = permute_bytes<0x7362>(low, high);
+    });
+    return wide;
+  }
+
+  // A code in the low byte of 2^23 is that float plus the code, which needs no conversion.
+  FP8_DEVICE Converted from_int4(const Raw& raw) const {
+    constexpr uint32_t kBase = 0x4b000000;
+    const Int4Group group = Int4Group::of(raw.scale, scale_type, unpack_fp16(raw.scale).x);
+    const float zero = float_from(kBase | group.zero_point);
+    Converted wide;
+    unrolled<8>([&](auto i) {
+      constexpr uint32_t kSelector = 0x7440 + i % 4;
+      const uint32_t codes = raw.codes.word[i / 4];
+      const auto value = [&](uint32_t nibbles) {
+        const uint32_t biased = permute_bytes<kSelector>(nibbles & 0x0f0f0f0f, kBase);
+        return (float_from(biased) - zero) * group.scale;
+      };
+      wide.vec[i / 4].word[i % 4] = pack_pair<kTo>(value(codes), value(codes >> 4));
+    });
+    return wide;
+  }
+};
+
+// With kAnyType, a is FP8.
+template <concepts::Mma Instruction, Type kFromA = Instruction::kTypeA>
+struct FourBitMath : Math<Instruction, kFromA> {
+  using B = FourBitConversion<typename Instruction::Arch, Instruction::kTypeB>;
+  static constexpr Capabilities kCapabilities = {kFromA == kAnyType ? kEveryFp8 : Types{kFromA},
+                                                 kEveryFourBit};
+};
+
+}  // namespace fp8
