@@ -7,6 +7,7 @@ import torch
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 E4M3Z, E5M2Z = torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
 E8M0 = torch.float8_e8m0fnu
+E2M1, INT4, INT8 = torch.float4_e2m1fn_x2, torch.uint8, torch.int8
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 FP8 = [E4M3, E5M2, E4M3Z, E5M2Z]
 WIDE = [FP16, BF16, FP32]
@@ -79,6 +80,24 @@ def spread(scale, shape, vector_dim=-1):
         )
         values = values.index_select(dim, torch.arange(size) // block)
     return values
+
+
+def unpacked(weight, scale, group, half):
+    """A 4-bit weight of [..., N, K / 2], dequantised and rounded to `half`."""
+    pairs = bits(weight).numpy()
+    codes = np.stack([pairs % 16, pairs // 16], -1).reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])
+    zero = np.full(scale.shape, 8)
+    if weight.dtype == INT4 and scale.itemsize == 4:
+        words = bits(scale).numpy()
+        zero = words % 16 if scale.dtype == torch.int32 else zero
+        scale = torch.from_numpy(words - words % 16).view(FP32)
+    of_group = np.arange(codes.shape[-1]) // group
+    if weight.dtype == E2M1:
+        values = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float64)
+    else:
+        values = codes.astype(np.float64) - zero[..., of_group]
+    with np.errstate(all="ignore"):
+        return rounded((values * exact(scale).numpy()[..., of_group]).astype(np.float32), half)
 
 
 def product(a, b, scale_a=None, scale_b=None):

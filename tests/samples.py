@@ -1,7 +1,7 @@
 """Operands for tests."""
 
 import torch
-from oracle import E8M0, FP32, rounded
+from oracle import BF16, E2M1, E4M3, E8M0, FP16, FP32, INT4, rounded, unpacked
 
 # The rows and the K that one scale covers. 0 is all of them.
 COVERS = {"tensor": (0, 0), "row": (1, 0), "1x128": (1, 128), "128x128": (128, 128), "mx": (1, 32)}
@@ -36,6 +36,34 @@ def scale_for(shape, cover, device, dtype=FP32, pow2=True):
         else torch.rand(sizes) + 0.5
     )
     return rounded(values.numpy(), dtype).to(device)
+
+
+# The type of the codes, that of the scales, and the size of a group.
+FOUR_BIT = {
+    "mxfp4": (E2M1, E8M0, 32),
+    "nvfp4": (E2M1, E4M3, 16),
+    "int4": (INT4, FP16, 128),
+    "int4-bf16-32": (INT4, BF16, 32),
+    "int4-fp32-64": (INT4, FP32, 64),
+    "int4-zero-points": (INT4, torch.int32, 128),
+}
+
+
+def four_bit(shape, kind, half, device, pow2=True):
+    """Random codes for a weight of [..., N, K], their scales, and the weight in `half`."""
+    dtype, scale_type, group = FOUR_BIT[kind]
+    *rows, k = shape
+    data = torch.randint(256, (*rows, k // 2), dtype=torch.uint8).view(dtype)
+    sizes = (*rows, -(-k // group))
+    is_pow2 = pow2 or scale_type == E8M0
+    signs = 1 - 2 * torch.randint(2, sizes)
+    values = torch.randint(-1, 2, sizes).float().exp2()
+    values = values if is_pow2 else values * signs * (1 + torch.rand(sizes))
+    if scale_type == torch.int32:
+        scale = values.view(torch.int32) // 16 * 16 + torch.randint(16, sizes, dtype=torch.int32)
+    else:
+        scale = rounded(values.numpy(), scale_type)
+    return data.to(device), scale.to(device), unpacked(data, scale, group, half)
 
 
 def transposed(x):

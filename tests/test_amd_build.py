@@ -18,13 +18,19 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not BUILT, reason="no AMD GPU
 
 # For each family, parts of kernel names, and the instruction that the first match must use.
 INSTRUCTIONS = {
-    "gfx908": {"bf16": "v_mfma_f32_16x16x8bf16", "": "v_mfma_f32_16x16x16f16"},
+    "gfx908": {
+        "int8": "v_mfma_i32_16x16x16i8",
+        "bf16": "v_mfma_f32_16x16x8bf16",
+        "": "v_mfma_f32_16x16x16f16",
+    },
     "gfx90a": {
+        "int8": "v_mfma_i32_16x16x16i8",
         "_fma_": "v_fma_mix_f32|v_pk_fma_f32",
         "bf16": "v_mfma_f32_16x16x16bf16_1k",
         "": "v_mfma_f32_16x16x16f16",
     },
     "gfx942": {
+        "int8": "v_mfma_i32_16x16x32_i8",
         "bf16": "v_mfma_f32_16x16x16_bf16",
         "fp16": "v_mfma_f32_16x16x16_f16",
         "mfma32": "v_mfma_f32_32x32x16_fp8_fp8",
@@ -34,15 +40,21 @@ INSTRUCTIONS = {
         "": "v_mfma_f32_16x16x32_fp8_fp8",
     },
     "gfx950": {
+        "int8": "v_mfma_i32_16x16x64_i8",
         "bf16": "v_mfma_f32_16x16x32_bf16",
         "fp16": "v_mfma_f32_16x16x32_f16",
         "_mx": "v_mfma_scale_f32_16x16x128_f8f6f4",
         "mfma32": "v_mfma_f32_32x32x64_f8f6f4",
         "": "v_mfma_f32_16x16x128_f8f6f4",
     },
-    "gfx10": {"": "v_fma(_mix|c)?_f32"},
-    "gfx11": {"bf16": "v_wmma_f32_16x16x16_bf16", "": "v_wmma_f32_16x16x16_f16"},
+    "gfx10": {"int8": "v_dot4c?_i32_i8", "": "v_fma(_mix|c)?_f32"},
+    "gfx11": {
+        "int8": "v_wmma_i32_16x16x16_iu8",
+        "bf16": "v_wmma_f32_16x16x16_bf16",
+        "": "v_wmma_f32_16x16x16_f16",
+    },
     "gfx12": {
+        "int8": "v_wmma_i32_16x16x16_iu8",
         "bf16": "v_wmma_f32_16x16x16_bf16",
         "fp16": "v_wmma_f32_16x16x16_f16",
         "e5m2_e5m2": "v_wmma_f32_16x16x16_bf8_bf8",
@@ -69,7 +81,7 @@ def test_the_disassembly(target):
         loop = compiled(target)[name].main_loop
         assert uses(loop, next(value for key, value in expected.items() if key in name)), name
         assert uses(loop, r"(global|buffer)_load_(dwordx4|b128)") and not uses(
-            loop, "flat_|v_dot"
+            loop, "flat_|v_dot2"
         ), name
     assert {name for name, kernel in compiled(target).items() if kernel.scratch_bytes} == set()
 

@@ -1,4 +1,7 @@
-"""Every kernel in a device's table, forced in turn, whatever dispatch would choose."""
+"""Every kernel in a device's table, forced in turn, whatever dispatch would choose.
+
+test_four_bit.py and the conformance program do that for the kernels of 4-bit weights.
+"""
 
 import itertools
 import random
@@ -7,7 +10,7 @@ from functools import partial
 import oracle
 import pytest
 import torch
-from oracle import BF16, E4M3, E4M3Z, E5M2, E5M2Z, FP16, FP32
+from oracle import BF16, E4M3, E4M3Z, E5M2, E5M2Z, FP16, FP32, INT8
 from samples import integers, poisoned, scale_for, transposed
 from test_grouped import expected_groups
 
@@ -63,7 +66,7 @@ def candidates(call, kernel):
 def kinds_by_kernel(device):
     """For each kernel that is not for lists, the types and scales that ask the most of it."""
     kinds = {}
-    for covers, types in itertools.product(COVERS.values(), TYPES):
+    for covers, types in itertools.product(COVERS.values(), [(INT8, INT8), *TYPES]):
         operands = make_operands(device, types, covers, (2, 256, 256), row_major=True)
         for operator in (gemm, gated_gemm):
             for config in observe(partial(operator, *operands, fast_accum=True))[0].candidates:
@@ -72,8 +75,12 @@ def kinds_by_kernel(device):
     return kinds
 
 
+def kernels_of(device):
+    return [kernel for kernel in target_of(device).kernels if "4bit" not in kernel.name]
+
+
 def linear_kernels(device):
-    return [k for k in target_of(device).kernels if not k.required & {"list", "gated"}]
+    return [k for k in kernels_of(device) if not k.required & {"list", "gated"}]
 
 
 def k_tail(kernel):
@@ -93,7 +100,7 @@ def configs_to_run(device, call, kernel, unsplit, split):
 @pytest.mark.parametrize("case", ["ragged", "split", "grouped", "batched"])
 def test_every_kernel(device, case):
     kinds, choose = kinds_by_kernel(device), random.Random(0).choice
-    assert set(kinds) == {k.name for k in target_of(device).kernels if "list" not in k.required}
+    assert set(kinds) == {k.name for k in kernels_of(device) if "list" not in k.required}
 
     for kernel in linear_kernels(device):
         (tile_m, tile_n, tile_k), tail = kernel.tile, k_tail(kernel)

@@ -5,6 +5,7 @@ from torch_fp8.checkpoints.comfyui import load_into
 from torch_fp8.checkpoints.loading import load
 from torch_fp8.checkpoints.saving import save
 from torch_fp8.devices import native_dtype
+from torch_fp8.four_bit import with_zero_points
 from torch_fp8.invariance import batch_invariant
 from torch_fp8.nn.calibration import calibrate
 from torch_fp8.nn.conversion import convert
@@ -51,6 +52,7 @@ __all__ = [
     "record",
     "save",
     "unflatten",
+    "with_zero_points",
 ]
 
 _startup.start()

@@ -70,21 +70,31 @@ def _transposed(scale: Tensor | None, vector_dim: int = -1) -> Tensor | None:
 
 
 def _times_transpose(
-    grad: Tensor, b: Tensor, scale_b: Tensor | None, wanted: torch.dtype
+    grad: Tensor,
+    b: Tensor,
+    scale_b: Tensor | None,
+    wanted: torch.dtype,
+    outer: Tensor | None = None,
 ) -> Tensor:
     """grad @ (b * scale_b).mT, in fp32, for a gradient that will be rounded to `wanted`."""
     if b.dtype in HALF_DTYPES:
         return grad @ dequantize(b, scale_b).mT
     grad = grad.to(wanted) if wanted == torch.bfloat16 else grad
-    return input_gradient(grad, b.mT, _transposed(scale_b), None, torch.float32)
+    return input_gradient(grad, b.mT, _transposed(scale_b), None, torch.float32, _transposed(outer))
 
 
 def _operand_gradients(
-    grad: Tensor, a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None
+    grad: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor | None,
+    scale_b: Tensor | None,
+    outer: Tensor | None = None,
 ) -> _Gradients:
+    """`outer` is a 4-bit b's global scale."""
     grad_a = grad_b = None
     if _wants(a):
-        grad_a = _times_transpose(grad, b, scale_b, a.dtype) * expand_scale(scale_a, a, -2)
+        grad_a = _times_transpose(grad, b, scale_b, a.dtype, outer) * expand_scale(scale_a, a, -2)
         grad_a = _reduced_like(grad_a, a)
     if _wants(b):
         grad_b = _times_transpose(grad.mT, a.mT, _transposed(scale_a, -2), b.dtype).mT
@@ -93,30 +103,37 @@ def _operand_gradients(
 
 
 def _gemm(results: Sequence[Tensor], *arguments: Any) -> _Gradients:
-    a, b, scale_a, scale_b, bias, _, activation, addend, alpha, beta, scale_out, fast = arguments
-    _require_offered("gemm", a, b, scale_a=scale_a, scale_b=scale_b, scale_out=scale_out)
+    a, b, scale_a, scale_b, bias, _, activation, addend, alpha, beta, *rest = arguments
+    scale_out, fast, outer = rest
+    _require_offered(
+        "gemm", a, b, scale_a=scale_a, scale_b=scale_b, scale_out=scale_out, global_scale_b=outer
+    )
     linear = (a, b, scale_a, scale_b, bias, torch.float32, "none", addend, alpha, beta, None, fast)
-    grad = _before_activation("gemm", results[0], activation, lambda: _ops.gemm.default(*linear))
+    grad = _before_activation(
+        "gemm", results[0], activation, lambda: _ops.gemm.default(*linear, outer)
+    )
     grad = grad / expand_scale(scale_out, grad)
-    return _operand_gradients(alpha * grad, a, b, scale_a, scale_b) | {
+    return _operand_gradients(alpha * grad, a, b, scale_a, scale_b, outer) | {
         "bias": _reduced_like(grad, bias) if _wants(bias) else None,
         "addend": _reduced_like(beta * grad, addend) if _wants(addend) else None,
     }
 
 
 def _gated_gemm(results: Sequence[Tensor], *arguments: Any) -> _Gradients:
-    a, b, scale_a, scale_b, bias, activation, _, _, fast, offsets = arguments
-    _require_offered("gated_gemm", a, b, scale_a=scale_a, scale_b=scale_b)
+    a, b, scale_a, scale_b, bias, activation, _, _, fast, offsets, outer = arguments
+    _require_offered("gated_gemm", a, b, scale_a=scale_a, scale_b=scale_b, global_scale_b=outer)
     if results[0].dtype in FP8_DTYPES:
         raise _refuse("gated_gemm", "an FP8 output")
     if offsets is not None:
         operands = (a, b, offsets, scale_a, scale_b, bias)
-        both = _ops.grouped_gemm.default(*operands, torch.float32, "none", fast)
+        both = _ops.grouped_gemm.default(*operands, torch.float32, "none", fast, outer)
         grad = gate_gradient(results[0], both, activation)
-        return _grouped_gradients(grad, results[0].dtype, *operands)
-    both = _ops.gemm.default(a, b, scale_a, scale_b, bias, torch.float32, fast_accum=fast)
+        return _grouped_gradients(grad, results[0].dtype, *operands, outer)
+    both = _ops.gemm.default(
+        a, b, scale_a, scale_b, bias, torch.float32, fast_accum=fast, global_scale_b=outer
+    )
     grad = gate_gradient(results[0], both, activation)
-    return _operand_gradients(grad, a, b, scale_a, scale_b) | {
+    return _operand_gradients(grad, a, b, scale_a, scale_b, outer) | {
         "bias": _reduced_like(grad, bias) if _wants(bias) else None
     }
 
@@ -148,6 +165,7 @@ def _grouped_gradients(
     scale_a: Tensor | None,
     scale_b: Tensor | None,
     bias: Tensor | None,
+    outer: Tensor | None,
 ) -> _Gradients:
     """Each is one more grouped product, so a NaN stays in its own group. They run in bf16, unless
     all is fp16 and no scale could take a value beyond that."""
@@ -169,7 +187,9 @@ def _grouped_gradients(
             back = grouped(wide(b, scale_b, -1), narrowed.mT, offsets, None, None, None, dtype).mT
         else:
             weight = b.mT if b.itemsize == 1 else b.mT.to(half)
-            back = input_gradient(narrowed, weight, _transposed(scale_b), offsets, dtype)
+            back = input_gradient(
+                narrowed, weight, _transposed(scale_b), offsets, dtype, _transposed(outer)
+            )
         if scale_a is not None:  # The scale of a row that is in no group may be NaN.
             back = (back * expand_scale(scale_a, a, -2)).where(back != 0, 0)
         grads["a"] = back.to(a.dtype)
@@ -183,15 +203,15 @@ def _grouped_gradients(
 
 
 def _grouped_gemm(results: Sequence[Tensor], *arguments: Any) -> _Gradients:
-    *operands, _, activation, fast = arguments
+    *operands, _, activation, fast, outer = arguments
     a, b, _, scale_a, scale_b, _ = operands
-    _require_offered("grouped_gemm", a, b, scale_a=scale_a, scale_b=scale_b)
-    grad, linear = results[0], (*operands, torch.float32, "none", fast)
+    _require_offered("grouped_gemm", a, b, scale_a=scale_a, scale_b=scale_b, global_scale_b=outer)
+    grad, linear = results[0], (*operands, torch.float32, "none", fast, outer)
     if activation != "none" or grad.dtype in FP8_DTYPES:
         grad = _before_activation(
             "grouped_gemm", grad, activation, lambda: _ops.grouped_gemm.default(*linear)
         )
-    return _grouped_gradients(grad, results[0].dtype, *operands)
+    return _grouped_gradients(grad, results[0].dtype, *operands, outer)
 
 
 def _gemm_list(results: Sequence[Tensor], *arguments: Any) -> _Gradients:

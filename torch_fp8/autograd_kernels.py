@@ -113,6 +113,7 @@ def register_formula(operator: str, formula: Formula, saves_arguments: bool = Tr
 def register_out(operator: str) -> None:
     """Like torch's own `out` forms, these refuse gradients and mark `out` as changed."""
     overload = getattr(torch.ops.fp8, operator).out
+    position = [each.name for each in overload._schema.arguments].index("out")
     requires_grad = _requires_grad_test(overload)
 
     def kernel(*arguments: Any) -> None:
@@ -125,6 +126,6 @@ def register_out(operator: str) -> None:
         # The binding marks `out` where this key is skipped, but it never sees a subclass's wrapper.
         with torch._C._AutoDispatchBelowADInplaceOrView():
             overload(*arguments)
-        torch.autograd.graph.increment_version(arguments[-1])
+        torch.autograd.graph.increment_version(arguments[position])
 
     _library.impl(overload, kernel, "Autograd")

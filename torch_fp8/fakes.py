@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from torch_fp8.devices import native_dtype
-from torch_fp8.formats import default_out_dtype
+from torch_fp8.formats import default_out_dtype, packing
 from torch_fp8.recipes import EPILOGUE_LAYOUTS, LAYOUTS, NORM_LAYOUTS, ScaleLayout
 
 
 def _product(a: Tensor, b: Tensor, leading: Any, out_dtype: torch.dtype | None) -> Tensor:
     torch._check(
-        a.shape[-1] == b.shape[-2],
+        a.shape[-1] == b.shape[-2] * packing(b.dtype),
         lambda: f"a is {list(a.shape)} and b is {list(b.shape)}, but b needs {a.shape[-1]} rows.",
     )
     dtype = out_dtype or default_out_dtype(a.dtype, b.dtype)
@@ -56,6 +56,7 @@ def _gated_gemm(
     out_scaling: str | None = None,
     fast_accum: bool = False,
     offsets: Tensor | None = None,
+    *_: Any,
 ) -> list[Tensor]:
     both = _gemm(a, b, out_dtype=out_dtype) if offsets is None else _product(a, b, (), out_dtype)
     torch._check(
@@ -82,7 +83,7 @@ def _grouped_gemm(
 
 
 def _moe(x: Tensor, *others: Any) -> Tensor:
-    out_dtype = others[17:]  # It is the last argument, and the dispatcher drops trailing defaults.
+    out_dtype = others[17:]  # The dispatcher drops trailing defaults.
     return x.new_empty(x.shape, dtype=out_dtype[0] if out_dtype else None)
 
 

@@ -4,6 +4,9 @@ import torch
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+# Each holds two codes in an element.
+E2M1, INT4 = torch.float4_e2m1fn_x2, torch.uint8
+FOUR_BIT_DTYPES = (E2M1, INT4)
 
 DTYPES = {
     "e4m3fn": torch.float8_e4m3fn,
@@ -14,7 +17,11 @@ DTYPES = {
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
     "fp32": torch.float32,
+    "e2m1": E2M1,
+    "int4": INT4,
+    "int32": torch.int32,
 }
+FLOAT_DTYPES = (*FP8_DTYPES, *HALF_DTYPES, torch.float32)
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -40,6 +47,11 @@ def half_like(dtype: torch.dtype) -> torch.dtype:
 
 def default_out_dtype(a: torch.dtype, b: torch.dtype) -> torch.dtype:
     return a if a in HALF_DTYPES else half_like(b)
+
+
+def packing(dtype: torch.dtype) -> int:
+    """How many values one element holds."""
+    return 2 if dtype in FOUR_BIT_DTYPES else 1
 
 
 def ceil_div(size: int, block: int) -> int:

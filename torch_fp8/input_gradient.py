@@ -1,10 +1,10 @@
-"""The gradient of a product's input, from an 8-bit weight of which no wide copy is made."""
+"""The gradient of a product's input, from a narrow weight of which no wide copy is made."""
 
 import torch
 from torch import Tensor
 
-from torch_fp8 import ops
-from torch_fp8.formats import HALF_DTYPES
+from torch_fp8 import four_bit, ops
+from torch_fp8.formats import FOUR_BIT_DTYPES, HALF_DTYPES, packing
 from torch_fp8.recipes import BLOCK_128X128, block_size
 
 # The most of a weight that is wide at one time, where its scales leave no other way.
@@ -31,18 +31,28 @@ def _product(
 
 
 def _by_slabs(
-    grad: Tensor, weight: Tensor, scale: Tensor, offsets: Tensor | None, dtype: torch.dtype
+    grad: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    global_scale: Tensor | None,
+    offsets: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     """For a scale that changes along both N and K. Each slab has whole blocks of K."""
-    k, block = weight.shape[-1], block_size(weight.shape[-1], scale.shape[-1])
+    per_byte = packing(weight.dtype)
+    k = weight.shape[-1] * per_byte
+    block = (four_bit.group_size if per_byte > 1 else block_size)(k, scale.shape[-1])
     blocks = max(_SLAB_BYTES // (4 * block * weight[..., 0].numel()), 1)
-    rows = block_size(weight.shape[-2], scale.shape[-2])
     slabs = []
     for first in range(0, k, blocks * block):
-        codes, factors = weight[..., first : first + blocks * block], scale[..., first // block :]
-        factors = factors[..., :blocks].float().repeat_interleave(rows, -2)
-        factors = factors[..., : codes.shape[-2], :].repeat_interleave(block, -1)
-        wide = codes.float() * factors[..., : codes.shape[-1]]
+        codes = weight[..., first // per_byte : (first + blocks * block) // per_byte]
+        factors = scale[..., first // block :][..., :blocks]
+        if per_byte > 1:
+            wide = four_bit.dequantize(codes, factors, global_scale)
+        else:
+            rows = block_size(weight.shape[-2], scale.shape[-2])
+            factors = factors.float().repeat_interleave(rows, -2)[..., : codes.shape[-2], :]
+            wide = codes.float() * factors.repeat_interleave(block, -1)[..., : codes.shape[-1]]
         if offsets is None:
             slabs.append((grad @ wide.to(grad.dtype)).to(dtype))
         else:
@@ -52,19 +62,28 @@ def _by_slabs(
 
 
 def input_gradient(
-    grad: Tensor, weight: Tensor, scale: Tensor | None, offsets: Tensor | None, dtype: torch.dtype
+    grad: Tensor,
+    weight: Tensor,
+    scale: Tensor | None,
+    offsets: Tensor | None,
+    dtype: torch.dtype,
+    global_scale: Tensor | None = None,
 ) -> Tensor:
     """grad @ (weight * scale), for a weight of [..., N, K] and a scale that covers it.
 
     The sum runs along N, where a kernel takes scales only for blocks of 128.
     """
+    if weight.dtype in FOUR_BIT_DTYPES and scale is not None:
+        if weight.numel():
+            return _by_slabs(grad, weight, torch.atleast_2d(scale), global_scale, offsets, dtype)
+        return grad.new_zeros(*grad.shape[:-1], 2 * weight.shape[-1], dtype=dtype)
     if scale is None or scale.numel() <= 1 or not weight.numel():
         scale = scale if weight.numel() else None
         return _product(grad, weight, scale, offsets, dtype)
     rows, columns = map(block_size, weight.shape[-2:], scale.shape[-2:])
     by_row = rows == 1 and weight.shape[-2] > 1
     if scale.shape[-1] > 1 and (by_row or columns != BLOCK_128X128.block_k):
-        return _by_slabs(grad, weight, scale, offsets, dtype)
+        return _by_slabs(grad, weight, scale, None, offsets, dtype)
     if by_row:
         # The scales move to the gradient. The largest stays behind, or fp16 would lose its range.
         largest = scale.float().abs().amax(-2, keepdim=True).clamp(min=2.0**-126)

@@ -11,6 +11,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from torch_fp8 import four_bit
 from torch_fp8.devices import native_dtype
 
 _ops = torch.ops.fp8
@@ -40,21 +41,25 @@ def gemm(
     scale_out: Tensor | None = None,
     fast_accum: bool = False,
     out: Tensor | None = None,
+    global_scale_b: Tensor | None = None,
 ) -> Tensor:
     """activation(alpha * (a * scale_a) @ (b * scale_b) + bias + beta * addend) / scale_out
 
     Args:
         a: [..., M, K], with any strides.
         b: [K, N] or [..., K, N]. For a weight w[N, K], pass w.t() and its scale's .t(). Both
-            operands are FP8, or one is fp16 or bf16 and the other FP8, int8 or the same type.
+            operands are FP8, both are int8, or one is fp16 or bf16 and the other FP8, int8 or the
+            same type. Against FP8 or 16 bits, b may be 4-bit data of [..., K / 2, N], with a
+            `scale_b` for each group along K.
         bias: [N].
         out_dtype: bf16, fp16, fp32 or an FP8 type, which saturates. The default is the 16-bit
-            operand's type, or else bf16.
+            operand's type, or else bf16. int32 gives the bare sums of int8 operands.
         activation: none, relu, gelu, gelu_tanh, gelu_sigmoid or silu.
         addend: broadcasts to the output. It is not read if beta is 0.
         scale_out: one element.
         fast_accum: lets the matrix unit accumulate all of K at its own precision.
         out: receives the result, which is otherwise allocated.
+        global_scale_b: a second scale for a 4-bit b, such as NVFP4's, for all of it or each column.
     """
     arguments = (
         a,
@@ -71,8 +76,8 @@ def gemm(
         fast_accum,
     )
     if out is None:
-        return _call(_ops.gemm.default, *arguments)
-    _call(_ops.gemm.out, *arguments, out)
+        return _call(_ops.gemm.default, *arguments, global_scale_b)
+    _call(_ops.gemm.out, *arguments, out, global_scale_b)
     return out
 
 
@@ -88,6 +93,7 @@ def gated_gemm(
     out_scaling: None = None,
     fast_accum: bool = False,
     offsets: Tensor | None = None,
+    global_scale_b: Tensor | None = None,
 ) -> Tensor: ...
 @overload
 def gated_gemm(
@@ -102,6 +108,7 @@ def gated_gemm(
     out_scaling: str,
     fast_accum: bool = False,
     offsets: Tensor | None = None,
+    global_scale_b: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def gated_gemm(
@@ -115,6 +122,7 @@ def gated_gemm(
     out_scaling: str | None = None,
     fast_accum: bool = False,
     offsets: Tensor | None = None,
+    global_scale_b: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def gated_gemm(
     a: Tensor,
@@ -127,13 +135,14 @@ def gated_gemm(
     out_scaling: str | None = None,
     fast_accum: bool = False,
     offsets: Tensor | None = None,
+    global_scale_b: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """activation(gate) * up, which are the halves of (a * scale_a) @ (b * scale_b) + bias.
 
     Returns the result, [..., M, N], or with `out_scaling` its FP8 data and their scale.
 
     Args:
-        a, scale_a, scale_b, activation, fast_accum: as for `gemm`.
+        a, scale_a, scale_b, activation, fast_accum, global_scale_b: as for `gemm`.
         b: [K, 2N] or [..., K, 2N], with the gate's columns first.
         bias: [2N].
         out_dtype: as for `gemm`. With `out_scaling` it is FP8, by default the device's native type.
@@ -154,6 +163,7 @@ def gated_gemm(
         out_scaling,
         fast_accum,
         offsets,
+        global_scale_b,
     )
     return results[0] if out_scaling is None else (results[0], results[1])
 
@@ -169,6 +179,7 @@ def grouped_gemm(
     activation: str = "none",
     fast_accum: bool = False,
     out: Tensor | None = None,
+    global_scale_b: Tensor | None = None,
 ) -> Tensor:
     """Multiplies each group of the rows of `a` by its own matrix, in one launch.
 
@@ -184,8 +195,8 @@ def grouped_gemm(
     """
     arguments = (a, b, offsets, scale_a, scale_b, bias, out_dtype, activation, fast_accum)
     if out is None:
-        return _call(_ops.grouped_gemm.default, *arguments)
-    _call(_ops.grouped_gemm.out, *arguments, out)
+        return _call(_ops.grouped_gemm.default, *arguments, global_scale_b)
+    _call(_ops.grouped_gemm.out, *arguments, out, global_scale_b)
     return out
 
 
@@ -227,6 +238,8 @@ def moe(
     up_offset: float = 0.0,
     interleaved: bool = False,
     out_dtype: torch.dtype | None = None,
+    global_scale_up: Tensor | None = None,
+    global_scale_down: Tensor | None = None,
 ) -> Tensor:
     """A layer of experts: for each token, the weighted sum of its experts' MLPs, [tokens, H].
 
@@ -246,12 +259,15 @@ def moe(
             activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset).
         interleaved: the gate has the even rows of `w_up`, and the up projection the odd ones.
         out_dtype: bf16, fp16 or fp32, and by default the type of x.
+        global_scale_up, global_scale_down: for 4-bit weights, which have half as many columns.
     """
     operands = (x, w_up, w_down, expert_ids, expert_weights, activation)
     factors = (scale_up, scale_down, bias_up, bias_down)
     inputs = (input_scaling, input_scale_up, input_scale_down)
     options = (expert_map, weights_first, limit, up_offset, interleaved, out_dtype)
-    return _call(_ops.moe.default, *operands, *factors, *inputs, *options)
+    return _call(
+        _ops.moe.default, *operands, *factors, *inputs, *options, global_scale_up, global_scale_down
+    )
 
 
 def cast(
@@ -261,7 +277,8 @@ def cast(
     saturate: bool = True,
     seed: Tensor | None = None,
 ) -> Tensor:
-    """Stores x / scale as FP8, or reads FP8 as x * scale. Between FP8 types it takes no scale.
+    """Stores x / scale as FP8 or int8, or reads FP8 as x * scale. Between FP8 types it takes no
+    scale.
 
     Args:
         scale: one element, or at least 2-D with any size of scale along either dimension.
@@ -279,16 +296,26 @@ def quantize(
     pow2: bool = False,
     max_value: float | None = None,
     seed: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Returns FP8 data and its scale, amax / max_value.
+) -> tuple[Tensor, ...]:
+    """Returns FP8 or int8 data and its scale, amax / max_value.
+
+    The scalings mxfp4, nvfp4 and int4 take no other argument, and give 4-bit data and the scales of
+    their groups. For nvfp4 a global scale comes third.
 
     Args:
         dtype: by default, the device's native type.
         scaling: what one scale covers: tensor, row, 1x128, 128x128, or mx (32 columns, e8m0).
+            int8 is short for that type with row scales.
         pow2: rounds scales up to powers of two, as mx always does.
         max_value: by default, the type's largest value.
         seed: as for `cast`.
     """
+    if scaling in four_bit.GROUPS:
+        if dtype or pow2 or max_value is not None or seed is not None:
+            raise ValueError(f"{scaling} takes no dtype, pow2, max_value or seed.")
+        return four_bit.quantize(x, scaling)
+    if scaling == "int8" and dtype in (None, torch.int8):
+        dtype, scaling = torch.int8, "row"
     return _call(
         _ops.quantize.default, x, dtype or native_dtype(x.device), scaling, pow2, max_value, seed
     )

@@ -7,8 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_fp8 import four_bit
 from torch_fp8.devices import native_dtype
-from torch_fp8.formats import FP8_DTYPES, default_out_dtype, e4m3_like, half_like
+from torch_fp8.formats import (
+    FOUR_BIT_DTYPES,
+    FP8_DTYPES,
+    default_out_dtype,
+    e4m3_like,
+    half_like,
+    packing,
+)
 from torch_fp8.recipes import LAYOUTS, block_size, hidden_layout
 from torch_fp8.routes import Routes
 
@@ -46,6 +54,8 @@ def round_to(
     x: Tensor, dtype: torch.dtype, saturate: bool = True, seed: Tensor | None = None
 ) -> Tensor:
     """Rounds fp32. torch's own casts differ between releases only where they overflow."""
+    if dtype == torch.int8:
+        return x.nan_to_num(0).round().clamp(-128, 127).to(dtype)
     if dtype not in FP8_DTYPES:
         return x.to(dtype)
     info = torch.finfo(dtype)
@@ -70,8 +80,8 @@ def cast(
     seed: Tensor | None = None,
 ) -> Tensor:
     factor = expand_scale(scale, x)
-    values = x.float() / factor if dtype in FP8_DTYPES else x.float() * factor
-    if saturate and dtype not in FP8_DTYPES:
+    values = x.float() / factor if dtype.itemsize == 1 else x.float() * factor
+    if saturate and dtype.itemsize > 1:
         largest = torch.finfo(dtype).max
         finite = x.float().isfinite() & torch.as_tensor(factor).isfinite()
         values = torch.where(finite, values.clamp(-largest, largest), values)
@@ -101,7 +111,8 @@ def quantize(
     amax = _block_amax(amax, -2, layout.block_rows)
 
     # A GPU would multiply by the reciprocal of a Python number.
-    largest = torch.full_like(amax, max_value or torch.finfo(dtype).max)
+    limits = torch.iinfo(dtype) if dtype == torch.int8 else torch.finfo(dtype)
+    largest = torch.full_like(amax, max_value or limits.max)
     scale = (amax / largest).clamp(min=2.0**-126).nan_to_num(torch.nan, torch.nan)
     if pow2 or layout.dtype == torch.float8_e8m0fnu:
         bits = (scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000
@@ -140,6 +151,16 @@ def _operand(x: Tensor, scale: Tensor | None, vector_dim: int = -1) -> Tensor:
     return x.to(torch.float64 if x.is_cpu else torch.float32) * expand_scale(scale, x, vector_dim)
 
 
+def unpacked(
+    b: Tensor, scale: Tensor | None, global_scale: Tensor | None, a_dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    """A 4-bit b as the 16-bit one that the kernels make of it, and the scale that is left."""
+    if b.dtype not in FOUR_BIT_DTYPES or scale is None:
+        return b, scale
+    values = four_bit.dequantize(b.mT, torch.atleast_2d(scale).mT)
+    return values.to(half_like(a_dtype)).mT, global_scale
+
+
 def gemm(
     a: Tensor,
     b: Tensor,
@@ -153,7 +174,11 @@ def gemm(
     beta: float = 1.0,
     scale_out: Tensor | None = None,
     fast_accum: bool = False,
+    global_scale_b: Tensor | None = None,
 ) -> Tensor:
+    if out_dtype == torch.int32:
+        return (a.double() @ b.double()).int()
+    b, scale_b = unpacked(b, scale_b, global_scale_b, a.dtype)
     with torch.autocast(a.device.type, enabled=False):
         y = (alpha * (_operand(a, scale_a, -2) @ _operand(b, scale_b))).float()
     if bias is not None:
@@ -189,7 +214,9 @@ def gated_gemm(
     out_scaling: str | None = None,
     fast_accum: bool = False,
     offsets: Tensor | None = None,
+    global_scale_b: Tensor | None = None,
 ) -> list[Tensor]:
+    b, scale_b = unpacked(b, scale_b, global_scale_b, a.dtype)
     factors = (scale_a, scale_b, bias, torch.float32)
     both = gemm(a, b, *factors) if offsets is None else grouped_gemm(a, b, offsets, *factors)
     y = gate(both, activation)
@@ -208,10 +235,13 @@ def grouped_gemm(
     out_dtype: torch.dtype | None = None,
     activation: str = "none",
     fast_accum: bool = False,
+    global_scale_b: Tensor | None = None,
 ) -> Tensor:
+    b, scale_b = unpacked(b, scale_b, global_scale_b, a.dtype)
+    dtype = torch.int32 if out_dtype == torch.int32 else torch.float32
     rows = _operand(a, scale_a, -2)
     ends, along_k = offsets.tolist(), b.dim() == 2
-    y = rows.new_zeros(*[len(ends)] * along_k, a.shape[0], b.shape[-1], dtype=torch.float32)
+    y = rows.new_zeros(*[len(ends)] * along_k, a.shape[0], b.shape[-1], dtype=dtype)
     columns = _operand(b, scale_b) if along_k else b
     for group, part in enumerate(map(slice, [0, *ends], ends)):
         if along_k:
@@ -222,7 +252,7 @@ def grouped_gemm(
         is_stacked = scale_b is not None and scale_b.dim() == 3 and len(scale_b) > 1
         scale = scale_b[group] if scale_b is not None and is_stacked else scale_b
         own_bias = None if bias is None else bias[group]
-        y[part] = gemm(rows[part], b[group], None, scale, own_bias, torch.float32, activation)
+        y[part] = gemm(rows[part], b[group], None, scale, own_bias, dtype, activation)
     return round_to(y, out_dtype or default_out_dtype(a.dtype, b.dtype))
 
 
@@ -253,12 +283,15 @@ def moe(
     up_offset: float = 0.0,
     interleaved: bool = False,
     out_dtype: torch.dtype | None = None,
+    global_scale_up: Tensor | None = None,
+    global_scale_down: Tensor | None = None,
 ) -> Tensor:
     routes = Routes.of(expert_ids, len(w_up), expert_map)
 
-    def product(rows: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
-        scale = scale if scale is None or scale.dim() < 2 else scale.mT
-        return grouped_gemm(rows, weight.mT, routes.offsets, None, scale, bias, torch.float32)
+    def product(rows: Tensor, weight: Tensor, bias: Tensor | None, *scales: Any) -> Tensor:
+        scale, outer = (each if each is None or each.dim() < 2 else each.mT for each in scales)
+        b, scale = unpacked(weight.mT, scale, outer, rows.dtype)
+        return grouped_gemm(rows, b, routes.offsets, None, scale, bias, torch.float32)
 
     def wide(static: Tensor | None) -> torch.dtype:
         return half_like(x.dtype) if input_scaling is None and static is None else x.dtype
@@ -267,9 +300,9 @@ def moe(
     inputs = inputs * expert_weights.float()[..., None] if weights_first else inputs
     inputs = inputs.flatten(0, 1).to(wide(input_scale_up))
     rows = _expert_input(inputs, w_up, input_scaling, input_scale_up)[routes.slots]
-    rows = product(rows, w_up, scale_up, bias_up)
+    rows = product(rows, w_up, bias_up, scale_up, global_scale_up)
 
-    is_gated = w_up.shape[1] != w_down.shape[2]
+    is_gated = w_up.shape[1] != w_down.shape[2] * packing(w_down.dtype)
     rows = (
         gate(rows, activation, limit, up_offset, interleaved)
         if is_gated
@@ -279,7 +312,7 @@ def moe(
         rows = rows.to(wide(input_scale_down))
     hidden_scaling = input_scaling and hidden_layout(input_scaling).name
     rows = _expert_input(rows, w_down, hidden_scaling, input_scale_down)
-    rows = product(rows, w_down, scale_down, bias_down).to(out_dtype or x.dtype)
+    rows = product(rows, w_down, bias_down, scale_down, global_scale_down).to(out_dtype or x.dtype)
     weights = torch.ones_like(expert_weights) if weights_first else expert_weights
     return routes.combine(rows.float(), weights.float()).to(rows.dtype)
 
@@ -296,9 +329,12 @@ def gemm_list(
     ]
 
 
-def _writing_to_out(function: Callable[..., Any], dtype_position: int) -> Callable[..., None]:
+def _writing_to_out(
+    function: Callable[..., Any], dtype_position: int, out_position: int
+) -> Callable[..., None]:
     def write(*arguments: Any) -> None:
-        *inputs, out = arguments
+        inputs = list(arguments)
+        out = inputs.pop(out_position)
         outs = out if isinstance(out, list) else [out]
         inputs[dtype_position] = outs[0].dtype
         results = function(*inputs)
@@ -313,8 +349,8 @@ def register() -> None:
     kernels: dict[str, Callable[..., Any]] = {
         function.__name__: function for function in (cast, quantize, norm_quantize, gated_gemm, moe)
     }
-    for function, dtype_position in ((gemm, 5), (grouped_gemm, 6), (gemm_list, 4)):
+    for function, *positions in ((gemm, 5, 12), (grouped_gemm, 6, 9), (gemm_list, 4, 5)):
         kernels[function.__name__] = function
-        kernels[f"{function.__name__}.out"] = _writing_to_out(function, dtype_position)
+        kernels[f"{function.__name__}.out"] = _writing_to_out(function, *positions)
     for name, kernel in kernels.items():
         torch.library.impl(f"fp8::{name}", ("cpu", "cuda"), kernel)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor._op_schema import OpSchema, OpStrategy, RuntimeSchemaInfo
 from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 
-from torch_fp8.formats import FP8_DTYPES
+from torch_fp8.formats import FOUR_BIT_DTYPES, FP8_DTYPES
 from torch_fp8.recipes import LAYOUTS, block_size
 
 _ops = torch.ops.fp8
@@ -78,6 +78,11 @@ def _broadcast(x: Any, dim: int) -> Placement:
     return Replicate() if is_whole else Shard(x.ndim + dim)
 
 
+def _can_cut_k(b: Any, out_dtype: torch.dtype | None) -> bool:
+    """A shard's size would not tell the size of a 4-bit b's groups."""
+    return out_dtype not in FP8_DTYPES and b.tensor_meta.dtype not in FOUR_BIT_DTYPES
+
+
 def _by_rows(a: Any, b: Any, scale_a: Any, scale_b: Any) -> dict[int, list[Placement | None]]:
     """The placements of these four, for a result that is sharded along M or a batch dimension."""
     whole = Replicate()
@@ -102,23 +107,29 @@ def _gemm(
     beta: float = 1.0,
     scale_out: Any = None,
     fast_accum: bool = False,
+    outer: Any = None,
 ) -> list[_Rule]:
     ndim, whole = max(a.ndim, b.ndim), Replicate()
     rules: list[_Rule] = [
-        ([Shard(ndim + dim)], [*operands, whole, _broadcast(addend, dim), whole])
+        (
+            [Shard(ndim + dim)],
+            [*operands, whole, _broadcast(addend, dim), whole, _broadcast(outer, dim)],
+        )
         for dim, operands in _by_rows(a, b, scale_a, scale_b).items()
     ]
     columns = [whole, Shard(b.ndim - 1), whole, _follow(scale_b, b, -1), _broadcast(bias, -1)]
-    rules.append(([Shard(ndim - 1)], [*columns, _broadcast(addend, -1), whole]))
-    if bias is None and addend is None and activation == "none" and out_dtype not in FP8_DTYPES:
+    rules.append(
+        ([Shard(ndim - 1)], [*columns, _broadcast(addend, -1), whole, _broadcast(outer, -1)])
+    )
+    if bias is None and addend is None and activation == "none" and _can_cut_k(b, out_dtype):
         depth = [
             Shard(a.ndim - 1),
             Shard(b.ndim - 2),
             _follow(scale_a, a, -1, -2),
             _follow(scale_b, b, -2),
         ]
-        rules.append(([Partial()], [*depth, whole, whole, whole]))
-    return _rules((a, b, scale_a, scale_b, bias, addend, scale_out), *rules)
+        rules.append(([Partial()], [*depth, whole, whole, whole, whole]))
+    return _rules((a, b, scale_a, scale_b, bias, addend, scale_out, outer), *rules)
 
 
 @_register(_ops.gated_gemm.default)
@@ -133,17 +144,18 @@ def _gated_gemm(
     out_scaling: str | None = None,
     fast_accum: bool = False,
     offsets: Any = None,
+    outer: Any = None,
 ) -> list[_Rule]:
     """Shards of b's columns would part each gate column from its up column, and the activation
     needs all of K."""
     ndim, results = max(a.ndim, b.ndim), 1 if out_scaling is None else 2
     if offsets is not None:
-        return _rules((a, b, scale_a, scale_b, bias, offsets), results=results)
+        return _rules((a, b, scale_a, scale_b, bias, offsets, outer), results=results)
     rules: list[_Rule] = [
-        ([Shard(ndim + dim)] * results, [*operands, Replicate()])
+        ([Shard(ndim + dim)] * results, [*operands, Replicate(), _broadcast(outer, dim)])
         for dim, operands in _by_rows(a, b, scale_a, scale_b).items()
     ]
-    return _rules((a, b, scale_a, scale_b, bias), *rules, results=results)
+    return _rules((a, b, scale_a, scale_b, bias, outer), *rules, results=results)
 
 
 @_register(_ops.grouped_gemm.default)
@@ -157,6 +169,7 @@ def _grouped_gemm(
     out_dtype: torch.dtype | None = None,
     activation: str = "none",
     fast_accum: bool = False,
+    outer: Any = None,
 ) -> list[_Rule]:
     whole = Replicate()
     if b.ndim == 2:  # The groups lie along K, so only M and N can be shared out.
@@ -166,12 +179,23 @@ def _grouped_gemm(
             ([Shard(2)], [whole, Shard(1), whole, whole, _follow(scale_b, b, -1), whole]),
         )
     rules: list[_Rule] = [
-        ([Shard(1)], [whole, Shard(2), whole, whole, _follow(scale_b, b, -1), Shard(1)])
+        (
+            [Shard(1)],
+            [
+                whole,
+                Shard(2),
+                whole,
+                whole,
+                _follow(scale_b, b, -1),
+                Shard(1),
+                _broadcast(outer, -1),
+            ],
+        )
     ]
-    if bias is None and activation == "none" and out_dtype not in FP8_DTYPES:
+    if bias is None and activation == "none" and _can_cut_k(b, out_dtype):
         scales = [_follow(scale_a, a, -1, -2), _follow(scale_b, b, -2)]
-        rules.append(([Partial()], [Shard(1), Shard(1), whole, *scales, whole]))
-    return _rules((a, b, offsets, scale_a, scale_b, bias), *rules)
+        rules.append(([Partial()], [Shard(1), Shard(1), whole, *scales, whole, whole]))
+    return _rules((a, b, offsets, scale_a, scale_b, bias, outer), *rules)
 
 
 @_register(_ops.cast.default)

@@ -53,7 +53,9 @@ class Buffer {
   void fill(Generator next) {
     for (int i = 0; i < count_; ++i) {
       const float value = next();
-      if (matrix_.type == Type::e8m0 || matrix_.type == Type::int8) {
+      if (is_four_bit(matrix_.type)) {
+        bytes_[i] = four_bit_code(value) | four_bit_code(next()) << 4;
+      } else if (matrix_.type == Type::e8m0 || matrix_.type == Type::int8) {
         bytes_[i] = matrix_.type == Type::e8m0 ? encode_e8m0(value) : int(value);
       } else if (matrix_.type == Type::int32) {
         reinterpret_cast<int32_t*>(bytes_.data())[i] = std::lround(value);
@@ -71,17 +73,29 @@ class Buffer {
   int32_t integer(int index) const { return load_integer(bytes_.data(), index, Type::int32); }
 
   float value(int row, int column) const {
-    return load_value(bytes_.data(), matrix_.index({}, row, column), matrix_.type);
+    const int64_t index = matrix_.index({}, row, column);
+    if (matrix_.type == Type::int32) return integer(index);
+    if (!is_four_bit(matrix_.type)) return load_value(bytes_.data(), index, matrix_.type);
+    const int code = bytes_[index] >> column % 2 * 4 & 15;
+    return matrix_.type == Type::int4 ? code - 8 : (code < 8 ? code : 8 - code) / 2.f;
   }
 
-  std::vector<float> scaled_by(const Buffer& scale) const {
+  std::vector<float> scaled_by(const Buffer& scale, const Buffer* more = nullptr) const {
     std::vector<float> values;
-    for (int i = 0; i < count_; ++i)
-      values.push_back(value(i / columns_, i % columns_) * scale.value(i / columns_, i % columns_));
+    for (int i = 0; i < count_ << is_four_bit(matrix_.type); ++i) {
+      const int row = i / columns_, column = i % columns_;
+      values.push_back(value(row, column) * scale.value(row, column) *
+                       (more ? more->value(row, column) : 1));
+    }
     return values;
   }
 
  private:
+  // For a whole number from -2 to 2.
+  int four_bit_code(int value) const {
+    return matrix_.type == Type::int4 ? value + 8 : 2 * std::abs(value) + 8 * (value < 0);
+  }
+
   Matrix matrix_;
   int columns_, count_;
   std::vector<char> bytes_;

@@ -24,6 +24,8 @@ struct Case {
   bool k_groups = false;
   bool as_experts = false;  // a is gathered, and the gate is clamped.
   bool interleaved = false;
+  // For a 4-bit b, the type of its groups' scales. It is int4 if that is wide, and otherwise e2m1.
+  Type group_scales = Type::e8m0;
 };
 
 // clang-format off
@@ -39,6 +41,9 @@ inline constexpr Case kCases[] = {
     {.name = "FP8 output", .out = Type::e4m3fn, .scale_out = true},
     {.name = "1x128 output", .out = Type::e4m3fn, .out_scaling = Scaling::fine},
     {.name = "mx output", .out = Type::e4m3fn, .out_scaling = Scaling::mx},
+    {.name = "int32 output", .is_large = true, .out = Type::int32},
+    {.name = "NVFP4", .is_large = true, .group_scales = Type::e4m3fn},
+    {.name = "int4", .is_large = true, .group_scales = Type::bf16},
     {.name = "batch", .out = Type::fp16, .batch = 2},
     {.name = "groups", .groups = 2},
     {.name = "groups along K", .batch = 2, .k_groups = true},
@@ -59,6 +64,9 @@ inline bool takes(const Kernel& kernel, const Case& test) {
   needed.add(groups, test.groups > 0);
   needed.add(k_groups, test.k_groups);
   needed.add(gate_clamp, test.as_experts);
+  needed.add(integer_sums, test.out == Type::int32);
+  if (test.out == Type::int32 && accepted.has(gated)) return false;
+  if (test.group_scales != Type::e8m0 && !kernel.capabilities.b.has(Type::int4)) return false;
   return accepted.includes(needed) &&
          !(test.row_scales && kernel.capabilities.required.has(mx_scales));
 }
@@ -72,6 +80,7 @@ inline Problem outline(Type a, Type b, Scaling scaling) {
                         .column_shift = layout.column_shift};
   Problem problem = {.a = {{.type = a}, scale}, .b = {{.type = b}, scale}};
   problem.b.scale.row_shift = layout.row_shift;
+  if (is_four_bit(b)) problem.b = {{.type = b, .column_shift = 1}, {.row_stride = 1}};
   return problem;
 }
 
@@ -79,8 +88,8 @@ inline Problem outline(Type a, Type b, Scaling scaling) {
 inline std::optional<Problem> outline_for(const Capabilities& capabilities) {
   using enum Type;
   for (Scaling scaling : {Scaling::fine, Scaling::mx, Scaling::block, Scaling::row}) {
-    for (Type a : {e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, fp16, bf16}) {
-      for (Type b : {e5m2fnuz, e4m3fnuz, e5m2, e4m3fn, int8, fp16, bf16}) {
+    for (Type a : {e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, fp16, bf16, int8}) {
+      for (Type b : {e5m2fnuz, e4m3fnuz, e5m2, e4m3fn, int8, fp16, bf16, e2m1}) {
         const Problem problem = outline(a, b, scaling);
         const Features others = capabilities.required - Features{Feature::mx_scales};
         if (capabilities.admit(a, b, features_of(problem) | others)) return problem;

@@ -49,6 +49,12 @@ class Product {
         scale_b_(problem_.b.scale, weights_ * problem_.n, problem_.k),
         out_(problem_.epilogue.out, rows_, problem_.out_columns()) {
     Epilogue& epilogue = problem_.epilogue;
+    if (is_four_bit(problem_.b.values.type)) {
+      group_scales_.emplace(problem_.group_scales, weights_ * problem_.n, problem_.k).fill([] {
+        return 1 << rand() % 2;
+      });
+      if (weights_ > 1) group_scales_->stack(problem_.group_scales, problem_.n);
+    }
     if (reads_row_major_b(kernel)) b_.transpose(problem_.b.values);
     if (weights_ > 1)
       b_.stack(problem_.b.values, problem_.n), scale_b_.stack(problem_.b.scale, problem_.n);
@@ -63,7 +69,8 @@ class Product {
       });
     };
     fill(a_, 1), fill(b_, reads_row_major_b(kernel) ? weights_ * problem_.n : 1);
-    for (Buffer* scale : {&scale_a_, &scale_b_}) scale->fill([] { return 1 << rand() % 2; });
+    for (Buffer* scale : {&scale_a_, &scale_b_})
+      scale->fill([&] { return test.out == Type::int32 ? 1 : 1 << rand() % 2; });
     const auto small = [] { return rand() % 9 - 4; };
     if (test.is_fused) bias_.emplace(epilogue.bias, 1, problem_.n).fill(small);
     if (test.is_fused && !epilogue.gated && !test.whole_tile)
@@ -126,6 +133,12 @@ class Product {
     if (test.k_groups) problem.k = 2 * kScaleBlock + kGroupGap;
     if (test.as_experts) epilogue.clamp = {.limit = 3, .up_offset = 1};
     epilogue.interleaved = test.interleaved;
+    if (const Type type = test.group_scales; is_four_bit(problem.b.values.type)) {
+      problem.b.values.type = is_wide(type) ? Type::int4 : Type::e2m1;
+      const int shift = is_wide(type) ? kScaleBlockShift : type == Type::e8m0 ? kMxBlockShift : 4;
+      problem.group_scales = {
+          .row_stride = 1, .column_stride = 1, .type = type, .column_shift = shift};
+    }
 
     epilogue.out.type = is_fp8(test.out) ? device_.native_type : test.out;
     epilogue.activation = test.activation;
@@ -146,7 +159,8 @@ class Product {
 
   std::vector<Expected> results() const {
     const Epilogue& epilogue = problem_.epilogue;
-    const std::vector<float> x = a_.scaled_by(scale_a_), y = b_.scaled_by(scale_b_);
+    const std::vector<float> x = a_.scaled_by(scale_a_),
+                             y = b_.scaled_by(scale_b_, group_scales_ ? &*group_scales_ : nullptr);
     const int k = problem_.k, columns = problem_.out_columns();
     const auto linear = [&](int row, int column) -> float {
       const int weight = row / (problem_.groups ? kGroupRows : problem_.m);
@@ -179,7 +193,7 @@ class Product {
     out_.download();
     if (out_scales_) out_scales_->download();
     const Epilogue& epilogue = problem_.epilogue;
-    const Type type = epilogue.out.type;
+    const Type type = epilogue.out.type == Type::int32 ? Type::fp32 : epilogue.out.type;
     const int columns = problem_.out_columns(), block = 1 << epilogue.out_scales.column_shift;
     int64_t wrong = 0;
     float scale = scale_out_ ? scale_out_->value(0, 0) : 1;
@@ -206,7 +220,7 @@ class Product {
   Problem problem_;
   int rows_, weights_;
   Buffer a_, b_, scale_a_, scale_b_, out_;
-  std::optional<Buffer> bias_, addend_, scale_out_, offsets_, row_map_, out_scales_;
+  std::optional<Buffer> bias_, addend_, scale_out_, offsets_, row_map_, out_scales_, group_scales_;
   std::vector<Expected> expected_;
 };
 

@@ -91,6 +91,11 @@ def relative_step(dtype: torch.dtype) -> float:
     return 0.25 if dtype == torch.float8_e5m2fnuz else torch.finfo(dtype).eps
 
 
+def float_type(operands: Operands) -> torch.dtype:
+    """The output's type. int32 sums are compared as fp32."""
+    return operands.out.dtype if operands.out.is_floating_point() else torch.float32
+
+
 def error_bound(operands: Operands, expected: Tensor) -> Tensor:
     """How far each result may lie from the fp32 reference.
 
@@ -98,7 +103,7 @@ def error_bound(operands: Operands, expected: Tensor) -> Tensor:
     A GPU's matrix unit may keep only 13 bits: over runs short enough for 1e-3 in all, or with fast
     accumulation over every instruction's 32 terms. Rounding the output adds half a step.
     """
-    problem, dtype = operands.problem, operands.out.dtype
+    problem, dtype = operands.problem, float_type(operands)
     relative = 2 * (problem.k + 8) * 2.0**-24
     if operands.a.is_cuda:
         relative = max(relative, 1e-3, problem.fast_accum * problem.k / 32 * 2.0**-13)
@@ -119,7 +124,7 @@ def error_bound(operands: Operands, expected: Tensor) -> Tensor:
 
 def checker(operands: Operands) -> Callable[[Config], float]:
     """Gives a configuration's worst error as a share of its bound."""
-    largest = torch.finfo(operands.out.dtype).max
+    largest = torch.finfo(float_type(operands)).max
     expected = operands.product()
     if operands.problem.gated:
         expected = reference.gate(expected, "silu")

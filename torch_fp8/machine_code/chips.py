@@ -29,7 +29,9 @@ class Chip:
         macs = math.prod(map(int, re.findall(r"(\d+)x(\d+)x(\d+)", each.name)[0]))
         if "x8bf16" in each.name:  # gfx908's runs at half the rate.
             return 2 * macs // self.half_macs
-        return macs // (self.half_macs * (2 if re.search("fp8|bf8|f8f6f4", each.name) else 1))
+        # Before CDNA3 and RDNA4, int8 runs at the rate of fp16.
+        doubles = re.search("fp8|bf8|f8f6f4|iu?8", each.name) and self.half_macs >= 256
+        return macs // (self.half_macs * (2 if doubles else 1))
 
     def memory_cycles(self, each: Instruction) -> float:
         """For which an access holds LDS, with no conflicts, or the vector cache's port."""

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fp8 import ops, reference
+from torch_fp8 import four_bit, ops, reference
 from torch_fp8.devices import target_of
-from torch_fp8.formats import DTYPES
+from torch_fp8.formats import DTYPES, FOUR_BIT_DTYPES, ceil_div
 from torch_fp8.recipes import EPILOGUE_LAYOUTS, RECIPES, ScaleLayout
 from torch_fp8.tuning.problem import Problem
 
@@ -44,10 +44,13 @@ class Operands:
     offsets: Tensor | None
     out: Tensor  # `gated_gemm` allocates its own, of this shape and type.
     epilogue: dict[str, Any] = field(default_factory=dict)  # More of the operator's arguments.
+    global_scale_b: Tensor | None = None
 
     @classmethod
     def make(cls, problem: Problem, device: torch.device, fill: str = "normal") -> "Operands":
-        """Groups are uneven. Scales are powers of two, and only 8-bit operands have them."""
+        """Groups are uneven. Scales are powers of two, and only narrow operands have them."""
+        if DTYPES[problem.b] in FOUR_BIT_DTYPES:
+            return cls.make(problem._replace(b="bf16"), device, fill)._packed(problem)
         generator = torch.Generator(device).manual_seed(0)
         batch = (problem.batch,) * (problem.batch > 1 or problem.listed)
 
@@ -57,7 +60,7 @@ class Operands:
             data = torch.empty(*leading, rows, problem.k, dtype=DTYPES[name], device=device)
             for matrix in data.view(-1, rows, problem.k) if problem.groups else [data]:
                 matrix.copy_(FILLS[fill](torch.empty(matrix.shape, device=device), generator))
-            if data.itemsize > 1:
+            if data.itemsize > 1 or problem.out == "int32":
                 return data, None
             sizes = layout.matrix_shape(rows, problem.k)
             exponents = torch.randint(-1, 2, (*leading, *sizes), generator=generator, device=device)
@@ -83,6 +86,8 @@ class Operands:
         gfx11's WMMA is a last place off whenever a term's sign opposes the accumulator's, so there
         the operands are 0 or 1. `b` is sparse, or the sums would outgrow a narrow output.
         """
+        if DTYPES[problem.b] in FOUR_BIT_DTYPES:
+            return cls.exact(problem._replace(b="bf16"), device)._packed(problem)
         operands = cls.make(problem, device, "integers")
         if target_of(device).name.startswith("gfx11"):
             generator = torch.Generator(device).manual_seed(1)
@@ -94,6 +99,35 @@ class Operands:
                     wide = torch.empty(matrix.shape, device=device)
                     matrix.copy_(wide.bernoulli_(share, generator=generator))
         return replace(operands, epilogue={"activation": "relu"}) if problem.gated else operands
+
+    def _packed(self, problem: Problem) -> "Operands":
+        """Rounds b to 4 bits. With row scaling it has a global scale for each row and is NVFP4, or
+        int4 with zero points. Otherwise it is MXFP4, or int4 with fp16 scales."""
+        values, by_row = self.b.mT, problem.scaling == "row"
+        generator = torch.Generator(values.device).manual_seed(2)
+
+        def drawn(low: int, high: int, columns: int) -> Tensor:
+            shape = (*values.shape[:-1], columns)
+            return torch.randint(low, high, shape, generator=generator, device=values.device)
+
+        size = four_bit.GROUPS["int4" if problem.b == "int4" else "nvfp4" if by_row else "mxfp4"]
+        scale = drawn(-1, 2, ceil_div(problem.k, size)).float().exp2()
+        if problem.b == "e2m1":
+            codes = four_bit.encode_e2m1(values)
+            scale = scale.to(torch.float8_e4m3fn if by_row else torch.float8_e8m0fnu)
+        else:
+            zeros = drawn(4, 12, scale.shape[-1]) if by_row else drawn(8, 9, scale.shape[-1])
+            each = zeros.to(values.dtype).repeat_interleave(size, -1)[..., : problem.k]
+            codes = (values.round() + each).clamp(0, 15)
+            scale = four_bit.with_zero_points(scale, zeros) if by_row else scale.half()
+        outer = drawn(-1, 2, 1).float().exp2().mT if by_row else None
+        b = four_bit.pack(codes, DTYPES[problem.b]).mT
+        return replace(self, problem=problem, b=b, scale_b=scale.mT, global_scale_b=outer)
+
+    def unpacked(self) -> "Operands":
+        """The same product, with a 4-bit b in 16 bits."""
+        b, scale = reference.unpacked(self.b, self.scale_b, self.global_scale_b, self.a.dtype)
+        return replace(self, b=b, scale_b=scale, global_scale_b=None)
 
     def with_own_weights(self) -> "Operands":
         """The same values, with b elsewhere in memory."""
@@ -107,6 +141,7 @@ class Operands:
             self.epilogue,
             scale_a=self.scale_a,
             scale_b=self.scale_b,
+            global_scale_b=self.global_scale_b,
             fast_accum=self.problem.fast_accum,
         )
         if self.problem.gated:
@@ -148,7 +183,7 @@ class Operands:
         """Runs on an output of NaN, so that an element that is not written shows. A result that
         has scales comes back multiplied by them."""
         if not self.problem.gated:
-            self.out.fill_(torch.nan)
+            self.out.fill_(torch.nan if self.out.is_floating_point() else -(1 << 31))
             return self.run()
         self._poison_free_memory()
         data, *scale = self._call_gated(ops)
@@ -169,4 +204,5 @@ class Operands:
 
     def magnitudes(self) -> Tensor:
         """The sum of the products' magnitudes, which bounds the error of `product`."""
-        return replace(self, a=self.a.float().abs(), b=self.b.float().abs()).product()
+        wide = self.unpacked()
+        return replace(wide, a=wide.a.float().abs(), b=wide.b.float().abs()).product()

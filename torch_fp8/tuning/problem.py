@@ -3,7 +3,15 @@
 import functools
 from typing import Any, NamedTuple
 
-from torch_fp8.formats import DTYPES, FP8_DTYPES, HALF_DTYPES
+from torch_fp8.formats import (
+    DTYPES,
+    FLOAT_DTYPES,
+    FOUR_BIT_DTYPES,
+    FP8_DTYPES,
+    HALF_DTYPES,
+    packing,
+)
+from torch_fp8.four_bit import LEAST_GROUP
 from torch_fp8.recipes import EPILOGUE_LAYOUTS, RECIPES
 
 SCALINGS = tuple(RECIPES)
@@ -53,7 +61,7 @@ class Problem(NamedTuple):
     def nbytes(self) -> int:
         """Of the operands and the output. A group must have a row for its weight to count."""
         a, b, out = (DTYPES[name].itemsize for name in (self.a, self.b, self.out))
-        weights = max(min(self.groups, self.m), 1) * self.n * self.k * b
+        weights = max(min(self.groups, self.m), 1) * self.n * self.k * b // packing(DTYPES[self.b])
         return self.batch * (self.m * (self.k * a + self.out_columns * out) + weights)
 
     def fields(self) -> dict[str, Any]:
@@ -81,7 +89,24 @@ def checked_problem(m: int, n: int, k: int, *kind: Any, **named: Any) -> Problem
             f"n is {n}, but it must be even in a gated problem: it counts the gate's columns and "
             "the up columns together"
         )
+    if k % LEAST_GROUP and DTYPES[problem.b] in FOUR_BIT_DTYPES:
+        raise ValueError(f"k is {k}, but for {problem.b} it must be a multiple of {LEAST_GROUP}")
     return problem
+
+
+def _check_types(kind: Problem) -> None:
+    a, b = DTYPES[kind.a], DTYPES[kind.b]
+    narrow, wide = sorted((a, b), key=lambda dtype: dtype.itemsize)
+    widens = wide in HALF_DTYPES and narrow in (*FP8_DTYPES, DTYPES["int8"], wide)
+    unpacks = b in FOUR_BIT_DTYPES and a in (*FP8_DTYPES, *HALF_DTYPES)
+    is_integer = kind.a == kind.b == "int8"
+    if not (widens or unpacks or is_integer or (a in FP8_DTYPES and b in FP8_DTYPES)):
+        raise ValueError(f"{kind.a} cannot be multiplied by {kind.b}")
+    if unpacks and (kind.row_major_b or kind.listed):
+        raise ValueError(f"{kind.b} cannot be row-major or in a list")
+    gives_sums = kind.out == "int32" and is_integer and kind.scaling == "tensor" and not kind.gated
+    if DTYPES[kind.out] not in FLOAT_DTYPES and not gives_sums:
+        raise ValueError(f"the output cannot be {kind.out}")
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
@@ -94,12 +119,7 @@ def _checked_kind(*fields: Any, **named: Any) -> tuple[Any, ...]:
     _check_choice("scaling", kind.scaling, SCALINGS)
     for name in ("fast_accum", "row_major_b", "listed", "gated"):
         _check_choice(name, getattr(kind, name), (False, True))
-    narrow, wide = sorted((DTYPES[kind.a], DTYPES[kind.b]), key=lambda dtype: dtype.itemsize)
-    widens = wide in HALF_DTYPES and (narrow.itemsize == 1 or narrow == wide)
-    if not widens and not (narrow in FP8_DTYPES and wide in FP8_DTYPES):
-        raise ValueError(f"{kind.a} cannot be multiplied by {kind.b}")
-    if kind.out == "int8":
-        raise ValueError("the output cannot be int8")
+    _check_types(kind)
     if kind.groups and kind.batch > 1:
         raise ValueError("a problem cannot have both groups and a batch")
     if kind.listed and (

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_fp8 import reference
-from torch_fp8.formats import e4m3_like
+from torch_fp8.formats import FP8_DTYPES, e4m3_like
 from torch_fp8.recipes import BLOCK_1X128, PER_ROW, RECIPES
 from torch_fp8.tuning.operands import Operands
 
@@ -20,8 +20,8 @@ def fp8_call(operands: Operands) -> Callable[[], Tensor]:
     scale_a, scale_b = operands.scale_a, operands.scale_b
     if problem.gated:
         raise ValueError("PyTorch has no gated FP8 product")
-    if scale_a is None or scale_b is None:
-        raise ValueError("PyTorch has no FP8 product with a 16-bit operand")
+    if scale_a is None or scale_b is None or b.dtype not in FP8_DTYPES:
+        raise ValueError("PyTorch's scaled product takes only FP8 operands")
     if e4m3_like(a.dtype) != e4m3_like(b.dtype):  # Under TunableOp, the call would write nothing.
         raise ValueError("PyTorch has no product of an FNUZ and an OCP operand")
     dtype, fast = operands.out.dtype, problem.fast_accum
@@ -49,7 +49,7 @@ def takes(operands: Operands) -> bool:
 
 def bf16_call(operands: Operands) -> Callable[[], Tensor]:
     """The same product on unscaled bf16 copies of the operands, with the gate if there is one."""
-    a, b = operands.a.bfloat16(), operands.b.bfloat16()
+    a, b = operands.a.bfloat16(), operands.unpacked().b.bfloat16()
     if operands.problem.gated:
         return lambda: reference.gate(a @ b, "silu")
     if operands.offsets is None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_fp8 import ops, reference
 from torch_fp8.bench import measure
-from torch_fp8.formats import DTYPES, NAMES
+from torch_fp8.formats import FLOAT_DTYPES, NAMES
 from torch_fp8.recipes import LAYOUTS, NORM_LAYOUTS
 
 
@@ -25,7 +25,7 @@ def check_special_values(narrow: torch.dtype, device: torch.device) -> str | Non
     grid = codes.float().nan_to_num(0, 0, 0).unique()
     beyond = torch.tensor([1.03, 1.1, 1e9, torch.inf, torch.nan]) * grid[-1]
     values = torch.cat([grid, (grid[1:] + grid[:-1]) / 2, beyond, -beyond])
-    casts = [(codes, each) for each in DTYPES.values() if each.is_floating_point]
+    casts = [(codes, each) for each in FLOAT_DTYPES]
     for (x, dtype), saturate in itertools.product([*casts, (values, narrow)], [True, False]):
         expected = reference.cast(x, dtype, None, saturate)
         if not _same(ops.cast(x.to(device), dtype, None, saturate), expected):

@@ -9,7 +9,7 @@ import torch
 
 from torch_fp8.bench import measure
 from torch_fp8.devices import Kernel, Target
-from torch_fp8.formats import DTYPES, FP8_DTYPES, NAMES, ceil_div
+from torch_fp8.formats import FLOAT_DTYPES, FP8_DTYPES, NAMES, ceil_div
 from torch_fp8.recipes import EPILOGUE_LAYOUTS, RECIPES
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import Config, Problem
@@ -17,13 +17,16 @@ from torch_fp8.tuning.steering import forced, observe
 from torch_fp8.verification import samples
 
 _FP8, _HALVES = [NAMES[dtype] for dtype in FP8_DTYPES], ["fp16", "bf16"]
+_FOUR_BIT = ["e2m1", "int4"]
 _PAIRS = [
     *zip(_HALVES, _HALVES, strict=True),
     *itertools.product([*_FP8, "int8"], _HALVES),
     *itertools.product(_FP8, _FP8),
     *itertools.product(_HALVES, [*_FP8, "int8"]),
+    ("int8", "int8"),
+    *itertools.product([*_FP8, *_HALVES], _FOUR_BIT),
 ]
-_OUTPUTS = [name for name, dtype in DTYPES.items() if dtype.is_floating_point]
+_OUTPUTS = [NAMES[dtype] for dtype in FLOAT_DTYPES]
 
 # A kernel is checked once with each of these, as far as it has them. scale_out has an FP8 output.
 _FEATURE_SETS = [
@@ -56,6 +59,8 @@ def kinds_taken(target: Target, device: torch.device) -> dict[str, list[Problem]
     kinds = defaultdict(list)
     requirements = {kernel.name: kernel.required for kernel in target.kernels}
     for required, scaling, (a, b) in itertools.product(set(requirements.values()), RECIPES, _PAIRS):
+        if b in _FOUR_BIT and required & {"list", "row_major_b"}:
+            continue
         kind = Problem(2, 256, 256, a, b, "fp32", scaling)
         problem = samples.problem_with(required, kind, device)
         explanation = observe(Operands.make(problem, device, "zeros").run)[0]
@@ -68,6 +73,8 @@ def kinds_taken(target: Target, device: torch.device) -> dict[str, list[Problem]
 
 def _cases(kernel: Kernel, kinds: list[Problem]) -> Iterator[_Case]:
     usable = kernel.features | _FEATURE_SETS[0]  # A kernel that lacks these still takes the call.
+    is_packed = kinds[0].b in _FOUR_BIT
+    usable -= {"row_major_b"} if is_packed else set()
     for operator, refused in _REFUSED_BY.items():
         usable -= refused if operator in kernel.required else set()
 
@@ -99,7 +106,10 @@ def _cases(kernel: Kernel, kinds: list[Problem]) -> Iterator[_Case]:
     for features in having({"activation", "alpha", "bias"}, {"gated", "bias", "activation"}):
         if features & {"activation", "gated"}:
             yield from (_Case(features, small, name) for name in samples.SMOOTH_ACTIVATIONS)
-    for kind in {(kind.a, kind.b): kind for kind in kinds}.values():
+    if "integer_sums" in kernel.required and "gated" not in kernel.required:
+        yield _Case(kernel.required, ragged._replace(out="int32", scaling="tensor"))
+    # The scaling decides what kind of scales a 4-bit b has.
+    for kind in {(x.a, x.b, is_packed and x.scaling == "row"): x for x in kinds}.values():
         yield _Case(kernel.required, kind._replace(m=5, n=24, k=small.k), is_random=True)
 
 

@@ -1,0 +1,147 @@
+"""4-bit weights in plain torch: packing, quantising and dequantising.
+
+A byte holds two codes along K, the first in its low half. e2m1 is `float4_e2m1fn_x2`, and int4 is
+`uint8`. Weights are [..., N, K / 2], and their scales [..., N, groups].
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_fp8.formats import E2M1, HALF_DTYPES, INT4, ceil_div
+
+# The elements of K that share a scale, for each scaling of `quantize`.
+GROUPS = {"mxfp4": 32, "nvfp4": 16, "int4": 128}
+LEAST_GROUP = 16
+
+_E2M1_LARGEST, _E4M3_LARGEST = 6.0, 448.0
+_ZERO_POINT_BITS, _MIDDLE = 15, 8
+
+
+def pack(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    """From one code in each element."""
+    codes = codes.to(torch.uint8)
+    return (codes[..., 0::2] | codes[..., 1::2] << 4).contiguous().view(dtype)
+
+
+def unpack(data: Tensor) -> Tensor:
+    """To one code in each uint8."""
+    pairs = data.view(torch.uint8)
+    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+
+
+def encode_e2m1(x: Tensor) -> Tensor:
+    """Rounds fp32 to nearest even, and saturates. e2m1 has no NaN, so that gives 0."""
+    size = x.abs().nan_to_num(0)
+    code = torch.where(size < 2, (2 * size).round(), size.round() + 2)
+    code = torch.where(size < 4, code, ((size / 2).round() + 4).clamp(max=7))
+    return code.to(torch.uint8) | (x.signbit() & ~x.isnan()).to(torch.uint8) << 3
+
+
+def decode_e2m1(codes: Tensor) -> Tensor:
+    code = (codes & 7).float()
+    size = torch.where(code < 4, code / 2, torch.where(code < 7, code - 2, _E2M1_LARGEST))
+    return torch.where(codes < 8, size, -size)
+
+
+def with_zero_points(scale: Tensor, zero_points: Tensor) -> Tensor:
+    """Joins int4's scales and their zero points, from 0 to 15, into one int32 for each group.
+
+    That is the scale's fp32 bits, with the zero point in place of the last four. It is exact for
+    16-bit scales. A scale that comes without has a zero point of 8.
+    """
+    if zero_points.is_floating_point() or not scale.is_floating_point():
+        raise TypeError(
+            f"scale is {scale.dtype} and zero_points is {zero_points.dtype}, but they must be "
+            "floats and integers."
+        )
+    if not zero_points.is_meta and ((zero_points < 0) | (zero_points > _ZERO_POINT_BITS)).any():
+        raise ValueError("zero points must be from 0 to 15. Add 8 to signed ones.")
+    return _joined(scale, zero_points)
+
+
+def _joined(scale: Tensor, zero_points: Tensor) -> Tensor:
+    return scale.float().view(torch.int32) & ~_ZERO_POINT_BITS | zero_points.int()
+
+
+def split_zero_points(scale: Tensor) -> tuple[Tensor, Tensor]:
+    """The fp32 scales and the zero points that the kernels read from an int4 weight's scale."""
+    if scale.dtype != torch.int32:
+        scale = scale.float().view(torch.int32) & ~_ZERO_POINT_BITS | _MIDDLE
+    return (scale & ~_ZERO_POINT_BITS).view(torch.float32), scale & _ZERO_POINT_BITS
+
+
+def group_size(k: int, groups: int) -> int:
+    """The power of two that gives so many groups."""
+    size = LEAST_GROUP
+    while ceil_div(k, size) > max(groups, 1):
+        size *= 2
+    return size
+
+
+def _spread(of_groups: Tensor, k: int) -> Tensor:
+    return of_groups.repeat_interleave(group_size(k, of_groups.shape[-1]), -1)[..., :k]
+
+
+def dequantize(data: Tensor, scale: Tensor, global_scale: Tensor | None = None) -> Tensor:
+    """The weights in fp32. `global_scale` broadcasts to them."""
+    codes, scale = unpack(data), torch.atleast_2d(scale)
+    if data.dtype == E2M1:
+        values = decode_e2m1(codes)
+    else:
+        scale, zero_points = split_zero_points(scale)
+        values = codes.float() - _spread(zero_points, codes.shape[-1])
+    values = values * _spread(scale.float(), codes.shape[-1])
+    return values if global_scale is None else values * global_scale.float()
+
+
+def _mxfp4(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """The scale is rounded up to a power of two, as for FP8, so that nothing saturates."""
+    amax = groups.abs().amax(-1, keepdim=True)
+    ratio = (amax / torch.full_like(amax, _E2M1_LARGEST)).clamp(min=2.0**-126)
+    scale = ((ratio.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+    scale = scale.where(amax.isfinite(), torch.nan)
+    return encode_e2m1(groups / scale), scale.to(torch.float8_e8m0fnu)
+
+
+def _nvfp4(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each matrix's global scale brings its largest group's scale to the top of e4m3."""
+    amax = groups.abs().amax(-1, keepdim=True)
+    largest = F.pad(amax.nan_to_num(0, 0).flatten(-3), (0, 1)).amax(-1)[..., None, None, None]
+    outer = (largest / (_E2M1_LARGEST * _E4M3_LARGEST)).clamp(min=2.0**-117)
+    ratio = (amax / _E2M1_LARGEST / outer).clamp(2.0**-9, _E4M3_LARGEST)
+    scale = ratio.where(amax.isfinite(), torch.nan).to(torch.float8_e4m3fn)
+    return encode_e2m1(groups / (scale.float() * outer)), scale, outer
+
+
+def _int4(groups: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The codes span a group's range and zero. The scale is one that `dtype` holds, as checkpoints
+    store it in that."""
+    low, high = groups.amin(-1, True).clamp(max=0), groups.amax(-1, True).clamp(min=0)
+    stored = dtype if dtype in HALF_DTYPES else torch.float32
+    least = 2.0**-24 if stored == torch.float16 else 2.0**-126
+    scale = (high / 15 - low / 15).clamp(min=least).to(stored).float()
+    scale = split_zero_points(scale.where(scale.isfinite(), torch.nan))[0]
+    zero_points = (-low / scale).round().nan_to_num(0).clamp(0, 15)
+    codes = ((groups / scale).round() + zero_points).nan_to_num(0).clamp(0, 15)
+    return codes, _joined(scale, zero_points)
+
+
+def quantize(x: Tensor, scaling: str) -> tuple[Tensor, ...]:
+    """The packed data and their scale, and for NVFP4 the global scale of [..., 1, 1]."""
+    if x.dtype not in (*HALF_DTYPES, torch.float32):
+        raise TypeError(f"x is {x.dtype}, but it must be float32, bfloat16 or float16.")
+    if x.dim() < 2 or x.shape[-1] % LEAST_GROUP:
+        raise ValueError(
+            f"x is {list(x.shape)}, but for {scaling} it must be [..., N, K] with K a multiple of "
+            f"{LEAST_GROUP}."
+        )
+    k, size = x.shape[-1], GROUPS[scaling]
+    groups = F.pad(x.detach().float(), (0, -k % size)).unflatten(-1, (ceil_div(k, size), size))
+    results: tuple[Tensor, ...]
+    if scaling == "int4":
+        results = _int4(groups, x.dtype)
+    else:
+        results = _mxfp4(groups) if scaling == "mxfp4" else _nvfp4(groups)
+    data = pack(results[0].flatten(-2)[..., :k], INT4 if scaling == "int4" else E2M1)
+    return (data, *(scale.squeeze(-1).contiguous() for scale in results[1:]))
