@@ -204,7 +204,7 @@ COVER_WIDTHS = {"1x128": 128, "mx": 32}
 
 def test_every_gated_kernel(device):
     kinds = kinds_by_kernel(device)
-    kernels = [kernel for kernel in target_of(device).kernels if "gated" in kernel.features]
+    kernels = [kernel for kernel in kernels_of(device) if "gated" in kernel.features]
     assert kernels
     for index, kernel in enumerate(kernels):
         types, covers = kinds[kernel.name]

@@ -14,9 +14,9 @@ FP8_INLINE constexpr float e2m1_magnitude(int code) {
 }
 
 // The bits of a group's scale. Kernels decode them later, so that nothing waits for the load.
-FP8_INLINE uint32_t load_group_scale(const void* address, Type type) {
-  if (size_of(type) == 1) return *static_cast<const uint8_t*>(address);
-  if (size_of(type) == 2) return *static_cast<const uint16_t*>(address);
+FP8_INLINE uint32_t load_group_scale(const void* address, int bytes) {
+  if (bytes == 1) return *static_cast<const uint8_t*>(address);
+  if (bytes == 2) return *static_cast<const uint16_t*>(address);
   return *static_cast<const uint32_t*>(address);
 }
 

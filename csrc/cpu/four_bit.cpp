@@ -44,7 +44,7 @@ void read_as(const Problem& problem, BatchIndex batch, int row, int column, int 
   Int4Group group = {};
   for (int first = 0; first < count; first += kLeastGroup) {
     if (first == 0 || ((column + first) & ((1 << shift) - 1)) == 0) {
-      const uint32_t bits = load_group_scale(of_row + ((column + first) >> shift) * step, type);
+      const uint32_t bits = load_group_scale(of_row + ((column + first) >> shift) * step, size_of(type));
       if constexpr (kType == Type::e2m1) {
         group.scale =
             type == Type::e8m0 ? decode_e8m0(bits) : decode(bits, format_of(Type::e4m3fn));

@@ -78,8 +78,9 @@ struct alignas(16) TileFactors {
   FP8_DEVICE void scale(const Epilogue& epilogue, Registers& tile) const {
     if constexpr (Epilogue::kSumsIntegers) {
       if (epilogue.keeps_sums) return;
+      // Or the compiler converts every strip ahead of the loop over them, and spills.
 #pragma unroll
-      for (float& value : tile.value) value = bit_cast<int32_t>(value);
+      for (float& value : tile.value) value = int32_t(opaque(bits_of(value)));
     }
     scale_floats(tile);
   }

@@ -73,7 +73,8 @@ struct BlockTile {
   static FP8_DEVICE void compute(const Arguments& arguments, const Work& work) {
     const Wave wave = Wave::own();
     Acc acc;
-    if (work.steps.count() > 0) Loop::main_loop(arguments, work, wave, acc);
+    if (work.steps.count() > 0)
+ Math::B::specialize(arguments.b, [&](auto) { Loop::main_loop(arguments, work, wave, acc); });
     finish(arguments, work, wave, acc);
   }
 

@@ -213,8 +213,10 @@ struct SkinnyGemm {
     // Loading a factor waits for it, which must not hold up b. A prefetch has seen to that.
     if (kOverlapsLaunches) load_factors();
     Acc acc;
+    Math::B::specialize(arguments.b, [&](auto) {
     main_loop(arguments, work, wave, lane, acc, [&] {
       if (!kOverlapsLaunches) load_factors();
+    });
     });
 
     launch_dependents();

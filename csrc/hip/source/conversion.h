@@ -56,6 +56,8 @@ struct Conversion {
   template <int>
   using GroupScales = NoGroupScales;
   static Operand b_of(const Problem& problem) { return problem.b.values; }
+  template <class Loop>
+  static FP8_DEVICE void specialize(const Operand&, Loop loop) { loop(0); }
 
   struct Raw {
     Vec128 vec[kLoads];

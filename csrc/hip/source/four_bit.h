@@ -9,6 +9,7 @@ namespace fp8 {
 
 struct FourBitOperand : Matrix {
   Matrix group_scales;
+  int scale_bytes;  // 1 for e2m1, and 2 or 4 for int4.
 };
 
 // Reads the scales of one thread's kpacks, which lie in kRows rows.
@@ -26,29 +27,27 @@ class GroupScaleReader {
   // The thread's kpacks start `column` elements into a step.
   FP8_DEVICE GroupScaleReader(const FourBitOperand& operand, BatchIndex batch, int first_row,
                               int column)
-      : scales_(operand.group_scales),
-        origin_(row_address(scales_, batch, first_row, size_of(scales_.type))),
+      : bytes_(operand.scale_bytes),
+        origin_(row_address(operand.group_scales, batch, first_row, bytes_)),
+        row_bytes_(operand.group_scales.row_stride * bytes_),
+        group_bytes_(operand.group_scales.column_stride * bytes_),
+        shift_(operand.group_scales.column_shift),
         column_(column) {}
 
-  FP8_DEVICE void place(int index, int row) {
-    offsets_[index] = row * uint32_t(scales_.row_stride);
-  }
+  FP8_DEVICE void place(int index, int row) { offsets_[index] = row * row_bytes_; }
 
   template <class Raw>
   FP8_DEVICE void load(Raw& raw, int index, int k) const {
-    const uint32_t group = uint32_t(k + column_) >> scales_.column_shift;
-    const uint32_t offset = offsets_[index] + group * uint32_t(scales_.column_stride);
-    raw.scale = load_group_scale(origin_ + offset * size_of(scales_.type), scales_.type);
+    const uint32_t group = uint32_t(k + column_) >> shift_;
+    raw.scale = load_group_scale(origin_ + (offsets_[index] + group * group_bytes_), bytes_);
   }
 
  private:
-  const Matrix& scales_;
+  int bytes_;
   const char* origin_;
-  int column_;
-  uint32_t offsets_[kRows];
+  uint32_t row_bytes_, group_bytes_, shift_, column_, offsets_[kRows];
 };
 
-// A uniform branch chooses between e2m1 and int4.
 template <class Arch, Type kTo>
 struct FourBitConversion {
   static constexpr float kCorrection = 1, kInstructions = 5;
@@ -58,7 +57,16 @@ struct FourBitConversion {
   using Operand = FourBitOperand;
   template <int kRows>
   using GroupScales = GroupScaleReader<kRows>;
-  static Operand b_of(const Problem& problem) { return {problem.b.values, problem.group_scales}; }
+  static Operand b_of(const Problem& problem) { return {problem.b.values, problem.group_scales, size_of(problem.group_scales.type)}; }
+
+  // Gives each size of scale its own copy of the main loop, from which the compiler drops the tests
+  // of that size. The loops then have no branches, and still share one kernel and its epilogue.
+  template <class Loop>
+  static FP8_DEVICE void specialize(const Operand& operand, Loop loop) {
+    if (operand.scale_bytes == 1) return loop(std::integral_constant<int, 1>());
+    if (operand.scale_bytes == 2) return loop(std::integral_constant<int, 2>());
+    loop(std::integral_constant<int, 4>());
+  }
 
   struct Raw {
     Vec64 codes;
@@ -68,10 +76,11 @@ struct FourBitConversion {
     Vec128 vec[kVecs];
   };
 
-  Type type, scale_type;
+  bool is_e2m1;
+  Type scale_type;
 
   static FP8_DEVICE FourBitConversion of(const Operand& operand) {
-    return {operand.type, operand.group_scales.type};
+    return {operand.scale_bytes == 1, operand.group_scales.type};
   }
 
   FP8_DEVICE int element_bytes() const { return 1; }
@@ -83,15 +92,15 @@ struct FourBitConversion {
   }
 
   FP8_DEVICE Converted convert(const Raw& raw) const {
-    return type == Type::e2m1 ? from_e2m1(raw) : from_int4(raw);
+    return is_e2m1 ? from_e2m1(raw) : from_int4(raw);
   }
 
  private:
   // The eight magnitudes are scaled once. Each code then looks up its low and its high byte.
   FP8_DEVICE Converted from_e2m1(const Raw& raw) const {
-    const float scale = scale_type == Type::e8m0
-                            ? decode_e8m0(raw.scale)
-                            : Arch::template to_fp32<Type::e4m3fn, false>(raw.scale).x;
+    const float of_e4m3 = Arch::template to_fp32<Type::e4m3fn, false>(raw.scale).x;
+    const float of_e8m0 = decode_e8m0(raw.scale);
+    const float scale = scale_type == Type::e8m0 ? of_e8m0 : of_e4m3;
     uint32_t pairs[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
