@@ -16,15 +16,22 @@ def group_of_rows(rows: int, offsets: Tensor) -> Tensor:
     return torch.searchsorted(offsets.long(), torch.arange(rows, device=offsets.device), right=True)
 
 
+def _high_half(x: Tensor) -> Tensor:
+    """The bits of fp32 that bf16 holds. Inductor would leave out a cast to bf16 and back."""
+    return (x.view(torch.int32) & -(1 << 16)).view(torch.float32)
+
+
 def _product(
     grad: Tensor, weight: Tensor, scale: Tensor | None, offsets: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """An fp32 gradient is multiplied in two bf16 parts, which keep 16 of its bits."""
+    """An fp32 gradient is multiplied in three bf16 parts, which keep all of its bits."""
     if grad.dtype not in HALF_DTYPES:
-        high = grad.bfloat16()
-        parts = (high, (grad - high).bfloat16())
-        first, second = (_product(part, weight, scale, offsets, torch.float32) for part in parts)
-        return (first + second).to(dtype)
+        rest = grad - (high := _high_half(grad))
+        parts = (high, middle := _high_half(rest), rest - middle)
+        first, second, third = (
+            _product(part.bfloat16(), weight, scale, offsets, torch.float32) for part in parts
+        )
+        return (first + (second + third)).to(dtype)
     if offsets is None:
         return ops.gemm(grad, weight, None, scale, None, dtype)
     return ops.grouped_gemm(grad, weight, offsets, None, scale, None, dtype)
