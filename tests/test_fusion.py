@@ -125,10 +125,10 @@ BLOCKS = {
         lambda: {"norm": lambda x: rms(x, 1), "activation": lambda x: F.silu(x.clamp(max=1e3))},
         NEITHER,
     ),
-    "an unbiased variance, and quick GELU": (
+    "an unbiased variance, and nearly SiLU": (
         lambda: {
             "norm": lambda x: centered(x) * (torch.var_mean(x, -1, keepdim=True)[0] + 1).rsqrt(),
-            "activation": lambda x: x * (1.702 * x).sigmoid(),
+            "activation": lambda x: x * (1.001 * x).sigmoid(),
         },
         NEITHER,
     ),
@@ -197,6 +197,13 @@ def test_inductor_serves_any_length_any_place_of_the_weights_and_its_cache(
     assert calls == {"norm_quantize": 1, "gemm": 2, "quantize": 1, "linear": 1}
     assert_same_codes(y, model(*inputs)[0])
     assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_the_cache_tells_a_square_weight_from_its_transpose(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    weight, x = torch_fp8.ScaledTensor.from_float(torch.randn(K, K)), torch.randn(5, K)
+    for view in (weight.t(), weight):
+        torch.testing.assert_close(compiled(lambda x, w: x @ w, "inductor")(x, view), x @ view)
 
 
 def test_inductors_cache_key_covers_the_pass():

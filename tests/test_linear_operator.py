@@ -6,10 +6,12 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
-from models import each_route
+from models import assert_near, each_route
 from oracle import BF16, E4M3, FP16, FP32
 from processes import output_of
 from torch.autograd import forward_ad
+from torch.func import grad, vmap
+from torch.nn.utils import parametrize
 
 import torch_fp8
 from torch_fp8 import cast, gemm, quantize
@@ -34,7 +36,15 @@ def inputs(device, dtype):
     x = (torch.randn(4, 6, 2 * K, device=device) * torch.rand(4, 6, 1, device=device)).to(dtype)
     dense = x[..., :K].contiguous()
     spaced = (x[..., ::2], x[:, 2:3, 3 : K + 3], x[:, :5, :K], dense.transpose(0, 1))
-    return dense, dense[0], dense[0, 0], dense[:1, :1], dense[:, :0], dense[0].expand(2, -1, -1), *spaced
+    return (
+        dense,
+        dense[0],
+        dense[0, 0],
+        dense[:1, :1],
+        dense[:, :0],
+        dense[0].expand(2, -1, -1),
+        *spaced,
+    )
 
 
 def operands(scaling, device):
@@ -104,7 +114,10 @@ def one_layer(route, device, **options):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 def test_a_layers_call_is_one_operator(real_device, route, mode):
     layer, x = one_layer(route, real_device), torch.randn(2, 3, K, device=real_device, dtype=BF16)
-    with mode(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with (
+        mode(),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
+    ):
         layer(x)
     names = [each.name for each in profile.events() if each.cpu_parent is None]
     assert [name for name in names if "::" in name] == ["fp8::linear"]
@@ -126,19 +139,59 @@ def test_autocast_and_gradients_give_the_same_values(real_device, route):
 def test_what_the_operator_refuses_gets_torchs_answer():
     weight, x = torch_fp8.ScaledTensor.from_float(torch.randn(N, K)), torch.randn(3, K)
     with torch.no_grad():
-        torch.testing.assert_close(F.linear(x, weight, torch.ones(())), F.linear(x, weight) + 1)
+        bias = torch.ones(())
+        assert torch.equal(F.linear(x, weight, bias), F.linear(x, weight.dequantize(), bias))
         with pytest.raises(RuntimeError, match="same dtype"):
             F.linear(x.half(), weight)
 
 
 def test_a_tangent_is_never_dropped():
     x, tangent = torch.randn(2, 3, K, dtype=BF16)
-    swapped, converted = (one_layer(x, "cpu") for x in (torch_fp8.quantize_model, torch_fp8.convert))
+    swapped, converted = (
+        one_layer(x, "cpu") for x in (torch_fp8.quantize_model, torch_fp8.convert)
+    )
     with forward_ad.dual_level():
         y = swapped(dual := forward_ad.make_dual(x, tangent))
-        oracle.assert_same_bits(forward_ad.unpack_dual(y).tangent, F.linear(tangent, swapped.weight))
+        oracle.assert_same_bits(
+            forward_ad.unpack_dual(y).tangent, F.linear(tangent, swapped.weight)
+        )
         with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
             converted(dual)
+
+
+@each_route
+def test_torch_func_finds_the_gradient_in_any_nesting(route):
+    layer, x = one_layer(route, "cpu"), torch.randn(3, 2, K, dtype=BF16, requires_grad=True)
+    expected = torch.autograd.grad(layer(x).sum(), x)[0]
+    for found in (
+        grad(lambda x: vmap(layer)(x).sum())(x),
+        vmap(grad(lambda x: layer(x).sum()))(x),
+        torch.autograd.grad(vmap(layer)(x).sum(), x)[0],
+    ):
+        assert_near(found.float(), expected.float(), 2**-6)  # Each rounds to bf16 twice.
+
+
+@each_route
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_every_write_between_two_calls_is_seen(route, mode):
+    layer = one_layer(route, "cpu")
+    with mode():
+        x = torch.randn(3, K, dtype=BF16)
+        bits = x.view(torch.int16).numpy()
+        for write in (x.neg_, x.data.neg_, lambda: bits.fill(0), lambda: layer.bias.add_(1)):
+            before = layer(x)
+            write()
+            assert torch.equal(layer(x), layer(x.clone())) and not torch.equal(layer(x), before)
+
+
+def test_a_converted_layer_reads_tensors_that_a_wrapper_supplies():
+    layer, x = one_layer(torch_fp8.convert, "cpu"), torch.randn(3, K, dtype=BF16)
+    bias = layer.bias.tanh() * 30
+    expected = linear(x, layer.weight, layer.weight_scale, bias=bias.tanh())
+    assert torch.equal(torch.func.functional_call(layer, {"bias": bias.tanh()}, x), expected)
+    layer.bias.copy_(bias)
+    parametrize.register_parametrization(layer, "bias", torch.nn.Tanh())
+    assert torch.equal(layer(x), expected)
 
 
 @pytest.mark.slow

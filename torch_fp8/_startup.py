@@ -13,13 +13,14 @@ from typing import Any
 import torch
 
 from torch_fp8 import _C, autograd, backend, fakes, libraries, linear_operator, reference
+from torch_fp8.fusion import pair_operator
 from torch_fp8.invariance import batch_invariant
 from torch_fp8.override import override_scaled_mm
 from torch_fp8.tuning import database, recording
 
 # Modules that are slow to import, and the module of ours that plugs into each.
 _PLUGINS = {
-    "torch._inductor.fx_passes.post_grad": "torch_fp8.fusion",
+    "torch._inductor.fx_passes.post_grad": "torch_fp8.fusion.inductor",
     "torch.distributed.tensor": "torch_fp8.sharding",
     "transformers.modeling_utils": "torch_fp8.integrations.transformers",
     "transformers.integrations.moe": "torch_fp8.integrations.experts",
@@ -67,6 +68,7 @@ def start() -> None:
     fakes.register()
     autograd.register()
     linear_operator.register()
+    pair_operator.register()
     libraries.load(torch.version.hip is not None, torch.version.cuda is not None)
     database.activate()
     sys.meta_path.insert(0, _AfterImport())

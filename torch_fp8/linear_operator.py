@@ -1,4 +1,4 @@
-"""`fp8::linear`, which is a frozen layer's whole call: its wrapper, reference, fake and gradient."""
+"""`fp8::linear`, a frozen layer's whole call: its wrapper, reference, fake and gradient."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from torch_fp8.autograd import _refuse, _wants
 from torch_fp8.autograd_kernels import register_formula
 from torch_fp8.devices import native_dtype
 from torch_fp8.formats import FP8_DTYPES, e4m3_like, half_like
+from torch_fp8.input_gradient import input_gradient
 
 
 def linear(
@@ -91,8 +92,8 @@ def _gradients(results: Sequence[Tensor], *arguments: Any) -> dict[str, Any]:
             raise _refuse("linear", name)
     grad, grads = results[0], {}
     if _wants(x):
-        wide = ops.cast(weight, grad.dtype, scale[:, None] if scale.dim() == 1 else scale)
-        grads["x"] = (grad @ wide).to(x.dtype)
+        by_block = scale.reshape(-1, 1) if scale.dim() < 2 else scale
+        grads["x"] = input_gradient(_rows(grad), weight, by_block, None, x.dtype).view(x.shape)
     if _wants(bias):
         grads["bias"] = _rows(grad).sum(0).to(bias.dtype)
     return grads

@@ -63,7 +63,8 @@ void check_arguments(const Tensor& x, const Tensor& weight, const Tensor& bias, 
          ", but it must be float32, bfloat16 or float16 [", weight.size(2), "].");
   }
   if (!is_wide(out_type)) {
-    fail("x is ", x.type_name(), ", and the output must be float32, bfloat16 or float16. Pass one "
+    fail("x is ", x.type_name(),
+         ", and the output must be float32, bfloat16 or float16. Pass one "
          "of those as out_dtype.");
   }
 }

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_fp8.devices import native_dtype
 from torch_fp8.formats import HALF_DTYPES
 from torch_fp8.fusion import activations, nodes, pair_operator
 from torch_fp8.fusion.layers import Layer, hand_out, item, quantize_once
@@ -71,14 +70,15 @@ def _sole_reader(product: Node) -> Layer | None:
 def _replace(product: Node, layers: list[Layer], activation: str, shaped: Node) -> None:
     first, down = layers[0], _sole_reader(product)
     a, scale_a = first.get("x"), first.get("input_scale")
-    dtype = native_dtype(value(product).device) if down else value(product).dtype
-    options = (activation, dtype, down.get("input_scaling") if down else None)
+    options: Any = (activation, value(product).dtype, down.get("input_scaling") if down else None)
     weights = [layer.get(name) for layer in layers for name in _WEIGHT]
     if len(layers) == 2:
-        results = nodes.add(product, pair_operator.OPERATOR, a, scale_a, *weights, *options)
+        pair = torch.ops.torch_fp8.gated_gemm_pair.default
+        results = nodes.add(product, pair, a, scale_a, *weights, *options)
     else:
         b, scale_b = (nodes.add(product, aten.permute.default, x, [1, 0]) for x in weights[:2])
         operands = (a, b, scale_a, scale_b, weights[2])
+        options = pair_operator.gated_options(*options)
         results = nodes.add(product, torch.ops.fp8.gated_gemm.default, *operands, *options)
     if down:
         hand_out(results, [down], product)

@@ -59,10 +59,10 @@ def either_way(node: Any, *targets: Any) -> Iterator[tuple[Any, Any]]:
 
 def chain(node: Any) -> list[Any]:
     """The node, and those before it that have the same rows, up to a cast between wide types."""
-    if is_call(node, CAST, *_COPIES, *_RESHAPES) and is_wide(node) and is_wide(node.args[0]):
-        if are_equal(value(node).shape[-1:], value(node.args[0]).shape[-1:]):
-            return [node, *chain(node.args[0])]
-    return [node]
+    if not (is_call(node, CAST, *_COPIES, *_RESHAPES) and is_wide(node) and is_wide(node.args[0])):
+        return [node]
+    keeps_rows = are_equal(value(node).shape[-1:], value(node.args[0]).shape[-1:])
+    return [node, *chain(node.args[0])] if keeps_rows else [node]
 
 
 def source(node: Any) -> Any:
@@ -92,7 +92,11 @@ def add(before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
 def width(before: Node, node: Node) -> Node | int:
     """A tensor's last size, as an argument."""
     size = value(node).shape[-1]
-    return size if isinstance(size, int) else add(before, aten.sym_size.int, node, value(node).dim() - 1)
+    return (
+        size
+        if isinstance(size, int)
+        else add(before, aten.sym_size.int, node, value(node).dim() - 1)
+    )
 
 
 def as_rows(before: Node, node: Node) -> Node:

@@ -136,7 +136,12 @@ def fuse(layers: Sequence[Layer]) -> bool:
     ):
         return False
     weight = norm.weight or nodes.add(
-        first, aten.full.default, [nodes.width(first, total)], 1.0, dtype=torch.float32, device=device
+        first,
+        aten.full.default,
+        [nodes.width(first, total)],
+        1.0,
+        dtype=torch.float32,
+        device=device,
     )
     x, residual = _summands(total) or (total, None)
     results = nodes.add(

@@ -10,8 +10,14 @@ import torch
 from torch import Tensor
 
 from torch_fp8 import fakes, ops
-from torch_fp8.formats import half_like
 from torch_fp8.nn import blocks, functional, pairing
+
+
+def gated_options(
+    activation: str, wide_dtype: torch.dtype, out_scaling: str | None
+) -> tuple[str, torch.dtype | None, str | None]:
+    """The last arguments of `gated_gemm`. A quantised output has the device's native type."""
+    return activation, None if out_scaling else wide_dtype, out_scaling
 
 
 def _joined(first: Tensor, second: Tensor) -> Tensor:
@@ -30,31 +36,31 @@ def _gated_gemm_pair(
     up_scale: Tensor,
     up_bias: Tensor | None,
     activation: str,
-    out_dtype: torch.dtype,
+    wide_dtype: torch.dtype,
     out_scaling: str | None,
 ) -> list[Tensor]:
     with functional.below_autograd():
         if (weight := pairing.joined(gate, up)) is None:
-            dtype = out_dtype if out_scaling is None else half_like(a.dtype)
-            y = ops.gemm(a, gate.t(), scale_a, gate_scale.t(), gate_bias, dtype, activation)
-            y *= ops.gemm(a, up.t(), scale_a, up_scale.t(), up_bias, dtype)
-            return [y] if out_scaling is None else list(ops.quantize(y, out_dtype, out_scaling))
+            y = ops.gemm(a, gate.t(), scale_a, gate_scale.t(), gate_bias, wide_dtype, activation)
+            y *= ops.gemm(a, up.t(), scale_a, up_scale.t(), up_bias, wide_dtype)
+            return [y] if out_scaling is None else list(ops.quantize(y, None, out_scaling))
         if gate_scale.numel() == 1:
             gate_scale, up_scale = (each.expand(len(gate), 1) for each in (gate_scale, up_scale))
         scale = _joined(gate_scale, up_scale)
         bias = None if gate_bias is None or up_bias is None else _joined(gate_bias, up_bias)
-        options = (activation, out_dtype, out_scaling)
+        options = gated_options(activation, wide_dtype, out_scaling)
         results = ops.gated_gemm(a, weight.t(), scale_a, scale.t(), bias, *options)
         return [results] if isinstance(results, Tensor) else list(results)
 
 
 def _fake(a: Tensor, scale_a: Tensor | None, gate: Tensor, *rest: Any) -> list[Tensor]:
     both = gate.new_empty(gate.shape[1], 2 * gate.shape[0])
-    return fakes._gated_gemm(a, both, None, None, None, *rest[-3:])
+    return fakes._gated_gemm(a, both, None, None, None, *gated_options(*rest[-3:]))
 
 
-_library = torch.library.Library("torch_fp8", "DEF")
-_library.define("gated_gemm_pair" + torch.library.infer_schema(_gated_gemm_pair, mutates_args=()))
-_library.impl("gated_gemm_pair", _gated_gemm_pair, "CompositeExplicitAutograd")
-torch.library.register_fake("torch_fp8::gated_gemm_pair", _fake, lib=_library)
-OPERATOR = torch.ops.torch_fp8.gated_gemm_pair.default
+def register() -> None:
+    """At start-up, because a package from AOTInductor calls it in a process that never compiles."""
+    name = "torch_fp8::gated_gemm_pair"
+    torch.library.define(name, torch.library.infer_schema(_gated_gemm_pair, mutates_args=()))
+    torch.library.impl(name, "default", _gated_gemm_pair)
+    torch.library.register_fake(name, _fake)

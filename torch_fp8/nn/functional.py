@@ -34,16 +34,19 @@ def quantize_weight(
     return data.view(weight.shape), scale[:, None]
 
 
+def is_autocast(input: Tensor) -> bool:
+    return input.device.type != "meta" and torch.is_autocast_enabled(input.device.type)
+
+
 def as_rows(input: Tensor) -> Tensor:
     """The input as a matrix, in autocast's type if that is on."""
-    device_type = input.device.type
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        input = input.to(torch.get_autocast_dtype(device_type))
+    if is_autocast(input):
+        input = input.to(torch.get_autocast_dtype(input.device.type))
     return input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
 
 
 def product(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
-    """`linear`, with no gradient. Without `offsets`, both operands may be stacks of matrices."""
+    """The values of `linear`. Without `offsets`, both operands may be stacks of matrices."""
     weight, scale, input_scaling, x_scale = frozen
     if weight.dim() == 2:
         return linear_operator.linear(x, *frozen, bias)
@@ -58,16 +61,22 @@ def product(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | No
     return ops.grouped_gemm(data, weight.mT, offsets, x_scale, scale.mT, bias, x.dtype)
 
 
+def is_transformed() -> bool:
+    """Under forward mode and `torch.func`, a tensor does not show that it carries a derivative."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def below_autograd() -> AbstractContextManager[Any]:
-    """For calls that want no gradient, whose time on the host the autograd layer would double.
-    That layer also refuses forward-mode tangents, which would otherwise be lost without a word."""
-    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+    """For calls that want no gradient, whose time on the host the autograd layer would double."""
+    if torch.compiler.is_compiling() or is_transformed():
         return nullcontext()
     return torch._C._AutoDispatchBelowAutograd()
 
 
 def linear(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | None = None) -> Tensor:
     """x @ (weight * scale).T + bias for a 2-D x. With `offsets`, each group has its own weight."""
+    if offsets is None and not torch.compiler.is_compiling() and is_transformed():
+        return product(x, frozen, bias, None)  # `torch.func` can run the operator's own gradient.
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return _FrozenWeight.apply(x, bias, offsets, *frozen)
     with below_autograd():

@@ -170,12 +170,17 @@ class Linear(torch.nn.Linear):
         self.load_state_dict(wide.state_dict(), strict=False)
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling() and not self.learns and type(input) is Tensor:
-            y = eager.linear(
-                input, self.weight, self.weight_scale, self.input_scaling, self.input_scale, self.bias
-            )
-            if y is not None:
-                return y
+        if not torch.compiler.is_compiling() and not self.learns:
+            # A module's attributes are slow to read. Wrappers take tensors out of these dicts.
+            own: Any = self._parameters
+            buffers: Any = self._buffers
+            weight, scale = own.get("weight"), buffers.get("weight_scale")
+            is_plain = type(input) is Tensor and type(weight) is Parameter and scale is not None
+            if is_plain and "bias" in own and "input_scale" in buffers:
+                static = buffers["input_scale"]
+                y = eager.linear(input, weight, scale, self.input_scaling, static, own["bias"])
+                if y is not None:
+                    return y
         if input.dim() == 0 or input.shape[-1] != self.in_features:
             raise RuntimeError(
                 f"the input is {list(input.shape)}, but its last size must be {self.in_features}."

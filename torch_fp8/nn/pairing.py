@@ -26,6 +26,10 @@ def _are_alike(first: Tensor, second: Tensor) -> bool:
     return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
 
 
+def _over(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
+    return like.new_empty(0).set_(storage)
+
+
 def joined(first: Tensor, second: Tensor) -> Tensor | None:
     """`cat([first, second])` in their own memory, or None if they are not a pair's halves."""
     address, size = first.data_ptr(), first.nbytes
@@ -34,7 +38,7 @@ def joined(first: Tensor, second: Tensor) -> Tensor | None:
         return None
     if not (_are_alike(first, second) and first.is_contiguous() and second.is_contiguous()):
         return None
-    return first.new_empty(0).set_(block, 0, (2 * len(first), *first.shape[1:]))
+    return _over(block, first).view(-1, *first.shape[1:])
 
 
 def _side_by_side(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,10 +48,10 @@ def _side_by_side(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     block = torch.UntypedStorage(2 * size, device=first.device)
     _blocks[first.device, block.data_ptr()] = block
     with torch.inference_mode(first.is_inference()):
-        return (
-            first.new_empty(0).set_(block[:size], 0, first.shape).copy_(first),
-            first.new_empty(0).set_(block[size:], 0, first.shape).copy_(second),
+        low, high = (
+            _over(half, first).resize_(first.shape) for half in (block[:size], block[size:])
         )
+        return low.copy_(first), high.copy_(second)
 
 
 def _gates_and_ups(module: Module) -> Iterator[tuple[Tensor, Tensor]]:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 from torch_fp8 import ops
@@ -177,17 +176,24 @@ class ScaledTensor(Tensor):
         values = values.mT if transposed else values
         return values.contiguous() if self.is_contiguous() else values
 
-    def _linear(self, input: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        """A call under autocast or autograd, without the operators that torch would split it
-        into."""
-        codes = self.codes
-        if self.layer_dtype is None or self.requires_grad or forward_ad._current_level >= 0:
+    def _linear(self, input: Tensor, bias: Tensor | None) -> Tensor | None:
+        """A layer's call, without the operators that torch would split it into."""
+        codes, dtype = self.codes, self.layer_dtype
+        if (
+            dtype is None
+            or type(input) is not Tensor
+            or (torch.is_grad_enabled() and self.requires_grad)
+        ):
             return None
-        if type(input) is not Tensor or input.is_nested or input.shape[-1:] != codes.shape[1:]:
+        if input.dtype is dtype:
+            y = eager.linear(input, codes, self.scale, self.input_scaling, self.input_scale, bias)
+            if y is not None:
+                return y
+        elif input.dtype not in WIDE_DTYPES or not functional.is_autocast(input):
             return None
-        if input.dtype not in WIDE_DTYPES or (bias is not None and bias.shape != codes.shape[:1]):
+        if functional.is_transformed() or input.is_nested or input.shape[-1:] != codes.shape[1:]:
             return None
-        if input.dtype != self.dtype and not torch._C._is_any_autocast_enabled():
+        if bias is not None and bias.shape != codes.shape[:1]:
             return None
         y = functional.linear(functional.as_rows(input), self.frozen, bias)
         return y if input.dim() == 2 else y.view(*input.shape[:-1], codes.shape[0])
@@ -217,18 +223,11 @@ class ScaledTensor(Tensor):
     ) -> Any:
         # A compiler gets the same operators from `__torch_dispatch__`.
         is_eager = not torch.compiler.is_compiling()
-        is_layer = is_eager and func is F.linear and not kwargs and type(args[1]) is cls
-        if is_layer and not torch.is_grad_enabled():
-            x, weight, bias = args if len(args) == 3 else (*args, None)
-            if type(x) is Tensor and x.dtype is weight.layer_dtype:
-                y = eager.linear(
-                    x, weight.codes, weight.scale, weight.input_scaling, weight.input_scale, bias
-                )
-                if y is not None:
-                    return y
-        with torch._C.DisableTorchFunctionSubclass():
-            if is_layer and (y := args[1]._linear(args[0], *args[2:])) is not None:
+        if is_eager and func is F.linear and not kwargs and type(args[1]) is cls:
+            y = args[1]._linear(args[0], args[2] if len(args) == 3 else None)
+            if y is not None:
                 return y
+        with torch._C.DisableTorchFunctionSubclass():
             if is_eager and func == _SET_DATA and type(args[0]) is cls:
                 return args[0]._set_data(args[1])
             return func(*args, **(kwargs or {}))
@@ -255,6 +254,14 @@ class ScaledTensor(Tensor):
         frozen = Frozen(inner["codes"], inner["scale"], input_scaling, inner.get("input_scale"))
         return ScaledTensor.from_quantized(
             frozen, scaling, dtype, transposed, (size, stride, offset)
+        )
+
+    def _stable_hash_for_caching(self) -> str:
+        """For torch.compile's cache, whose default takes a square weight for its transpose."""
+        names, context = self.__tensor_flatten__()
+        parts = (self, *(getattr(self, name) for name in names))
+        return repr(
+            [context, *((x.dtype, x.device, x.requires_grad, geometry_of(x)) for x in parts)]
         )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
