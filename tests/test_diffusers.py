@@ -52,6 +52,10 @@ def test_a_pipeline_runs_and_takes_a_lora(tmp_path, route):
     pipeline.unload_lora_weights()
     assert torch.equal(movement(pipeline), before)
     pipeline.load_lora_weights(tmp_path)
+    unfused = movement(pipeline)
+    pipeline.fuse_lora()
+    pipeline.unfuse_lora()
+    assert torch.equal(movement(pipeline), unfused)
     pipeline.fuse_lora()
     pipeline.unload_lora_weights()
     assert error_of(movement(pipeline), expected) < FP8_ERROR

@@ -80,6 +80,39 @@ def test_an_adapter_loads_and_merges(tmp_path, route, name, safe_merge):
         assert error_of(logits(each), expected) < FP8_ERROR
 
 
+@each_route
+@pytest.mark.parametrize("name", ["LoRA", "DoRA", "Conv1D", "experts"])
+def test_unmerging_gives_back_every_bit(tmp_path, route, name):
+    wide = wide_model(name)
+    with_strong_adapter(wide, name).save_pretrained(tmp_path)
+    model = peft.PeftModel.from_pretrained(route(wide), tmp_path)
+    before = logits(model)
+    for safe_merge in (False, True):
+        model.merge_adapter(safe_merge=safe_merge)
+        assert 0 < error_of(logits(model), before) < FP8_ERROR
+        model.unmerge_adapter()
+        assert torch.equal(logits(model), before)
+
+
+def test_unmerging_keeps_weights_that_were_loaded_since_the_merge():
+    model, other = (with_strong_adapter(wide_model("LoRA"), "LoRA") for _ in range(2))
+    expected = logits(other)
+    for each in (torch_fp8.quantize_model(model), other):
+        each.merge_adapter()
+    model.load_state_dict(other.state_dict())
+    model.unmerge_adapter()
+    assert error_of(logits(model), expected) < FP8_ERROR
+
+
+@each_route
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_adapter_on_a_quantised_head_fits_the_wide_model(tmp_path, route):
+    wide, config = tiny("llama"), peft.LoraConfig(target_modules=["lm_head"])
+    expected = logits(wide)
+    peft.get_peft_model(route(copy.deepcopy(wide), skip=[]), config).save_pretrained(tmp_path)
+    assert error_of(logits(peft.PeftModel.from_pretrained(wide, tmp_path)), expected) < FP8_ERROR
+
+
 @pytest.mark.parametrize("route", ["quantize_model", "convert", "Fp8Config", "from_pretrained"])
 @pytest.mark.parametrize("name", ["LoRA", "DoRA", "experts"])
 def test_transformers_loads_an_adapter_and_save_merges_it(tmp_path, route, name):

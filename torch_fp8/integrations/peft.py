@@ -1,16 +1,19 @@
 """Keeps the bare FP8 codes of converted layers from peft, which reads and writes weights.
 
-peft has no hook for it, so two of its methods are wrapped. Both do nothing more unless they meet an
-FP8 weight.
+peft has no hook for it, so some of its methods are wrapped. They do nothing more unless they meet
+an FP8 weight.
 """
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
+from peft.utils.constants import EMBEDDING_LAYER_NAMES
 from torch.nn import Module, Parameter
 
+from torch_fp8.integrations.peft_merging import innermost, make_reversible
 from torch_fp8.nn import restoration
 from torch_fp8.nn.linear import Linear
 from torch_fp8.nn.scaled_tensor import WIDE_DTYPES, ScaledTensor
@@ -40,14 +43,21 @@ def _follow_casts(model: Module) -> None:
             layer.wide_dtype = dtypes[0]
 
 
-def _widen_trained_copies(model: Module) -> None:
-    """The copies of `modules_to_save` learn in full, and are saved with the adapter."""
-    wrappers = (each for each in model.modules() if isinstance(each, ModulesToSaveWrapper))
-    for layer in (layer for each in wrappers for layer in each.modules_to_save.modules()):
-        for name, weight in list(layer.named_parameters(recurse=False)):
-            if isinstance(weight, ScaledTensor):
-                wide = weight.dequantize()
-                layer._parameters[name] = Parameter(wide, weight.requires_grad)
+def _saved_whole(model: Module) -> Iterator[Module]:
+    """peft saves these with the adapter: the copies of `modules_to_save`, and an adapted head."""
+    for name, module in model.named_modules():
+        if isinstance(module, ModulesToSaveWrapper):
+            yield from module.modules_to_save.modules()
+        elif isinstance(module, BaseTunerLayer) and name.split(".")[-1] in EMBEDDING_LAYER_NAMES:
+            yield innermost(module)
+
+
+def _widen(layer: Module) -> None:
+    if _is_frozen(layer):
+        restoration.become_original(layer)
+    for name, weight in list(layer.named_parameters(recurse=False)):
+        if isinstance(weight, ScaledTensor):
+            layer._parameters[name] = Parameter(weight.dequantize(), weight.requires_grad)
 
 
 @functools.wraps(_inject_adapter)
@@ -63,16 +73,24 @@ def inject_adapter(self: Any, model: Module, adapter_name: str, *args: Any, **kw
             if layer in others or _is_frozen(layer):
                 restoration.become_original(layer)
     result = _inject_adapter(self, model, adapter_name, *args, **kwargs)
-    _widen_trained_copies(model)
+    for layer in list(_saved_whole(model)):
+        _widen(layer)
     return result
 
 
 @functools.wraps(_get_base_layer)
 def get_base_layer(self: Any) -> Module:
-    """A merge into the stand-in's weight writes the layer's own codes and scales."""
+    """A converted layer has a stand-in, whose weight shows the values of its codes."""
     layer = _get_base_layer(self)
     return restoration.original(layer) if _is_frozen(layer) else layer
 
 
+def _on_subclass(kind: Any, **keywords: Any) -> None:
+    super(BaseTunerLayer, kind).__init_subclass__(**keywords)
+    make_reversible(kind)
+
+
+make_reversible(BaseTunerLayer)
+BaseTunerLayer.__init_subclass__ = classmethod(_on_subclass)
 BaseTuner.inject_adapter = inject_adapter
 BaseTunerLayer.get_base_layer = get_base_layer
