@@ -123,6 +123,14 @@ def test_a_tensor_that_would_change_the_answer_is_refused_by_name(tmp_path, key,
         torch_fp8.load(tmp_path, "cpu")
 
 
+@pytest.mark.parametrize("key", ["mlp.act_fn.scales", "input_layernorm.bias"])
+def test_what_smoothing_adds_to_an_activation_or_a_norm_is_refused(tmp_path, key):
+    extra = {f"model.layers.0.{key}": torch.rand(32)}
+    edited("modelopt_llama_rows", tmp_path, tensors=lambda state: state.update(extra))
+    with pytest.raises(ValueError, match=key):
+        torch_fp8.load(tmp_path, "cpu")
+
+
 def test_a_tensor_outside_every_layer_is_reported(tmp_path):
     edited("modelopt_llama_rows", tmp_path, tensors=lambda s: s.update(extra=torch.ones(1)))
     with pytest.warns(UserWarning, match="no place for extra"):

@@ -79,3 +79,10 @@ def test_a_save_that_fails_keeps_the_earlier_checkpoint(tmp_path, monkeypatch):
         torch_fp8.save(tiny("llama"), tmp_path)
     assert sorted(tmp_path.iterdir()) == files
     assert torch.equal(logits(torch_fp8.load(tmp_path, "cpu")), logits(old))
+
+
+def test_an_index_that_outlived_its_shards_is_passed_over(tmp_path):
+    model = torch_fp8.quantize_model(tiny("llama"))
+    torch_fp8.save(model, tmp_path, "100KB")
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(torch_fp8.load(tmp_path, "cpu")), logits(model))

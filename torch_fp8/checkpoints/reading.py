@@ -147,18 +147,28 @@ def take_all(
     return taken | {name: tensors.take(name) for name in tensors.names()}
 
 
+def _is_for_a_leaf(modules: dict[str, Module], name: str) -> bool:
+    """As a norm's bias is, or the scales that smoothing adds to an activation."""
+    parent, _, attribute = name.rpartition(".")
+    module = modules.get(parent)
+    if module is None or module._modules or isinstance(module, torch.nn.Identity):
+        return False
+    return attribute not in (*module._buffers, "num_batches_tracked")
+
+
 def check_unused(model: Module, names: Iterable[str]) -> list[str]:
     """Refuses a tensor that belongs to one of the model's layers, and so would change its result.
     Returns the others, but for input scales, which a wide layer has no use for."""
+    modules = dict(model.named_modules(remove_duplicate=False))
     layers = {
         name
-        for name, module in model.named_modules(remove_duplicate=False)
+        for name, module in modules.items()
         if selection.matrices_of(module) or getattr(module._parameters.get("weight"), "ndim", 0) > 1
     }
     for name in (unused := sorted(names)):
         parts = name.split(".")
         is_in_layer = any(".".join(parts[:end]) in layers for end in range(len(parts)))
-        if is_in_layer and parts[-1] not in _INPUT_SCALES:
+        if (is_in_layer or _is_for_a_leaf(modules, name)) and parts[-1] not in _INPUT_SCALES:
             cause = "its weight is not FP8" if parts[-1] in _WEIGHT_SCALES else "it is unknown"
             raise ValueError(f"the checkpoint has {name}, which cannot be applied because {cause}")
     return [name for name in unused if not name.endswith(_INPUT_SCALES)]

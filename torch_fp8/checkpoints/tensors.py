@@ -13,12 +13,16 @@ from torch_fp8.checkpoints.hugging_face import read_json
 def _files_of(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
+    single = path / "model.safetensors"
     if (index := path / "model.safetensors.index.json").exists():
         names = set(read_json(index).get("weight_map", {}).values())
         if strays := [name for name in names if Path(name).name != name]:
             raise ValueError(f"{index} names {strays[0]}, which is outside its folder")
-        return [path / name for name in sorted(names)]
-    if (single := path / "model.safetensors").exists():
+        shards = [path / name for name in sorted(names)]
+        # Where `save_pretrained` replaces shards with one file, it leaves their index behind.
+        if any(map(Path.exists, shards)) or not single.exists():
+            return shards
+    if single.exists():
         return [single]
     if not (found := sorted(path.glob("*.safetensors"))):
         raise FileNotFoundError(f"{path} has no .safetensors files")
