@@ -130,6 +130,28 @@ def test_the_report(route, capsys, monkeypatch):
     assert "Quantising" in capsys.readouterr().err
 
 
+def test_a_model_on_the_meta_device_quantises_the_state_that_it_is_assigned():
+    wide, x = mlp(), torch.randn(4, 64)
+    model = torch_fp8.quantize_model(mlp().to("meta"), "block")
+    model.load_state_dict(wide.state_dict(), assign=True)
+    oracle.assert_same_bits(model(x), torch_fp8.quantize_model(wide, "block")(x))
+
+
+def test_fsdp_on_one_rank(tmp_path, monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/meeting", world_size=1, rank=0)
+    try:
+        model, x = torch_fp8.quantize_model(mlp()), torch.randn(4, 64)
+        mesh = torch.distributed.init_device_mesh("cpu", (1,))
+        sharded = fully_shard(copy.deepcopy(model), mesh=mesh, reshard_after_forward=True)
+        for _ in range(2):
+            oracle.assert_same_bits(sharded(x), model(x))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_state_dicts_load_in_every_form():
     wide, x = mlp(), torch.randn(4, 64)
     model = torch_fp8.calibrate(torch_fp8.quantize_model(copy.deepcopy(wide), "block"), [x])

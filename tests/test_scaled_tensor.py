@@ -110,8 +110,17 @@ def test_an_update_quantises_again_and_leaves_other_blocks(scaling):
     oracle.assert_same_bits(values_of(weight)[0], before[0])
     if scaling != "tensor":
         oracle.assert_same_bits(values_of(weight)[1, 128:], before[1, 128:])
-    weight.data = before
+    weight.data.copy_(before)
     assert_near(view.dequantize(), before[1], 0.07)
+
+
+def test_setting_data_leaves_the_earlier_data_alone():
+    weight = torch.nn.Parameter(ScaledTensor.from_float(uneven(48, 64)), requires_grad=False)
+    earlier, values = weight.data, values_of(weight)
+    weight.data = -values
+    torch.testing.assert_close(values_of(weight), -values)
+    weight.data = earlier
+    assert torch.equal(values_of(weight), values)
 
 
 def test_a_change_below_fp8s_step_is_kept_on_average():

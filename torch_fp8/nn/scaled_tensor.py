@@ -201,19 +201,15 @@ class ScaledTensor(Tensor):
     def _set_data(self, value: Tensor) -> None:
         """torch's setter would change the reported type and device, and leave the codes."""
         if not isinstance(value, ScaledTensor):
-            if value.shape != self.shape:
+            if value.shape != self.shape or self.matrices() is None:
                 raise ValueError(
                     f"a quantised weight of {list(self.shape)} cannot take data of "
                     f"{list(value.shape)}. Call torch_fp8.dequantize_model first."
                 )
             dtype = value.dtype if value.dtype in WIDE_DTYPES else self.dtype
-            target: Any = self.detach()
-            if value.device == self.device:  # Others may share the codes, so they stay in place.
-                geometry = geometry_of(self)
-                target = self.from_quantized(
-                    self.frozen, self.scaling, dtype, self.transposed, geometry
-                )
-            value = target.to(value.device, dtype).copy_(value.detach())
+            # As with any tensor, a caller that holds the earlier data keeps its values.
+            target = torch.empty_like(self.detach(), device=value.device)
+            value = target.to(dtype).copy_(value.detach())
         _SET_DATA(self, value)
         vars(self).update({name: vars(value)[name] for name in _FIELDS})
 
@@ -302,19 +298,23 @@ class ScaledTensor(Tensor):
     def storage(self) -> Any:
         raise TypeError(
             "a ScaledTensor has no single storage. For safetensors, pass the state dict through "
-            "torch_fp8.flatten."
+            "torch_fp8.flatten. In accelerate, pass safe_serialization=False."
         )
 
-    def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, ...], None]:
-        """FSDP2 gathers bytes, because not every back end can send FP8."""
-        return (self.codes.view(torch.uint8), self.scale.view(torch.uint8)), None
+    def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, ...], Tensor | None]:
+        """FSDP2 gathers bytes, because not every back end can send FP8. On one rank it passes on
+        only the first tensor, so there the scale goes as metadata."""
+        codes, scale = self.codes.view(torch.uint8), self.scale.view(torch.uint8)
+        return ((codes,), scale) if mesh.size() == 1 else ((codes, scale), None)
 
     def fsdp_post_all_gather(
-        self, gathered: Sequence[Tensor], metadata: None, dtype: torch.dtype, *, out: Any = None
+        self, gathered: Sequence[Tensor], own: Tensor | None, dtype: torch.dtype, *, out: Any = None
     ) -> tuple["ScaledTensor", tuple[Tensor, ...]] | None:
-        if out is not None:
-            return None  # Its codes and scales are views of `gathered`.
-        codes, scale = gathered[0].view(self.codes.dtype), gathered[1].view(self.scale.dtype)
+        codes = gathered[0].view(self.codes.dtype)
+        scale = (gathered[1] if own is None else own).view(self.scale.dtype)
+        if out is not None:  # What was gathered is already its memory.
+            getattr(out, "_local_tensor", out).scale = scale
+            return None
         static = None if self.input_scale is None else self.input_scale.to(codes.device)
         frozen = Frozen(codes, scale, self.input_scaling, static)
         return self.from_quantized(frozen, self.scaling, dtype, self.transposed), ()

@@ -34,11 +34,16 @@ def own_state(model: Module) -> dict[str, Tensor]:
 def _adopt(old: ScaledTensor, new: Tensor) -> Tensor:
     """What `load_state_dict` is to copy. It loads a weight as it was saved, with its own scaling,
     and rounds a wide one as `quantize_model` does."""
-    if new.shape != old.shape or new.is_meta or old.is_meta or new.itemsize == 1:
+    if new.shape != old.shape or new.is_meta or new.itemsize == 1:
         return new
     if not isinstance(new, ScaledTensor):
-        new = ScaledTensor.from_float(new.to(old.device), old.scaling, transposed=old.transposed)
+        wide = new if old.is_meta else new.to(old.device)
+        new = ScaledTensor.from_float(wide, old.scaling, transposed=old.transposed)
         new.input_scaling, new.input_scale = old.input_scaling, old.input_scale
+    if old.is_meta:  # Only `assign=True` fills it, and then a static scale has no value.
+        if new.input_scale is not None and new.input_scale.is_meta:
+            new.input_scale = None
+        return new
     if (old.kind, old.transposed, old.scale.shape) != (new.kind, new.transposed, new.scale.shape):
         old.data = new.detach().to(old.device, old.dtype, copy=True)
     return new
