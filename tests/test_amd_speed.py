@@ -80,7 +80,10 @@ def test_small_m_starts_loading_after_one_scalar_trip(target):
     assert names
     for name in names:
         found = measured(target, name)
-        assert found.scalar_trips <= (4 if "any" in name or "4bit" in name else 1) and found.vector_trips == 0, name
+        assert (
+            found.scalar_trips <= (4 if "any" in name or "4bit" in name else 1)
+            and found.vector_trips == 0
+        ), name
 
 
 def test_the_json_report(capsys, monkeypatch):

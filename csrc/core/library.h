@@ -85,8 +85,8 @@ struct Device {
   const char* (*route)(const Routing&, const Context&);
   const char* (*combine)(const Combine&, const Context&);
   // If not null, kernels need operands with 16-byte aligned rows, a K that is a multiple of kKPack
-  // and, for Scaling::block, fp32 scales. Groups along K need their gaps. This function makes them
-  // so.
+  // and, for Scaling::block or int4, 32-bit scales. Groups along K need their gaps. This function
+  // makes them so.
   const char* (*pack)(const Pack&, const Context&);
   // Whether the context's stream is being captured in a graph. Null on the CPU.
   bool (*is_capturing)(const Context&);

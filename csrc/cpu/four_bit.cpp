@@ -44,12 +44,13 @@ void read_as(const Problem& problem, BatchIndex batch, int row, int column, int 
   Int4Group group = {};
   for (int first = 0; first < count; first += kLeastGroup) {
     if (first == 0 || ((column + first) & ((1 << shift) - 1)) == 0) {
-      const uint32_t bits = load_group_scale(of_row + ((column + first) >> shift) * step, size_of(type));
+      const char* address = of_row + ((column + first) >> shift) * step;
       if constexpr (kType == Type::e2m1) {
-        group.scale =
-            type == Type::e8m0 ? decode_e8m0(bits) : decode(bits, format_of(Type::e4m3fn));
+        group.scale = load_value(address, 0, type);
       } else {
-        group = Int4Group::of(bits, type, decode(bits & 0xffff, format_of(Type::fp16)));
+        const bool is_word = type == Type::int32;
+        group = Int4Group::of(
+            is_word ? load<uint32_t>(address) : bits_of(load_factor(address, 0, type)), type);
       }
     }
     uint64_t packed = stride == 1 ? load<uint64_t>(source + first / 2) : 0;

@@ -38,6 +38,11 @@ Packing::Packing(Problem& problem, const Device& device) : problem_(problem) {
   if (!problem.gather.rows || !can_gather_in_place(problem))
     plan_operand(problem.a, problem.m, packed_k, std::exchange(problem.gather, {}).rows);
   plan_operand(problem.b, problem.n, packed_k, nullptr);
+  if (Matrix& scales = problem.group_scales; is_half(scales.type)) {
+    const int groups = scales.column_stride ? ceil_div(problem.k, 1 << scales.column_shift) : 1;
+    plan(scales, problem.n, groups, groups, Type::fp32);
+    scales.column_stride = groups > 1;
+  }
   problem.k = packed_k;
 }
 

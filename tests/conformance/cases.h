@@ -43,7 +43,7 @@ inline constexpr Case kCases[] = {
     {.name = "mx output", .out = Type::e4m3fn, .out_scaling = Scaling::mx},
     {.name = "int32 output", .is_large = true, .out = Type::int32},
     {.name = "NVFP4", .is_large = true, .group_scales = Type::e4m3fn},
-    {.name = "int4", .is_large = true, .group_scales = Type::bf16},
+    {.name = "int4", .is_large = true, .group_scales = Type::fp32},
     {.name = "batch", .out = Type::fp16, .batch = 2},
     {.name = "groups", .groups = 2},
     {.name = "groups along K", .batch = 2, .k_groups = true},

@@ -44,6 +44,7 @@ void allow(const Problem& p) {
   const int rows = p.gather.rows ? allow_indices(p.gather.rows, p.m) : p.m;
   allow(p.a.values, batch, rows, p.k), allow(p.a.scale, batch, rows, greater(p.k, 1));
   allow(p.b.values, batch, p.n, p.k), allow(p.b.scale, batch, p.n, greater(p.k, 1));
+  allow(p.group_scales, batch, p.n, p.k);
   allow(e.bias, batch, 1, p.n), allow(e.addend, batch, p.m, p.n), allow(e.scale_out, {}, 1, 1);
   allow(p.offsets, p.groups), allow(p.k_offsets, p.batch.inner);
   allow(e.out, batch, p.m, p.out_columns(), true);

@@ -102,7 +102,7 @@ class Operands:
 
     def _packed(self, problem: Problem) -> "Operands":
         """Rounds b to 4 bits. With row scaling it has a global scale for each row and is NVFP4, or
-        int4 with zero points. Otherwise it is MXFP4, or int4 with fp16 scales."""
+        int4 with zero points. Otherwise it is MXFP4, or int4 with none."""
         values, by_row = self.b.mT, problem.scaling == "row"
         generator = torch.Generator(values.device).manual_seed(2)
 
@@ -119,7 +119,7 @@ class Operands:
             zeros = drawn(4, 12, scale.shape[-1]) if by_row else drawn(8, 9, scale.shape[-1])
             each = zeros.to(values.dtype).repeat_interleave(size, -1)[..., : problem.k]
             codes = (values.round() + each).clamp(0, 15)
-            scale = four_bit.with_zero_points(scale, zeros) if by_row else scale.half()
+            scale = four_bit.with_zero_points(scale, zeros) if by_row else scale
         outer = drawn(-1, 2, 1).float().exp2().mT if by_row else None
         b = four_bit.pack(codes, DTYPES[problem.b]).mT
         return replace(self, problem=problem, b=b, scale_b=scale.mT, global_scale_b=outer)

@@ -119,7 +119,7 @@ struct GemmArguments : TileArguments<Epilogue> {
         return std::tuple();
       } else {
         const Matrix& m = b.group_scales;
-        return std::tuple_cat(matrix(m), std::tuple(m.column_stride, m.column_shift, b.scale_bytes));
+        return std::tuple_cat(matrix(m), std::tuple(m.column_stride, m.column_shift, int(b.type)));
       }
     };
     const auto k_groups = [&] {

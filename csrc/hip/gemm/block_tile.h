@@ -73,8 +73,11 @@ struct BlockTile {
   static FP8_DEVICE void compute(const Arguments& arguments, const Work& work) {
     const Wave wave = Wave::own();
     Acc acc;
-    if (work.steps.count() > 0)
- Math::B::specialize(arguments.b, [&](auto) { Loop::main_loop(arguments, work, wave, acc); });
+    if (Math::kHasLoopForE2m1 && arguments.b.type == Type::e2m1) {
+      if (work.steps.count() > 0) Loop::main_loop(arguments, work, wave, acc);
+    } else {
+      if (work.steps.count() > 0) Loop::main_loop(arguments, work, wave, acc);
+    }
     finish(arguments, work, wave, acc);
   }
 

@@ -213,11 +213,14 @@ struct SkinnyGemm {
     // Loading a factor waits for it, which must not hold up b. A prefetch has seen to that.
     if (kOverlapsLaunches) load_factors();
     Acc acc;
-    Math::B::specialize(arguments.b, [&](auto) {
-    main_loop(arguments, work, wave, lane, acc, [&] {
+    const auto meanwhile = [&] {
       if (!kOverlapsLaunches) load_factors();
-    });
-    });
+    };
+    if (Math::kHasLoopForE2m1 && arguments.b.type == Type::e2m1) {
+      main_loop(arguments, work, wave, lane, acc, meanwhile);
+    } else {
+      main_loop(arguments, work, wave, lane, acc, meanwhile);
+    }
 
     launch_dependents();
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory);

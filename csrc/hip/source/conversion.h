@@ -56,8 +56,6 @@ struct Conversion {
   template <int>
   using GroupScales = NoGroupScales;
   static Operand b_of(const Problem& problem) { return problem.b.values; }
-  template <class Loop>
-  static FP8_DEVICE void specialize(const Operand&, Loop loop) { loop(0); }
 
   struct Raw {
     Vec128 vec[kLoads];
@@ -137,6 +135,9 @@ struct Math {
   static constexpr Type kTypeA = kFromA, kTypeB = kFromB;
   static constexpr Capabilities kCapabilities = {A::accepted_types(), B::accepted_types()};
   static constexpr float kCorrection = A::kCorrection * B::kCorrection;
+  // A kernel for both 4-bit types may call its main loop from both arms of a test of the type. The
+  // compiler then drops that test from each copy, and the two still share one epilogue.
+  static constexpr bool kHasLoopForE2m1 = false;
 };
 
 }  // namespace fp8

@@ -7,9 +7,9 @@
 
 namespace fp8 {
 
+// The scales of int4 have 32 bits here, as packing widens others.
 struct FourBitOperand : Matrix {
   Matrix group_scales;
-  int scale_bytes;  // 1 for e2m1, and 2 or 4 for int4.
 };
 
 // Reads the scales of one thread's kpacks, which lie in kRows rows.
@@ -27,7 +27,7 @@ class GroupScaleReader {
   // The thread's kpacks start `column` elements into a step.
   FP8_DEVICE GroupScaleReader(const FourBitOperand& operand, BatchIndex batch, int first_row,
                               int column)
-      : bytes_(operand.scale_bytes),
+      : bytes_(operand.type == Type::e2m1 ? 1 : 4),
         origin_(row_address(operand.group_scales, batch, first_row, bytes_)),
         row_bytes_(operand.group_scales.row_stride * bytes_),
         group_bytes_(operand.group_scales.column_stride * bytes_),
@@ -39,7 +39,9 @@ class GroupScaleReader {
   template <class Raw>
   FP8_DEVICE void load(Raw& raw, int index, int k) const {
     const uint32_t group = uint32_t(k + column_) >> shift_;
-    raw.scale = load_group_scale(origin_ + (offsets_[index] + group * group_bytes_), bytes_);
+    const char* address = origin_ + (offsets_[index] + group * group_bytes_);
+    raw.scale = bytes_ == 1 ? *reinterpret_cast<const uint8_t*>(address)
+                            : *reinterpret_cast<const uint32_t*>(address);
   }
 
  private:
@@ -57,16 +59,7 @@ struct FourBitConversion {
   using Operand = FourBitOperand;
   template <int kRows>
   using GroupScales = GroupScaleReader<kRows>;
-  static Operand b_of(const Problem& problem) { return {problem.b.values, problem.group_scales, size_of(problem.group_scales.type)}; }
-
-  // Gives each size of scale its own copy of the main loop, from which the compiler drops the tests
-  // of that size. The loops then have no branches, and still share one kernel and its epilogue.
-  template <class Loop>
-  static FP8_DEVICE void specialize(const Operand& operand, Loop loop) {
-    if (operand.scale_bytes == 1) return loop(std::integral_constant<int, 1>());
-    if (operand.scale_bytes == 2) return loop(std::integral_constant<int, 2>());
-    loop(std::integral_constant<int, 4>());
-  }
+  static Operand b_of(const Problem& problem) { return {problem.b.values, problem.group_scales}; }
 
   struct Raw {
     Vec64 codes;
@@ -80,7 +73,7 @@ struct FourBitConversion {
   Type scale_type;
 
   static FP8_DEVICE FourBitConversion of(const Operand& operand) {
-    return {operand.scale_bytes == 1, operand.group_scales.type};
+    return {operand.type == Type::e2m1, operand.group_scales.type};
   }
 
   FP8_DEVICE int element_bytes() const { return 1; }
@@ -129,7 +122,7 @@ struct FourBitConversion {
   // A code in the low byte of 2^23 is that float plus the code, which needs no conversion.
   FP8_DEVICE Converted from_int4(const Raw& raw) const {
     constexpr uint32_t kBase = 0x4b000000;
-    const Int4Group group = Int4Group::of(raw.scale, scale_type, unpack_fp16(raw.scale).x);
+    const Int4Group group = Int4Group::of(raw.scale, scale_type);
     const float zero = float_from(kBase | group.zero_point);
     Converted wide;
     unrolled<8>([&](auto i) {
@@ -148,6 +141,7 @@ struct FourBitConversion {
 // With kAnyType, a is FP8.
 template <concepts::Mma Instruction, Type kFromA = Instruction::kTypeA>
 struct FourBitMath : Math<Instruction, kFromA> {
+  static constexpr bool kHasLoopForE2m1 = kFromA != kAnyType;
   using B = FourBitConversion<typename Instruction::Arch, Instruction::kTypeB>;
   static constexpr Capabilities kCapabilities = {kFromA == kAnyType ? kEveryFp8 : Types{kFromA},
                                                  kEveryFourBit};
