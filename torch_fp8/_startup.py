@@ -2,17 +2,14 @@
 the environment's variables."""
 
 import importlib
-import importlib.machinery
 import os
-import sys
 import warnings
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+from functools import partial
 
 import torch
 
 from torch_fp8 import _C, autograd, backend, fakes, libraries, reference
+from torch_fp8.importing import after_import
 from torch_fp8.override import override_scaled_mm
 from torch_fp8.tuning import database, recording
 
@@ -33,25 +30,6 @@ def _plug_into(name: str) -> None:
         warnings.warn(f"torch_fp8 does not support this version of {name}: {error}", stacklevel=1)
 
 
-class _AfterImport:
-    """Imports a plugin when the program has imported the module that it is for."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name not in _PLUGINS:
-            return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_plug_in(module: ModuleType) -> None:
-            execute(module)
-            _plug_into(name)
-
-        spec.loader.exec_module = execute_and_plug_in
-        return spec
-
-
 def start() -> None:
     _C.register_operators(backend.NAME != "reference")
     _C.set_vendor_use(backend.vendor_use())
@@ -61,10 +39,8 @@ def start() -> None:
     autograd.register()
     libraries.load(torch.version.hip is not None, torch.version.cuda is not None)
     database.activate()
-    sys.meta_path.insert(0, _AfterImport())
     for name in _PLUGINS:
-        if name in sys.modules:
-            _plug_into(name)
+        after_import(name, partial(_plug_into, name))
 
     if path := os.getenv("TORCH_FP8_RECORD"):
         recording.record_until_exit(path)

@@ -1,10 +1,11 @@
 """Logs the problems that a program runs, and how often, for the tuner."""
 
 import atexit
+import math
 import os
 import threading
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from torch_fp8.tuning.problem import Problem
 
 _HEADER = {"version": 1, "kind": "torch_fp8 workload"}
 _SAVE_EVERY_SECONDS = 5.0
+_MOST_BATCH_SIZES = 32
+_BANDS_PER_DOUBLING = 4
 
 
 def _decode(fields: dict[str, Any]) -> tuple[Problem, int]:
@@ -31,6 +34,25 @@ def read(path: Path) -> Counter[Problem]:
     for problem, count in files.read(path, _HEADER, "problems", _decode):
         calls[problem] += count
     return calls
+
+
+def thinned(calls: Counter[Problem]) -> Counter[Problem]:
+    """A server's prompts give a layer thousands of batch sizes, which would take days to tune.
+
+    Where there are many, the most called size in each narrow band takes the band's calls. The
+    others then run on the entry with the nearest M.
+    """
+    layers = defaultdict(list)
+    for problem, _ in calls.most_common():
+        layers[problem._replace(m=1)].append(problem)
+    kept: Counter[Problem] = Counter()
+    for problems in layers.values():
+        is_crowded = len(problems) > _MOST_BATCH_SIZES
+        bands: dict[int, Problem] = {}
+        for each in problems:
+            band = math.ceil(_BANDS_PER_DOUBLING * math.log2(each.m)) if is_crowded else each.m
+            kept[bands.setdefault(band, each)] += calls[each]
+    return kept
 
 
 def _add(path: Path, calls: Counter[Problem]) -> None:

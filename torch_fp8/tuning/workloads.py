@@ -89,7 +89,7 @@ def _read_file(path: Path, template: Problem) -> Workload:
     lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
     first = next(filter(None, map(str.strip, lines)), "")
     if first.startswith("{") and not shape_lists.is_log(lines):
-        return recording.read(path)
+        return recording.thinned(recording.read(path))
     return Counter(shape_lists.read(lines, template, path.name))
 
 
