@@ -43,9 +43,19 @@ def examples(device):
         (ops.gated_gemm.default, (x, b[0], None, None, gate_bias, "gelu", FP32), {}),
         (ops.gated_gemm.default, (a, b, scale, None, bias[0], "relu", None, "1x128"), {}),
         (ops.gated_gemm.default, (a, b[0], None, None, None, "silu", E5M2, "mx"), {}),
+        (ops.gated_gemm.default, (x, b, None, None, learned, "relu", None, None, False, ends), {}),
+        (ops.grouped_gemm.default, (x.detach().t().requires_grad_(), x, ends), {}),
+        (ops.moe.default, (rows, b.mT, b[..., :4], ends.expand(5, 2) // 3, rows[:, :2]), {}),
+        (
+            ops.moe.default,
+            (rows, b.mT, b, ends.expand(5, 2) // 3, rows[:, :2]),
+            {"out_dtype": FP32},
+        ),
         (ops.norm_quantize.default, (rows[0], rows[1]), {}),
         (ops.norm_quantize.default, (rows.t(), rows[:, 0], 1e-5, rows.t(), "1x128"), {}),
         (ops.norm_quantize.default, (rows, rows[0], 1e-5, rows, "mx", E5M2, rows[1], "layer"), {}),
+        (ops.linear.default, (x, b[0].t(), bias[:1, :1], "row", None, gate_bias), {}),
+        (ops.linear.default, (a[None], b[0].t(), bias[0], None, scale[None], None, FP32), {}),
     ]
 
 

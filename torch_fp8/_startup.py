@@ -8,15 +8,18 @@ from functools import partial
 
 import torch
 
-from torch_fp8 import _C, autograd, backend, fakes, libraries, reference
+from torch_fp8 import _C, autograd, backend, fakes, libraries, linear_operator, reference
 from torch_fp8.importing import after_import
+from torch_fp8.invariance import batch_invariant
 from torch_fp8.override import override_scaled_mm
 from torch_fp8.tuning import database, recording
 
 # Modules that are slow to import, and the module of ours that plugs into each.
 _PLUGINS = {
+    "torch._inductor.fx_passes.post_grad": "torch_fp8.fusion",
     "torch.distributed.tensor": "torch_fp8.sharding",
     "transformers.modeling_utils": "torch_fp8.integrations.transformers",
+    "transformers.integrations.moe": "torch_fp8.integrations.experts",
     "diffusers.models.modeling_utils": "torch_fp8.integrations.diffusers",
     "peft.tuners.tuners_utils": "torch_fp8.integrations.peft",
 }
@@ -30,6 +33,10 @@ def _plug_into(name: str) -> None:
         warnings.warn(f"torch_fp8 does not support this version of {name}: {error}", stacklevel=1)
 
 
+def _is_on(variable: str) -> bool:
+    return os.getenv(variable, "").strip().lower() in ("1", "true", "yes", "enable", "enabled")
+
+
 def start() -> None:
     _C.register_operators(backend.NAME != "reference")
     _C.set_vendor_use(backend.vendor_use())
@@ -37,6 +44,7 @@ def start() -> None:
         reference.register()
     fakes.register()
     autograd.register()
+    linear_operator.register()
     libraries.load(torch.version.hip is not None, torch.version.cuda is not None)
     database.activate()
     for name in _PLUGINS:
@@ -44,6 +52,7 @@ def start() -> None:
 
     if path := os.getenv("TORCH_FP8_RECORD"):
         recording.record_until_exit(path)
-    switch = os.getenv("TORCH_FP8_OVERRIDE_SCALED_MM", "").strip().lower()
-    if switch in ("1", "true", "yes", "enable", "enabled"):
+    if _is_on("TORCH_FP8_BATCH_INVARIANT"):
+        batch_invariant()
+    if _is_on("TORCH_FP8_OVERRIDE_SCALED_MM"):
         override_scaled_mm()
