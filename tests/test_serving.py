@@ -101,7 +101,8 @@ def test_a_late_hook_reaches_the_importers_and_only_once(server):
 
 
 @pytest.mark.parametrize(
-    ("value", "mode", "lines"), [("", "auto", 0), (" All", "all", 0), ("off", "off", 0), ("0", "off", 1)]
+    ("value", "mode", "lines"),
+    [("", "auto", 0), (" All", "all", 0), ("off", "off", 0), ("0", "off", 1)],
 )
 def test_the_variable(server, monkeypatch, caplog, value, mode, lines):
     monkeypatch.setenv("TORCH_FP8_SERVING", value)

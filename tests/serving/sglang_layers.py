@@ -8,10 +8,11 @@ from unittest import mock
 import oracle
 import pytest
 import torch
+import torch._dynamo.testing  # Torch must look for Triton before it is mocked.
 from oracle import BF16, E4M3
+from serving import card, weights
 
 import torch_fp8
-from serving import card, weights
 
 
 class _Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):

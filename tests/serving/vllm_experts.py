@@ -6,7 +6,6 @@ import oracle
 import pytest
 import torch
 from oracle import BF16
-
 from serving import card, weights
 from serving.vllm_host import CONFIG, DYNAMIC, FORMATS, STATIC, Format, compressed, worker
 
@@ -25,6 +24,8 @@ init_workspace_manager(weights.CPU)
 
 def choose(form, top_k=2, width=WIDTH, **options):
     CONFIG.compilation_config.static_forward_context.clear()
+    if options.get("activation", "").endswith("_no_mul"):
+        options["ckpt_names"] = ("up_proj", "down_proj", None)
     runner = factory.FusedMoEFactory(
         EXPERTS, top_k, HIDDEN, width, quant_config=form.quant_config(), prefix="experts", **options
     )
@@ -194,7 +195,11 @@ def test_so_do_other_blocks_adapters_dispatchers_and_a_named_back_end():
             dp_size=2,
             all2all_backend="deepep_high_throughput",
         )
-        changes = {"is_lora_enabled": True, "moe_parallel_config": parallel, "moe_backend": "triton"}
+        changes = {
+            "is_lora_enabled": True,
+            "moe_parallel_config": parallel,
+            "moe_backend": "triton",
+        }
         for field, value in changes.items():
             changed = dataclasses.replace(config, **{field: value})
             assert selection.select_fp8_moe_backend(changed, *keys)[1].__name__ == "TritonExperts"

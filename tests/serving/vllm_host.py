@@ -7,7 +7,6 @@ from typing import NamedTuple
 import pytest
 import torch
 from oracle import BF16
-
 from serving import card
 
 card.plug_in()
@@ -22,11 +21,16 @@ load_general_plugins()
 from vllm import _custom_ops  # noqa: E402
 from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config  # noqa: E402
 from vllm.distributed import parallel_state  # noqa: E402
+from vllm.model_executor.kernels import linear as kernels  # noqa: E402
 from vllm.model_executor.layers.quantization import get_quantization_config  # noqa: E402
 from vllm.utils.torch_utils import set_default_torch_dtype  # noqa: E402
 
 from torch_fp8.integrations.vllm import HOST, linear  # noqa: E402
 
+# What the entry point alone has done, before any test changes the mode.
+PLACED = {
+    name: getattr(kernels, name)[vllm.platforms.PlatformEnum.ROCM] for name in linear._KERNELS
+}
 STATIC = 2**-4 * 1.25
 
 
@@ -41,7 +45,7 @@ torch.accelerator.empty_cache = lambda: None
 CONFIG = VllmConfig(device_config=DeviceConfig("cpu"))
 _TEXT = SimpleNamespace(model_type="llama")
 CONFIG.model_config = SimpleNamespace(
-    dtype=BF16, hf_config=_TEXT, hf_text_config=_TEXT, quantization_config=None
+    dtype=BF16, hf_config=_TEXT, hf_text_config=_TEXT, quantization=None, quantization_config=None
 )
 
 

@@ -7,10 +7,10 @@ import oracle
 import pytest
 import torch
 from oracle import BF16
+from serving import card, weights
+from serving.vllm_host import DYNAMIC, FORMATS, HOST, PLACED, Format, compressed, linear, worker
 
 import torch_fp8
-from serving import card, weights
-from serving.vllm_host import DYNAMIC, FORMATS, HOST, Format, compressed, linear, worker
 
 # isort: split
 from vllm import envs
@@ -56,6 +56,11 @@ def assert_right(y, x, w, form, bias=None):
     seen = weights.quantized(x, form.input_scaling(), card.NATIVE)
     assert y.dtype == BF16
     oracle.assert_within(y, *weights.linear(seen, w, bias))
+
+
+def test_the_entry_point_finds_every_hook():
+    assert HOST.mode == "auto" and not HOST._has_stepped_aside
+    assert all(ours in PLACED[name] for name, ours in linear._KERNELS.items())
 
 
 @each_format
@@ -130,8 +135,9 @@ def test_the_bound_on_an_input_is_honoured():
 @pytest.mark.parametrize("name", ["ct_row", "fp8_block"])
 def test_a_model_may_quantise_the_input_itself(name):
     form, x = FORMATS[name], weights.inputs(4, K)
-    weight, (a, scale) = weights.weight(form.weights, N, K), weights.quantize(
-        x, form.inputs, card.NATIVE
+    weight, (a, scale) = (
+        weights.weight(form.weights, N, K),
+        weights.quantize(x, form.inputs, card.NATIVE),
     )
     with worker():
         layer = build(form, [weight])
@@ -187,7 +193,9 @@ def test_an_option_from_a_later_release_is_refused_by_name():
     later = dataclasses.make_dataclass(
         "Later", [("rotates", bool, False)], bases=(type(kernel.config),)
     )
-    fields = {each.name: getattr(kernel.config, each.name) for each in dataclasses.fields(later)[:-1]}
+    fields = {
+        each.name: getattr(kernel.config, each.name) for each in dataclasses.fields(later)[:-1]
+    }
     assert kernel.can_implement(later(**fields)) == (True, None)
     verdict = kernel.can_implement(later(**fields, rotates=True))
     assert verdict == (False, "does not take the option rotates")
@@ -226,7 +234,8 @@ def test_batch_invariance_changes_no_layers_owner(name, mode, monkeypatch):
 def log(caplog, monkeypatch):
     monkeypatch.setattr(HOST._logger, "handlers", [caplog.handler])
     monkeypatch.setattr(HOST, "_said", set())
-    assert HOST._logger.isEnabledFor(logging.INFO)
+    monkeypatch.setattr(HOST._logger, "propagate", False)
+    caplog.set_level(logging.INFO, HOST._logger.name)
     return caplog
 
 
