@@ -14,7 +14,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ OFFLINE = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
 }
-TEXT = Path(__file__).parent.parent / "docs/architecture.md"
+TEXT = topics["execmodel"]  # A chapter of Python's manual.
 PROMPTS, TOKENS = 4, 128
 START_SECONDS = 1800
 
@@ -82,8 +82,8 @@ def served(port: int, prompts: list[list[int]]) -> torch.Tensor:
 
 
 @torch.no_grad()
-def loaded(checkpoint: str, prompts: torch.Tensor) -> torch.Tensor:
-    model = torch_fp8.load(checkpoint)
+def loaded(checkpoint: str, prompts: torch.Tensor, attention: str) -> torch.Tensor:
+    model = torch_fp8.load(checkpoint, attn_implementation=attention)
     logits = model(prompts.to(model.device)).logits[:, :-1].float().cpu()
     return logits.log_softmax(-1).gather(-1, prompts[:, 1:, None])[..., 0]
 
@@ -94,17 +94,20 @@ def main() -> None:
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()
 
-    tokens = AutoTokenizer.from_pretrained(options.checkpoint).encode(TEXT.read_text())
+    tokens = AutoTokenizer.from_pretrained(options.checkpoint).encode(TEXT)
     prompts = torch.tensor(tokens[: PROMPTS * TOKENS]).view(PROMPTS, TOKENS)
     with serving(options.checkpoint, options.arguments) as port:
         theirs = served(port, prompts.tolist())
-    ours = loaded(options.checkpoint, prompts)
-    differences = (theirs - ours).abs()
-    print(
-        f"{ours.numel()} tokens. Mean log-probability: {theirs.mean():.4f} served and "
-        f"{ours.mean():.4f} loaded. Difference: {differences.mean():.4f} on average and "
-        f"{differences.max():.4f} at most."
-    )
+    ours = loaded(options.checkpoint, prompts, "sdpa")
+    print(f"loaded: a mean log-probability of {ours.mean():.3f} over {ours.numel()} tokens")
+    # A last place decides how an input rounds to FP8, so any other order of sums moves the result.
+    control = loaded(options.checkpoint, prompts, "eager")
+    for name, other in (("served", theirs), ("loaded with eager attention", control)):
+        differences = (other - ours).abs()
+        print(
+            f"{name}: {other.mean():.3f}. A token's differs by {differences.mean():.3f} on average "
+            f"and {differences.max():.3f} at most"
+        )
 
 
 if __name__ == "__main__":

@@ -32,11 +32,13 @@ CARDS = {"MI210": "gfx90a", "RDNA3": "gfx1100", "RDNA4": "gfx1201", "MI300": "gf
 @pytest.fixture
 def run(tmp_path):
     if not (SERVERS / "requirements.txt").exists() and not os.getenv("CI"):
-        pytest.skip("scripts/test installs the servers")
+        pytest.skip("scripts/servers installs the servers")
     environment = OFFLINE | {
         "PYTHONPATH": os.pathsep.join([str(SERVERS), str(ROOT)]),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "TORCH_FP8_SERVING": "",
+        "CUDA_VISIBLE_DEVICES": "",
+        "HIP_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
         "HOME": str(tmp_path),  # The servers keep caches there.
     }
@@ -58,6 +60,27 @@ def test_vllm(run, card):
 @pytest.mark.slow
 def test_sglang(run):
     assert_all_pass(run, "MI210", "sglang_layers")
+
+
+# Any question about a device could initialise it, and the server could then not fork its workers.
+ENTER = """
+import importlib.metadata, importlib.util, sys, torch
+package, group = sys.argv[1:]
+sys.modules[package] = importlib.util.module_from_spec(importlib.util.find_spec(package))
+torch.version.hip, asked = "7.0", []
+for name in ("_lazy_init", "is_available", "device_count", "get_device_properties"):
+    setattr(torch.cuda, name, lambda *_, name=name: asked.append(name))
+(plugin,) = importlib.metadata.entry_points(group=group, name="torch_fp8")
+plugin.load()()
+imported = [name for name in sys.modules if name.startswith(package + ".")]
+print(sys.modules[plugin.module].HOST.mode, asked, imported)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", ["vllm.general_plugins", "sglang.srt.plugins"])
+def test_the_entry_point_touches_neither_the_gpu_nor_the_hosts_modules(run, group):
+    assert run("-c", ENTER, group.partition(".")[0], group) == "auto [] []\n"
 
 
 @pytest.fixture

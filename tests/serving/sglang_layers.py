@@ -188,7 +188,8 @@ def test_what_it_cannot_honour_stays_with_sglang(options, monkeypatch):
 
 
 def test_batch_invariance_follows_sglangs(monkeypatch):
-    monkeypatch.setattr(torch_fp8, "batch_invariant", switch := mock.Mock())
+    # SGLang's own switch is already on, so that it leaves torch's operators alone.
     monkeypatch.setattr(batch_invariant_ops.batch_invariant_ops, "_batch_invariant_MODE", True)
-    batch_invariant_ops.enable_batch_invariant_mode()
-    switch.assert_called_once_with()
+    with torch_fp8.batch_invariant(False):
+        batch_invariant_ops.enable_batch_invariant_mode()
+        assert torch_fp8._C.is_batch_invariant()

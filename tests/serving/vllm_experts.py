@@ -9,6 +9,8 @@ from oracle import BF16
 from serving import card, weights
 from serving.vllm_host import CONFIG, DYNAMIC, FORMATS, STATIC, Format, compressed, worker
 
+import torch_fp8
+
 # isort: split
 from vllm.model_executor.layers.fused_moe import layer as factory
 from vllm.model_executor.layers.fused_moe.oracle import fp8 as selection
@@ -108,6 +110,20 @@ def test_experts(name, split, monkeypatch):
     if split == "expert_parallel":
         del expected[0], expected[1]
     oracle.assert_within(y, *weights.mixture(expected, ids, shares))
+
+
+def test_batch_invariance_follows_vllms(monkeypatch):
+    form, x, (ids, shares) = (
+        FORMATS["fp8_dynamic"],
+        small_inputs(),
+        weights.routes(TOKENS, EXPERTS, 2),
+    )
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with worker(), torch_fp8.batch_invariant(False):
+        layer = build(form, checkpoint(form))
+        assert torch_fp8._C.is_batch_invariant()
+        y = layer.forward_modular(x, shares, ids)
+        oracle.assert_same_bits(layer.forward_modular(x[:1], shares[:1], ids[:1]), y[:1])
 
 
 ACTIVATIONS = {

@@ -208,7 +208,7 @@ def test_a_build_without_the_card_takes_nothing(monkeypatch):
     monkeypatch.setattr(torch_fp8.devices, "target_of", not_built)
     with worker():
         assert not is_ours(choose(FORMATS["ct_mx"]))
-        with pytest.raises(ValueError, match="does not take this device .it was not built"):
+        with pytest.raises(ValueError, match=r"does not take this device \(it was not built"):
             choose(FORMATS["ct_block_only"])
 
 
@@ -216,14 +216,12 @@ def test_a_build_without_the_card_takes_nothing(monkeypatch):
 @pytest.mark.parametrize("name", ["fp8_dynamic", "ct_row", "fp8_block"])
 def test_batch_invariance_changes_no_layers_owner(name, mode, monkeypatch):
     form, x = FORMATS[name], weights.inputs(70, K)
-    weight, asked = weights.weight(form.weights, N, K), []
-    switch = torch_fp8.batch_invariant
-    monkeypatch.setattr(torch_fp8, "batch_invariant", lambda: asked.append(switch()))
-    with worker(mode), switch(False):
+    weight = weights.weight(form.weights, N, K)
+    with worker(mode), torch_fp8.batch_invariant(False):
         was_ours = is_ours(choose(form))
-        assert not asked
+        assert not torch_fp8._C.is_batch_invariant()
         monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-        assert is_ours(choose(form)) == was_ours == bool(asked)
+        assert is_ours(choose(form)) == was_ours == torch_fp8._C.is_batch_invariant()
         if was_ours:
             layer = build(form, [weight])
             assert_right(y := layer(x)[0], x, weight.values(), form)

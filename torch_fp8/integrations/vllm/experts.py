@@ -21,6 +21,7 @@ _BLOCKS = {(128, 128): ("128x128", "1x128"), (1, 32): ("mx", "mx")}
 
 # By the factor inside the sigmoid.
 _SIGMOID_GATES = {1.0: "silu", 1.702: "gelu_sigmoid"}
+_GPT_OSS = {"activation": "gelu_sigmoid", "limit": 7.0, "up_offset": 1.0, "interleaved": True}
 
 
 def _activation(
@@ -36,7 +37,7 @@ def _activation(
             return {"activation": gate, "limit": limit, "up_offset": beta or 0.0}
         # vLLM's kernel for this one has gpt-oss's constants built in.
         if name == "swigluoai" and limit in (None, 7) and (is_plain or (alpha, beta) == (1.702, 1)):
-            return dict(activation="gelu_sigmoid", limit=7.0, up_offset=1.0, interleaved=True)
+            return _GPT_OSS
         plain = name.removesuffix("_no_mul")
         if plain in ("silu", "gelu", "gelu_tanh") and limit is None and is_plain:
             return {"activation": plain}
