@@ -18,7 +18,11 @@ from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.v1.worker.workspace import init_workspace_manager
 
 EXPERTS, HIDDEN, WIDTH, TOKENS = 4, 384, 256, 9
-NAMES = [name for name, form in FORMATS.items() if form.inputs and name != "modelopt_row"]
+NAMES = [
+    name
+    for name, form in FORMATS.items()
+    if form.inputs and name not in ("modelopt_row", "modelopt_block")
+]
 SHARDS = {"w1": "w13", "w3": "w13", "w2": "w2"}
 
 init_workspace_manager(weights.CPU)
@@ -61,7 +65,9 @@ def build(form, experts, biases=None, **options):
 
 def results(form, x, experts, activation, part=slice(None), biases=None):
     """`part` is the hidden values that this rank holds."""
-    seen = weights.quantized(x, form.input_scaling(), card.NATIVE)
+    # A dynamic scale is for the type of the device that `moe` really runs on, which is the CPU.
+    dtype = card.NATIVE if form.inputs == STATIC else oracle.E4M3
+    seen = weights.quantized(x, form.input_scaling(), dtype)
     static = 2 * STATIC if form.inputs == STATIC else 0.0
     return {
         index: weights.expert(
@@ -85,7 +91,7 @@ def small_inputs():
 @pytest.mark.parametrize("name", NAMES)
 def test_by_default_it_takes_only_the_emulated_ones(name):
     with worker("auto"):
-        assert is_ours(choose(FORMATS[name])) == (name == "ct_mx")
+        assert is_ours(choose(FORMATS[name])) == (FORMATS[name].inputs == "mx")
 
 
 @pytest.mark.parametrize("name", ["fp8_static", "ct_row", "fp8_block"])

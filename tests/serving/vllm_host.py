@@ -1,5 +1,6 @@
 """Starts vLLM on the mocked card as a worker would, and describes the checkpoint formats."""
 
+from collections.abc import Callable
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -69,15 +70,14 @@ class Format(NamedTuple):
     weights: str
     inputs: str | float | None
     scale_name: str = "weight_scale"
-    has_flat_scales: bool = False
+    store_scale: Callable = torch.clone
 
     def quant_config(self):
         config = {"quant_method": self.method, **self.config}
         return get_quantization_config(self.method).from_config(config)
 
     def tensors(self, weight):
-        scale = weight.scale.flatten() if self.has_flat_scales else weight.scale
-        tensors = {"weight": weight.codes, self.scale_name: scale}
+        tensors = {"weight": weight.codes, self.scale_name: self.store_scale(weight.scale)}
         if self.inputs == STATIC:
             tensors["input_scale"] = torch.tensor([STATIC], dtype=torch.float32)
         return tensors
@@ -94,9 +94,9 @@ def compressed(weights, inputs, kind="float-quantized"):
     return {"config_groups": {"group_0": group}, "format": kind, "ignore": []}
 
 
-def _quark(scheme, is_dynamic):
+def _quark(scheme, inputs, **options):
     weight = {"dtype": "fp8_e4m3", "qscheme": scheme, "is_dynamic": False, "symmetric": True}
-    both = {"weight": weight, "input_tensors": weight | {"is_dynamic": is_dynamic}}
+    both = {"weight": weight | options, "input_tensors": weight | inputs}
     export = {"kv_cache_group": [], "pack_method": "reorder"}
     rest = {"layer_quant_config": {}, "layer_type_quant_config": {}, "exclude": []}
     return {"global_quant_config": both, "export": export, **rest}
@@ -106,6 +106,7 @@ _TENSOR, _CHANNEL = {"strategy": "tensor"}, {"strategy": "channel"}
 _BLOCK = {"strategy": "block", "block_structure": [128, 128]}
 _GROUP = {"strategy": "group", "group_size": 128, "dynamic": True}
 _MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+_QUARK_GROUP = {"qscheme": "per_group", "group_size": 128, "is_dynamic": True}
 _CT = "compressed-tensors"
 DYNAMIC = {"activation_scheme": "dynamic"}
 
@@ -124,10 +125,31 @@ FORMATS = {
     "ct_tensor_only": Format(_CT, compressed(_TENSOR, None), "tensor", None),
     "ct_row_only": Format(_CT, compressed(_CHANNEL, None), "row", None),
     "ct_block_only": Format(_CT, compressed(_BLOCK, None), "block", None),
-    "quark_static": Format("quark", _quark("per_tensor", False), "tensor", STATIC),
-    "quark_row": Format("quark", _quark("per_channel", True), "row", "row", has_flat_scales=True),
+    "quark_static": Format("quark", _quark("per_tensor", {}), "tensor", STATIC),
+    "quark_row": Format(
+        "quark",
+        _quark("per_channel", {"is_dynamic": True}),
+        "row",
+        "row",
+        store_scale=torch.flatten,
+    ),
+    "quark_block": Format(
+        "quark", _quark("per_block", _QUARK_GROUP, block_size=[128, 128]), "block", "1x128"
+    ),
+    "modelopt_block": Format(
+        "modelopt",
+        {"quant_algo": "FP8_PB_WO"},
+        "block",
+        "1x128",
+        store_scale=lambda scale: scale[:, None, :, None],
+    ),
+    "modelopt_mx": Format("modelopt_mxfp8", {"quant_algo": "MXFP8"}, "mx", "mx"),
     "modelopt_static": Format("modelopt", {"quant_algo": "FP8"}, "tensor", STATIC),
     "modelopt_row": Format(
-        "modelopt", {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, "row", "row", has_flat_scales=True
+        "modelopt",
+        {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+        "row",
+        "row",
+        store_scale=torch.flatten,
     ),
 }

@@ -22,9 +22,13 @@ N, K = 256, 512  # vLLM pads rows of this length.
 each_format = pytest.mark.parametrize("name", FORMATS)
 
 
-def build(form, parts, bias=None):
+def build(form, parts, bias=None, **options):
     """A layer joined from several weights is split by columns, and a single one by rows."""
-    options = {"bias": bias is not None, "quant_config": form.quant_config(), "prefix": "proj"}
+    options = {
+        "bias": bias is not None,
+        "quant_config": form.quant_config(),
+        "prefix": "proj",
+    } | options
     if len(parts) == 1:
         layer = RowParallelLinear(K, N, **options)
     else:
@@ -113,6 +117,14 @@ def test_the_weights_are_padded_and_in_the_cards_encoding(name):
     assert (layer.weight.dtype, max(layer.weight.stride())) == (card.NATIVE, K + 256)
 
 
+@pytest.mark.parametrize("mode", ["auto", "all"])
+def test_4_bit_and_int8_layers_keep_vllms_kernels(mode):
+    others = {name for name in vars(kernels) if name.startswith("_POSSIBLE_")} - set(PLACED)
+    with worker(mode):
+        listed = [k for name in others for each in getattr(kernels, name).values() for k in each]
+    assert listed and all(kernel.__module__.startswith("vllm.") for kernel in listed)
+
+
 def test_a_nan_stays_in_its_own_row():
     """The rows that fill a graph's batch may hold anything."""
     form, x, weight = FORMATS["fp8_dynamic"], weights.inputs(4, K), weights.weight("tensor", N, K)
@@ -158,6 +170,19 @@ def test_input_scales_that_must_be_powers_of_two():
         y, _ = layer(x)
     seen = weights.quantized(x, "1x128", card.NATIVE, pow2=True)
     oracle.assert_within(y, *weights.linear(seen, weight.values()))
+
+
+def test_block_scales_that_are_exponents():
+    """As DeepSeek-V4 has them. On gfx942 vLLM adds one to each."""
+    form, x = FORMATS["fp8_block"], weights.inputs(4, K)
+    codes, scale = weights.weight("block", N, K)
+    weight, config = weights.Weight(codes, scale.to(oracle.E8M0)), form.quant_config()
+    config.is_scale_e8m0 = True
+    with worker():
+        layer = build(form, [weight], quant_config=config)
+        y, _ = layer(x)
+    assert layer.weight_scale_inv.dtype == oracle.E8M0
+    assert_right(y, x, weight.values(), form)
 
 
 def test_layers_compile_into_one_graph_for_any_batch():
@@ -245,6 +270,14 @@ def test_it_logs_once_what_it_took(log):
         "torch_fp8 runs the linear layers with row weight scales and row input scales",
         "torch_fp8 runs the linear layers with row weight scales and 16-bit inputs",
     ]
+
+
+def test_with_aiter_on_it_takes_only_what_vllm_lacks(log, monkeypatch):
+    monkeypatch.setenv("VLLM_ROCM_USE_AITER", "1")
+    with worker("all"):
+        assert not is_ours(choose(FORMATS["fp8_block"]))
+        assert is_ours(choose(FORMATS["ct_block_only"]))
+    assert log.text.count("because VLLM_ROCM_USE_AITER is on") == 1
 
 
 def test_a_missing_hook_changes_nothing_and_gives_one_line(log, monkeypatch):

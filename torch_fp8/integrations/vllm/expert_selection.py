@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from torch_fp8.integrations.serving.host import Unsupported
-from torch_fp8.integrations.vllm import HOST
+from torch_fp8.integrations.vllm import HOST, schemes
 
 Choice = tuple[Any, Any]  # A member of `Fp8MoeBackend`, and a class of experts.
 
@@ -42,7 +42,7 @@ def _select(original: Callable[..., Choice], *arguments: Any, **keywords: Any) -
         raise
     # A class with no back end stands in for a layer that is only read, to be quantised again.
     is_placeholder = backend.name == "NONE" and experts is not None
-    is_wanted = HOST.mode == "all" or experts is None or backend.name == "EMULATION"
+    is_wanted = schemes.goes_first() or experts is None or backend.name == "EMULATION"
     if is_wanted and not is_placeholder:
         return _our_choice(config, keys) or theirs
     return theirs

@@ -239,7 +239,7 @@ def place_kernels() -> None:
         for platform in (PlatformEnum.ROCM, PlatformEnum.CUDA, PlatformEnum.CPU):
             theirs = [each for each in lists.get(platform, []) if each is not ours]
             emulated = (i for i, each in enumerate(theirs) if each.__name__ in _EMULATIONS)
-            place = 0 if HOST.mode == "all" else next(emulated, len(theirs))
+            place = 0 if schemes.goes_first() else next(emulated, len(theirs))
             lists[platform] = [*theirs[:place], ours, *theirs[place:]]
 
 

@@ -60,6 +60,15 @@ def require_device() -> None:
     require_kernels("cpu" if current_platform.is_cpu() else None)
 
 
+def goes_first() -> bool:
+    """Whether our kernels come ahead of vLLM's own. With AITER on, some models rearrange weights
+    for it themselves, whichever kernel was chosen, and the tensors do not show it."""
+    if HOST.mode == "all" and envs.VLLM_ROCM_USE_AITER:
+        HOST.say_once("takes only what vLLM lacks, because VLLM_ROCM_USE_AITER is on")
+        return False
+    return HOST.mode == "all"
+
+
 def take(layers: str, weights: str, inputs: str | None) -> None:
     """Called for each layer that comes to us."""
     if envs.VLLM_BATCH_INVARIANT:
