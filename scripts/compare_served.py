@@ -38,7 +38,8 @@ START_SECONDS = 1800
 def request(port: int, path: str, body: dict[str, Any] | None = None) -> bytes:
     with closing(http.client.HTTPConnection(LOOPBACK, port, timeout=600)) as connection:
         headers = {"Content-Type": "application/json"}
-        connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
+        method, payload = ("POST", json.dumps(body)) if body else ("GET", None)
+        connection.request(method, path, payload, headers)
         response = connection.getresponse()
         if response.status != 200:
             raise RuntimeError(f"{path} gave {response.status}: {response.read().decode()}")

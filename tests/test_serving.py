@@ -10,8 +10,11 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 from processes import ROOT, output_of
 
+import torch_fp8
+from torch_fp8.integrations.serving import products
 from torch_fp8.integrations.serving.host import Host, require_parameters
 from torch_fp8.tuning import recording, workloads
 from torch_fp8.tuning.problem import Problem
@@ -157,6 +160,14 @@ def test_a_servers_many_batch_sizes_are_thinned_for_the_tuner(tmp_path):
     sizes = sorted(problem.m for problem in tuned)
     assert tuned.total() == calls.total() and len(sizes) <= 48 and {1, 2, 4, 1000} <= set(sizes)
     assert all(any(1 / 1.2 < m / size < 1.2 for size in sizes) for m in range(1, 4097))
+
+
+def test_an_idle_workers_empty_batch_leaves_a_file_that_the_tuner_reads(tmp_path):
+    weight, scale = torch_fp8.quantize(torch.randn(64, 128))
+    with torch_fp8.record(path := tmp_path / "calls.json"):
+        for tokens in (0, 3):
+            products.linear(torch.ones(tokens, 128), weight.t(), scale.t(), None, "row")
+    assert [each.m for each in workloads.read(str(path), Problem(1, 1, 1))] == [3]
 
 
 def test_a_few_batch_sizes_are_all_tuned(tmp_path):

@@ -1,5 +1,6 @@
 """SGLang's own linear method and its runner of experts, on the plugin."""
 
+import dataclasses
 import importlib.abc
 import importlib.machinery
 import sys
@@ -185,6 +186,16 @@ def test_what_it_cannot_honour_stays_with_sglang(options, monkeypatch):
     monkeypatch.setattr(fused_moe, "outplace_fused_experts", lambda *_, **__: "theirs")
     x, routes = weights.inputs(TOKENS, K), weights.routes(TOKENS, EXPERTS, 2)
     assert run_experts("row", x, *routes, inplace=False, **options)[0] == "theirs"
+
+
+def test_a_runner_with_other_options_is_left_alone(monkeypatch, caplog):
+    monkeypatch.setattr(HOST, "_has_stepped_aside", False)
+    monkeypatch.setattr(
+        fused_moe, "MoeRunnerConfig", dataclasses.make_dataclass("Later", ["inplace"])
+    )
+    before = fused_moe.fused_experts
+    torch_fp8.importing._actions[fused_moe.__name__]()
+    assert fused_moe.fused_experts is before and "MoeRunnerConfig has no activation" in caplog.text
 
 
 def test_batch_invariance_follows_sglangs(monkeypatch):

@@ -17,6 +17,8 @@ from vllm.model_executor.layers.fused_moe.oracle import fp8 as selection
 from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from torch_fp8.integrations.vllm import HOST, expert_selection
+
 EXPERTS, HIDDEN, WIDTH, TOKENS = 4, 384, 256, 9
 NAMES = [
     name
@@ -225,6 +227,14 @@ def test_so_do_other_blocks_adapters_dispatchers_and_a_named_back_end():
         for field, value in changes.items():
             changed = dataclasses.replace(config, **{field: value})
             assert selection.select_fp8_moe_backend(changed, *keys)[1].__name__ == "TritonExperts"
+
+
+def test_a_selector_with_another_result_is_left_alone(monkeypatch):
+    monkeypatch.setattr(HOST, "_has_stepped_aside", False)
+    with worker():
+        config, later = choose(FORMATS["ct_mx"]).moe_config, ("backend", "experts", "more")
+        assert expert_selection._select(lambda config: later, config) is later
+    assert HOST._has_stepped_aside
 
 
 def test_what_shows_only_later_is_refused_by_name():

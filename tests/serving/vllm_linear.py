@@ -185,10 +185,13 @@ def test_block_scales_that_are_exponents():
     assert_right(y, x, weight.values(), form)
 
 
-def test_layers_compile_into_one_graph_for_any_batch():
+@pytest.mark.parametrize("invariant", "01")
+def test_layers_compile_into_one_graph_for_any_batch(invariant, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
+    torch.compiler.reset()
     forms = [FORMATS[n] for n in ("fp8_static", "ct_row", "fp8_block", "ct_mx", "ct_block_only")]
     parts = [weights.weight(form.weights, N, K) for form in forms]
-    with worker():
+    with worker(), torch_fp8.batch_invariant(False):
         layers = [build(form, [part]) for form, part in zip(forms, parts, strict=True)]
         compiled = torch.compile(
             lambda x: [layer(x)[0] for layer in layers], fullgraph=True, backend="aot_eager"

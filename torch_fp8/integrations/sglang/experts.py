@@ -1,5 +1,6 @@
 """Runs the FP8 experts of SGLang's Triton runner with `moe`."""
 
+import dataclasses
 from types import ModuleType
 from typing import Any
 
@@ -8,6 +9,21 @@ from torch import Tensor
 import torch_fp8
 from torch_fp8.integrations.serving import products
 from torch_fp8.integrations.sglang import selection
+
+# The fields of a runner's configuration that each call reads.
+_OPTIONS = {
+    "activation",
+    "is_gated",
+    "gemm1_alpha",
+    "gemm1_beta",
+    "gemm1_clamp_limit",
+    "swiglu_limit",
+    "gate_up_interleaved",
+    "no_combine",
+    "apply_router_weight_on_input",
+    "routed_scaling_factor",
+    "inplace",
+}
 
 
 def _activation(config: Any) -> dict[str, Any] | None:
@@ -92,4 +108,7 @@ def _experts(
 
 def install(fused_moe: ModuleType) -> None:
     """`register_fused_func` refuses the Triton runner's name, which is taken."""
+    fields = {each.name for each in dataclasses.fields(fused_moe.MoeRunnerConfig)}
+    if missing := _OPTIONS - fields:
+        raise TypeError(f"MoeRunnerConfig has no {', '.join(sorted(missing))}")
     selection.offer(fused_moe.fused_experts, _experts)

@@ -14,15 +14,27 @@ from torch_fp8.integrations.serving.host import Unsupported
 from torch_fp8.integrations.vllm import HOST, schemes
 
 Choice = tuple[Any, Any]  # A member of `Fp8MoeBackend`, and a class of experts.
+_KEYS = ("weight_key", "activation_key")
 
 
-def _our_choice(config: Any, keys: tuple[Any, Any] | None) -> Choice | None:
-    """`keys` describe the weights and the inputs, and are None for MXFP8."""
+def _yields_to_ours(choice: Choice) -> bool:
+    backend, experts = choice
+    # A class with no back end stands in for a layer that is only read, to be quantised again.
+    if backend.name == "NONE":
+        return experts is None
+    return backend.name == "EMULATION" or schemes.goes_first()
+
+
+def _our_choice(given: dict[str, Any], theirs: Choice | None) -> Choice | None:
+    """`given` holds a selector's arguments. The one for MXFP8 takes no keys."""
     with HOST.stepping_aside():
+        if given["config"].moe_backend != "auto" or (theirs and not _yields_to_ours(theirs)):
+            return None
         # The selectors' modules are imported while vLLM's own experts are still incomplete.
         experts = importlib.import_module(f"{__package__}.experts")
+        keys = [given[name] for name in _KEYS if name in given] or experts.MX_KEYS
         try:
-            return experts.choose(config, *(keys or experts.MX_KEYS))
+            return experts.choose(given["config"], *keys)
         except Unsupported as error:
             HOST.say_once(f"leaves experts to vLLM, because it does not take {error}")
     return None
@@ -30,22 +42,13 @@ def _our_choice(config: Any, keys: tuple[Any, Any] | None) -> Choice | None:
 
 def _select(original: Callable[..., Choice], *arguments: Any, **keywords: Any) -> Choice:
     given = inspect.signature(original).bind(*arguments, **keywords).arguments
-    config = given["config"]
-    keys = (given["weight_key"], given["activation_key"]) if "weight_key" in given else None
-    if config.moe_backend != "auto":
-        return original(*arguments, **keywords)
     try:
-        theirs = backend, experts = original(*arguments, **keywords)
+        theirs = original(*arguments, **keywords)
     except (NotImplementedError, ValueError):
-        if ours := _our_choice(config, keys):
+        if ours := _our_choice(given, None):
             return ours
         raise
-    # A class with no back end stands in for a layer that is only read, to be quantised again.
-    is_placeholder = backend.name == "NONE" and experts is not None
-    is_wanted = schemes.goes_first() or experts is None or backend.name == "EMULATION"
-    if is_wanted and not is_placeholder:
-        return _our_choice(config, keys) or theirs
-    return theirs
+    return _our_choice(given, theirs) or theirs
 
 
 def install(oracle: ModuleType) -> None:
@@ -53,6 +56,6 @@ def install(oracle: ModuleType) -> None:
     kind = oracle.__name__.rpartition(".")[2]
     selector = getattr(oracle, f"select_{kind}_moe_backend")
     names = set(inspect.signature(selector).parameters) - {"allow_vllm_cutlass"}
-    if names != ({"config"} if kind == "mxfp8" else {"config", "weight_key", "activation_key"}):
+    if names != ({"config"} if kind == "mxfp8" else {"config", *_KEYS}):
         raise TypeError(f"{selector.__name__} takes {', '.join(sorted(names))}")
     HOST.wrap(selector, _select)
