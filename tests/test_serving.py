@@ -119,6 +119,14 @@ def test_a_hook_waits_for_the_hosts_own_import(server):
     assert result(server) == 11
 
 
+def test_a_hook_finds_a_module_under_folders_that_are_not_packages(server, tmp_path, caplog):
+    (folder := tmp_path / server.package / "runtime/layers").mkdir(parents=True)
+    (folder / "kernels.py").write_text("def product(x): return 2 * x")
+    enter(server, "runtime.layers.kernels")
+    kernels = importlib.import_module(f"{server.package}.runtime.layers.kernels")
+    assert (kernels.product(5), caplog.messages) == (11, [])
+
+
 def test_a_late_hook_reaches_the_importers_and_only_once(server):
     assert result(server) == 10
     enter(server)

@@ -38,11 +38,11 @@ def after_import(name: str, action: Callable[[], None]) -> None:
 
 def exists(name: str) -> bool:
     """Whether an imported package has this submodule. Unlike importlib, it imports no parents."""
-    prefix, *parts = name.split(".")
-    folders = sys.modules[prefix].__path__
+    package, *parts = name.split(".")
+    folders = list(sys.modules[package].__path__)
     for part in parts:
-        prefix = f"{prefix}.{part}"
-        if (spec := importlib.machinery.PathFinder.find_spec(prefix, folders)) is None:
+        # With its full name, a folder that has no __init__.py would need its parent imported.
+        if (spec := importlib.machinery.PathFinder.find_spec(part, folders)) is None:
             return False
-        folders = spec.submodule_search_locations or []
+        folders = list(spec.submodule_search_locations or [])
     return True
