@@ -94,6 +94,14 @@ def test_group_offloading(real_device, route):
         assert torch.equal(output(model, inputs), expected)
 
 
+@each_route
+def test_a_weight_that_is_offloaded_to_the_disk_is_refused_by_name(tmp_path, route):
+    model, cpu = diffusion_models.build(FLUX)[0], torch.device("cpu")
+    model.enable_group_offload(cpu, cpu, "leaf_level", offload_to_disk_path=str(tmp_path))
+    with pytest.raises(ValueError, match=r"linear_1\.weight is offloaded to the disk"):
+        route(model)
+
+
 def test_layerwise_casting_is_refused_because_it_would_strip_the_scales():
     model = torch_fp8.quantize_model(diffusion_models.build(FLUX)[0])
     with pytest.raises(TypeError, match="already FP8"):

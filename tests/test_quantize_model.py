@@ -7,8 +7,9 @@ import accelerate
 import oracle
 import pytest
 import torch
-from models import FP8_ERROR, TOKENS, assert_near, each_route, logits, tiny
+from models import FP8_ERROR, TOKENS, assert_near, each_route, is_quantized, logits, tiny
 from safetensors.torch import load, save
+from transformers import AutoModelForSequenceClassification
 
 import torch_fp8
 from torch_fp8 import ScaledTensor
@@ -128,6 +129,19 @@ def test_the_report(route, capsys, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     route(model)
     assert "Quantising" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, torch.nn.Sequential])
+def test_the_head_of_a_wrapped_model_stays_wide(wrap):
+    model = AutoModelForSequenceClassification.from_config(tiny("llama").config)
+    torch_fp8.quantize_model(wrap(model))
+    assert is_quantized(model.model.layers[0].mlp.up_proj.weight)
+    assert not is_quantized(model.score.weight)
+
+
+def test_skip_takes_names():
+    with pytest.raises(TypeError, match="skip holds a Linear"):
+        torch_fp8.quantize_model(model := mlp(), skip=[model[0]])
 
 
 def test_a_model_on_the_meta_device_quantises_the_state_that_it_is_assigned():

@@ -28,13 +28,25 @@ def _offloaded(model: Module) -> set[Module]:
     return {inner for module, hook in hooks.items() if hook for inner in module.modules()}
 
 
+def _on_disk(model: Module) -> set[Module]:
+    """diffusers' group offloading leaves their weights uninitialised."""
+    return {
+        inner
+        for module in model.modules()
+        if (hooks := vars(module).get("_diffusers_hook"))
+        and (hook := hooks.get_hook("group_offloading"))
+        and hook.group.offload_to_disk_path
+        for inner in module.modules()
+    }
+
+
 def _refuse_offloaded(name: str, advice: str) -> ValueError:
     return ValueError(f"{name} is offloaded by accelerate. {advice} The model is unchanged.")
 
 
 def still_wide(model: Module, weights: Sequence[Weight]) -> list[Weight]:
     """Those that are not quantised yet. Raises if one of them cannot be."""
-    offloaded, wide = _offloaded(model), []
+    offloaded, on_disk, wide = _offloaded(model), _on_disk(model), []
     for weight in weights:
         name, (owner, _) = weight.names[0], weight.owners(model)[0]
         tensor = model.get_parameter(name)
@@ -53,6 +65,11 @@ def still_wide(model: Module, weights: Sequence[Weight]) -> list[Weight]:
         if tensor.is_meta and owner in offloaded:
             raise _refuse_offloaded(
                 name, "Pass quantization_config=Fp8Config() to from_pretrained, or quantise first."
+            )
+        if owner in on_disk:
+            raise ValueError(
+                f"{name} is offloaded to the disk by diffusers. Quantise first, and offload to the "
+                "host's memory. The model is unchanged."
             )
         wide.append(weight)
     return wide

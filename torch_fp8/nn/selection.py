@@ -45,6 +45,8 @@ def is_linear(layer: Module) -> bool:
 def _matching(model: Module, patterns: Iterable[str]) -> Iterator[Module]:
     named = list(model.named_modules(remove_duplicate=False))
     for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"skip holds a {type(pattern).__name__}, but it takes modules' names.")
         matches = [module for name, module in named if fnmatchcase(name, pattern)]
         if not matches:
             warnings.warn(
@@ -55,7 +57,18 @@ def _matching(model: Module, patterns: Iterable[str]) -> Iterator[Module]:
         yield from matches
 
 
+def _wrapped_models(module: Module) -> Iterator[Module]:
+    """What torch.compile wraps, and the outermost Hugging Face models in any other wrapper."""
+    if hasattr(type(module), "get_output_embeddings"):
+        return
+    for name, child in module.named_children():
+        is_model = name == "_orig_mod" or hasattr(type(child), "get_output_embeddings")
+        yield from [child] if is_model else _wrapped_models(child)
+
+
 def _output_heads(model: Module) -> Iterator[Module]:
+    for inner in _wrapped_models(model):
+        yield from _output_heads(inner)
     yield from (child for name, child in model.named_children() if name in _HEAD_NAMES)
     yield from (each for name, each in model.named_modules() if name.endswith(".lm_head"))
     if (getter := getattr(model, "get_output_embeddings", None)) and (head := getter()) is not None:
