@@ -112,6 +112,7 @@ def centered(x):
 
 FUSED = {"norm_quantize": 1, "gated_gemm": 1, "linear": 1}
 NO_NORM = {"quantize": 1, "gated_gemm": 1, "linear": 1}
+NO_GATE = {"norm_quantize": 1, "linear": 3}
 NEITHER = {"quantize": 1, "linear": 3}
 BLOCKS = {
     "torch's layer norm": (
@@ -136,6 +137,7 @@ BLOCKS = {
         lambda: {"norm": lambda x: x * (centered(x).pow(2).mean(-1, True) + 1e-3).rsqrt()},
         NO_NORM,
     ),
+    "a clamped gate": (lambda: {"activation": lambda x: F.silu(x.clamp(max=1))}, NO_GATE),
     "a weight for each token": (lambda: {"norm": lambda x: rms(x) * x[..., :1]}, NO_NORM),
 }
 
@@ -165,6 +167,20 @@ def test_what_the_backward_pass_needs_is_kept(real_device):
     assert calls == {"norm_quantize": 1, "linear": 3}
     grads = [torch.autograd.grad(each, x, residual)[0] for each in (y, model(x, residual)[0])]
     assert_same_codes(*grads)
+
+
+def test_a_compiled_model_follows_new_weights_and_scales(real_device):
+    model, inputs = block(real_device), operands(real_device)
+    function, wide = compiled(model), Block().to(real_device).requires_grad_(False)
+    for change in (
+        lambda: None,
+        lambda: model.load_state_dict(wide.state_dict()),
+        lambda: model.w3.weight.mul_(3),
+        lambda: setattr(model.w1.weight, "data", -wide.w1.weight),
+        lambda: torch_fp8.calibrate(model, [[each.sign() for each in inputs]]),
+    ):
+        change()
+        assert_same_codes(function(*inputs)[0], model(*inputs)[0])
 
 
 def test_a_write_between_two_layers_is_seen(real_device):

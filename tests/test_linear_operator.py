@@ -1,6 +1,7 @@
 """`fp8::linear`, and the one step in which a layer reaches it."""
 
 import itertools
+import re
 
 import oracle
 import pytest
@@ -208,3 +209,14 @@ torch.testing.assert_close(y, wide)
 print(*{each.name for each in profile.events()})"""
     names = output_of("-c", script, TORCH_FP8_BACKEND=backend).split()
     assert {"fp8::linear", "aten::_scaled_mm" if backend == "vendor" else "aten::mm"} <= set(names)
+
+
+@pytest.mark.slow
+def test_the_benchmark_times_a_layer_and_generate():
+    printed = output_of("benchmarks/generate.py", "--tiny", "--cases=eager", "--rounds=1")
+    rows = re.findall(
+        r"^(?:host time|eager generate).*?([\d.]+) +([\d.]+) +([\d.]+) *$", printed, re.M
+    )
+    assert len(rows) == 3
+    for wide, ours, ratio in (map(float, row) for row in rows):
+        assert ratio == pytest.approx(wide / ours, abs=0.02)

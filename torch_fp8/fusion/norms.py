@@ -131,9 +131,8 @@ def fuse(layers: Sequence[Layer]) -> bool:
     if norm is None or not nodes.feeds_only(result, [layer.node for layer in layers]):
         return False
     total, device = norm.rows.x, value(first).device
-    if not nodes.is_wide(total) or not nodes.are_equal(
-        value(total).shape[-1:], value(result).shape[-1:]
-    ):
+    sizes = [(each.numel(), *each.shape[-1:]) for each in (value(total), value(result))]
+    if not nodes.is_wide(total) or not nodes.are_equal(*sizes):
         return False
     weight = norm.weight or nodes.add(
         first,
