@@ -4,7 +4,7 @@ import itertools
 import statistics
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from layers import GPU, Row, compare, random
@@ -64,7 +64,7 @@ def serving() -> Iterator[tuple[str, float, float, float]]:
         (up, scale_up), (down, scale_down) = (
             torch_fp8.quantize(w, None, recipe.weight.name) for w in layer.weights()
         )
-        options = ("silu", scale_up, scale_down, None, None, recipe.input.name)
+        options: Any = ("silu", scale_up, scale_down, None, None, recipe.input.name)
         for tokens in (1, 32, 512, 4096):
             x, routings = (
                 random(tokens, layer.hidden),

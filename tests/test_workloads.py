@@ -104,7 +104,7 @@ def test_a_models_config_gives_its_shapes(tmp_path, capsys, config, options, exp
     (tmp_path / "config.json").write_text(json.dumps(config))
     lines = listed(capsys, "--model", tmp_path, "--batch-sizes", 5, *options)
     assert sizes(lines) == set(expected.split())
-    assert all(line.endswith("groups=8") == line.startswith("10x") for line in lines)
+    assert all(("groups=8" in line) == line.startswith("10x") for line in lines)
 
 
 def test_a_quantised_config_gives_its_scaling_and_a_range_its_powers_of_two(tmp_path, capsys):

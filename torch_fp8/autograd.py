@@ -204,14 +204,14 @@ def _grouped_gradients(
 
 def _grouped_gemm(results: Sequence[Tensor], *arguments: Any) -> _Gradients:
     *operands, _, activation, fast, outer = arguments
-    a, b, _, scale_a, scale_b, _ = operands
+    a, b, offsets, scale_a, scale_b, bias = operands
     _require_offered("grouped_gemm", a, b, scale_a=scale_a, scale_b=scale_b, global_scale_b=outer)
     grad, linear = results[0], (*operands, torch.float32, "none", fast, outer)
     if activation != "none" or grad.dtype in FP8_DTYPES:
         grad = _before_activation(
             "grouped_gemm", grad, activation, lambda: _ops.grouped_gemm.default(*linear)
         )
-    return _grouped_gradients(grad, results[0].dtype, *operands, outer)
+    return _grouped_gradients(grad, results[0].dtype, a, b, offsets, scale_a, scale_b, bias, outer)
 
 
 def _gemm_list(results: Sequence[Tensor], *arguments: Any) -> _Gradients:

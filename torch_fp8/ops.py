@@ -6,7 +6,7 @@ ceil(d / 128) (blocks), or ceil(K / 32) with dtype float8_e8m0fnu (MX blocks alo
 """
 
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -289,6 +289,19 @@ def cast(
     return _call(_ops.cast.default, x, dtype, scale, saturate, seed)
 
 
+@overload
+def quantize(  # type: ignore[overload-overlap]
+    x: Tensor, *, scaling: Literal["nvfp4"]
+) -> tuple[Tensor, Tensor, Tensor]: ...
+@overload
+def quantize(
+    x: Tensor,
+    dtype: torch.dtype | None = None,
+    scaling: str = "row",
+    pow2: bool = False,
+    max_value: float | None = None,
+    seed: Tensor | None = None,
+) -> tuple[Tensor, Tensor]: ...
 def quantize(
     x: Tensor,
     dtype: torch.dtype | None = None,

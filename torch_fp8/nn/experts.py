@@ -99,7 +99,7 @@ class Experts(Module):
         up: Any = self.gate_up_proj if self.has_gate else self.up_proj
         down, routing = self.down_proj, (hidden_states, top_k_index, top_k_weights)
         if self.gate is not None and _is_plain(up) and _is_plain(down):
-            parts = (up.frozen, down.frozen, up.bias, down.bias)
+            parts: tuple[Any, Any, Any, Any] = (up.frozen, down.frozen, up.bias, down.bias)
             if expert_layers.can_fuse(*parts, *routing):
                 return expert_layers.fused(*routing, *parts, self.gate)
         between = expert_layers.between(self.source)

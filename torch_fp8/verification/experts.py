@@ -55,8 +55,8 @@ def check_options(name: str, device: torch.device) -> str | None:
     for scaling, input_scaling in (("row", None), ("mx", "mx")):
         operands, keywords = _layer(device, scaling, 5)
         keywords |= OPTIONS[name] | {"input_scaling": input_scaling}
-        results = (module.moe(*operands, **keywords) for module in (ops, reference))
-        if fault := _fault(*results, what=f"{scaling} scaling"):
+        result, expected = (module.moe(*operands, **keywords) for module in (ops, reference))
+        if fault := _fault(result, expected, f"{scaling} scaling"):
             return fault
     return None
 
@@ -82,7 +82,7 @@ def check_scaling(scaling: str, tokens: int, device: torch.device) -> str | None
     rows = ops.grouped_gemm(
         data, w_down.mT, routes.offsets, scale, keywords["scale_down"].mT, None, torch.float32
     )
-    result = ops.moe(*operands, **keywords, input_scaling=layout.name)
+    result = ops.moe(*operands, **keywords | {"input_scaling": layout.name})
     return _fault(result, routes.combine(rows, weights), f"{tokens} tokens")
 
 
