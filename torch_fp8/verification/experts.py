@@ -82,7 +82,8 @@ def check_scaling(scaling: str, tokens: int, device: torch.device) -> str | None
     rows = ops.grouped_gemm(
         data, w_down.mT, routes.offsets, scale, keywords["scale_down"].mT, None, torch.float32
     )
-    result = ops.moe(*operands, **keywords | {"input_scaling": layout.name})
+    keywords["input_scaling"] = layout.name
+    result = ops.moe(*operands, **keywords)
     return _fault(result, routes.combine(rows, weights), f"{tokens} tokens")
 
 
