@@ -1,6 +1,7 @@
 """FP8 matrix multiplication for PyTorch on AMD GPUs, NVIDIA GPUs and CPUs."""
 
 from torch_fp8 import _startup, integrations, nn
+from torch_fp8.attention_operators import append_to_cache, attention, paged_attention
 from torch_fp8.checkpoints.comfyui import load_into
 from torch_fp8.checkpoints.loading import load
 from torch_fp8.checkpoints.saving import save
@@ -28,6 +29,8 @@ from torch_fp8.tuning.steering import explain
 
 __all__ = [
     "ScaledTensor",
+    "append_to_cache",
+    "attention",
     "batch_invariant",
     "calibrate",
     "cast",
@@ -47,6 +50,7 @@ __all__ = [
     "nn",
     "norm_quantize",
     "override_scaled_mm",
+    "paged_attention",
     "quantize",
     "quantize_model",
     "record",

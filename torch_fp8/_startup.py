@@ -8,7 +8,16 @@ from functools import partial
 
 import torch
 
-from torch_fp8 import _C, autograd, backend, fakes, libraries, linear_operator, reference
+from torch_fp8 import (
+    _C,
+    attention_reference,
+    autograd,
+    backend,
+    fakes,
+    libraries,
+    linear_operator,
+    reference,
+)
 from torch_fp8.fusion import pair_operator
 from torch_fp8.importing import after_import
 from torch_fp8.invariance import batch_invariant
@@ -43,6 +52,7 @@ def start() -> None:
     _C.set_vendor_use(backend.vendor_use())
     if backend.NAME == "reference":
         reference.register()
+        attention_reference.register()
     fakes.register()
     autograd.register()
     linear_operator.register()

@@ -225,6 +225,8 @@ def _gemm_list(results: Sequence[Tensor], *arguments: Any) -> _Gradients:
 
 def _refusing(operator: str) -> Formula:
     def formula(*_: Any) -> _Gradients:
+        if operator.endswith("attention"):
+            raise RuntimeError(f"fp8::{operator} is for inference, and offers no gradients.")
         raise _refuse(operator, "any argument" if operator == "moe" else "x")
 
     return formula
@@ -234,7 +236,7 @@ def register() -> None:
     for formula in (_gemm, _gated_gemm, _grouped_gemm, _gemm_list):
         register_formula(formula.__name__[1:], formula)
     register_formula("norm_quantize", _norm_quantize, saves_arguments=False)
-    for operator in ("cast", "quantize", "moe"):
+    for operator in ("cast", "quantize", "moe", "attention", "paged_attention"):
         register_formula(operator, _refusing(operator), saves_arguments=False)
     for operator in ("gemm", "grouped_gemm", "gemm_list"):
         register_out(operator)

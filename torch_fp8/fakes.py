@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_fp8.devices import native_dtype
-from torch_fp8.formats import default_out_dtype, packing
+from torch_fp8.formats import default_out_dtype, half_like, packing
 from torch_fp8.recipes import EPILOGUE_LAYOUTS, LAYOUTS, NORM_LAYOUTS, ScaleLayout
 
 
@@ -87,6 +87,19 @@ def _moe(x: Tensor, *others: Any) -> Tensor:
     return x.new_empty(x.shape, dtype=out_dtype[0] if out_dtype else None)
 
 
+def _attention(q: Tensor, *others: Any) -> Tensor:
+    return q.new_empty(q.shape, dtype=(*others[12:], None)[0] or half_like(q.dtype))
+
+
+def _paged_attention(q: Tensor, k_cache: Tensor, *others: Any) -> Tensor:
+    """It has one more argument before `out_dtype`."""
+    return _attention(q, *others)
+
+
+def _append_to_cache(*_: Any) -> None:
+    return None
+
+
 def _gemm_list(
     a: list[Tensor],
     b: list[Tensor],
@@ -156,6 +169,9 @@ def register() -> None:
         _grouped_gemm,
         _gemm_list,
         _moe,
+        _attention,
+        _paged_attention,
+        _append_to_cache,
         _cast,
         _quantize,
         _norm_quantize,

@@ -2,6 +2,7 @@
 // Functions that can fail return a message, or null. None throws or waits for the device.
 #pragma once
 
+#include "core/attention.h"
 #include "core/conversion.h"
 #include "core/features.h"
 #include "core/routing.h"
@@ -84,6 +85,9 @@ struct Device {
   const char* (*norm_quantize)(const NormQuantize&, const Context&);
   const char* (*route)(const Routing&, const Context&);
   const char* (*combine)(const Combine&, const Context&);
+  size_t (*attention_workspace_bytes)(const Attention&, int units);
+  const char* (*attend)(const Attention&, const Context&);
+  const char* (*append)(const CacheAppend&, const Context&);
   // If not null, kernels need operands with 16-byte aligned rows, a K that is a multiple of kKPack
   // and, for Scaling::block or int4, 32-bit scales. Groups along K need their gaps. This function
   // makes them so.

@@ -13,5 +13,7 @@ const char* quantize(const Quantize&, const Context&);
 const char* norm_quantize(const NormQuantize&, const Context&);
 const char* route(const Routing&, const Context&);
 const char* combine(const Combine&, const Context&);
+const char* attend(const Attention&, const Context&);
+const char* append(const CacheAppend&, const Context&);
 
 }  // namespace fp8::cpu

@@ -14,7 +14,10 @@ const char* fp8_open_device(int, const char*, fp8::Device* device) {
              .quantize = quantize,
              .norm_quantize = norm_quantize,
              .route = route,
-             .combine = combine};
+             .combine = combine,
+             .attention_workspace_bytes = [](const fp8::Attention&, int) { return size_t(0); },
+             .attend = attend,
+             .append = append};
   snprintf(device->target, sizeof(device->target), "%s", kTarget);
   return nullptr;
 }

@@ -57,6 +57,26 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& scale,
               const std::optional<std::string>& input_scaling, const OptionalTensor& input_scale,
               const OptionalTensor& bias, std::optional<Dtype> out_dtype);
 
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& scale_q,
+                 const OptionalTensor& scale_k, const OptionalTensor& scale_v, bool causal,
+                 std::optional<double> softmax_scale, std::optional<int64_t> window,
+                 std::optional<double> soft_cap, const OptionalTensor& sinks,
+                 const OptionalTensor& key_lengths, const OptionalTensor& key_starts,
+                 std::optional<Dtype> out_dtype);
+
+Tensor paged_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
+                       const Tensor& block_table, const Tensor& query_offsets,
+                       const Tensor& key_lengths, const OptionalTensor& scale_q,
+                       const OptionalTensor& scale_k, const OptionalTensor& scale_v, bool causal,
+                       std::optional<double> softmax_scale, std::optional<int64_t> window,
+                       std::optional<double> soft_cap, const OptionalTensor& sinks,
+                       std::optional<Dtype> out_dtype);
+
+void append_to_cache(const Tensor& k, const Tensor& v, const Tensor& k_cache, const Tensor& v_cache,
+                     const Tensor& slots, const OptionalTensor& scale_k,
+                     const OptionalTensor& scale_v, const OptionalTensor& k_cache_scale,
+                     const OptionalTensor& v_cache_scale);
+
 // Defines the schemas and, unless Python is to supply them, registers the kernels.
 void register_operators(bool with_kernels);
 

@@ -62,6 +62,9 @@ std::vector<Operator> operators() {
   // `out` has a default only so that it can follow other defaults without being keyword-only.
   const std::string global = ", Tensor? global_scale_b=None";
   const std::string out = ", Tensor(a!)? out=None" + global + ") -> ()";
+  const std::string scales = "Tensor? scale_q=None, Tensor? scale_k=None, Tensor? scale_v=None, ";
+  const std::string softmax =
+      "float? softmax_scale=None, int? window=None, float? soft_cap=None, Tensor? sinks=None, ";
   return {
       FP8_OPERATOR("gemm", dense + global + ") -> Tensor", Dense::allocating()),
       FP8_OPERATOR("gemm.out", dense + out, Dense::into),
@@ -86,6 +89,22 @@ std::vector<Operator> operators() {
           "float up_offset=0.0, bool interleaved=False, ScalarType? out_dtype=None, "
           "Tensor? global_scale_up=None, Tensor? global_scale_down=None) -> Tensor",
           moe),
+      FP8_OPERATOR("attention",
+                   "(Tensor q, Tensor k, Tensor v, " + scales + "bool causal=False, " + softmax +
+                       "Tensor? key_lengths=None, Tensor? key_starts=None, ScalarType? "
+                       "out_dtype=None) -> Tensor",
+                   attention),
+      FP8_OPERATOR(
+          "paged_attention",
+          "(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor query_offsets, "
+          "Tensor key_lengths, " +
+              scales + "bool causal=True, " + softmax + "ScalarType? out_dtype=None) -> Tensor",
+          paged_attention),
+      FP8_OPERATOR("append_to_cache",
+                   "(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, "
+                   "Tensor? scale_k=None, Tensor? scale_v=None, Tensor(c!)? k_cache_scale=None, "
+                   "Tensor(d!)? v_cache_scale=None) -> ()",
+                   append_to_cache),
       FP8_OPERATOR("cast",
                    "(Tensor x, ScalarType dtype, Tensor? scale=None, bool saturate=True, Tensor? "
                    "seed=None) -> "

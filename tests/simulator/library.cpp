@@ -132,6 +132,37 @@ const char* run_combine(const Combine& job, const Context& context) {
   return amd.combine(job, context);
 }
 
+const char* run_attend(const Attention& job, const Context& context) {
+  const auto lock = take_machine();
+  const bool is_paged = job.block_table.data;
+  const Batch of_q = {is_paged ? 1 : job.sequences, job.heads()};
+  allow(job.q.values, of_q, job.tokens, job.size), allow(job.q.scale, of_q, job.tokens, 1);
+  allow(job.out, of_q, job.tokens, job.size, true);
+  for (const Operand& each : {job.k, job.v}) {
+    const Batch batch = {is_paged ? job.pages : job.sequences, job.kv_heads};
+    const int rows = is_paged ? job.page_size.value : job.keys;
+    allow(each.values, batch, rows, job.size), allow(each.scale, batch, rows, 1);
+  }
+  allow(job.query_offsets, job.sequences), allow(job.sinks, {}, 1, job.heads());
+  allow(job.key_starts, {}, 1, job.sequences), allow(job.key_lengths, {}, 1, job.sequences);
+  allow(job.block_table, {}, job.sequences, job.keys / job.page_size.value);
+  simulator::allow(context.workspace, amd.attention_workspace_bytes(job, context.compute_units),
+                   true);
+  return amd.attend(job, context);
+}
+
+const char* run_append(const CacheAppend& job, const Context& context) {
+  const auto lock = take_machine();
+  const int rows = job.page_size.value;
+  const Batch batch = {job.capacity / rows, job.heads};
+  for (const auto& [in, cache, scale, cache_scale] : job.parts) {
+    allow(in, {1, job.heads}, job.tokens, job.size), allow(cache, batch, rows, job.size, true);
+    allow(scale, batch, rows, 1), allow(cache_scale, batch, rows, 1, true);
+  }
+  allow(job.slots, {}, 1, job.tokens);
+  return amd.append(job, context);
+}
+
 }  // namespace
 }  // namespace simulator
 
@@ -155,6 +186,7 @@ const char* fp8_open_device(int index, const char* target, fp8::Device* device) 
   device->cast = run_cast, device->quantize = run_quantize, device->pack = run_pack;
   device->norm_quantize = run_norm_quantize;
   device->route = run_route, device->combine = run_combine;
+  device->attend = run_attend, device->append = run_append;
   return nullptr;
 }
 

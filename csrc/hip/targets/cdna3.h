@@ -11,6 +11,9 @@ using enum Type;
 using namespace cdna_fp8_shapes;
 using Arch = Cdna3;
 
+template <Type kType>
+using Half = MfmaHalf<Cdna3, kType>;
+
 using Native = Math<MfmaFp8<16>>;
 // OCP checkpoints are recoded in registers and keep the FP8 rate.
 using OcpWeights = Math<MfmaFp8<16>, e4m3fnuz, e4m3fn>;

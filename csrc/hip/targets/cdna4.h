@@ -12,6 +12,9 @@ using enum Type;
 using namespace cdna_fp8_shapes;
 using Arch = Cdna4;
 
+template <Type kType>
+using Half = MfmaHalfWide<kType>;
+
 using Native = Math<MfmaScaled<16>>;
 
 template <Scaling kScaling, int kRows, class Epilogue = LinearEpilogue>

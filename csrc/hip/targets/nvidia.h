@@ -10,6 +10,9 @@ using enum Scaling;
 using enum Type;
 using Arch = Nvidia;
 
+template <Type kType>
+using Half = MmaSync<kType>;
+
 struct Shapes {
   using Large = TileShape<128, 64, 64, 4, 2, 1>;
   using Medium = TileShape<64, 64, 64, 2, 4>;

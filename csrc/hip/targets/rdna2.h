@@ -11,6 +11,9 @@ using enum Scaling;
 using enum Type;
 using Arch = Rdna2;
 
+template <Type kType>
+using Half = FmaTile<Rdna2, kType>;
+
 struct Shapes {
   using Large = TileShape<128, 64, 32, 4, 2>;
   using Medium = TileShape<64, 64, 32, 2, 2>;

@@ -10,6 +10,9 @@ using enum Scaling;
 using enum Type;
 using Arch = Rdna3;
 
+template <Type kType>
+using Half = WmmaRdna3<kType>;
+
 struct Shapes {
   using Unscaled = TileShape<128, 128, 32, 4, 2>;
   using Large = TileShape<128, 128, 64, 4, 2>;

@@ -10,6 +10,9 @@ using enum Scaling;
 using enum Type;
 using Arch = Rdna4;
 
+template <Type kType>
+using Half = WmmaRdna4<kType>;
+
 struct Shapes {
   using Large = TileShape<128, 128, 64, 4, 2>;
   using Medium = TileShape<64, 64, 64, 2, 2, 4>;

@@ -12,11 +12,12 @@ namespace fp8 {
 struct FamilyTable {
   std::vector<Kernel> kernels;
   void (*add_conversions)(Device&) = nullptr;
+  void (*add_attention)(Device&) = nullptr;
 
   void fill(Device& device) const {
     device.kernels = kernels.data();
     device.kernel_count = kernels.size();
-    add_conversions(device);
+    add_conversions(device), add_attention(device);
   }
 };
 

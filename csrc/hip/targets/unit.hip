@@ -1,7 +1,7 @@
 // One translation unit of a family's kernels. The build compiles this file several times:
 //
 //   FP8_FAMILY           names the family's header in this folder, and its namespace
-//   FP8_UNIT, FP8_UNITS  choose a share of its GEMM kernels. Without them, the unit has the casts.
+//   FP8_UNIT, FP8_UNITS  choose a share of its GEMM kernels. Without them, the unit has the others.
 //   FP8_OWN_TARGETS      adds up the macros by which hipcc announces the family's targets
 //
 // For the library's other targets the unit is empty. It still has a code object for each, because
@@ -15,6 +15,7 @@
 // clang-format on
 
 #ifndef FP8_UNIT
+#include "hip/attention/launch.h"
 #include "hip/cast/table.h"
 #endif
 
@@ -28,6 +29,7 @@ struct Registration {
     FP8_FAMILY::kKernels.add_to<FP8_UNIT, FP8_UNITS>(table);
 #else
     table.add_conversions = add_conversions<FP8_FAMILY::Arch>;
+    table.add_attention = add_attention<FP8_FAMILY::Arch, FP8_FAMILY::Half>;
 #endif
   }
 } const registration;

@@ -126,6 +126,18 @@ class Accumulators {
     });
   }
 
+  // `factor(r)` is for the lane's r-th row.
+  template <class Factor>
+  FP8_DEVICE void scale_rows(Factor factor) {
+#pragma unroll
+    for (int i = 0; i < kTilesM * kTilesN; ++i) {
+#pragma unroll
+      for (int r = 0; r < Mma::kResults; ++r)
+        acc_[i / kTilesN][i % kTilesN][r] *=
+            factor(i / kTilesN * Mma::kLaneRowsOut + r % Mma::kLaneRowsOut);
+    }
+  }
+
   // Result r of the tile in row i and column j of the grid. An integer comes as its bits.
   FP8_DEVICE float at(int i, int j, int r) const { return bit_cast<float>(acc_[i][j][r]); }
 

@@ -1,0 +1,235 @@
+// Attention. Each wave has 16 rows of a block's queries, and the block walks through their keys.
+// To decode, the keys are split among blocks, and a second kernel joins the parts in their order.
+#pragma once
+
+#include "hip/attention/softmax.h"
+
+namespace fp8 {
+
+// The workspace of a split. Each part has every row's sums, and after them its largest score and
+// the total of its weights.
+struct AttentionParts {
+  static constexpr int kMore = 2;
+
+  Matrix first;  // Like the output. Its data is null without a split.
+  int64_t stride;
+  int count;
+
+  FP8_DEVICE float* row(BatchIndex batch, int token, int part) const {
+    return reinterpret_cast<float*>(first.address(batch, token, 0)) + part * stride;
+  }
+};
+
+struct AttentionArguments {
+  Attention job;
+  AttentionParts parts;
+  uint32_t tiles;
+};
+
+// Heads of up to kSize columns. `Half<type>` is the family's 16-bit instruction.
+template <class Family, template <Type> class Half, Type kTypeQ, int kSize>
+struct AttentionKernel {
+  using Arch = Family;
+  using Arguments = AttentionArguments;
+  using ScoreMma = Half<kTypeQ>;
+  using ValueMma = Half<Type::bf16>;
+  static constexpr int kWaves = 4, kWaveRows = 16, kRows = kWaves * kWaveRows;
+  static constexpr int kKeys = kSize > 128 ? 32 : 64;
+  static constexpr int kThreads = kWaves * Arch::kWave, kResident = kSize > 128 ? 1 : 2;
+
+  using Keys = KeySource<ScoreMma, kKeys, kSize, kThreads>;
+  using Values = ValueSource<ValueMma, kKeys, kSize, kThreads>;
+  using Softmax = OnlineSoftmax<ScoreMma, kWaveRows, kKeys>;
+  using Scores = typename Softmax::Scores;
+  using Sums = Accumulators<ValueMma, kWaveRows, kSize, 1, Scaling::row>;
+  using Queries = SharedTile<ScoreMma, kRows, kSize>;
+  using QueryFragments = FragmentA<ScoreMma>[kSize / kDepth<ScoreMma>][Scores::kTilesM];
+
+  // Where they are few enough, the queries stay in registers and leave shared memory to a second
+  // block.
+  static constexpr bool kHoldsQueries = sizeof(QueryFragments) <= 128 && kSize <= 128;
+
+  struct Shared {
+    union {
+      typename Keys::Shared keys;
+      typename Values::Shared values;
+    };
+    SharedTile<ValueMma, kRows, kKeys> weights;
+    KeyFactors<kKeys> factors;
+  };
+  static constexpr int kQueriesAt = kHoldsQueries ? 0 : sizeof(Shared);
+  static constexpr int kSharedBytes = greater(sizeof(Shared), kQueriesAt + sizeof(Queries));
+
+  // Multiplies the wave's rows of `a`, a slice at a time, by all of `b`.
+  template <class Mma, int kDepthOfTile, bool kUnrolls, class Acc, class ReadA, class B>
+  static FP8_DEVICE void multiply(Acc& acc, ReadA read_a, B& b, int lane) {
+    const auto multiply_slice = [&](int slice) {
+      FragmentA<Mma> of_a[Acc::kTilesM];
+      read_a(of_a, slice);
+#pragma unroll
+      for (int j = 0; j < Acc::kTilesN; ++j) {
+        FragmentB<Mma> of_b;
+        b.template read<false>(of_b, j * Mma::kN, slice, lane);
+#pragma unroll
+        for (int i = 0; i < Acc::kTilesM; ++i) acc.multiply(i, j, of_a[i], of_b, {});
+      }
+    };
+    if constexpr (kUnrolls) {
+      unrolled<kDepthOfTile / kDepth<Mma>>(multiply_slice);
+    } else {
+#pragma unroll 1
+      for (int slice = 0; slice < kDepthOfTile / kDepth<Mma>; ++slice) multiply_slice(slice);
+    }
+  }
+
+  static FP8_DEVICE void main_loop(const Attention& job, const QueryTile& tile,
+                                   const VisibleKeys& visible, int first_key, int first_row,
+                                   int lane, Softmax& softmax, Sums& sums) {
+    Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
+    Queries& queries = *reinterpret_cast<Queries*>(shared_memory + kQueriesAt);
+    Keys keys;
+    Values values;
+    typename KeyFactors<kKeys>::Source factors;
+    keys.load(visible, first_key), factors.load(visible, first_key);
+    values.load(visible, first_key);
+    load_queries<ScoreMma, kRows, kSize, kThreads>(queries, job, tile);
+    barrier();
+
+    QueryFragments held;
+    if constexpr (kHoldsQueries) {
+      unrolled<kSize / kDepth<ScoreMma>>(
+          [&](auto slice) { queries.template read<true>(held[slice], first_row, slice, lane); });
+      barrier();
+    }
+    const auto read_queries = [&](auto& fragments, int slice) {
+      if constexpr (kHoldsQueries) {
+#pragma unroll
+        for (int i = 0; i < Scores::kTilesM; ++i) fragments[i] = held[slice][i];
+      } else {
+        queries.template read<true>(fragments, first_row, slice, lane);
+      }
+    };
+    const auto read_weights = [&](auto& fragments, int slice) {
+      shared.weights.template read<true>(fragments, first_row, slice, lane);
+    };
+
+    // A wave that has no rows still loads and converts, which is most of the work of decoding.
+    const bool has_rows = first_row < tile.rows;
+#pragma unroll 1
+    for (int key = first_key; key < visible.range.end; key += kKeys) {
+      keys.store(shared.keys, job.k.values.type), factors.store(shared.factors);
+      keys.load(visible, key + kKeys), factors.load(visible, key + kKeys);
+      barrier();
+      if (has_rows) {
+        Scores scores;
+        multiply<ScoreMma, kSize, kHoldsQueries>(scores, read_queries, shared.keys, lane);
+        softmax.update(job, scores, shared.factors, shared.weights);
+      }
+      barrier();
+      values.store(shared.values, job.v.values.type);
+      values.load(visible, key + kKeys);
+      barrier();
+      if (has_rows) {
+        sums.scale_rows([&](int r) { return softmax.rows[r].decay; });
+        multiply<ValueMma, kKeys, kHoldsQueries>(sums, read_weights, shared.values, lane);
+      }
+      barrier();
+    }
+  }
+
+  static FP8_DEVICE void finish(const Arguments& arguments, const QueryTile& tile, int part,
+                                const Softmax& softmax, const Sums& sums) {
+    const auto& [job, parts, tiles] = arguments;
+#pragma unroll
+    for (int r = 0; r < Softmax::kLaneRows; ++r) {
+      const float total = softmax.total(r);
+      const int row = softmax.tile_row(r), token = job.matrix_row(tile, row);
+      if (row >= tile.rows) continue;
+      const BatchIndex batch = job.batch_of(tile, row);
+      const bool is_part = parts.first.data;
+      char* out = is_part ? reinterpret_cast<char*>(parts.row(batch, token, part))
+                          : job.out.address(batch, token, 0);
+      if (is_part && softmax.column(0) == 0) {
+        float* more = reinterpret_cast<float*>(out) + job.size;
+        more[0] = softmax.rows[r].largest, more[1] = total;
+      }
+      const float factor = is_part ? 1 : total == 0 ? 0 : 1 / total;
+      const auto store = [&]<class Element>(auto round) {
+#pragma unroll
+        for (int i = 0; i < kSize / ValueMma::kColumnLanes; ++i) {
+          if (softmax.column(i) < job.size)
+            reinterpret_cast<Element*>(out)[softmax.column(i)] =
+                round(Softmax::value(sums, r, i) * factor);
+        }
+      };
+      if (is_part || job.out.type == Type::fp32) {
+        store.template operator()<float>([](float x) { return x; });
+      } else {
+        store.template operator()<uint16_t>([&](float x) {
+          return job.out.type == Type::bf16 ? pack_bf16(x, 0) : pack_fp16(x, 0);
+        });
+      }
+    }
+  }
+
+  static FP8_DEVICE void run(const Arguments& arguments) {
+    const auto& [job, parts, tiles] = arguments;
+    wait_for_previous_kernel();
+    launch_dependents();
+    // The last queries see the most keys, so they start first.
+    const uint32_t part = blockIdx.x % parts.count, index = blockIdx.x / parts.count;
+    const QueryTile tile = job.tile(tiles - 1 - index / job.kv_heads, index % job.kv_heads, kRows);
+    if (tile.rows == 0) return;
+
+    // Steps start on multiples of kKeys, so a row's sum does not depend on the tile's other rows.
+    const KeyRange all = job.visible(tile);
+    const int first_step = all.first / kKeys, steps = ceil_div(all.end, kKeys) - first_step;
+    const int share = ceil_div(steps, parts.count) * kKeys;
+    const int first_key = first_step * kKeys + part * share;
+    const VisibleKeys visible = {
+        job,
+        tile.sequence,
+        tile.kv_head,
+        {greater(first_key, all.first), lesser(first_key + share, all.end)}};
+
+    const int first_row = uniform(threadIdx.x / Arch::kWave) * kWaveRows;
+    const int lane = threadIdx.x % Arch::kWave;
+    Softmax softmax(job, tile, first_row, lane, part == 0);
+    Sums sums;
+    if (visible.range.first < visible.range.end)
+      main_loop(job, tile, visible, first_key, first_row, lane, softmax, sums);
+    finish(arguments, tile, part, softmax, sums);
+  }
+};
+
+// A block has one row of the output, and a thread one column.
+template <class Family>
+struct JoinPartsKernel {
+  using Arch = Family;
+  using Arguments = AttentionArguments;
+  static constexpr int kThreads = kMaxHeadSize, kResident = 2, kSharedBytes = 0;
+
+  static FP8_DEVICE void run(const Arguments& arguments) {
+    const auto& [job, parts, tiles] = arguments;
+    const uint32_t heads = job.heads(), token = blockIdx.x / heads % job.tokens,
+                   column = threadIdx.x;
+    const BatchIndex batch = {int(blockIdx.x / heads / job.tokens), int(blockIdx.x % heads)};
+    wait_for_previous_kernel();
+    launch_dependents();
+    if (column >= job.size) return;
+    float largest = -__builtin_inff(), total = 0, sum = 0;
+#pragma unroll 8
+    for (int part = 0; part < parts.count; ++part)
+      largest = fmaxf(largest, parts.row(batch, token, part)[job.size]);
+#pragma unroll 8
+    for (int part = 0; part < parts.count; ++part) {
+      const float* row = parts.row(batch, token, part);
+      const float weight = FastMath::exp2((row[job.size] - softmax_shift(largest)) * kLog2E);
+      total += weight * row[job.size + 1], sum += weight * row[column];
+    }
+    store_value(job.out.data, job.out.index(batch, token, column), job.out.type,
+                total == 0 ? 0 : sum / total, false);
+  }
+};
+
+}  // namespace fp8

@@ -1,0 +1,174 @@
+// Where attention's tiles come from. A key that no row of the tile sees is never read, and counts
+// as zeros, so what lies in its slot cannot reach a result.
+#pragma once
+
+#include "hip/source/conversion.h"
+#include "hip/tile/shared_tile.h"
+
+namespace fp8 {
+
+// Calls `body.operator()<type>()` for an FP8 type, by a uniform branch.
+template <class Body>
+FP8_DEVICE void with_fp8_type(Type type, Body body) {
+  if (type == Type::e4m3fn) return body.template operator()<Type::e4m3fn>();
+  if (type == Type::e4m3fnuz) return body.template operator()<Type::e4m3fnuz>();
+  if (type == Type::e5m2) return body.template operator()<Type::e5m2>();
+  body.template operator()<Type::e5m2fnuz>();
+}
+
+// The keys that a tile of queries sees.
+struct VisibleKeys {
+  const Attention& job;
+  int sequence, head;
+  KeyRange range;
+
+  FP8_DEVICE KeySlot locate(int key) const {
+    return range.has(key) ? job.locate(sequence, key) : KeySlot();
+  }
+  FP8_DEVICE const char* row(const Matrix& matrix, KeySlot slot) const {
+    return row_address(matrix, {slot.page, head}, slot.row, 1);
+  }
+};
+
+template <class Mma, int kRows, int kSize, int kThreads>
+FP8_DEVICE void load_queries(SharedTile<Mma, kRows, kSize>& shared, const Attention& job,
+                             const QueryTile& tile) {
+  constexpr int kRowVecs = kSize / 8;
+#pragma unroll 4
+  for (int index = threadIdx.x; index < kRows * kRowVecs; index += kThreads) {
+    const int row = index / kRowVecs, vec = index % kRowVecs;
+    const char* from =
+        row_address(job.q.values, job.batch_of(tile, row), job.matrix_row(tile, row), 2);
+    const bool exists = row < tile.rows && vec * 8 < job.size;
+    store128(shared.at(0, row, vec), exists ? load128(from + vec * sizeof(Vec128)) : Vec128());
+  }
+}
+
+// A step's keys, with a row for each. A thread takes a kpack in each pass.
+template <class Mma, int kKeys, int kSize, int kThreads>
+class KeySource {
+  static constexpr int kRowKPacks = kSize / kKPack, kPassRows = kThreads / kRowKPacks;
+  static constexpr int kPasses = kKeys / kPassRows;
+  static_assert(kKeys % kPassRows == 0);
+
+ public:
+  using Shared = SharedTile<Mma, kKeys, kSize>;
+
+  FP8_DEVICE void load(const VisibleKeys& keys, int first) {
+    KeySlot slots[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) slots[pass] = keys.locate(first + row(pass));
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      raw_[pass] = {};
+      if (slots[pass].exists() && kpack() * kKPack < keys.job.size)
+        raw_[pass] = load128(keys.row(keys.job.k.values, slots[pass]) + kpack() * kKPack);
+    }
+  }
+
+  FP8_DEVICE void store(Shared& tile, Type type) const {
+    with_fp8_type(type, [&]<Type kType>() {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const auto wide =
+            Conversion<typename Mma::Arch, kType, Mma::kTypeB>().convert({raw_[pass]});
+        store128(tile.at(0, row(pass), 2 * kpack()), wide.vec[0]);
+        store128(tile.at(0, row(pass), 2 * kpack() + 1), wide.vec[1]);
+      }
+    });
+  }
+
+ private:
+  static FP8_DEVICE int kpack() { return threadIdx.x % kRowKPacks; }
+  static FP8_DEVICE int row(int pass) { return pass * kPassRows + threadIdx.x / kRowKPacks; }
+
+  Vec128 raw_[kPasses];
+};
+
+// A step's values, with a row for each of their columns, because the second product sums over keys.
+// In a pass, a thread transposes four columns of one run of keys.
+template <class Mma, int kKeys, int kSize, int kThreads>
+class ValueSource {
+  static_assert(kPageRun * size_of(Mma::kTypeB) == sizeof(Vec128));
+  // Neighbouring lanes take different runs, which spreads their stores over the banks.
+  static constexpr int kLaneRuns = 4, kColumnsX4 = kSize / 4;
+  static constexpr int kUnits = kKeys / kPageRun * kColumnsX4, kPasses = ceil_div(kUnits, kThreads);
+
+ public:
+  using Shared = SharedTile<Mma, kSize, kKeys>;
+
+  FP8_DEVICE void load(const VisibleKeys& keys, int first) {
+    const Matrix& values = keys.job.v.values;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int key = first + run(pass) * kPageRun;
+      const bool is_seen = unit(pass) < kUnits && column(pass) < keys.job.size &&
+                           key + kPageRun > keys.range.first && key < keys.range.end;
+      const KeySlot slot = is_seen ? keys.job.locate(keys.sequence, key) : KeySlot();
+      const char* address = keys.row(values, slot) + column(pass);
+#pragma unroll
+      for (int i = 0; i < kPageRun; ++i, address += values.row_stride) {
+        raw_[pass][i] = 0;
+        if (slot.exists() && keys.range.has(key + i))
+          raw_[pass][i] = *reinterpret_cast<const uint32_t*>(address);
+      }
+    }
+  }
+
+  FP8_DEVICE void store(Shared& tile, Type type) const {
+    with_fp8_type(type, [&]<Type kType>() {
+      unrolled<kPasses * 4>([&](auto index) {
+        constexpr int kPass = index / 4, kColumn = index % 4;
+        Vec128 wide;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          // Two columns of two keys, of which the conversion takes one.
+          const uint32_t codes = permute_bytes<kColumn / 2 ? 0x7362 : 0x5140>(
+              raw_[kPass][2 * i], raw_[kPass][2 * i + 1]);
+          wide.word[i] = widen_pair<typename Mma::Arch, kType, Mma::kTypeB, kColumn % 2>(codes);
+        }
+        if (unit(kPass) < kUnits) store128(tile.at(0, column(kPass) + kColumn, run(kPass)), wide);
+      });
+    });
+  }
+
+ private:
+  static FP8_DEVICE uint32_t unit(int pass) { return pass * kThreads + threadIdx.x; }
+  static FP8_DEVICE int column(int pass) { return unit(pass) / kLaneRuns % kColumnsX4 * 4; }
+  static FP8_DEVICE int run(int pass) {
+    return unit(pass) / (kLaneRuns * kColumnsX4) * kLaneRuns + unit(pass) % kLaneRuns;
+  }
+
+  uint32_t raw_[kPasses][kPageRun];
+};
+
+// The position and the scales of each key of a step. One that is not seen has position -1.
+template <int kKeys>
+struct alignas(16) KeyFactors {
+  int position[kKeys];
+  float of_key[kKeys], of_value[kKeys];
+
+  class Source {
+   public:
+    FP8_DEVICE void load(const VisibleKeys& keys, int first) {
+      const KeySlot slot = threadIdx.x < kKeys ? keys.locate(first + threadIdx.x) : KeySlot();
+      position_ = -1, of_key_ = of_value_ = 0;
+      if (!slot.exists()) return;
+      position_ = first + threadIdx.x;
+      of_key_ = keys.job.k.scale.factor({slot.page, keys.head}, slot.row, 0, 1);
+      of_value_ = keys.job.v.scale.factor({slot.page, keys.head}, slot.row, 0, 1);
+    }
+
+    FP8_DEVICE void store(KeyFactors& factors) const {
+      if (const uint32_t key = threadIdx.x; key < kKeys)
+        factors.position[key] = position_, factors.of_key[key] = of_key_,
+        factors.of_value[key] = of_value_;
+    }
+
+   private:
+    int position_;
+    float of_key_, of_value_;
+  };
+};
+
+}  // namespace fp8
