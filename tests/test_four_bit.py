@@ -14,6 +14,8 @@ from samples import FOUR_BIT, four_bit, integers, normal, poisoned, scale_for
 import torch_fp8
 from torch_fp8 import four_bit as codec
 from torch_fp8 import gated_gemm, gemm, gemm_list, grouped_gemm, moe, quantize, reference
+from torch_fp8.cli import bench, tune
+from torch_fp8.tuning import database
 from torch_fp8.tuning.steering import forced, observe
 
 SCALINGS = ["mxfp4", "nvfp4", "int4"]
@@ -168,6 +170,26 @@ def test_gradients_reach_the_input(real_device):
     oracle.assert_equal(torch.autograd.grad(y, a, grad)[0], expected)
 
 
+@pytest.mark.slow
+def test_inductor_compiles_quantising_and_the_backward_pass():
+    def layer(x, weight):
+        data, scale, outer = quantize(weight, scaling="nvfp4")
+        return gemm(x, data.t(), None, scale.t(), global_scale_b=outer)
+
+    x, weight = integers((3, 32), BF16, "cpu").requires_grad_(), torch.randn(8, 32)
+    compiled, eager = torch.compile(layer, fullgraph=True)(x, weight), layer(x, weight)
+    oracle.assert_same_bits(compiled, eager)
+    oracle.assert_same_bits(*(torch.autograd.grad(y, x, eager)[0] for y in (compiled, eager)))
+
+
+@pytest.mark.parametrize("types", ["int4", "e2m1 --input-dtype e4m3fn", "int8 --out-dtype int32"])
+def test_the_tuner_and_the_profiler_take_the_type(tuning_folder, types):
+    arguments = ["4x64x256", "--dtype", *types.split(), "--device", "cpu"]
+    assert tune.main([*arguments, "--trials", "2"]) == 0 and bench.main(arguments) == 0
+    (entry,) = database.read(next(tuning_folder.glob("*.json")))
+    assert entry.problem.b == types.split()[0]
+
+
 def test_the_fake_knows_the_packed_size():
     data, scale, _ = four_bit((8, 64), "mxfp4", BF16, "cpu")
     arguments = [x.to("meta") for x in (torch.ones(3, 64, dtype=FP16), data.t(), scale.t())]
@@ -185,6 +207,7 @@ def test_errors_name_the_cause():
         (lambda: gemm(a, b.view(INT4), None, scale_b), "view the bytes as float4_e2m1fn_x2"),
         (lambda: gemm(a, b, None, scale), r"pass scale.t\(\)"),
         (lambda: gemm(a, b, None, scale_b[:3]), "a larger power of two"),
+        (lambda: gemm(a, b, None, scale_b[:2]), "scale for each 32 of K"),
         (lambda: gemm(a, data, None, scale_b), r"pass w.t\(\)"),
         (lambda: gemm(a[:, :64], b, None, scale_b), "two rows of 4 bits"),
         (lambda: gemm(a[:, :8], b[:4], None, scale_b[:1]), "multiple of 16"),

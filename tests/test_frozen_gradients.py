@@ -8,6 +8,7 @@ from samples import integers, normal, scale_for
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import torch_fp8
 from torch_fp8 import gemm, grouped_gemm, input_gradient
 from torch_fp8.nn import functional
 
@@ -108,3 +109,15 @@ def test_the_backward_pass_of_groups_is_two_products_for_any_number_of_them(real
     with Calls() as calls:
         torch.autograd.grad(y, (a, b), upstream)
     assert calls.names.count("fp8::grouped_gemm") == 2 and len(calls.names) < 10
+
+
+def test_an_fp16_gradient_keeps_the_rows_that_have_small_scales():
+    codes, scale = torch.ones(2, 16).to(torch.float8_e4m3fn), torch.tensor([[2.0**10], [2.0**-4]])
+    x = torch.ones(1, 16, dtype=torch.float16, requires_grad=True)
+    y = torch_fp8.gemm(x, codes.t(), None, scale.t())
+    layer = torch_fp8.nn.functional.linear(
+        x, torch_fp8.nn.functional.Frozen(codes, scale, None, None), None
+    )
+    for each in (y, layer):
+        (grad,) = torch.autograd.grad(each, x, torch.tensor([[0, 2.0**-14]], dtype=torch.float16))
+        assert (grad == 2.0**-18).all()

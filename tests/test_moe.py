@@ -337,3 +337,17 @@ def test_a_gradient_is_refused():
     call["expert_weights"].requires_grad_()
     with pytest.raises(RuntimeError, match=r"moe offers no gradient.*nn\.Experts"):
         moe(**call).sum().backward()
+
+
+def test_the_weight_of_a_slot_with_no_expert_reaches_no_shared_scale(device):
+    x, w = (
+        torch.ones(2, 16, dtype=BF16, device=device),
+        torch.ones(1, 16, 16, device=device).to(torch.float8_e4m3fn),
+    )
+    ids, weights = (
+        torch.tensor([[0], [-1]], device=device),
+        torch.tensor([[1], [torch.nan]], device=device),
+    )
+    for function in (torch_fp8.moe, torch_fp8.reference.moe):
+        y = function(x, w, w, ids, weights, "relu", input_scaling="tensor", weights_first=True)
+        assert y[:, 0].tolist() == [256, 0]

@@ -14,6 +14,7 @@ from torch_fp8 import (
     autograd,
     backend,
     fakes,
+    four_bit,
     libraries,
     linear_operator,
     reference,
@@ -57,6 +58,7 @@ def start() -> None:
     autograd.register()
     linear_operator.register()
     pair_operator.register()
+    four_bit.register()
     libraries.load(torch.version.hip is not None, torch.version.cuda is not None)
     database.activate()
     for name in _PLUGINS:

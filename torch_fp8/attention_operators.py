@@ -26,7 +26,7 @@ def attention(
     zeros.
 
     Args:
-        q: [batch, heads, tokens, size] in bf16, fp16 or FP8. The size is a multiple of 16 up to 256.
+        q: [batch, heads, tokens, size] in bf16, fp16 or FP8. size is a multiple of 16 up to 256.
         k, v: [batch, kv_heads, keys, size] in FP8. Consecutive heads of q share each of theirs.
         scale_q, scale_k, scale_v: broadcast to their tensor, with a last size of 1.
         causal: the last query stands at the last key, and none sees a later one.

@@ -83,16 +83,29 @@ def _spread(of_groups: Tensor, k: int) -> Tensor:
     return of_groups.repeat_interleave(group_size(k, of_groups.shape[-1]), -1)[..., :k]
 
 
-def dequantize(data: Tensor, scale: Tensor, global_scale: Tensor | None = None) -> Tensor:
-    """The weights in fp32. `global_scale` broadcasts to them."""
-    codes, scale = unpack(data), torch.atleast_2d(scale)
+def dequantize(
+    data: Tensor,
+    scale: Tensor,
+    global_scale: Tensor | None = None,
+    first: int = 0,
+    end: int | None = None,
+) -> Tensor:
+    """The weights in fp32, from column `first` of K up to `end`. The scales cover that part."""
+    return torch.ops.torch_fp8.dequantize_four_bit(data, scale, global_scale, first, end)
+
+
+def _dequantize_four_bit(
+    data: Tensor, scale: Tensor, global_scale: Tensor | None, first: int, end: int | None
+) -> Tensor:
+    codes = unpack(data[..., first // 2 : end and end // 2])
+    scale = torch.atleast_2d(scale)
     if data.dtype == E2M1:
         values = decode_e2m1(codes)
     else:
         scale, zero_points = split_zero_points(scale)
         values = codes.float() - _spread(zero_points, codes.shape[-1])
     values = values * _spread(scale.float(), codes.shape[-1])
-    return values if global_scale is None else values * global_scale.float()
+    return (values if global_scale is None else values * global_scale.float()).contiguous()
 
 
 def _mxfp4(groups: Tensor) -> tuple[Tensor, Tensor]:
@@ -136,12 +149,25 @@ def quantize(x: Tensor, scaling: str) -> tuple[Tensor, ...]:
             f"x is {list(x.shape)}, but for {scaling} it must be [..., N, K] with K a multiple of "
             f"{LEAST_GROUP}."
         )
+    return tuple(torch.ops.torch_fp8.quantize_four_bit(x.detach(), scaling))
+
+
+def _quantize_four_bit(x: Tensor, scaling: str) -> list[Tensor]:
     k, size = x.shape[-1], GROUPS[scaling]
-    groups = F.pad(x.detach().float(), (0, -k % size)).unflatten(-1, (ceil_div(k, size), size))
+    groups = F.pad(x.float(), (0, -k % size)).unflatten(-1, (ceil_div(k, size), size))
     results: tuple[Tensor, ...]
     if scaling == "int4":
         results = _int4(groups, x.dtype)
     else:
         results = _mxfp4(groups) if scaling == "mxfp4" else _nvfp4(groups)
     data = pack(results[0].flatten(-2)[..., :k], INT4 if scaling == "int4" else E2M1)
-    return (data, *(scale.squeeze(-1).contiguous() for scale in results[1:]))
+    return [data, *(scale.squeeze(-1).contiguous() for scale in results[1:])]
+
+
+def register() -> None:
+    """Inductor has no code for packed e2m1, so it must not look inside these."""
+    for function in (_quantize_four_bit, _dequantize_four_bit):
+        name = f"torch_fp8::{function.__name__[1:]}"
+        torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
+        torch.library.impl(name, "default", function)
+        torch.library.register_fake(name, function)

@@ -52,11 +52,11 @@ def _by_slabs(
     blocks = max(_SLAB_BYTES // (4 * block * weight[..., 0].numel()), 1)
     slabs = []
     for first in range(0, k, blocks * block):
-        codes = weight[..., first // per_byte : (first + blocks * block) // per_byte]
         factors = scale[..., first // block :][..., :blocks]
         if per_byte > 1:
-            wide = four_bit.dequantize(codes, factors, global_scale)
+            wide = four_bit.dequantize(weight, factors, global_scale, first, first + blocks * block)
         else:
+            codes = weight[..., first : first + blocks * block]
             rows = block_size(weight.shape[-2], scale.shape[-2])
             factors = factors.float().repeat_interleave(rows, -2)[..., : codes.shape[-2], :]
             wide = codes.float() * factors.repeat_interleave(block, -1)[..., : codes.shape[-1]]
@@ -92,10 +92,12 @@ def input_gradient(
     if scale.shape[-1] > 1 and (by_row or columns != BLOCK_128X128.block_k):
         return _by_slabs(grad, weight, scale, None, offsets, dtype)
     if by_row:
-        # The scales move to the gradient. The largest stays behind, or fp16 would lose its range.
+        # The scales move to the gradient. The largest stays behind, to keep them in range.
         largest = scale.float().abs().amax(-2, keepdim=True).clamp(min=2.0**-126)
         shares = (scale.float() / largest).mT
         if offsets is not None:
             shares = shares[group_of_rows(len(grad), offsets).clamp(max=len(shares) - 1), 0]
-        grad, scale = (grad * shares).to(grad.dtype), largest
+        # In fp16, the rows that have small scales would underflow.
+        kept = torch.bfloat16 if grad.dtype == torch.bfloat16 else torch.float32
+        grad, scale = (grad * shares).to(kept), largest
     return _product(grad, weight, scale, offsets, dtype)

@@ -297,7 +297,8 @@ def moe(
         return half_like(x.dtype) if input_scaling is None and static is None else x.dtype
 
     inputs = x[:, None].expand(*expert_ids.shape, -1).float()
-    inputs = inputs * expert_weights.float()[..., None] if weights_first else inputs
+    if weights_first:
+        inputs = inputs * expert_weights.float().where(routes.is_local, 0)[..., None]
     inputs = inputs.flatten(0, 1).to(wide(input_scale_up))
     rows = _expert_input(inputs, w_up, input_scaling, input_scale_up)[routes.slots]
     rows = product(rows, w_up, bias_up, scale_up, global_scale_up)

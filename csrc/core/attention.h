@@ -8,7 +8,6 @@ namespace fp8 {
 
 constexpr int kMaxHeadSize = 256;
 constexpr int kPageRun = 8;  // A page holds whole runs of this many keys.
-constexpr float kLog2E = 1.44269504f;
 
 struct KeyRange {
   int first = 0, end = 0;

@@ -23,7 +23,7 @@ struct Routing {
   int32_t* offsets = nullptr;  // The end row of each expert.
   int32_t* token_of_row = nullptr;
   int32_t* row_of_slot = nullptr;  // -1 for a slot that has no local expert.
-  float* weight_of_row = nullptr;  // May be left out.
+  float* weight_of_row = nullptr;  // May be left out. It is 0 for a slot that has no local expert.
 
   // One more than there are experts, for the slots that have none.
   FP8_INLINE int buckets() const { return experts + 1; }
@@ -43,7 +43,8 @@ struct Routing {
     token_of_row[row] = token;
     row_of_slot[slot] = bucket < experts ? row : -1;
     if (weight_of_row)
-      weight_of_row[row] = weights.factor({}, token, slot - token * top_k.value, 1);
+      weight_of_row[row] =
+          bucket < experts ? weights.factor({}, token, slot - token * top_k.value, 1) : 0;
   }
 };
 

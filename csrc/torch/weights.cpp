@@ -41,6 +41,11 @@ Matrix group_scale_matrix(const Weight& weight, Sizes leading) {
          ", where a group is 16, 32, 64 or a larger power of two.",
          by_rows && groups == weight.n() ? " For a weight's scale, pass scale.t()." : "");
   }
+  if (const int group = scale->type() == Type::e8m0 ? kMxBlock : kLeastGroup;
+      values->type() == Type::e2m1 && groups != ceil_div(weight.k(), group)) {
+    fail(scale.name, " is ", scale->sizes(), ", but e2m1 has one ", scale->type_name(),
+         " scale for each ", group, " of K, which is ", weight.k(), ".");
+  }
   if (!broadcasts_to(scale->leading(), leading)) {
     fail(scale.name, " is ", scale->sizes(), ", but its leading dimensions must broadcast to ",
          leading, ".");
@@ -60,9 +65,9 @@ void bind_with(const Weight& weight, Problem& problem, const Matrix& plain_scale
     fail(global_scale.name, " is for 4-bit data, but ", values.name, " is ", values->type_name(),
          ". Multiply it into ", scale.name, ".");
   }
-  if (problem.b.scale.column_stride) {
+  if (problem.b.scale.column_stride || problem.b.scale.row_shift) {
     fail(global_scale.name, " is ", global_scale->sizes(),
-         ", but a global scale may not change along K.");
+         ", but a global scale covers all of a matrix, or all of K for each of N.");
   }
   problem.b.values.column_shift = 1;
   problem.group_scales = group_scale_matrix(weight, leading);

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from torch_fp8.formats import short_name
+from torch_fp8.formats import DTYPES, FOUR_BIT_DTYPES, short_name
 from torch_fp8.recipes import EPILOGUE_LAYOUTS, RECIPES
 from torch_fp8.tuning import workloads
 from torch_fp8.tuning.problem import Problem
@@ -70,12 +70,17 @@ def add_problem_arguments(parser: Parser) -> None:
 def template_of(options: argparse.Namespace, native_type: str) -> Problem:
     """The problem that the options describe, apart from its sizes."""
     b = short_name(options.dtype or native_type)
-    a = short_name(options.input_dtype or b)
+    a = short_name(options.input_dtype or ("bf16" if DTYPES[b] in FOUR_BIT_DTYPES else b))
     half = "fp16" if "fp16" in (a, b) else "bf16"
     out = short_name(options.out_dtype or (native_type if options.out_scaling else half))
-    kind = (options.scaling or "row", options.fast_accum, options.batch, options.groups)
+    kind = (
+        options.scaling or ("tensor" if out == "int32" else "row"),
+        options.fast_accum,
+        options.batch,
+        options.groups,
+    )
     gate = {"gated": options.gated, "out_scaling": options.out_scaling or "none"}
-    return Problem(1, 2, 1, a, b, out, *kind, listed=options.as_list, **gate).check()
+    return Problem(1, 2, 16, a, b, out, *kind, listed=options.as_list, **gate).check()
 
 
 def named_workload(options: argparse.Namespace, template: Problem) -> workloads.Workload:

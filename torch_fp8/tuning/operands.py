@@ -120,7 +120,7 @@ class Operands:
             each = zeros.to(values.dtype).repeat_interleave(size, -1)[..., : problem.k]
             codes = (values.round() + each).clamp(0, 15)
             scale = four_bit.with_zero_points(scale, zeros) if by_row else scale
-        outer = drawn(-1, 2, 1).float().exp2().mT if by_row else None
+        outer = drawn(-1, 2, 1).float().exp2().mT if by_row and not problem.listed else None
         b = four_bit.pack(codes, DTYPES[problem.b]).mT
         return replace(self, problem=problem, b=b, scale_b=scale.mT, global_scale_b=outer)
 

@@ -102,8 +102,8 @@ def _check_types(kind: Problem) -> None:
     is_integer = kind.a == kind.b == "int8"
     if not (widens or unpacks or is_integer or (a in FP8_DTYPES and b in FP8_DTYPES)):
         raise ValueError(f"{kind.a} cannot be multiplied by {kind.b}")
-    if unpacks and (kind.row_major_b or kind.listed):
-        raise ValueError(f"{kind.b} cannot be row-major or in a list")
+    if unpacks and kind.row_major_b:
+        raise ValueError(f"{kind.b} cannot be row-major")
     gives_sums = kind.out == "int32" and is_integer and kind.scaling == "tensor" and not kind.gated
     if DTYPES[kind.out] not in FLOAT_DTYPES and not gives_sums:
         raise ValueError(f"the output cannot be {kind.out}")

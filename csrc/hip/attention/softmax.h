@@ -91,10 +91,8 @@ class OnlineSoftmax {
     }
   }
 
-  // A row that has met no score still has the 1 that it started with, which no decay has cleared.
   FP8_DEVICE float total(int r) const {
-    const float sum = over_row(rows[r].total, [](float a, float b) { return a + b; });
-    return rows[r].largest == -__builtin_inff() && sum == sum ? 0 : sum;
+    return over_row(rows[r].total, [](float a, float b) { return a + b; });
   }
 
   static FP8_DEVICE float exp(float x) { return FastMath::exp2(x * kLog2E); }
