@@ -137,7 +137,7 @@ Tensor attend(Attention& job, Axes axes, const Scaled& q, const Scaled& k, const
   job.k = k.bind(kByHead, copies[1]), job.v = v.bind(kByHead, copies[2]);
   job.out = matrix_of(out, axes);
   if (!out.numel()) return out;
-  if (!job.sequences || !job.keys) return out.fill(0), std::move(out);
+  if (!job.sequences || !job.keys || !k.values->numel()) return out.fill(0), std::move(out);
   call.context.workspace =
       call.allocate(call.device.attention_workspace_bytes(job, call.context.compute_units));
   check(call.device.attend(job, call.context));

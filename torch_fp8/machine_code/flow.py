@@ -38,7 +38,7 @@ class Flow:
 
     def main_loop(self) -> set[int]:
         """The loop that has the most multiplies."""
-        for pattern in (Kind.MATRIX.value, r"v_(pk_)?fma"):
+        for pattern in (Kind.MATRIX.value, "v_dot4", r"v_(pk_)?fma"):
             multiplies = [i for i, each in enumerate(self.program) if re.match(pattern, each.name)]
             if multiplies:
                 probes = multiplies[:: ceil_div(len(multiplies), 6)]

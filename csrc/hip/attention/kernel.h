@@ -34,7 +34,7 @@ struct AttentionKernel {
   using ScoreMma = Half<kTypeQ>;
   using ValueMma = Half<Type::bf16>;
   static constexpr int kWaves = 4, kWaveRows = 16, kRows = kWaves * kWaveRows;
-  static constexpr int kKeys = kSize > 128 ? 32 : 64;
+  static constexpr int kKeys = kSize > 128 || Arch::kWave == 32 ? 32 : 64;  // For the registers.
   static constexpr int kThreads = kWaves * Arch::kWave, kResident = kSize > 128 ? 1 : 2;
 
   using Keys = KeySource<ScoreMma, kKeys, kSize, kThreads>;
@@ -48,6 +48,10 @@ struct AttentionKernel {
   // Where they are few enough, the queries stay in registers and leave shared memory to a second
   // block.
   static constexpr bool kHoldsQueries = sizeof(QueryFragments) <= 128 && kSize <= 128;
+
+  // Where the sums take half of the registers, keys and values take turns in the same ones, and are
+  // loaded only half a step ahead.
+  static constexpr bool kTakesTurns = kWaveRows * kSize / Arch::kWave >= 128;
 
   struct Shared {
     union {
@@ -72,6 +76,7 @@ struct AttentionKernel {
         b.template read<false>(of_b, j * Mma::kN, slice, lane);
 #pragma unroll
         for (int i = 0; i < Acc::kTilesM; ++i) acc.multiply(i, j, of_a[i], of_b, {});
+        if (Mma::kInstructions == 0) scheduling_barrier();  // FMAs leave no room to read ahead.
       }
     };
     if constexpr (kUnrolls) {
@@ -91,7 +96,7 @@ struct AttentionKernel {
     Values values;
     typename KeyFactors<kKeys>::Source factors;
     keys.load(visible, first_key), factors.load(visible, first_key);
-    values.load(visible, first_key);
+    if (!kTakesTurns) values.load(visible, first_key);
     load_queries<ScoreMma, kRows, kSize, kThreads>(queries, job, tile);
     barrier();
 
@@ -118,7 +123,8 @@ struct AttentionKernel {
 #pragma unroll 1
     for (int key = first_key; key < visible.range.end; key += kKeys) {
       keys.store(shared.keys, job.k.values.type), factors.store(shared.factors);
-      keys.load(visible, key + kKeys), factors.load(visible, key + kKeys);
+      kTakesTurns ? values.load(visible, key) : keys.load(visible, key + kKeys);
+      factors.load(visible, key + kKeys);
       barrier();
       if (has_rows) {
         Scores scores;
@@ -127,11 +133,12 @@ struct AttentionKernel {
       }
       barrier();
       values.store(shared.values, job.v.values.type);
-      values.load(visible, key + kKeys);
+      kTakesTurns ? keys.load(visible, key + kKeys) : values.load(visible, key + kKeys);
       barrier();
       if (has_rows) {
         sums.scale_rows([&](int r) { return softmax.rows[r].decay; });
-        multiply<ValueMma, kKeys, kHoldsQueries>(sums, read_weights, shared.values, lane);
+        multiply<ValueMma, kKeys, ValueMma::kInstructions != 0>(sums, read_weights, shared.values,
+                                                                lane);
       }
       barrier();
     }
@@ -139,12 +146,12 @@ struct AttentionKernel {
 
   static FP8_DEVICE void finish(const Arguments& arguments, const QueryTile& tile, int part,
                                 const Softmax& softmax, const Sums& sums) {
-    const auto& [job, parts, tiles] = arguments;
-#pragma unroll
-    for (int r = 0; r < Softmax::kLaneRows; ++r) {
+    const Attention& job = arguments.job;
+    const AttentionParts& parts = arguments.parts;
+    unrolled<Softmax::kLaneRows>([&](auto r) {
       const float total = softmax.total(r);
       const int row = softmax.tile_row(r), token = job.matrix_row(tile, row);
-      if (row >= tile.rows) continue;
+      if (row >= tile.rows) return;
       const BatchIndex batch = job.batch_of(tile, row);
       const bool is_part = parts.first.data;
       char* out = is_part ? reinterpret_cast<char*>(parts.row(batch, token, part))
@@ -169,7 +176,7 @@ struct AttentionKernel {
           return job.out.type == Type::bf16 ? pack_bf16(x, 0) : pack_fp16(x, 0);
         });
       }
-    }
+    });
   }
 
   static FP8_DEVICE void run(const Arguments& arguments) {

@@ -51,26 +51,27 @@ class OnlineSoftmax {
   }
 
   // Writes a step's weights times the values' scales, for which bf16 has the range. They pass
-  // through shared memory, as most instructions' results lie in other lanes than their operands.
+  // through shared memory, as some instructions' results lie in other lanes than their operands.
   // What was summed before must then be multiplied by each row's `decay`.
   template <class Weights>
   FP8_DEVICE void update(const Attention& job, const Scores& scores, const KeyFactors<kKeys>& keys,
                          Weights& weights) {
-    constexpr int kValues = kKeys / Mma::kColumnLanes;
+    constexpr int kValues = kKeys / Mma::kColumnLanes, kWidth = lesser(kValues, 8);
+    const int first = column_lane<Mma>(lane_) * kValues;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
       Row& row = rows[r];
       float x[kValues], largest = row.largest;
 #pragma unroll
       for (int i = 0; i < kValues; ++i)
-        x[i] = apply_scales(value(scores, r, i), row.scale, keys.of_key[column(i)]);
+        x[i] = apply_scales(value(scores, r, i), row.scale, keys.of_key[first + i]);
       if (job.soft_cap != 0) {
 #pragma unroll
         for (float& score : x) score = job.capped<FastMath>(score);
       }
 #pragma unroll
       for (int i = 0; i < kValues; ++i) {
-        x[i] = row.visible.has(keys.position[column(i)]) ? x[i] : -__builtin_inff();
+        x[i] = row.visible.has(keys.position[first + i]) ? x[i] : -__builtin_inff();
         largest = fmaxf(largest, x[i]);
       }
       largest = over_row(largest, [](float a, float b) { return fmaxf(a, b); });
@@ -80,13 +81,13 @@ class OnlineSoftmax {
       for (int i = 0; i < kValues; ++i) {
         const float weight = exp(x[i] - shift);
         row.total += weight;
-        x[i] = weight == 0 ? 0 : weight * keys.of_value[column(i)];
+        x[i] = weight == 0 ? 0 : weight * keys.of_value[first + i];
       }
 #pragma unroll
-      for (int i = 0; i < kValues; ++i) {
-        const uint32_t pair = pack_bf16(x[i / 2 * 2], x[i / 2 * 2 + 1]);
-        auto* vec = reinterpret_cast<uint16_t*>(weights.at(0, tile_row(r), column(i) / 8));
-        vec[column(i) % 8] = pair >> i % 2 * 16;
+      for (int i = 0; i < kValues; i += kWidth) {
+        auto* vec = reinterpret_cast<uint16_t*>(weights.at(0, tile_row(r), (first + i) / 8));
+        Packed<Type::bf16, kWidth>::template round<typename Mma::Arch>(x + i).store(vec +
+                                                                                    first % 8);
       }
     }
   }

@@ -1,9 +1,10 @@
-// Where attention's tiles come from. A key that no row of the tile sees is never read, and counts
-// as zeros, so what lies in its slot cannot reach a result.
+// Where attention's tiles come from. The value of a key that no row of the tile sees counts as
+// zeros, so what lies in its slot cannot reach a result.
 #pragma once
 
 #include "hip/source/conversion.h"
 #include "hip/tile/shared_tile.h"
+#include "hip/tile/wave_tile.h"
 
 namespace fp8 {
 
@@ -44,12 +45,15 @@ FP8_DEVICE void load_queries(SharedTile<Mma, kRows, kSize>& shared, const Attent
   }
 }
 
-// A step's keys, with a row for each. A thread takes a kpack in each pass.
+// A step's keys, with a row for each. Their order is such that a lane's scores are those of
+// consecutive keys. A thread takes a kpack in each pass.
 template <class Mma, int kKeys, int kSize, int kThreads>
 class KeySource {
   static constexpr int kRowKPacks = kSize / kKPack, kPassRows = kThreads / kRowKPacks;
   static constexpr int kPasses = kKeys / kPassRows;
   static_assert(kKeys % kPassRows == 0);
+  static constexpr int kLaneKeys = kKeys / Mma::kColumnLanes;
+  using Order = WaveLayout<Mma, Mma::kM, kKeys, 1, 1, kLaneKeys, kLaneKeys>;
 
  public:
   using Shared = SharedTile<Mma, kKeys, kSize>;
@@ -57,13 +61,15 @@ class KeySource {
   FP8_DEVICE void load(const VisibleKeys& keys, int first) {
     KeySlot slots[kPasses];
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) slots[pass] = keys.locate(first + row(pass));
+    for (int pass = 0; pass < kPasses; ++pass)
+      slots[pass] = keys.locate(first + Order::position(row(pass)));
+    // No load needs a branch. The score of a key that is not seen will be masked, and past a head's
+    // size the queries are zeros.
+    const int column = kpack() * kKPack < keys.job.size ? kpack() * kKPack : 0;
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      raw_[pass] = {};
-      if (slots[pass].exists() && kpack() * kKPack < keys.job.size)
-        raw_[pass] = load128(keys.row(keys.job.k.values, slots[pass]) + kpack() * kKPack);
-    }
+    for (int pass = 0; pass < kPasses; ++pass)
+      raw_[pass] = load128(
+          keys.row(keys.job.k.values, slots[pass].exists() ? slots[pass] : KeySlot{0, 0}) + column);
   }
 
   FP8_DEVICE void store(Shared& tile, Type type) const {

@@ -16,6 +16,7 @@ using Half = WmmaRdna3<kType>;
 struct Shapes {
   using Unscaled = TileShape<128, 128, 32, 4, 2>;
   using Large = TileShape<128, 128, 64, 4, 2>;
+  using FourBit = Unscaled;
   using Medium = TileShape<64, 64, 32, 2, 2, 4>;
   using Small = TileShape<16, 64, 64, 1, 4, 3>;
   using Transposing = TileShape<16, 64, 64, 1, 4>;
@@ -34,7 +35,7 @@ using E4m3 = Math<WmmaRdna3<fp16>, e4m3fn, e4m3fn>;
 constexpr auto kKernels =
     widening<WmmaRdna3, Shapes>() + tiled<E4m3, row, TileShape<128, 256, 64, 2, 4>> +
     gated<E4m3, block, Shapes::LargeGated> +
-    integer<WmmaInt8<Rdna3>, TileShape<128, 256, 64, 2, 4>, TileShape<64, 64, 64, 2, 2, 4>,
+    integer<WmmaInt8<Rdna3>, TileShape<128, 128, 64, 4, 2>, TileShape<64, 64, 64, 2, 2, 4>,
             Shapes::Skinny, TileShape<64, 256, 64, 2, 4>>;
 
 }  // namespace fp8::rdna3

@@ -64,6 +64,14 @@ template <class Tiled, class Skinny, class... Mmas>
 constexpr auto e5m2_pairs = (tiled<Math<Mmas>, Scaling::block, Tiled> + ...) +
                             (skinny<Math<Mmas>, Scaling::block, Skinny> + ...);
 
+// A family may have a large tile of its own for 4-bit weights, which take more registers.
+template <class Shapes>
+struct LargeFourBit : std::type_identity<typename Shapes::Large> {};
+
+template <class Shapes>
+  requires requires { typename Shapes::FourBit; }
+struct LargeFourBit<Shapes> : std::type_identity<typename Shapes::FourBit> {};
+
 // 4-bit weights against a 16-bit instruction's own type. FP8 inputs are widened to bf16.
 template <class Mma, class Shapes, class SkinnyMma>
 constexpr auto four_bit() {
@@ -71,7 +79,7 @@ constexpr auto four_bit() {
   // A wide skinny tile has fewer bytes of a to load for each of b.
   using Skinny = typename Shapes::SkinnyGated;
   constexpr auto own =
-      tiled<FourBitMath<Mma>, row, typename Shapes::Large, typename Shapes::Small> +
+      tiled<FourBitMath<Mma>, row, typename LargeFourBit<Shapes>::type, typename Shapes::Small> +
       skinny<FourBitMath<SkinnyMma>, row, Skinny> +
       gated<FourBitMath<Mma>, row, typename Shapes::Gated> +
       skinny_gated<FourBitMath<SkinnyMma>, row, Skinny>;
