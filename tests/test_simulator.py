@@ -12,6 +12,9 @@ import numpy as np
 import oracle
 import pytest
 import simulator
+import test_attention
+import test_four_bit
+import test_int8
 import torch
 from conftest import serve_cpu_tensors_with
 from oracle import E4M3, E4M3Z, E5M2, FP16, FP32, tensor
@@ -233,7 +236,34 @@ FAULTS = {
         "are off",
         kernels=NATIVE,
     ),
+    "nibbles": Fault(
+        "source/four_bit.h",
+        "value(codes), value(codes >> 4)",
+        "value(codes >> 4), value(codes)",
+        lambda _: test_four_bit.test_every_weight_is_rounded_once(CPU, "int4-zero-points", FP16),
+        "not equal",
+        kernels="tiled<FourBitMath<Half<fp16>>, row, CdnaHalfShapes::Small>",
+    ),
+    "integer sums": Fault(
+        "epilogue/integer.h",
+        "bits_of(x) + bits_of(y)",
+        "bits_of(x) + uint32_t(float(bits_of(y)))",
+        lambda _: test_int8.test_every_kernel_is_exact_beyond_fp32(CPU),
+        "split_k=2",
+        kernels="tiled_with<FromIntegers<LinearEpilogue>, Math<MfmaInt8<Cdna3>>, row, Medium>",
+    ),
+    "unused slots": Fault(
+        "attention/sources.h",
+        "slot.exists() && keys.range.has(key + i)",
+        "slot.exists()",
+        lambda _: test_attention.test_ragged_batches_never_read_the_other_slots(CPU),
+        "are off",
+    ),
 }
+# Takes the place of attention's kernels where no fault is in them, to save compiling them.
+NO_ATTENTION = """#include "core/library.h"
+template <class, template <fp8::Type> class> void add_attention(fp8::Device&) {}
+"""
 
 
 @pytest.mark.slow
@@ -247,6 +277,8 @@ def test_a_planted_fault_is_caught(name, tmp_path):
     path, family = tmp_path / "hip" / fault.file, AMD_FAMILIES[fault.target]
     assert fault.old in path.read_text()
     path.write_text(path.read_text().replace(fault.old, fault.new))
+    if not fault.file.startswith("attention"):
+        (tmp_path / "hip/attention/launch.h").write_text(NO_ATTENTION)
     table = tmp_path / f"hip/targets/{family}.h"
     only = f"kKernels = {fault.kernels};"
     table.write_text(re.sub(r"kKernels =[^;]*;", only, table.read_text()))
