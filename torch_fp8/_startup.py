@@ -25,21 +25,25 @@ from torch_fp8.invariance import batch_invariant
 from torch_fp8.override import override_scaled_mm
 from torch_fp8.tuning import database, recording
 
-# Modules that are slow to import, and the module of ours that plugs into each.
+# Modules that are slow to import, and the modules of ours that plug into each.
 _PLUGINS = {
-    "torch._inductor.fx_passes.post_grad": "torch_fp8.fusion.inductor",
-    "torch.distributed.tensor": "torch_fp8.sharding",
-    "transformers.modeling_utils": "torch_fp8.integrations.transformers",
-    "transformers.integrations.moe": "torch_fp8.integrations.experts",
-    "diffusers.models.modeling_utils": "torch_fp8.integrations.diffusers",
-    "peft.tuners.tuners_utils": "torch_fp8.integrations.peft",
+    "torch._inductor.fx_passes.post_grad": ["fusion.inductor"],
+    "torch.distributed.tensor": ["sharding"],
+    "transformers.modeling_utils": [
+        "integrations.transformers",
+        "integrations.transformers_attention",
+    ],
+    "transformers.integrations.moe": ["integrations.experts"],
+    "diffusers.models.modeling_utils": ["integrations.diffusers"],
+    "peft.tuners.tuners_utils": ["integrations.peft"],
 }
 
 
 def _plug_into(name: str) -> None:
     """A release that a plugin does not fit must not stop a program that has no use for it."""
     try:
-        importlib.import_module(_PLUGINS[name])
+        for plugin in _PLUGINS[name]:
+            importlib.import_module(f"torch_fp8.{plugin}")
     except (ImportError, AttributeError) as error:
         warnings.warn(f"torch_fp8 does not support this version of {name}: {error}", stacklevel=1)
 
