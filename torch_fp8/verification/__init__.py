@@ -9,7 +9,7 @@ import torch
 
 from torch_fp8.devices import target_of
 from torch_fp8.formats import DTYPES, FP8_DTYPES, HALF_DTYPES, NAMES
-from torch_fp8.verification import calls, conversions, experts, kernels
+from torch_fp8.verification import attention, calls, conversions, experts, kernels
 
 
 class Check(NamedTuple):
@@ -34,6 +34,10 @@ def checks(device: torch.device) -> Iterator[Check]:
         yield Check(
             f"moe, {scaling} scaling", partial(experts.check_scaling, scaling, tokens, device)
         )
+    for name in attention.CASES:
+        yield Check(f"attention, {name}", partial(attention.check_attention, name, device))
+    yield Check("paged_attention", partial(attention.check_pages, device))
+    yield Check("append_to_cache", partial(attention.check_append, device))
     yield Check("replay", partial(calls.check_replay, device))
     for scaling in calls.vendor_scalings(device):
         yield Check(f"vendor, {scaling} scaling", partial(calls.check_vendor, scaling, device))

@@ -69,14 +69,14 @@ def _attend_in_fp8(
     )
     q = q.to(half_like(q.dtype))
     if not pattern.causal:
-        return attend(q, key_lengths=pattern.key_lengths)
+        return attend(q=q, key_lengths=pattern.key_lengths)
     # A length would move the diagonal, and no real query sees the padding to its right anyway.
-    out = attend(q, causal=True, window=pattern.window)
+    out = attend(q=q, causal=True, window=pattern.window)
     if pattern.key_lengths is not None:
         # A query in that padding sees all the real keys, and `generate` goes on from the last.
         count, keys = min(pattern.right_padding, q.shape[2]), k.shape[2]
         is_real = torch.arange(keys - count, keys, device=q.device) < pattern.key_lengths[:, None]
-        padding = attend(q[:, :, -count:], key_lengths=pattern.key_lengths)
+        padding = attend(q=q[:, :, -count:], key_lengths=pattern.key_lengths)
         out[:, :, -count:] = out[:, :, -count:].where(is_real[:, None, :, None], padding)
     return out
 
