@@ -324,6 +324,13 @@ def test_arbitrary_masks_packed_sequences_and_static_caches(family):
     assert_near(result, expected, 1e-4)
 
 
+def test_a_compiled_model():
+    (ours, eager), mask = pair("mistral", num_hidden_layers=1), padding_mask("left")
+    result = in_steps(torch.compile(ours, backend="eager"), Fp8Cache(ours), mask, (14, 15))
+    expected = in_steps(eager, RoundingCache(eager), mask, (14, 15))
+    assert_near(result[mask[:, :15].bool()], expected[mask[:, :15].bool()], ROUNDING)
+
+
 def test_other_head_sizes():
     ours, eager = pair("llama", head_dim=24)
     assert_near(in_steps(ours, Fp8Cache(ours)), in_steps(eager, RoundingCache(eager)), ROUNDING)
@@ -355,6 +362,17 @@ def test_a_mask_that_was_edited_or_has_another_rule_is_obeyed():
     ]:
         expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, seen)
         assert_near(attend(q, k, v, mask), expected, 1e-5)
+
+
+@torch.inference_mode()
+def test_a_mask_moves_to_another_device_without_being_computed():
+    padding = padding_mask("left").bool()
+    mask = masks.make_mask(3, 20, 20, attention_mask=padding)
+    moved = mask.to("meta", non_blocking=True)
+    assert mask.to("cpu") is mask and mask.is_untouched
+    assert moved.is_untouched and moved.pattern.key_starts.is_meta and (moved + 1).is_meta
+    expected = masking_utils.eager_mask(3, 20, 20, attention_mask=padding)
+    assert torch.equal(mask.to(torch.float64), expected.double())
 
 
 def test_an_encoders_padding_runs_on_the_operator(monkeypatch):

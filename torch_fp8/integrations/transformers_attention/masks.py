@@ -49,6 +49,17 @@ class LazyMask(Tensor):
             self._dense = self._compute().contiguous()
         return self._dense
 
+    def to(self, *arguments: Any, **options: Any) -> Any:
+        """A model that is spread over devices moves its mask to each, which need not compute it."""
+        target = torch.empty(0, dtype=self.dtype, device=self.device).to(*arguments, **options)
+        if not self.is_untouched or target.dtype != self.dtype:
+            return self.dense().to(*arguments, **options)
+        if target.device == self.device and not options.get("copy"):
+            return self
+        pattern = tree_map_only(Tensor, lambda x: x.to(target.device), self.pattern)
+        compute, kind = self._compute, {"dtype": self.dtype, "device": target.device}
+        return LazyMask(pattern, lambda: compute().to(target.device), *self.shape, **kind)
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, arguments: Any = (), keywords: Any = None
