@@ -24,7 +24,9 @@ struct AttentionLauncher {
   // Enough parts for two blocks on each compute unit, but none so short that joining costs more.
   static int parts(const Attention& job, int units) {
     constexpr int64_t kLeastKeys = 256, kMaxWorkspaceFloats = 16 << 20;
-    const int64_t blocks = job.tiles_for_each_head(kRows) * job.kv_heads;
+    // The tile after packed sequences is usually empty.
+    const int64_t blocks =
+        (job.tiles_for_each_head(kRows) - bool(job.query_offsets.data)) * job.kv_heads;
     const int64_t keys = job.window ? lesser(job.keys, job.window) : job.keys;
     const int64_t most = std::min({2 * units / blocks, keys / kLeastKeys,
                                    kMaxWorkspaceFloats / part_floats(job), int64_t(kMaxSplit)});
