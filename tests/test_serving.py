@@ -57,7 +57,8 @@ def assert_all_pass(run, card, *names):
 @pytest.mark.slow
 @pytest.mark.parametrize("card", CARDS)
 def test_vllm(run, card):
-    assert_all_pass(run, card, "vllm_linear", "vllm_experts")
+    names = ("linear", "experts", "narrow_linear", "fp4_experts")
+    assert_all_pass(run, card, *(f"vllm_{name}" for name in names))
 
 
 @pytest.mark.slow

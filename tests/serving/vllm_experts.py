@@ -19,6 +19,8 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from torch_fp8.integrations.vllm import HOST, expert_selection
 
+pytest_plugins = ["serving.vllm_log"]
+
 EXPERTS, HIDDEN, WIDTH, TOKENS = 4, 384, 256, 9
 NAMES = [
     name
@@ -207,6 +209,12 @@ def test_what_it_cannot_honour_stays_with_vllm(options):
         assert not is_ours(choose(FORMATS["fp8_block"], **options))
 
 
+def test_so_does_a_shard_that_ends_inside_an_mx_block(log):
+    with worker("all", 1, 2):
+        assert not is_ours(choose(FORMATS["ct_mx"], width=96))
+    assert "a shard of 48 rows in groups of 32" in log.text
+
+
 def test_so_do_other_blocks_adapters_dispatchers_and_a_named_back_end():
     keys = quant_utils.kFp8StaticChannelSym, quant_utils.kFp8DynamicTokenSym
     with worker():
@@ -233,7 +241,7 @@ def test_a_selector_with_another_result_is_left_alone(monkeypatch):
     monkeypatch.setattr(HOST, "_has_stepped_aside", False)
     with worker():
         config, later = choose(FORMATS["ct_mx"]).moe_config, ("backend", "experts", "more")
-        assert expert_selection._select(lambda config: later, config) is later
+        assert expert_selection._select("mxfp8", lambda config: later, config) is later
     assert HOST._has_stepped_aside
 
 

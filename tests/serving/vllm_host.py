@@ -29,9 +29,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype  # noqa: E402
 from torch_fp8.integrations.vllm import HOST, linear  # noqa: E402
 
 # What the entry point alone has done, before any test changes the mode.
-PLACED = {
-    name: getattr(kernels, name)[vllm.platforms.PlatformEnum.ROCM] for name in linear._KERNELS
-}
+PLACED = {name: getattr(kernels, name)[vllm.platforms.PlatformEnum.ROCM] for name in linear.LISTED}
 STATIC = 2**-4 * 1.25
 
 
@@ -59,9 +57,19 @@ def worker(mode="all", rank=0, ranks=1):
             group = SimpleNamespace(world_size=size, rank_in_group=index, all_reduce=lambda x: x)
             patch.setattr(parallel_state, name, group)
         patch.setattr(HOST, "mode", mode)
-        linear.place_kernels()
+        linear.enter_lists(linear.LISTED)
         with set_current_vllm_config(CONFIG), set_default_torch_dtype(BF16), torch.no_grad():
             yield
+
+
+def kernel_of(layer):
+    owners = (getattr(layer, "scheme", None), layer.quant_method)
+    names = ("fp8_linear", "linear_kernel", "ocp_mx_linear", "kernel")
+    return next(filter(None, (getattr(owner, name, None) for owner in owners for name in names)))
+
+
+def is_ours(layer):
+    return isinstance(kernel_of(layer), linear.Kernel)
 
 
 class Format(NamedTuple):
@@ -94,7 +102,7 @@ def compressed(weights, inputs, kind="float-quantized"):
     return {"config_groups": {"group_0": group}, "format": kind, "ignore": []}
 
 
-def _quark(scheme, inputs, **options):
+def quark(scheme, inputs, **options):
     weight = {"dtype": "fp8_e4m3", "qscheme": scheme, "is_dynamic": False, "symmetric": True}
     both = {"weight": weight | options, "input_tensors": weight | inputs}
     export = {"kv_cache_group": [], "pack_method": "reorder"}
@@ -125,16 +133,16 @@ FORMATS = {
     "ct_tensor_only": Format(_CT, compressed(_TENSOR, None), "tensor", None),
     "ct_row_only": Format(_CT, compressed(_CHANNEL, None), "row", None),
     "ct_block_only": Format(_CT, compressed(_BLOCK, None), "block", None),
-    "quark_static": Format("quark", _quark("per_tensor", {}), "tensor", STATIC),
+    "quark_static": Format("quark", quark("per_tensor", {}), "tensor", STATIC),
     "quark_row": Format(
         "quark",
-        _quark("per_channel", {"is_dynamic": True}),
+        quark("per_channel", {"is_dynamic": True}),
         "row",
         "row",
         store_scale=torch.flatten,
     ),
     "quark_block": Format(
-        "quark", _quark("per_block", _QUARK_GROUP, block_size=[128, 128]), "block", "1x128"
+        "quark", quark("per_block", _QUARK_GROUP, block_size=[128, 128]), "block", "1x128"
     ),
     "modelopt_block": Format(
         "modelopt",

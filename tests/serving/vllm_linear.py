@@ -1,14 +1,24 @@
 """vLLM's own selection, loaders and linear layers, on the plugin."""
 
 import dataclasses
-import logging
 
 import oracle
 import pytest
 import torch
 from oracle import BF16
 from serving import card, weights
-from serving.vllm_host import DYNAMIC, FORMATS, HOST, PLACED, Format, compressed, linear, worker
+from serving.vllm_host import (
+    DYNAMIC,
+    FORMATS,
+    HOST,
+    PLACED,
+    Format,
+    compressed,
+    is_ours,
+    kernel_of,
+    linear,
+    worker,
+)
 
 import torch_fp8
 
@@ -17,6 +27,8 @@ from vllm import envs
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 from vllm.ray import ray_env
+
+pytest_plugins = ["serving.vllm_log"]
 
 N, K = 256, 512  # vLLM pads rows of this length.
 each_format = pytest.mark.parametrize("name", FORMATS)
@@ -42,16 +54,6 @@ def build(form, parts, bias=None, **options):
     return layer
 
 
-def kernel_of(layer):
-    owners = (getattr(layer, "scheme", None), layer.quant_method)
-    found = (getattr(o, n, None) for o in owners for n in ("fp8_linear", "linear_kernel", "kernel"))
-    return next(filter(None, found))
-
-
-def is_ours(layer):
-    return type(kernel_of(layer)).__module__ == linear.__name__
-
-
 def choose(form):
     return RowParallelLinear(K, N, quant_config=form.quant_config(), prefix="proj")
 
@@ -64,7 +66,7 @@ def assert_right(y, x, w, form, bias=None):
 
 def test_the_entry_point_finds_every_hook():
     assert HOST.mode == "auto" and not HOST._has_stepped_aside
-    assert all(ours in PLACED[name] for name, ours in linear._KERNELS.items())
+    assert all(ours in PLACED[name] for name, ours in linear.LISTED.items())
 
 
 @each_format
@@ -77,7 +79,7 @@ def test_by_default_it_takes_what_vllm_lacks_or_emulates(name):
 
 @pytest.mark.parametrize("name", ["fp8_static", "ct_row", "ct_block_only"])
 def test_without_it_vllm_refuses(name, monkeypatch):
-    ours = ",".join(each.__name__ for each in linear._KERNELS.values())
+    ours = ",".join(each.__name__ for each in linear.LISTED.values())
     monkeypatch.setenv("VLLM_DISABLED_KERNELS", ours)
     with worker():
         if card.HAS_FP8 and FORMATS[name].inputs:
@@ -115,14 +117,6 @@ def test_the_weights_are_padded_and_in_the_cards_encoding(name):
     with worker():
         layer = build(FORMATS[name], [weights.weight(FORMATS[name].weights, N, K)])
     assert (layer.weight.dtype, max(layer.weight.stride())) == (card.NATIVE, K + 256)
-
-
-@pytest.mark.parametrize("mode", ["auto", "all"])
-def test_4_bit_and_int8_layers_keep_vllms_kernels(mode):
-    others = {name for name in vars(kernels) if name.startswith("_POSSIBLE_")} - set(PLACED)
-    with worker(mode):
-        listed = [k for name in others for each in getattr(kernels, name).values() for k in each]
-    assert listed and all(kernel.__module__.startswith("vllm.") for kernel in listed)
 
 
 def test_a_nan_stays_in_its_own_row():
@@ -215,6 +209,15 @@ def test_other_blocks_are_left_to_vllm_or_refused_by_name():
             layer.quant_method.process_weights_after_loading(layer)
 
 
+def test_mx_scales_that_a_cut_has_made_too_few_are_refused():
+    with worker("all", 1, 2):
+        layer = RowParallelLinear(
+            96, N, quant_config=FORMATS["ct_mx"].quant_config(), prefix="proj"
+        )
+        with pytest.raises(ValueError, match="each 32 of a shard's 48 columns, but has 1"):
+            layer.quant_method.process_weights_after_loading(layer)
+
+
 def test_an_option_from_a_later_release_is_refused_by_name():
     with worker():
         kernel = kernel_of(choose(FORMATS["ct_row"]))
@@ -254,15 +257,6 @@ def test_batch_invariance_changes_no_layers_owner(name, mode, monkeypatch):
             layer = build(form, [weight])
             assert_right(y := layer(x)[0], x, weight.values(), form)
             oracle.assert_same_bits(layer(x[:1])[0], y[:1])
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    monkeypatch.setattr(HOST._logger, "handlers", [caplog.handler])
-    monkeypatch.setattr(HOST, "_said", set())
-    monkeypatch.setattr(HOST._logger, "propagate", False)
-    caplog.set_level(logging.INFO, HOST._logger.name)
-    return caplog
 
 
 def test_it_logs_once_what_it_took(log):

@@ -78,7 +78,7 @@ def swiglu(limit=torch.inf, factor=1.0, offset=0.0):
     return activation
 
 
-def expert(x, gate, up, down, activation, biases=(None, None, None), static_scale=0.0):
+def expert(x, gate, up, down, activation, biases=(None, None, None), static_scale=0.0, fp8=True):
     """One expert's result, and a bound on its error. Its hidden values are not reproduced bit for
     bit, because a last place decides how they round to FP8."""
     (g, g_error), (u, u_error) = linear(x, gate, biases[0]), linear(x, up, biases[1])
@@ -88,7 +88,8 @@ def expert(x, gate, up, down, activation, biases=(None, None, None), static_scal
     error = (torch.stack(corners) - hidden).abs().amax(0) + 2**-8 * hidden.abs()
     # e4m3 rounds within 2^-4, or half a subnormal step of a scale that is at most amax / 120.
     scale = (hidden.abs().amax(1, keepdim=True) / 120).clamp(min=static_scale)
-    error = error + 2**-4 * (hidden.abs() + error) + 2**-10 * scale
+    if fp8:
+        error = error + 2**-4 * (hidden.abs() + error) + 2**-10 * scale
     y, y_error = linear(hidden, down, biases[2])
     return y, y_error + error @ down.abs().T + 2**-8 * y.abs()
 

@@ -21,7 +21,10 @@ def _pass_variables_to_ray(ray_env: ModuleType) -> None:
 
 
 def _hook_linear(_: ModuleType) -> None:
-    importlib.import_module(f"{__name__}.linear").install()
+    # A release that changes one family's hooks leaves us the others.
+    for family in ("fp8", "fp4", "integer"):
+        with HOST.stepping_aside():
+            importlib.import_module(f"{__name__}.{family}_linear").install()
 
 
 def _hook_experts(oracle: ModuleType) -> None:
@@ -37,5 +40,7 @@ def register() -> None:
             "vllm.model_executor.kernels.linear": _hook_linear,
             "vllm.model_executor.layers.fused_moe.oracle.fp8": _hook_experts,
             "vllm.model_executor.layers.fused_moe.oracle.mxfp8": _hook_experts,
+            "vllm.model_executor.layers.fused_moe.oracle.mxfp4": _hook_experts,
+            "vllm.model_executor.layers.fused_moe.oracle.nvfp4": _hook_experts,
         }
     )

@@ -1,23 +1,17 @@
-"""Runs a layer of vLLM's FP8 experts with `moe`."""
+"""Runs a layer of vLLM's experts with `moe`."""
 
+from abc import abstractmethod
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import modular_kernel
-from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
-from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic, kMxfp8Static
 
 import torch_fp8
 from torch_fp8.integrations.serving import products
 from torch_fp8.integrations.serving.host import Unsupported, parameters_of, require_parameters
 from torch_fp8.integrations.vllm import schemes
-
-MX_KEYS = (kMxfp8Static, kMxfp8Dynamic)
-
-# The scalings of the weights and the inputs, for each `block_shape`.
-_BLOCKS = {(128, 128): ("128x128", "1x128"), (1, 32): ("mx", "mx")}
 
 # By the factor inside the sigmoid.
 _SIGMOID_GATES = {1.0: "silu", 1.702: "gelu_sigmoid"}
@@ -44,39 +38,25 @@ def _activation(
     raise Unsupported(f"the activation {name} with limit={limit}, alpha={alpha} and beta={beta}")
 
 
-def _always(*_: Any) -> bool:
+def always(*_: Any) -> bool:
     return True
 
 
-class TorchFp8Experts(modular_kernel.FusedMoEExpertsModular):
+class Experts(modular_kernel.FusedMoEExpertsModular):
     expects_unquantized_inputs = True
 
-    # `choose` checks these itself, so that it can name what it refuses.
-    _supports_current_device = _supports_quant_scheme = staticmethod(_always)
-    _supports_activation = _supports_parallel_config = staticmethod(_always)
-    _supports_no_act_and_mul = _supports_expert_bias = staticmethod(_always)
-    _supports_batch_invariance = staticmethod(_always)
+    # `require` checks these itself, so that it can name what it refuses.
+    _supports_current_device = _supports_batch_invariance = staticmethod(always)
+    _supports_activation = _supports_parallel_config = staticmethod(always)
+    _supports_no_act_and_mul = _supports_expert_bias = staticmethod(always)
 
-    def __init__(self, moe_config: Any, quant_config: Any) -> None:
-        super().__init__(moe_config, quant_config)
-        if self.block_shape is None:
-            weights = "row" if self.w1_scale[0].numel() > 1 else "tensor"
-            self.input_scaling = "row"
-        elif tuple(self.block_shape) in _BLOCKS:
-            weights, self.input_scaling = _BLOCKS[tuple(self.block_shape)]
-        else:
-            # compressed-tensors gives the key for 128x128 to blocks of any size.
-            raise Unsupported(f"torch_fp8 does not take experts in blocks of {self.block_shape}")
-        inputs = self.input_scaling if self.a1_scale is None else schemes.STATIC
-        schemes.take("experts", weights, inputs)
+    @abstractmethod
+    def operands(self, w1: Tensor, w2: Tensor, a2_scale: Tensor | None) -> dict[str, Any]:
+        """The arguments of `moe` that depend on the format."""
 
     @staticmethod
     def activation_format() -> Any:
         return modular_kernel.FusedMoEActivationFormat.Standard
-
-    @staticmethod
-    def executed_activation_key(weight_key: Any, activation_key: Any) -> Any:
-        return schemes.executed_input_key(activation_key)
 
     def finalize_weight_and_reduce_impl(self) -> Any:
         return TopKWeightAndReduceNoOP()
@@ -112,58 +92,50 @@ class TorchFp8Experts(modular_kernel.FusedMoEExpertsModular):
         gate = self.activation_config
         y = torch_fp8.moe(
             hidden_states,
-            w1,
-            w2,
-            topk_ids,
-            topk_weights,
+            expert_ids=topk_ids,
+            expert_weights=topk_weights,
             scale_up=products.expert_scale(self.w1_scale),
             scale_down=products.expert_scale(self.w2_scale),
             bias_up=self.w1_bias,
             bias_down=self.w2_bias,
-            input_scaling=self.input_scaling,
-            input_scale_up=self.a1_scale,
-            input_scale_down=a2_scale,
             expert_map=expert_map,
+            **self.operands(w1, w2, a2_scale),
             **_activation(activation.value, gate.clamp_limit, gate.alpha, gate.beta),
         )
         output.copy_(y)
 
+    @classmethod
+    def _check_hooks(cls) -> None:
+        base = modular_kernel.FusedMoEExpertsModular
+        if missing := cls.__abstractmethods__:
+            raise TypeError(f"experts need {', '.join(sorted(missing))}")
+        require_parameters(base.apply, parameters_of(cls.apply))
+        # Releases without this flag may pass a mask as the `expert_map`.
+        if base.consumes_expert_mask:
+            raise TypeError("experts are given a mask")
 
-def _check_hooks() -> None:
-    base = modular_kernel.FusedMoEExpertsModular
-    if missing := TorchFp8Experts.__abstractmethods__:
-        raise TypeError(f"experts need {', '.join(sorted(missing))}")
-    require_parameters(base.apply, parameters_of(TorchFp8Experts.apply))
-    # Releases without this flag may pass a mask as the `expert_map`.
-    if base.consumes_expert_mask:
-        raise TypeError("experts are given a mask")
+    @classmethod
+    def require(cls, config: Any, weight_key: Any, activation_key: Any) -> None:
+        """Raises Unsupported for a layer that these experts cannot serve."""
+        cls._check_hooks()
+        schemes.require_device()
+        _activation(
+            config.activation.value, config.swiglu_limit, config.swiglu_alpha, config.swiglu_beta
+        )
+
+        # The other back ends hand over inputs that are quantised, padded or grouped by expert.
+        parallel = config.moe_parallel_config
+        is_dispatched = parallel.use_all2all_kernels or parallel.all2all_backend == "passthrough"
+        if is_dispatched and not parallel.use_ag_rs_all2all_kernels:
+            raise Unsupported(f"the all-to-all back end {parallel.all2all_backend}")
+
+        fits, reason = cls.is_supported_config(
+            cls, config, weight_key, activation_key, cls.activation_format()
+        )
+        if not fits:
+            raise Unsupported(f"this configuration ({reason})")
 
 
-def choose(config: Any, weight_key: Any, activation_key: Any) -> tuple[Any, type]:
-    """What vLLM's selectors return for our experts. It raises Unsupported if they cannot serve."""
-    _check_hooks()
-    schemes.require_device()
-    weights = schemes.weight_scaling(weight_key, "tensor", "row", "128x128", "mx")
-    blocked = dict(_BLOCKS.values())
-    inputs = (blocked[weights],) if weights in blocked else (schemes.STATIC, "row")
-    schemes.input_scaling(activation_key, *inputs)
-    if weights == "128x128" and config.intermediate_size_per_partition % 128:
-        raise Unsupported(f"a shard of {config.intermediate_size_per_partition} rows in blocks")
-    _activation(
-        config.activation.value, config.swiglu_limit, config.swiglu_alpha, config.swiglu_beta
-    )
-
-    # The other back ends hand over inputs that are quantised, padded or grouped by expert.
-    parallel = config.moe_parallel_config
-    is_dispatched = parallel.use_all2all_kernels or parallel.all2all_backend == "passthrough"
-    if is_dispatched and not parallel.use_ag_rs_all2all_kernels:
-        raise Unsupported(f"the all-to-all back end {parallel.all2all_backend}")
-
-    ours = TorchFp8Experts
-    fits, reason = ours.is_supported_config(
-        ours, config, weight_key, activation_key, ours.activation_format()
-    )
-    if not fits:
-        raise Unsupported(f"this configuration ({reason})")
-    # Before vLLM had a name for others' experts, Triton's is the one that leaves weights alone.
-    return getattr(Fp8MoeBackend, "OOT", Fp8MoeBackend.TRITON), ours
+def require_whole_groups(config: Any, size: int) -> None:
+    if (rows := config.intermediate_size_per_partition) % size:
+        raise Unsupported(f"a shard of {rows} rows in groups of {size}")

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.config import get_current_vllm_config_or_none, quantization
 from vllm.platforms import current_platform
 
 import torch_fp8
@@ -54,6 +55,15 @@ def executed_input_key(key: Any) -> Any:
         return key
     per_token = dataclasses.replace(key.scale, group_shape=key.scale.group_shape.PER_TOKEN)
     return dataclasses.replace(key, scale=per_token)
+
+
+def widened_input_key(layers: str, key: Any) -> Any:
+    """The key of an input that we keep in 16 bits. A checkpoint's gives way, as with vLLM's own
+    weight-only kernels, but one that the user has named for `linear` or `moe` layers does not."""
+    named, is_set = quantization.user_activation_override(layers, get_current_vllm_config_or_none())
+    if named is not None:
+        raise Unsupported(f"inputs of {named} to 4-bit weights")
+    return None if is_set else key
 
 
 def require_device() -> None:
