@@ -10,6 +10,7 @@ from oracle import BF16, E4M3, FP32, assert_same_bits
 from samples import integers, scale_for
 
 import torch_fp8
+from torch_fp8.recipes import WEIGHT_LAYOUTS
 
 pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
@@ -185,7 +186,7 @@ def scaled_tensors(mesh):
 
     x, upstream = torch.randn(5, 256, requires_grad=True), torch.randn(5, 96)
     # Halves of 384 cut a block, and 129 has no halves.
-    for scaling, hidden in itertools.product(["tensor", "row", "block", "mx"], [512, 384, 129]):
+    for scaling, hidden in itertools.product(WEIGHT_LAYOUTS, [512, 384, 129]):
         layers = (torch.nn.Linear(256, hidden), torch.nn.ReLU(), torch.nn.Linear(hidden, 96))
         single = torch_fp8.quantize_model(torch.nn.Sequential(*layers), scaling, weight_only=True)
         models = [fully_shard(copy.deepcopy(single), mesh=mesh, reshard_after_forward=True)]
@@ -198,7 +199,7 @@ def scaled_tensors(mesh):
             case = (scaling, hidden, type(model).__name__)
             if hidden == 512:
                 local = model[0].weight.to_local()
-                assert local.codes.shape == (256, 256), case
+                assert local.frozen.shape == (256, 256), case
             (y := model(x)).backward(upstream)
             assert (y - expected).norm() < 0.01 * expected.norm(), case
             assert (x.grad - gradient).norm() < 0.01 * gradient.norm(), case

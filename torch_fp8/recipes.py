@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_fp8.formats import ceil_div
+from torch_fp8.formats import E2M1, INT4, ceil_div
+from torch_fp8.four_bit import GROUPS
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,24 @@ RECIPES = {
 
 # No checkpoint format that `save` writes and `load` reads has fine weights.
 LAYER_RECIPES = {name: recipe for name, recipe in RECIPES.items() if name != "fine"}
+
+_FOUR_BIT_SCALES = {"mxfp4": MX.dtype, "nvfp4": torch.float8_e4m3fn, "int4": torch.int32}
+
+# The scalings of a `ScaledTensor`. An int4 checkpoint may have groups of another size.
+WEIGHT_LAYOUTS = {
+    **{name: recipe.weight for name, recipe in LAYER_RECIPES.items()},
+    "int8": PER_ROW,
+    **{name: ScaleLayout(name, 1, GROUPS[name], each) for name, each in _FOUR_BIT_SCALES.items()},
+}
+# The type of the codes, for the scalings that are not FP8.
+CODE_DTYPES = {"int8": torch.int8, "mxfp4": E2M1, "nvfp4": E2M1, "int4": INT4}
+
+
+def input_scaling_of(scaling: str, weight_only: bool) -> str | None:
+    """4-bit weights run on the 16-bit instruction, so quantising their inputs gains nothing."""
+    if weight_only or scaling in GROUPS:
+        return None
+    return PER_ROW.name if scaling == "int8" else LAYER_RECIPES[scaling].input.name
 
 
 def hidden_layout(input_scaling: str) -> ScaleLayout:

@@ -5,7 +5,7 @@
 #include "torch/devices.h"
 #include "torch/operators.h"
 #include "torch/scaled_mm.h"
-#include "torch/scales.h"
+#include "torch/weights.h"
 
 namespace fp8::torch {
 namespace {
@@ -48,15 +48,20 @@ void check_input_scale(const Tensor& x, const Tensor& scale) {
   }
 }
 
-void check_arguments(const Tensor& x, const Tensor& weight, const Tensor& bias, Type out_type) {
-  if (!is_fp8(weight.type()) || weight.dim() != 2) {
-    fail("weight is ", weight.type_name(), " ", weight.sizes(), ", but it must be FP8 [N, K].");
+void check_arguments(const Tensor& x, const Weight& bound, const Tensor& bias, Type out_type) {
+  const Tensor& weight = bound.values.tensor;
+  const bool is_integer = weight.type() == Type::int8;
+  if (!(is_fp8(weight.type()) || is_integer || bound.is_packed()) || weight.dim() != 2) {
+    fail("weight is ", weight.type_name(), " ", weight.sizes(),
+         ", but it must be FP8 [N, K], int8 [N, K] or 4-bit [N, K / 2].");
   }
-  if (!is_wide(x.type()) && !is_fp8(x.type()))
-    fail("x is ", x.type_name(), ", but it must be float32, bfloat16, float16 or an FP8 type.");
-  if (x.dim() == 0 || x.size(1) != weight.size(1)) {
+  if (!is_wide(x.type()) && (is_integer ? x.type() != Type::int8 : !is_fp8(x.type()))) {
+    fail("x is ", x.type_name(), ", but it must be float32, bfloat16, float16 or ",
+         is_integer ? "int8." : "an FP8 type.");
+  }
+  if (x.dim() == 0 || x.size(1) != bound.k()) {
     fail("x is ", x.sizes(), " and weight is ", weight.sizes(), ", but the last size of x must be ",
-         weight.size(1), ".");
+         bound.k(), ".");
   }
   if (bias && (!is_wide(bias.type()) || bias.dim() != 1 || bias.size(1) != weight.size(2))) {
     fail("bias is ", bias.type_name(), " ", bias.sizes(),
@@ -70,8 +75,9 @@ void check_arguments(const Tensor& x, const Tensor& weight, const Tensor& bias, 
 }
 
 // Writes (a * scale_a) @ (weight * scale).T + bias to the rows of a contiguous `out`.
-void multiply(const Tensor& a, const Tensor& scale_a, const Tensor& weight, const Tensor& scale,
-              const Tensor& bias, const Tensor& out) {
+void multiply(const Tensor& a, const Tensor& scale_a, const Weight& bound, const Tensor& bias,
+              const Tensor& out) {
+  const Tensor& weight = bound.values.tensor;
   if (std::max({a.size(2), a.size(1), weight.size(2)}) > kMaxExtent) {
     fail("x has the rows ", a.sizes(), " and weight is ", weight.sizes(),
          ", but M, N and K may be at most ", kMaxExtent, ".");
@@ -81,13 +87,12 @@ void multiply(const Tensor& a, const Tensor& scale_a, const Tensor& weight, cons
       .n = int(weight.size(2)),
       .k = int(a.size(1)),
       .a = {a.matrix(), scale_matrix({"input_scale", scale_a}, {"x", a}, Depth::columns, {})},
-      .b = {weight.matrix(),
-            scale_matrix({"scale", scale}, {"weight", weight}, Depth::columns, {})},
       .epilogue = {.out = out.matrix(), .bias = bias.matrix()}};
+  bound.bind(problem, {});
   if (!problem.m || !problem.n) return;
   problem.epilogue.out.row_stride = problem.m == 1 ? 0 : problem.n;
   Call call(a.device());
-  const ScaledMm vendor({a, weight, scale_a, scale, bias, out});
+  const ScaledMm vendor({a, weight, scale_a, bound.scale.tensor, bias, out});
   run(problem, call, &vendor);
 }
 
@@ -95,27 +100,33 @@ void multiply(const Tensor& a, const Tensor& scale_a, const Tensor& weight, cons
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& scale,
               const std::optional<std::string>& input_scaling, const OptionalTensor& input_scale,
-              const OptionalTensor& bias, std::optional<Dtype> out_dtype) {
+              const OptionalTensor& bias, std::optional<Dtype> out_dtype,
+              const OptionalTensor& global_scale) {
+  const Weight bound = {
+      {"weight", weight}, {"scale", scale}, {"global_scale", global_scale}, Depth::columns};
   const Type out_type = out_dtype ? out_dtype->type : x.type();
-  check_arguments(x, weight, bias, out_type);
+  check_arguments(x, bound, bias, out_type);
   check_input_scale(x, input_scale);
   std::vector<int64_t> sizes(x.sizes().begin(), x.sizes().end());
   sizes.back() = weight.size(2);
   Tensor out = Tensor::empty(sizes, out_type, x.device());
   const auto finish = [&](const Tensor& a, const Tensor& scale_a) {
-    multiply(a, scale_a, weight, scale, bias, out);
+    multiply(a, scale_a, bound, bias, out);
     return std::move(out);
   };
 
   const Rows rows(x);
-  if (is_fp8(x.type())) return finish(*rows, *Rows(input_scale));
+  if (!is_wide(x.type())) return finish(*rows, *Rows(input_scale));
+  const auto to_match = [&](Type fp8) {
+    return Dtype::of(weight.type() == Type::int8 ? Type::int8 : fp8);
+  };
   if (input_scale) {
     const bool is_fnuz = weight.type() == Type::e4m3fnuz || weight.type() == Type::e5m2fnuz;
-    const Dtype dtype = Dtype::of(is_fnuz ? Type::e4m3fnuz : Type::e4m3fn);
+    const Dtype dtype = to_match(is_fnuz ? Type::e4m3fnuz : Type::e4m3fn);
     return finish(cast(*rows, dtype, input_scale, true, {}), input_scale);
   }
   if (input_scaling) {
-    const Dtype dtype = Dtype::of(device_at(x.device()).native_type);
+    const Dtype dtype = to_match(device_at(x.device()).native_type);
     const auto [data, data_scale] = quantize(*rows, dtype, *input_scaling, false, {}, {});
     return finish(data, data_scale);
   }

@@ -55,7 +55,8 @@ Tensors norm_quantize(const Tensor& x, const Tensor& weight, double eps,
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& scale,
               const std::optional<std::string>& input_scaling, const OptionalTensor& input_scale,
-              const OptionalTensor& bias, std::optional<Dtype> out_dtype);
+              const OptionalTensor& bias, std::optional<Dtype> out_dtype,
+              const OptionalTensor& global_scale);
 
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& scale_q,
                  const OptionalTensor& scale_k, const OptionalTensor& scale_v, bool causal,

@@ -122,8 +122,8 @@ std::vector<Operator> operators() {
           norm_quantize),
       FP8_OPERATOR("linear",
                    "(Tensor x, Tensor weight, Tensor scale, str? input_scaling=\"row\", "
-                   "Tensor? input_scale=None, Tensor? bias=None, ScalarType? out_dtype=None) -> "
-                   "Tensor",
+                   "Tensor? input_scale=None, Tensor? bias=None, ScalarType? out_dtype=None, "
+                   "Tensor? global_scale=None) -> Tensor",
                    linear),
   };
 }

@@ -29,11 +29,7 @@ def _alternating(joined: Tensor) -> Tensor:
     order = torch.arange(len(joined)).view(2, -1).t().flatten()
     if not isinstance(joined, ScaledTensor):
         return joined[order]
-    codes, scale = (
-        each.contiguous().view(torch.uint8)[order].view(each.dtype)
-        for each in (joined.codes, blocks.row_scales(joined.frozen))
-    )
-    frozen = joined.frozen._replace(weight=codes, scale=scale)
+    frozen = blocks.picked(joined.frozen._replace(scale=blocks.row_scales(joined.frozen)), order)
     return ScaledTensor.from_quantized(frozen, joined.scaling, joined.dtype)
 
 

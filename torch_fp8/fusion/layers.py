@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from torch_fp8.devices import native_dtype
+from torch_fp8.formats import FP8_DTYPES
 from torch_fp8.fusion import nodes
 from torch_fp8.fusion.nodes import value
 
@@ -21,7 +22,10 @@ class Layer(NamedTuple):
 
     @classmethod
     def of(cls, node: Any) -> "Layer | None":
-        return cls(node) if nodes.is_call(node, LINEAR) and value(node).dim() == 2 else None
+        """The fused operators give FP8, so layers with int8 or 4-bit weights are left alone."""
+        if not nodes.is_call(node, LINEAR) or value(node).dim() != 2:
+            return None
+        return cls(node) if value(cls(node).get("weight")).dtype in FP8_DTYPES else None
 
     def get(self, name: str) -> Any:
         return nodes.arguments(self.node)[name]

@@ -75,7 +75,8 @@ class Loading:
         if self.stored is not None:
             self.chosen = dict.fromkeys(self.stored, False)
         elif not self.pre_quantized:
-            plan = selection.plan(model, self.quantization_config.skip)
+            config = self.quantization_config
+            plan = selection.plan(model, config.skip, scaling=config.scaling)
             self.chosen = {name: each.transposed for each in plan.weights for name in each.names}
             self.reasons = plan.reasons
 

@@ -1,4 +1,4 @@
-"""Makes unmerging an adapter give back the FP8 weight that it was merged into.
+"""Makes unmerging an adapter give back the quantised weight that it was merged into.
 
 Subtracting the adapter would round the weight again, so a program that merges and unmerges at each
 step would wear its model down.
@@ -21,7 +21,7 @@ Method = Callable[..., Any]
 
 
 class _Earlier(NamedTuple):
-    parts: list[Tensor]  # The codes and the scale, in the host's memory.
+    parts: list[Tensor]  # The codes and the scales, in the host's memory.
     checksum: list[int]  # Of the merged weight, which the program may since have replaced.
 
 
@@ -34,7 +34,7 @@ def _parts(adapter: Any) -> list[Tensor]:
     weight = getattr(innermost(adapter), getattr(adapter, "parameter_name", "weight"), None)
     if not isinstance(weight, ScaledTensor) or weight.is_meta:
         return []
-    return [weight.codes, weight.scale]
+    return weight.parts
 
 
 def _checksum(parts: list[Tensor]) -> list[int]:

@@ -13,6 +13,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torch_fp8.checkpoints import extras, hugging_face
+from torch_fp8.four_bit import GROUPS
 from torch_fp8.integrations.common import Loading, Method, Options, attach_before_saving
 from torch_fp8.nn import flattening
 from torch_fp8.nn.scaled_tensor import ScaledTensor
@@ -49,13 +50,16 @@ class _Parts(WeightConverter):
 
 @register_quantizer(Method.TORCH_FP8.value)
 class Fp8Quantizer(Loading, HfQuantizer):
-    quantized_element_size = 1
-
     def __init__(self, quantization_config: Fp8Config, **keywords: Any) -> None:
         super().__init__(quantization_config, **keywords)
         self.saved: set[str] = set()  # The weights that the checkpoint holds flattened.
         self.has_own_names = False
         self.conversions: Any = None
+
+    @property
+    def quantized_element_size(self) -> float:
+        """For `device_map="auto"`. NVFP4 has the most scales of the 4-bit scalings."""
+        return 0.5 + 1 / GROUPS["nvfp4"] if self.quantization_config.scaling in GROUPS else 1
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Any = None, **_: Any

@@ -1,5 +1,5 @@
-"""Cuts and joins FP8 weights without changing a value. Where a cut or a seam would fall inside a
-block of rows, each row gets a copy of its own scale."""
+"""Cuts and joins quantised weights without changing a value. Where a cut or a seam would fall
+inside a block of rows, each row gets a copy of its own scale."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fp8.formats import ceil_div
+from torch_fp8 import four_bit
+from torch_fp8.formats import ceil_div, packing
 from torch_fp8.nn.functional import Frozen
 from torch_fp8.recipes import BLOCK_1X128, BLOCK_128X128, MX, PER_ROW, PER_TENSOR, ScaleLayout
 
@@ -15,6 +16,9 @@ from torch_fp8.recipes import BLOCK_1X128, BLOCK_128X128, MX, PER_ROW, PER_TENSO
 def layout_of(frozen: Frozen) -> ScaleLayout:
     """The layout that the scale has now, which cuts and seams may have made finer."""
     rows, columns = frozen.scale.shape[-2:]
+    if frozen.is_packed:
+        size = four_bit.group_size(frozen.shape[-1], columns)
+        return ScaleLayout("groups", 1, size, frozen.scale.dtype)
     if frozen.scale.dtype == MX.dtype:
         return MX
     if rows == frozen.weight.shape[-2]:
@@ -33,9 +37,14 @@ def row_scales(frozen: Frozen) -> Tensor:
 
 def narrowed(frozen: Frozen, dim: int, start: int, size: int) -> Frozen | None:
     """`dim` is -1 for K, -2 for N or -3 for the stack. None if a cut of K is inside a block."""
-    weight, scale = frozen.weight, frozen.scale
-    if size == weight.shape[dim]:
+    weight, scale, outer = frozen.weight, frozen.scale, frozen.global_scale
+    if size == frozen.shape[dim]:
         return frozen
+    per_element = packing(weight.dtype) if dim == -1 else 1
+    if per_element > 1 and (start % four_bit.LEAST_GROUP or size % four_bit.LEAST_GROUP):
+        return None
+    if outer is not None and dim != -1:
+        outer = outer.narrow(dim, start, size)
     if scale.shape[dim] > 1:
         layout = layout_of(frozen)
         block = (1, layout.block_rows, layout.block_k)[dim] or 1
@@ -44,7 +53,13 @@ def narrowed(frozen: Frozen, dim: int, start: int, size: int) -> Frozen | None:
         if start % block:
             scale, block = row_scales(frozen), 1
         scale = scale.narrow(dim, start // block, ceil_div(size, block))
-    return frozen._replace(weight=weight.narrow(dim, start, size), scale=scale)
+    weight = weight.narrow(dim, start // per_element, size // per_element)
+    return frozen._replace(weight=weight, scale=scale, global_scale=outer)
+
+
+def picked(frozen: Frozen, index: Tensor) -> Frozen:
+    """Indexes the first dimension, along which the scale must be as long as the codes."""
+    return frozen.mapped(lambda x: x.contiguous().view(torch.uint8)[index].view(x.dtype))
 
 
 def cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
@@ -65,11 +80,13 @@ def joined(parts: Sequence[Frozen], layout: ScaleLayout, dim: int = -2) -> Froze
     else:
         keeps_blocks = len({part.scale.shape[-2] for part in parts}) == 1
     statics = [part.input_scale for part in parts if part.input_scale is not None]
+    outers = [part.global_scale for part in parts if part.global_scale is not None]
     return Frozen(
         cat([part.weight for part in parts], dim),
         cat([part.scale if keeps_blocks else row_scales(part) for part in parts], dim),
         parts[0].input_scaling,
         torch.stack(statics).amax(0) if statics else None,
+        cat(outers, dim) if outers else None,
     )
 
 
@@ -98,7 +115,7 @@ def seen_by(view: Tensor, frozen: Frozen, transposed: bool) -> tuple[Frozen, boo
     """
     if view.dim() not in (2, 3) or view.numel() == 0:
         return None
-    count, n, k = (1, *frozen.weight.shape)[-3:]
+    count, n, k = (1, *frozen.shape)[-3:]
     for swapped in (False, True):
         if ranges := _locate(view, (count, k, n) if transposed else (count, n, k), swapped):
             break
@@ -110,9 +127,8 @@ def seen_by(view: Tensor, frozen: Frozen, transposed: bool) -> tuple[Frozen, boo
         if (part := narrowed(frozen, dim, *ranges[dim])) is None:
             return None
         frozen = part
-    weight, scale = frozen.weight, frozen.scale
     if view.dim() == 3:
-        weight, scale = (each.expand(view.shape[0], -1, -1) for each in (weight, scale))
-    elif weight.dim() == 3:
-        weight, scale = weight[0], scale[0]
-    return frozen._replace(weight=weight, scale=scale), swapped != transposed
+        frozen = frozen.mapped(lambda each: each.expand(view.shape[0], -1, -1))
+    elif frozen.weight.dim() == 3:
+        frozen = frozen.mapped(lambda each: each[0])
+    return frozen, swapped != transposed

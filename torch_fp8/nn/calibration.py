@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torch_fp8.formats import e4m3_like
+from torch_fp8.linear_operator import input_dtype
 from torch_fp8.nn import selection
 from torch_fp8.nn.linear import Linear
 from torch_fp8.nn.quantization import Model
@@ -31,7 +31,7 @@ def _holder(layer: Module) -> Any:
 
 @torch.no_grad()
 def calibrate(model: Model, batches: Iterable[Any]) -> Model:
-    """Gives each FP8 layer one static input scale, for the largest value that it sees.
+    """Gives each layer that quantises its input one static scale, for the largest value it sees.
 
     Later inputs saturate beyond that. A layer that no batch reaches keeps the scaling that it had.
 
@@ -70,6 +70,7 @@ def calibrate(model: Model, batches: Iterable[Any]) -> Model:
             raise ValueError(f"the input of {name} had NaN or infinity. The model is unchanged.")
     for holder, amax in largest.items():
         if amax > 0:
-            scale = amax / torch.finfo(e4m3_like(holder.frozen.weight.dtype)).max
+            dtype = input_dtype(holder.frozen.weight, True)
+            scale = amax / (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
             holder.input_scale = scale.clamp(min=2.0**-126).reshape(1)
     return model

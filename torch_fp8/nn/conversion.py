@@ -14,6 +14,7 @@ from torch_fp8.nn.experts import Experts, GroupedLinear
 from torch_fp8.nn.linear import Linear, check_options, is_conv1d
 from torch_fp8.nn.quantization import Model
 from torch_fp8.nn.scaled_tensor import ScaledTensor
+from torch_fp8.recipes import CODE_DTYPES
 
 
 def _frozen_layer(layer: Any) -> Module | None:
@@ -25,6 +26,8 @@ def _frozen_layer(layer: Any) -> Module | None:
     for name, transposed in selection.matrices_of(layer).items():
         weight = getattr(layer, name, None)
         if not isinstance(weight, ScaledTensor) or weight.transposed != transposed:
+            return None
+        if weight.scaling in CODE_DTYPES:
             return None
         kind, bias = (GroupedLinear, f"{name}_bias") if is_experts else (Linear, "bias")
         part = kind.from_quantized(weight.frozen, getattr(layer, bias, None), weight.scaling)

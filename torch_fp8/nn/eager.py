@@ -23,6 +23,7 @@ def linear(
     input_scaling: str | None,
     input_scale: Tensor | None,
     bias: Tensor | None,
+    global_scale: Tensor | None = None,
 ) -> Tensor | None:
     """`fp8::linear`, or None for a call that needs the general route: one with autocast or a
     derivative, or one that the operator refuses, for which that route has an answer or an error."""
@@ -32,6 +33,8 @@ def linear(
         return None
     try:
         with _below_autograd():
-            return _ops.linear.default._op(x, weight, scale, input_scaling, input_scale, bias)
+            return _ops.linear.default._op(
+                x, weight, scale, input_scaling, input_scale, bias, None, global_scale
+            )
     except RuntimeError:
         return None

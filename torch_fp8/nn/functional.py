@@ -1,6 +1,7 @@
 """What an FP8 layer computes, forwards and backwards."""
 
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -8,20 +9,51 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torch_fp8 import linear_operator, ops
+from torch_fp8 import four_bit, linear_operator, ops
 from torch_fp8.autograd import sum_by_group
-from torch_fp8.formats import e4m3_like, half_like
+from torch_fp8.formats import E2M1, FOUR_BIT_DTYPES, half_like, packing
 from torch_fp8.input_gradient import input_gradient
 from torch_fp8.recipes import RECIPES, Recipe, ScaleLayout
 
 
 class Frozen(NamedTuple):
-    """An FP8 weight of [N, K] or [G, N, K], and how inputs are prepared for it."""
+    """A quantised weight of [N, K] or [G, N, K], and how inputs are prepared for it."""
 
     weight: Tensor
     scale: Tensor
     input_scaling: str | None  # For `quantize`. None keeps the input in 16 bits.
     input_scale: Tensor | None  # A static scale, which replaces `input_scaling`.
+    # NVFP4's. Each row has a copy, [..., N, 1], so that rows can be cut and joined freely.
+    global_scale: Tensor | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the values, which 4-bit codes hold two to an element."""
+        *leading, columns = self.weight.shape
+        return (*leading, columns * packing(self.weight.dtype))
+
+    @property
+    def is_packed(self) -> bool:
+        return self.weight.dtype in FOUR_BIT_DTYPES
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Frozen":
+        """Changes the codes and each scale that lies along them."""
+        outer = None if self.global_scale is None else change(self.global_scale)
+        return self._replace(
+            weight=change(self.weight), scale=change(self.scale), global_scale=outer
+        )
+
+    def values(self, dtype: torch.dtype) -> Tensor:
+        if self.is_packed:
+            return four_bit.dequantize(self.weight, self.scale, self.global_scale).to(dtype)
+        if self.weight.dtype == torch.int8:
+            return (self.weight * self.scale).to(dtype).contiguous()
+        return ops.cast(self.weight, dtype, self.scale)
+
+
+def movable(part: Tensor) -> Tensor:
+    """The same memory, in a type that torch can copy and fill. It cannot do so with packed e2m1."""
+    return part.view(torch.uint8) if part.dtype == E2M1 else part
 
 
 def quantize_weight(
@@ -47,18 +79,19 @@ def as_rows(input: Tensor) -> Tensor:
 
 def product(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
     """The values of `linear`. Without `offsets`, both operands may be stacks of matrices."""
-    weight, scale, input_scaling, x_scale = frozen
+    weight, scale, input_scaling, x_scale, outer = frozen
     if weight.dim() == 2:
-        return linear_operator.linear(x, *frozen, bias)
+        return linear_operator.linear(x, weight, scale, input_scaling, x_scale, bias, None, outer)
     if x_scale is not None:
-        data = ops.cast(x, e4m3_like(weight.dtype), x_scale)
+        data = ops.cast(x, linear_operator.input_dtype(weight, True), x_scale)
     elif input_scaling is None:
         data = x.to(half_like(x.dtype))
     else:
-        data, x_scale = ops.quantize(x, None, input_scaling)
+        data, x_scale = ops.quantize(x, linear_operator.input_dtype(weight, False), input_scaling)
+    rest, outer = (x_scale, scale.mT, bias, x.dtype), None if outer is None else outer.mT
     if offsets is None:
-        return ops.gemm(data, weight.mT, x_scale, scale.mT, bias, x.dtype)
-    return ops.grouped_gemm(data, weight.mT, offsets, x_scale, scale.mT, bias, x.dtype)
+        return ops.gemm(data, weight.mT, *rest, global_scale_b=outer)
+    return ops.grouped_gemm(data, weight.mT, offsets, *rest, global_scale_b=outer)
 
 
 def is_transformed() -> bool:
@@ -96,20 +129,21 @@ class _FrozenWeight(torch.autograd.Function):
         scale: Tensor,
         input_scaling: str | None,
         input_scale: Tensor | None,
+        global_scale: Tensor | None,
     ) -> Tensor:
-        ctx.save_for_backward(weight, scale, offsets)
-        frozen = Frozen(weight, scale, input_scaling, input_scale)
+        ctx.save_for_backward(weight, scale, offsets, global_scale)
+        frozen = Frozen(weight, scale, input_scaling, input_scale, global_scale)
         return product(x.detach(), frozen, None if bias is None else bias.detach(), offsets)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, scale, offsets = ctx.saved_tensors
+        weight, scale, offsets, global_scale = ctx.saved_tensors
         grad_x = grad_bias = None
         if ctx.needs_input_grad[0]:
-            grad_x = input_gradient(grad, weight, scale, offsets, grad.dtype)
+            grad_x = input_gradient(grad, weight, scale, offsets, grad.dtype, global_scale)
         if ctx.needs_input_grad[1]:
             grad_bias = grad.sum(0) if offsets is None else sum_by_group(grad, offsets)
-        return grad_x, grad_bias, None, None, None, None, None
+        return grad_x, grad_bias, None, None, None, None, None, None
 
 
 def _trained_product(

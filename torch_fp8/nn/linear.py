@@ -11,13 +11,18 @@ from torch_fp8.devices import native_dtype
 from torch_fp8.formats import FP8_DTYPES, e4m3_like, half_like
 from torch_fp8.nn import eager, functional
 from torch_fp8.nn.scaled_tensor import ScaledTensor, check_scaling
-from torch_fp8.recipes import LAYER_RECIPES, Recipe
+from torch_fp8.recipes import CODE_DTYPES, LAYER_RECIPES, Recipe
 
 Layer = TypeVar("Layer", bound="Linear")
 
 
 def check_options(scaling: str, weight_only: bool, training: bool) -> None:
     check_scaling(scaling)
+    if scaling in CODE_DTYPES:
+        raise ValueError(
+            f"scaling is {scaling!r}, but convert and the layers of torch_fp8.nn hold only FP8. "
+            "Use torch_fp8.quantize_model."
+        )
     if weight_only and training:
         raise ValueError("weight_only stores FP8 weights and training keeps wide ones: choose one.")
 
@@ -217,6 +222,8 @@ class Linear(torch.nn.Linear):
     ) -> None:
         """Copying would cast a weight of another type, and so change what its scale means."""
         weight = state_dict.get(prefix + "weight")
+        if isinstance(weight, ScaledTensor) and weight.scaling in CODE_DTYPES:
+            weight = state_dict[prefix + "weight"] = weight.dequantize()
         if isinstance(weight, ScaledTensor) and not self.learns and (found := weight.matrices()):
             frozen, transposed = found
             if not transposed and frozen.scale.shape == self.weight_scale.shape:

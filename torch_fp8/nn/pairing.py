@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_fp8.nn.scaled_tensor import ScaledTensor
+from torch_fp8.recipes import CODE_DTYPES
 
 _ALIGNMENT = 16  # The second half must start where kernels and Inductor expect a tensor to.
 
@@ -76,7 +77,12 @@ def pair_weights(model: Module) -> None:
     for gate, up in (pair for module in model.modules() for pair in _gates_and_ups(module)):
         if not (isinstance(gate, ScaledTensor) and isinstance(up, ScaledTensor)) or gate is up:
             continue
-        if gate.layer_dtype and up.layer_dtype and not gate.is_meta:
+        if (
+            gate.layer_dtype
+            and up.layer_dtype
+            and not gate.is_meta
+            and gate.scaling not in CODE_DTYPES
+        ):
             with contextlib.suppress(torch.OutOfMemoryError):
                 gate.codes, up.codes = _side_by_side(gate.codes, up.codes)
                 gate.scale, up.scale = _side_by_side(gate.scale, up.scale)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from torch_fp8 import integrations
+from torch_fp8 import four_bit, integrations
 from torch_fp8.formats import FP8_DTYPES
 from torch_fp8.nn import pairing, report, restoration, selection
 from torch_fp8.nn.linear import Linear
@@ -77,7 +77,8 @@ def still_wide(model: Module, weights: Sequence[Weight]) -> list[Weight]:
 
 def quantized(name: str, wide: Tensor, scaling: str, weight_only: bool, transposed: bool) -> Tensor:
     weight = ScaledTensor.from_float(wide, scaling, weight_only, transposed)
-    if not weight.is_meta and weight.scale.float().isnan().any():
+    scale = four_bit.split_zero_points(weight.scale)[0] if scaling == "int4" else weight.scale
+    if not weight.is_meta and scale.float().isnan().any():
         raise ValueError(f"{name} holds NaN or infinity, so it cannot be quantised.")
     return weight
 
@@ -126,7 +127,7 @@ def quantize_model(
         verbose: print what was done, and why any large weight stays wide.
     """
     check_scaling(scaling)
-    before, plan = report.memory_of(model), selection.plan(model, skip)
+    before, plan = report.memory_of(model), selection.plan(model, skip, scaling=scaling)
     weights = still_wide(model, plan.weights)
     swap(model, stage(model, weights, scaling, weight_only, verbose))
     restoration.restore(model)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_fp8.nn.scaled_tensor import ScaledTensor
+from torch_fp8.nn.selection import RAGGED
 
 Item = TypeVar("Item")
 
@@ -54,6 +55,6 @@ def show(model: Module, count: int, reasons: Mapping[str, str], before: int) -> 
     lines += [
         f"  Left wide: {name} ({_size(size)}): {reason}"
         for (name, reason), size in wide.most_common()
-        if size >= _LARGE_SHARE * after
+        if size >= _LARGE_SHARE * after or reason == RAGGED
     ]
     print("\n".join(lines), file=sys.stderr)

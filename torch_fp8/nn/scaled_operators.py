@@ -1,5 +1,6 @@
 """What each of torch's operators does with a `ScaledTensor`."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,11 +9,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_fp8.formats import FP8_DTYPES
+from torch_fp8 import four_bit
+from torch_fp8.formats import FOUR_BIT_DTYPES, FP8_DTYPES
 from torch_fp8.nn import blocks, functional, updates
 from torch_fp8.nn.functional import Frozen
 from torch_fp8.nn.scaled_tensor import WIDE_DTYPES, ScaledTensor, geometry_of
-from torch_fp8.recipes import RECIPES
+from torch_fp8.recipes import WEIGHT_LAYOUTS
 
 # By the operator's name. A handler returns None for a call that it cannot keep quantised.
 _HANDLERS: dict[str, Callable[..., Any]] = {}
@@ -27,7 +29,11 @@ def _handles(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 
 def _mapped(frozen: Frozen, change: Callable[[Tensor], Tensor]) -> Frozen:
-    return Frozen(*(change(x) if isinstance(x, Tensor) else x for x in frozen))  # type: ignore[arg-type]
+    static = None if frozen.input_scale is None else change(frozen.input_scale)
+    changed = frozen._replace(weight=functional.movable(frozen.weight)).mapped(change)
+    if changed.weight.dtype != frozen.weight.dtype:
+        changed = changed._replace(weight=changed.weight.view(frozen.weight.dtype))
+    return changed._replace(input_scale=static)
 
 
 def _product(x: Tensor, weight: Tensor, bias: Any = None, offsets: Any = None) -> Tensor | None:
@@ -123,10 +129,10 @@ def _new_zeros(
     frozen, shards = tensor.frozen, len(tensor) // size[0]
     if tensor.dim() == 2 and size[0] % (blocks.layout_of(frozen).block_rows or len(tensor)):
         frozen = frozen._replace(scale=blocks.row_scales(frozen))
-    zeros = frozen._replace(
-        weight=torch.zeros_like(frozen.weight.chunk(shards)[0]),
-        scale=frozen.scale.chunk(shards)[0].clone(),
-    )
+    zeros = _mapped(frozen.mapped(lambda part: part.chunk(shards)[0]), torch.clone)
+    functional.movable(zeros.weight).zero_()
+    if tensor.scaling == "int4":  # A code of 0 is worth 0 only if that is the zero point.
+        zeros.scale.copy_(four_bit.split_zero_points(zeros.scale)[0].view(torch.int32))
     return ScaledTensor.from_quantized(zeros, tensor.scaling, tensor.dtype, tensor.transposed)
 
 
@@ -137,12 +143,8 @@ def _index(tensor: Tensor, indices: Sequence[Tensor | None]) -> ScaledTensor | N
         return None
     if (index := indices[0]) is None or index.dim() > 1 or not (found := tensor.matrices()):
         return None
-    frozen, transposed = found
-    weight, scale = (
-        x.contiguous().view(torch.uint8)[index].view(x.dtype) for x in (frozen.weight, frozen.scale)
-    )
-    picked = frozen._replace(weight=weight, scale=scale)
-    return ScaledTensor.from_quantized(picked, tensor.scaling, tensor.dtype, transposed)
+    picked = blocks.picked(found[0], index)
+    return ScaledTensor.from_quantized(picked, tensor.scaling, tensor.dtype, found[1])
 
 
 @_handles("aten::cat")
@@ -151,7 +153,7 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> ScaledTensor | None:
         return None
     first, found = tensors[0], [each.matrices() for each in tensors]
     kinds = {
-        part and (*each.kind, each.dtype, each.dim(), part[1])
+        part and (*each.kind, each.dtype, each.dim(), part[1], part[0].scale.shape[-1])
         for each, part in zip(tensors, found, strict=True)
     }
     if len(kinds) > 1 or None in kinds:
@@ -161,7 +163,7 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> ScaledTensor | None:
         dim = -3 - dim
     if dim == -1:
         return None
-    frozen = blocks.joined([part for part, _ in found], RECIPES[first.scaling].weight, dim)
+    frozen = blocks.joined([part for part, _ in found], WEIGHT_LAYOUTS[first.scaling], dim)
     return ScaledTensor.from_quantized(frozen, first.scaling, first.dtype, transposed)
 
 
@@ -179,6 +181,8 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor 
             f"a ScaledTensor cannot take {source.dtype} codes without their scale. It is already "
             "FP8, so it needs no cast to FP8."
         )
+    if source.dtype in (torch.int8, *FOUR_BIT_DTYPES):
+        raise TypeError(f"a ScaledTensor cannot take {source.dtype} codes without their scale.")
     if not isinstance(target, ScaledTensor) or not isinstance(source, ScaledTensor):
         return None
     if not target.is_whole or target.shape != source.shape or target.kind != source.kind:
@@ -191,7 +195,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor 
         return None
     for old, new in zip(target.frozen, frozen._replace(scale=scale), strict=True):
         if isinstance(old, Tensor) and isinstance(new, Tensor):
-            old.copy_(new, non_blocking)
+            functional.movable(old).copy_(functional.movable(new), non_blocking)
     return target
 
 
@@ -201,7 +205,7 @@ def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func is torch.ops.aten.detach.default:
         places = base
     else:
-        whole = torch.empty(base.codes.numel(), dtype=torch.uint8, device="meta")
+        whole = torch.empty(math.prod(base.frozen.shape), dtype=torch.uint8, device="meta")
         places = func(whole.as_strided(*geometry), *args[1:], **kwargs)
     if func is torch.ops.aten.split.Tensor and base.is_whole:
         shapes = {tuple(place.shape) for place in places}

@@ -1,6 +1,7 @@
 """A quantised weight that looks like the weight that it stands for."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Parameter
 
-from torch_fp8 import ops
+from torch_fp8 import four_bit
 from torch_fp8.devices import native_dtype
 from torch_fp8.formats import HALF_DTYPES
 from torch_fp8.nn import blocks, eager, functional
 from torch_fp8.nn.functional import Frozen
-from torch_fp8.recipes import LAYER_RECIPES
+from torch_fp8.recipes import CODE_DTYPES, WEIGHT_LAYOUTS, input_scaling_of
 
 WIDE_DTYPES = (*HALF_DTYPES, torch.float32)
 
@@ -26,9 +27,9 @@ _NO_ADDRESS = 1 << 62
 
 
 def check_scaling(scaling: str) -> None:
-    if scaling not in LAYER_RECIPES:
+    if scaling not in WEIGHT_LAYOUTS:
         raise ValueError(
-            f"scaling is {scaling!r}, but it must be one of {', '.join(LAYER_RECIPES)}."
+            f"scaling is {scaling!r}, but it must be one of {', '.join(WEIGHT_LAYOUTS)}."
         )
 
 
@@ -37,15 +38,16 @@ def geometry_of(tensor: Tensor) -> Geometry:
 
 
 class ScaledTensor(Tensor):
-    """FP8 codes and their scales, which report the type and shape of the wide weight.
+    """FP8, int8 or 4-bit codes and scales, which report the type and shape of the wide weight.
 
-    Products with it run on the FP8 kernels. Views, copies and shards stay quantised, in-place
+    Products with it run on our kernels. Views, copies and shards stay quantised, in-place
     updates quantise again, and any other operation sees the dequantised values.
 
     Attributes:
-        codes: [N, K] or [groups, N, K]. A view holds all of its base's.
+        codes: [N, K] or [groups, N, K], with K / 2 for 4 bits. A view holds all of its base's.
         scale: covers `codes`.
-        scaling: tensor, row, block or mx.
+        global_scale: NVFP4's second scale, with a copy for each row.
+        scaling: as for `from_float`.
         input_scaling: how `quantize` scales the other operand. None keeps that in 16 bits.
         input_scale: a static scale, which replaces `input_scaling`.
         transposed: whether the weight is [..., K, N].
@@ -56,6 +58,7 @@ class ScaledTensor(Tensor):
     scaling: str
     input_scaling: str | None
     input_scale: Tensor | None
+    global_scale: Tensor | None
     transposed: bool
     is_whole: bool  # False for a view.
     layer_dtype: torch.dtype | None  # Its type if it is a whole [N, K]. `dtype` is slow to read.
@@ -79,14 +82,14 @@ class ScaledTensor(Tensor):
         geometry: Geometry | None = None,
     ) -> "ScaledTensor":
         """Shares the memory of `frozen`. With `geometry`, it is that view of the weight."""
-        *stack, n, k = frozen.weight.shape
+        *stack, n, k = frozen.shape
         rows, columns = (k, n) if transposed else (n, k)
         whole = ((*stack, rows, columns), (*[n * k] * len(stack), columns, 1), 0)
         size, stride, offset = geometry or whole
         self = Tensor._make_wrapper_subclass(
             cls, size, stride, offset, dtype=dtype, device=frozen.weight.device
         )
-        self.codes, self.scale, self.input_scaling, self.input_scale = frozen
+        self.codes, self.scale, self.input_scaling, self.input_scale, self.global_scale = frozen
         self.scaling, self.transposed = scaling, transposed
         self.is_whole = (tuple(size), tuple(stride), offset) == whole
         self.layer_dtype = dtype if self.is_whole and not transposed and not stack else None
@@ -100,11 +103,13 @@ class ScaledTensor(Tensor):
         weight_only: bool = False,
         transposed: bool = False,
     ) -> "ScaledTensor":
-        """Quantises a weight of [out, in] or [groups, out, in] to its device's native type.
+        """Quantises a weight of [out, in] or [groups, out, in].
 
         Args:
-            scaling: tensor, row, mx, or block (1x128 for inputs and 128x128 for the weight).
-            weight_only: multiply by inputs in 16 bits instead of quantising them.
+            scaling: tensor, row, mx, or block (1x128 for inputs and 128x128 for the weight) give
+                the device's native FP8 type. The others are int8, mxfp4, nvfp4 and int4.
+            weight_only: multiply by inputs in 16 bits instead of quantising them, as 4-bit
+                weights always do.
             transposed: the weight is [..., in, out].
         """
         check_scaling(scaling)
@@ -117,16 +122,28 @@ class ScaledTensor(Tensor):
                 f"the weight is {list(weight.shape)}, but it must be [out, in] or "
                 "[groups, out, in]."
             )
-        recipe, matrices = LAYER_RECIPES[scaling], weight.detach()
-        codes, scale = functional.quantize_weight(
-            matrices.mT if transposed else matrices, native_dtype(weight.device), recipe.weight
-        )
-        frozen = Frozen(codes, scale, None if weight_only else recipe.input.name, None)
+        matrices = weight.detach().mT if transposed else weight.detach()
+        if scaling in four_bit.GROUPS:
+            codes, scale, *others = four_bit.quantize(matrices, scaling)
+            outer = others[0].expand(*codes.shape[:-1], 1).contiguous() if others else None
+            frozen = Frozen(codes, scale, None, None, outer)
+        else:
+            dtype = CODE_DTYPES.get(scaling) or native_dtype(weight.device)
+            codes, scale = functional.quantize_weight(matrices, dtype, WEIGHT_LAYOUTS[scaling])
+            frozen = Frozen(codes, scale, input_scaling_of(scaling, weight_only), None)
         return cls.from_quantized(frozen, scaling, weight.dtype, transposed)
 
     @property
     def frozen(self) -> Frozen:
-        return Frozen(self.codes, self.scale, self.input_scaling, self.input_scale)
+        return Frozen(
+            self.codes, self.scale, self.input_scaling, self.input_scale, self.global_scale
+        )
+
+    @property
+    def parts(self) -> list[Tensor]:
+        """The memory that holds its values."""
+        parts = (self.codes, self.scale, self.global_scale)
+        return [functional.movable(each) for each in parts if each is not None]
 
     @property
     def weight_only(self) -> bool:
@@ -140,7 +157,7 @@ class ScaledTensor(Tensor):
     @property
     def stored_bytes(self) -> int:
         """What it takes in memory. `nbytes` is what the wide weight would take."""
-        return self.codes.nbytes + self.scale.nbytes
+        return sum(part.nbytes for part in self.parts)
 
     def matrices(self) -> tuple[Frozen, bool] | None:
         """Its own part of the codes and scales, and whether it is their transpose. None for a view
@@ -156,12 +173,12 @@ class ScaledTensor(Tensor):
         """The whole matrices that it lies in, their values, and itself as a view of those."""
         frozen, (size, stride, offset) = self.frozen, geometry_of(self)
         if self.codes.dim() == 3 and self.numel():
-            each = self.codes[0].numel()
+            each = math.prod(frozen.shape[1:])
             end = offset + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
             touched = slice(offset // each, end // each + 1)
-            frozen = frozen._replace(weight=self.codes[touched], scale=self.scale[touched])
+            frozen = frozen.mapped(lambda part: part[touched])
             offset %= each
-        values = ops.cast(frozen.weight, dtype, frozen.scale)
+        values = frozen.values(dtype)
         base = values.mT.contiguous() if self.transposed else values
         return frozen, base.mT if self.transposed else base, base.as_strided(size, stride, offset)
 
@@ -172,7 +189,7 @@ class ScaledTensor(Tensor):
         if (found := self.matrices()) is None:
             return self.surroundings(computed)[2].to(dtype, copy=True)
         frozen, transposed = found
-        values = ops.cast(frozen.weight, computed, frozen.scale).to(dtype)
+        values = frozen.values(computed).to(dtype)
         values = values.mT if transposed else values
         return values.contiguous() if self.is_contiguous() else values
 
@@ -186,12 +203,24 @@ class ScaledTensor(Tensor):
         ):
             return None
         if input.dtype is dtype:
-            y = eager.linear(input, codes, self.scale, self.input_scaling, self.input_scale, bias)
+            y = eager.linear(
+                input,
+                codes,
+                self.scale,
+                self.input_scaling,
+                self.input_scale,
+                bias,
+                self.global_scale,
+            )
             if y is not None:
                 return y
         elif input.dtype not in WIDE_DTYPES or not functional.is_autocast(input):
             return None
-        if functional.is_transformed() or input.is_nested or input.shape[-1:] != codes.shape[1:]:
+        if (
+            functional.is_transformed()
+            or input.is_nested
+            or input.shape[-1:] != self.frozen.shape[1:]
+        ):
             return None
         if bias is not None and bias.shape != codes.shape[:1]:
             return None
@@ -239,6 +268,7 @@ class ScaledTensor(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         names = ["codes", "scale"] + ["input_scale"] * (self.input_scale is not None)
+        names += ["global_scale"] * (self.global_scale is not None)
         offset = self.storage_offset()
         return names, (self.scaling, self.input_scaling, self.dtype, self.transposed, offset)
 
@@ -247,7 +277,8 @@ class ScaledTensor(Tensor):
         inner: dict[str, Tensor], context: tuple[Any, ...], size: Any, stride: Any
     ) -> "ScaledTensor":
         scaling, input_scaling, dtype, transposed, offset = context
-        frozen = Frozen(inner["codes"], inner["scale"], input_scaling, inner.get("input_scale"))
+        static, outer = inner.get("input_scale"), inner.get("global_scale")
+        frozen = Frozen(inner["codes"], inner["scale"], input_scaling, static, outer)
         return ScaledTensor.from_quantized(
             frozen, scaling, dtype, transposed, (size, stride, offset)
         )
@@ -263,7 +294,8 @@ class ScaledTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         description = (self.scaling, self.dtype, self.transposed, geometry_of(self))
         flags = (isinstance(self, Parameter), self.requires_grad)
-        return _rebuild, (tuple(self.frozen), description, *flags)
+        frozen = self.frozen._replace(weight=functional.movable(self.codes))
+        return _rebuild, (tuple(frozen), description, *flags)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         frozen, *others = self.__reduce_ex__(None)[1]
@@ -301,33 +333,43 @@ class ScaledTensor(Tensor):
             "torch_fp8.flatten. In accelerate, pass safe_serialization=False."
         )
 
-    def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, ...], Tensor | None]:
+    def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         """FSDP2 gathers bytes, because not every back end can send FP8. On one rank it passes on
-        only the first tensor, so there the scale goes as metadata."""
-        codes, scale = self.codes.view(torch.uint8), self.scale.view(torch.uint8)
-        return ((codes,), scale) if mesh.size() == 1 else ((codes, scale), None)
+        only the first tensor, so there the scales go as metadata."""
+        parts = tuple(part.view(torch.uint8) for part in self.parts)
+        return (parts[:1], parts[1:]) if mesh.size() == 1 else (parts, ())
 
     def fsdp_post_all_gather(
-        self, gathered: Sequence[Tensor], own: Tensor | None, dtype: torch.dtype, *, out: Any = None
+        self,
+        gathered: Sequence[Tensor],
+        own: Sequence[Tensor],
+        dtype: torch.dtype,
+        *,
+        out: Any = None,
     ) -> tuple["ScaledTensor", tuple[Tensor, ...]] | None:
-        codes = gathered[0].view(self.codes.dtype)
-        scale = (gathered[1] if own is None else own).view(self.scale.dtype)
+        codes, scale, *others = (*gathered, *own)
+        codes, scale = codes.view(self.codes.dtype), scale.view(self.scale.dtype)
+        outer = others[0].view(torch.float32) if others else None
         if out is not None:  # What was gathered is already its memory.
-            getattr(out, "_local_tensor", out).scale = scale
+            whole = getattr(out, "_local_tensor", out)
+            whole.scale, whole.global_scale = scale, outer
             return None
         static = None if self.input_scale is None else self.input_scale.to(codes.device)
-        frozen = Frozen(codes, scale, self.input_scaling, static)
+        frozen = Frozen(codes, scale, self.input_scaling, static, outer)
         return self.from_quantized(frozen, self.scaling, dtype, self.transposed), ()
 
 
 _FIELDS = (
-    *("codes", "scale", "scaling", "input_scaling", "input_scale"),
+    *("codes", "scale", "scaling", "input_scaling", "input_scale", "global_scale"),
     *("transposed", "is_whole", "layer_dtype"),
 )
 
 
 def _rebuild(frozen: Any, description: Any, is_parameter: bool, requires_grad: bool) -> Tensor:
-    tensor = ScaledTensor.from_quantized(Frozen(*frozen), *description)
+    codes, *others = frozen
+    if dtype := CODE_DTYPES.get(description[0]):
+        codes = codes.view(dtype)
+    tensor = ScaledTensor.from_quantized(Frozen(codes, *others), *description)
     return (
         Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
     )

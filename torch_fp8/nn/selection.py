@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from torch_fp8.four_bit import GROUPS, LEAST_GROUP
 from torch_fp8.nn import experts
 from torch_fp8.nn.conv import Conv2d, is_plain_conv2d
 from torch_fp8.nn.gated_mlp import GatedMLP
 from torch_fp8.nn.linear import is_conv1d
 
 Skip = str | Iterable[str] | None
+
+RAGGED = f"4-bit weights need a multiple of {LEAST_GROUP} input features"
 
 _HEAD_NAMES = ("lm_head", "classifier", "score", "qa_outputs", "head")
 _ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
@@ -120,7 +123,9 @@ def _other_kind(module: Module) -> str:
     return f"{type(module).__name__} is neither a linear layer nor a known kind of experts"
 
 
-def plan(model: Module, skip: Skip = None, convolutions: bool = False) -> Plan:
+def plan(
+    model: Module, skip: Skip = None, convolutions: bool = False, scaling: str = "row"
+) -> Plan:
     """A weight that is tied to one that stays wide stays wide too, so that they stay tied."""
     left = _left_alone(model, skip)
     # While transformers loads a model, its ties are only declared.
@@ -132,6 +137,8 @@ def plan(model: Module, skip: Skip = None, convolutions: bool = False) -> Plan:
         matrices = {"weight": False} if is_convolution else matrices_of(module)
         for name, parameter in module.named_parameters(prefix, False, remove_duplicate=False):
             use = matrices.get(name.rpartition(".")[2], _other_kind(module))
+            if isinstance(use, bool) and scaling in GROUPS:
+                use = RAGGED if parameter.shape[-2 if use else -1] % LEAST_GROUP else use
             shared = parameters.get(declared.get(name, ""), parameter)
             key = shared if parameter.is_meta else parameter
             uses[key][name] = left.get(module, use if parameter.numel() else "empty")

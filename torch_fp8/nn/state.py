@@ -5,11 +5,13 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from torch_fp8.formats import FP8_DTYPES
 from torch_fp8.nn import flattening, restoration
 from torch_fp8.nn.conv import Conv2d
 from torch_fp8.nn.experts import Experts
 from torch_fp8.nn.functional import Frozen
 from torch_fp8.nn.scaled_tensor import ScaledTensor
+from torch_fp8.recipes import CODE_DTYPES
 
 
 def own_state(model: Module) -> dict[str, Tensor]:
@@ -55,7 +57,12 @@ def _from_converted(old: ScaledTensor, state: dict[str, Any], name: str) -> None
     if f"{layer}weight" not in state or f"{layer}weight_scale" not in state:
         return
     codes, scale = state.pop(f"{layer}weight"), state.pop(f"{layer}weight_scale")
-    if (codes.itemsize, scale.shape, scale.dtype) != (1, old.scale.shape, old.scale.dtype):
+    if old.scaling in CODE_DTYPES or codes.dtype not in FP8_DTYPES:
+        raise ValueError(
+            f"{layer}weight is {codes.dtype} with a weight_scale, but such keys are only for "
+            f"FP8 codes and an FP8 model. This one has {old.scaling} scaling."
+        )
+    if (scale.shape, scale.dtype) != (old.scale.shape, old.scale.dtype):
         raise ValueError(
             f"{layer}weight is {codes.dtype} with a scale of {list(scale.shape)}, but the model's "
             f"is FP8 with {old.scaling} scaling, which needs {list(old.scale.shape)}."

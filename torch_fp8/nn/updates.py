@@ -1,16 +1,16 @@
-"""Writes new values into an FP8 weight."""
+"""Writes new values into a quantised weight."""
+
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 
 from torch_fp8 import ops
-from torch_fp8.nn import blocks
+from torch_fp8.nn import blocks, four_bit_updates
 from torch_fp8.nn.functional import Frozen, quantize_weight
+from torch_fp8.nn.rounding import is_lost, noise
 from torch_fp8.recipes import ScaleLayout
 from torch_fp8.reference import expand_scale
-
-# The share of a change that rounding to nearest must keep.
-_KEPT = 0.9
 
 
 def _where(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
@@ -25,10 +25,12 @@ def _rounded(values: Tensor, old: Tensor, layout: ScaleLayout) -> tuple[Tensor, 
     nearest, scale = quantize_weight(values, old.dtype, layout)
     before = old.float()
     wanted, made = values / expand_scale(scale, values) - before, nearest.float() - before
-    # If not even the smallest code moves, these are the values that the codes were made from.
-    is_lost = ((made * wanted).sum() < _KEPT * wanted.square().sum()) & made.any()
+    if old.dtype == torch.int8:
+        drawn = (values / scale + noise(values)).floor().nan_to_num(0).clamp(-127, 127)
+        return drawn.to(old.dtype).where(is_lost(wanted, made, wanted), nearest), scale
+    lost = is_lost(wanted, made)
     seed = values.view(torch.int32).sum().reshape(1)  # The same update gives the same bits.
-    return _where(is_lost, quantize_weight(values, old.dtype, layout, seed)[0], nearest), scale
+    return _where(lost, quantize_weight(values, old.dtype, layout, seed)[0], nearest), scale
 
 
 def write(frozen: Frozen, values: Tensor, dtype: torch.dtype) -> None:
@@ -37,11 +39,13 @@ def write(frozen: Frozen, values: Tensor, dtype: torch.dtype) -> None:
     weight, scale = frozen.weight, frozen.scale
     if weight.dim() == 3:  # One matrix at a time bounds the temporaries.
         for index, matrix in enumerate(values):
-            write(frozen._replace(weight=weight[index], scale=scale[index]), matrix, dtype)
+            write(frozen.mapped(itemgetter(index)), matrix, dtype)
         return
     layout, values = blocks.layout_of(frozen), values.contiguous()
-    old = ops.cast(weight, torch.float32, scale)
+    old = frozen.values(torch.float32)
     differs = (values != old) & (values != old.to(dtype))
+    if frozen.is_packed:
+        return four_bit_updates.write(frozen, values, old, differs, dtype)
     # A block's scale, for a largest value of 1, is 1 if any of its elements differs.
     changed = ops.quantize(differs.float(), weight.dtype, layout.name, max_value=1.0)[1].float()
     new_weight, new_scale = _rounded(values, weight, layout)

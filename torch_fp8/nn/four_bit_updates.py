@@ -1,0 +1,89 @@
+"""Writes new values into a 4-bit matrix."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_fp8 import four_bit
+from torch_fp8.formats import INT4
+from torch_fp8.nn import functional
+from torch_fp8.nn.functional import Frozen
+from torch_fp8.nn.rounding import is_lost, noise
+
+# A group keeps its scale through a change of this share of its largest value. A new scale would
+# round all of its values again, and with 16 codes that costs more than clipping one of them.
+_SLIGHT = 1 / 8
+_E2M1_LARGEST, _E4M3_LARGEST = 6.0, 448.0
+
+
+def _fitted(groups: Tensor, frozen: Frozen, outer: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The scale that `quantize` would give each group."""
+    if frozen.weight.dtype == INT4:
+        return four_bit._int4(groups, dtype)[1]
+    if outer is None:
+        return four_bit._mxfp4(groups)[1]
+    amax = groups.abs().amax(-1, keepdim=True)
+    ratio = (amax / _E2M1_LARGEST / outer).clamp(2.0**-9, _E4M3_LARGEST)
+    return ratio.where(amax.isfinite(), torch.nan).to(frozen.scale.dtype)
+
+
+def _global_scale(groups: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
+    """The old one while it keeps the groups' scales well within e4m3, and whether it is new."""
+    needed = groups.abs().nan_to_num(0, 0).amax((1, 2), True) / (_E2M1_LARGEST * _E4M3_LARGEST)
+    ratio = (needed / old).amax()
+    is_new = (ratio > 1 + _SLIGHT) | (ratio < _SLIGHT)
+    return needed.amax().clamp(min=2.0**-117).where(is_new, old), is_new
+
+
+def _is_rescaled(groups: Tensor, old: Tensor) -> Tensor:
+    """Whether a group's change is mostly one factor, which only a new scale can follow."""
+    return F.cosine_similarity(groups - old, old, -1, 1e-30).abs()[..., None] > 0.9
+
+
+def _codes(
+    groups: Tensor, old: Tensor, scale: Tensor, outer: Tensor | None, slight: Tensor
+) -> Tensor:
+    """`slight` marks the values that change only a little."""
+    zero_points = None
+    if scale.dtype == torch.int32:
+        scale, zero_points = four_bit.split_zero_points(scale)
+    unit = scale.float() if outer is None else scale.float() * outer
+    unit = unit.where(unit != 0, 1)
+    wanted, before = groups / unit, old / unit
+    step = torch.ones_like(wanted)
+    if zero_points is None:
+        step = torch.where(wanted.abs() < 2, 0.5, torch.where(wanted.abs() < 4, step, 2))
+    nearest = (wanted / step).round() * step
+    change = (wanted - before).where(slight, 0)
+    made = (nearest - before).where(slight & ((nearest - before).abs() > 1e-4), 0)
+    is_drawn = is_lost(change, made, change / step) & slight
+    rounded = ((wanted / step + noise(groups)).floor() * step).where(is_drawn, nearest)
+    if zero_points is None:
+        return four_bit.encode_e2m1(rounded)
+    return (rounded + zero_points).nan_to_num(0).clamp(0, 15).to(torch.uint8)
+
+
+def write(frozen: Frozen, values: Tensor, old: Tensor, differs: Tensor, dtype: torch.dtype) -> None:
+    """A group in which nothing `differs` keeps its bits, unless the global scale has to move."""
+    k = values.shape[-1]
+    size = four_bit.group_size(k, frozen.scale.shape[-1])
+    groups, old, differs, old_codes = (
+        F.pad(each, (0, -k % size)).unflatten(-1, (-1, size))
+        for each in (values, old, differs, four_bit.unpack(frozen.weight))
+    )
+    changed = differs.any(-1, keepdim=True)
+    moved = (groups - old).abs().amax(-1, keepdim=True)
+    slight = moved <= _SLIGHT * old.abs().amax(-1, keepdim=True)
+    keeps_scale = ~changed | (slight & ~_is_rescaled(groups, old))
+    outer = None
+    if frozen.global_scale is not None:
+        outer, is_new = _global_scale(groups, frozen.global_scale[..., None])
+        changed, keeps_scale = changed | is_new, keeps_scale & ~is_new
+        frozen.global_scale.copy_(outer[..., 0])
+    bits = torch.int32 if frozen.weight.dtype == INT4 else torch.uint8
+    fitted = _fitted(groups, frozen, outer, dtype)
+    scale = frozen.scale.view(bits)[..., None].where(keeps_scale, fitted.view(bits))
+    codes = _codes(groups, old, scale.view(fitted.dtype), outer, slight & differs)
+    codes = codes.where(changed, old_codes).flatten(-2)[..., :k]
+    functional.movable(frozen.weight).copy_(four_bit.pack(codes, torch.uint8))
+    frozen.scale.view(bits).copy_(scale[..., 0])
