@@ -3,17 +3,21 @@
 import copy
 import io
 
+import diffusion_models
 import peft
 import pytest
 import torch
 import torch.nn.functional as F
+from architectures import output
 from models import TOKENS, assert_near, error_of, logits, tiny
 from safetensors.torch import load, save
+from test_fusion import compiled
 from test_scaled_tensor import READS, uneven
 from transformers import AutoModelForCausalLM
 
 import torch_fp8
 from torch_fp8 import ScaledTensor, linear_operator
+from torch_fp8.integrations import diffusers
 from torch_fp8.integrations.transformers import Fp8Config
 from torch_fp8.tuning.steering import observe
 
@@ -252,6 +256,19 @@ def test_a_model_runs_as_its_dequantised_self_and_reloads(tmp_path, scaling, fam
 
 
 @each_scaling
+def test_diffusers_quantises_as_it_loads_and_reloads(tmp_path, scaling):
+    wide, inputs = diffusion_models.build("FluxTransformer2DModel")
+    wide.save_pretrained(tmp_path / "wide")
+    config = diffusers.Fp8Config(scaling)
+    model = type(wide).from_pretrained(tmp_path / "wide", quantization_config=config)
+    expected = output(torch_fp8.quantize_model(wide, scaling), inputs)
+    assert {x.scaling for x in model.parameters() if isinstance(x, ScaledTensor)} == {scaling}
+    model.save_pretrained(tmp_path / "own")
+    for each in (model, type(wide).from_pretrained(tmp_path / "own")):
+        assert torch.equal(output(each, inputs), expected)
+
+
+@each_scaling
 def test_experts_run_on_moe_and_pass_gradients(scaling):
     model = torch_fp8.quantize_model(small("gpt_oss"), scaling, weight_only=True)
     wide = torch_fp8.dequantize_model(copy.deepcopy(model))
@@ -303,7 +320,7 @@ def test_inductor_gives_eager_modes_results_and_gradients():
     def run(x):
         return torch.stack([model(x) for model in models])
 
-    compiled, upstream = torch.compile(run, fullgraph=True), torch.randn(4, 8, 64)
+    traced, upstream = compiled(run), torch.randn(4, 8, 64)
     with torch.no_grad():
-        assert_near(compiled(x), run(x), 0.005)
-    assert_near(*(torch.autograd.grad(each(x), x, upstream)[0] for each in (compiled, run)), 0.005)
+        assert_near(traced(x), run(x), 0.005)
+    assert_near(*(torch.autograd.grad(each(x), x, upstream)[0] for each in (traced, run)), 0.005)

@@ -1,4 +1,4 @@
-"""Opens Hugging Face models that were saved in FP8."""
+"""Opens Hugging Face models that were saved in FP8, int8 or 4 bits."""
 
 import os
 import warnings
@@ -28,7 +28,8 @@ def _read(
     """`model` has no weights, and shows what each tensor is for."""
 
     def use_of(key: str) -> reading.Use | None:
-        shape, stored = tensors.shape(key), key.removesuffix(".weight")
+        shape = tensors.shape(key) if key in tensors else []
+        stored = key.removesuffix(".weight")
         name, transposed, turned = stored, False, False
         if experts.owner(names, key) is None:
             if not (targets := names.targets(key)):
@@ -41,13 +42,20 @@ def _read(
                 is_turned = shape[1] != shape[2] == getattr(layer, attribute).shape[1]
                 is_turned &= shape[1] == getattr(layer, attribute).shape[2]
                 transposed = matrices[attribute] != is_turned
-            turned = is_conv1d(layer)  # Its file has it as a linear layer's.
+            # These files have it as a linear layer's, [..., out, in].
+            turned = is_conv1d(layer) or (f"{key}_blocks" in tensors and matrices[attribute])
         if not (scheme := scheme_of(stored, "") or scheme_of(name, "Linear")):
-            raise ValueError(f"{key} is FP8, but the config gives no scheme for it")
+            raise ValueError(f"{key} is quantised, but the config gives no scheme for it")
         return reading.Use(scheme, transposed, turned)
 
-    state = reading.take_all(tensors, use_of, model.config.dtype)
+    state = reading.take_packed(tensors, use_of, model.config.dtype)
+    # GPTQ's packers may give a bias of zeros to a layer that has none.
+    biases = [key.removesuffix("weight") + "bias" for key in state]
+    state |= reading.take_all(tensors, use_of, model.config.dtype)
     experts.join(model, names, state)
+    for key in biases:
+        if key in state and not names.targets(key) and not state[key].read().any():
+            del state[key]
     return state
 
 
@@ -66,8 +74,10 @@ def _checked(model: Any, found: dict[str, Any], folder: Path) -> Any:
 def _open(folder: Path, config: Any, options: dict[str, Any]) -> Any:
     scheme_of, described = schemes.read(config), schemes.described(config)
     tensors = Tensors(folder)
-    if not any(map(tensors.is_fp8, tensors.names())):
-        raise ValueError(f"the config in {folder} describes FP8 weights, but its files have none")
+    if not any(map(tensors.is_fp8, tensors.names())) and not reading.packed_weights(tensors):
+        raise ValueError(
+            f"the config in {folder} describes quantised weights, but its files have none"
+        )
     options = {**options, "output_loading_info": True, "ignore_mismatched_sizes": True}
     with torch.device("meta"):
         empty = hugging_face.build(config, config.dtype)
@@ -100,8 +110,9 @@ def _open(folder: Path, config: Any, options: dict[str, Any]) -> Any:
 def load(
     path_or_name: str | os.PathLike[str], device: devices.DeviceLike = None, **options: Any
 ) -> Any:
-    """Opens a Hugging Face model that was saved in FP8 by compressed-tensors, transformers
-    (DeepSeek, Qwen), FBGEMM, ModelOpt, Quark, `save` or `save_pretrained`.
+    """Opens a Hugging Face model that was saved in FP8, int8 or 4 bits by compressed-tensors,
+    transformers (DeepSeek, Qwen, gpt-oss), FBGEMM, ModelOpt, Quark, AWQ, GPTQ, `save` or
+    `save_pretrained`.
 
     Args:
         path_or_name: a folder, or a model on the hub.

@@ -1,14 +1,15 @@
-"""Reads each FP8 weight of a checkpoint together with its scales."""
+"""Reads each quantised weight of a checkpoint together with its scales."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from torch_fp8.checkpoints import packed
 from torch_fp8.checkpoints.schemes import STATIC, Scheme
 from torch_fp8.checkpoints.tensors import Lazy, Tensors
 from torch_fp8.nn import selection
@@ -39,7 +40,7 @@ def _beside(name: str, suffixes: Iterable[str]) -> list[str]:
 
 def is_weight_scale(name: str) -> bool:
     """By the names that no wide model uses."""
-    return name.endswith(("weight_scale", "_scale_inv", ".scale_weight"))
+    return name.endswith(("weight_scale", "_scale_inv", ".scale_weight", ".qzeros", "_proj_scales"))
 
 
 def has_scale(tensors: Tensors, name: str) -> bool:
@@ -70,7 +71,7 @@ def _fitted(scale: Tensor, codes: Tensor, layout: ScaleLayout, transposed: bool)
 def _quantized(
     name: str, codes: Tensor, scale: Tensor, static: Tensor | None, use: Use, dtype: torch.dtype
 ) -> Tensor:
-    scaling, inputs = use.scheme
+    scaling, inputs, *_ = use.scheme
     layout = RECIPES[scaling].weight
     matrices = codes.mT.contiguous() if use.transposed else codes
     if (fitted := _fitted(scale, matrices, layout, use.transposed)) is None:
@@ -97,7 +98,7 @@ def _widened(name: str, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Ten
     )
 
 
-def _static_scales(tensors: Tensors, uses: dict[str, Use | None]) -> dict[str, Tensor]:
+def _static_scales(tensors: Tensors, uses: Mapping[str, Use | None]) -> dict[str, Tensor]:
     """An expert that calibration never reached has no usable scale. It gets 0 here, and then the
     largest of its layer's, which the experts share."""
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -106,13 +107,85 @@ def _static_scales(tensors: Tensors, uses: dict[str, Use | None]) -> dict[str, T
         if use is None or use.scheme.inputs != STATIC:
             continue
         scale = None if stored is None else stored.read().float().flatten()
-        if scale is None or len(scale) not in (1, *tensors.shape(name)[:-2]):
+        if scale is None or len(scale) not in (
+            1,
+            *(tensors.shape(name)[:-2] if name in tensors else ()),
+        ):
             raise ValueError(f"{name} has static inputs, but no input_scale of one element")
         layers[_EXPERT.sub("", name)][name] = scale.nan_to_num(0, 0, 0).amax(0, True).clamp(min=0)
     for scales in layers.values():
         if not any(scales.values()):
             raise ValueError(f"the input_scale of {min(scales)} is not a positive number")
     return {name: scale for scales in layers.values() for name, scale in scales.items()}
+
+
+def packed_weights(tensors: Tensors) -> dict[str, tuple[str, str]]:
+    """For each weight that may be 4-bit or int8, the key of its codes, and the end of that key."""
+    found = {}
+    for key in filter(tensors.is_integer, tensors.names()):
+        layer, _, last = key.rpartition(".")
+        if last in ("weight", "weight_packed", "qweight"):
+            found[f"{layer}.weight"] = key, last
+        elif last.endswith("_blocks"):
+            found[key.removesuffix("_blocks")] = key, "blocks"
+        elif last.endswith("_proj"):
+            found[key] = key, "weight"
+    return found
+
+
+def _take_packed(
+    tensors: Tensors,
+    name: str,
+    codes: tuple[str, str],
+    use: Use,
+    static: Tensor | None,
+    dtype: torch.dtype,
+) -> Lazy:
+    (key, last), scheme = codes, use.scheme
+    if len(tensors.shape(key)) != (4 if last == "blocks" else 2):
+        raise ValueError(
+            f"{key} is {tensors.shape(key)}, but torch_fp8 reads {scheme.scaling} experts only one "
+            "by one, or joined as gpt-oss was released"
+        )
+    ends = packed.names_of(scheme)
+    keys = dict(zip(ends, _beside(name, ends), strict=True)) | {last: key}
+    parts = {end: tensors.take(each) for end, each in keys.items() if each in tensors}
+    for each in _beside(name, ("input_zero_point", "input_global_scale")):
+        stored = tensors.take_any(each)  # Inputs that stay wide have no use for either.
+        if stored and scheme.inputs and stored.read().any():
+            raise ValueError(f"{each} is not zero, and torch_fp8 takes only symmetric int8")
+
+    def read() -> Tensor:
+        try:
+            frozen = packed.read({end: part.read() for end, part in parts.items()}, scheme)
+        except (KeyError, ValueError) as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise ValueError(f"cannot read {key} as {scheme.scaling}: {cause}") from error
+        inputs = "tensor" if scheme.inputs == STATIC else scheme.inputs
+        frozen = frozen._replace(input_scaling=inputs, input_scale=static)
+        return ScaledTensor.from_quantized(frozen, scheme.scaling, dtype, use.turned)
+
+    return Lazy(read, True)
+
+
+def take_packed(
+    tensors: Tensors, use_of: Callable[[str], Use | None], dtype: torch.dtype
+) -> dict[str, Lazy]:
+    """The 4-bit and int8 weights, by the names that they would have in a wide checkpoint."""
+    weights, uses = packed_weights(tensors), {}
+    for name, (key, _) in weights.items():
+        if (use := use_of(name)) and not use.scheme.is_fp8:
+            uses[name] = use
+        elif use is None or not has_scale(tensors, name):  # `check_unused` names a scale.
+            raise ValueError(
+                f"{key} holds integers, but it is no linear layer's weight for which the config "
+                "has a 4-bit or int8 scheme"
+            )
+    statics = _static_scales(tensors, uses)
+    return {
+        name: _take_packed(tensors, name, weights[name], use, statics.get(name), dtype)
+        for name, use in uses.items()
+    }
 
 
 def take_all(
@@ -131,6 +204,8 @@ def take_all(
     statics = _static_scales(tensors, uses)
 
     def take(name: str, use: Use | None) -> Lazy:
+        if use and not use.scheme.is_fp8:
+            raise ValueError(f"{name} is FP8, but the config says {use.scheme.scaling}")
         codes, scale = tensors.take(name), tensors.take_any(*_beside(name, _WEIGHT_SCALES))
         if scale is None and not unscaled and (use or name.endswith("weight")):
             raise ValueError(f"{name} is FP8, but the checkpoint has no weight_scale for it")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fp8.checkpoints import experts, extras, hugging_face, schemes, weights
+from torch_fp8.checkpoints import experts, extras, hugging_face, packed, schemes, weights
 from torch_fp8.checkpoints.schemes import Scheme
 from torch_fp8.nn import blocks, restoration
 from torch_fp8.nn.functional import Frozen
@@ -87,7 +87,7 @@ def _in_own_layout(name: str, frozen: Frozen, scaling: str) -> tuple[Frozen, str
 
 
 def _tensors_of(name: str, frozen: Frozen, scaling: str) -> dict[str, Tensor]:
-    weight, scale, _, input_scale = weights.as_ocp(frozen)
+    weight, scale, _, input_scale, _ = weights.as_ocp(frozen)
     scale = scale.view(torch.uint8) if scale.dtype == MX.dtype else scale
     tensors = {"weight": weight, "weight_scale": scale.reshape(1) if scaling == "tensor" else scale}
     if input_scale is not None:
@@ -95,19 +95,52 @@ def _tensors_of(name: str, frozen: Frozen, scaling: str) -> dict[str, Tensor]:
     return {f"{name}.{suffix}": tensor for suffix, tensor in tensors.items()}
 
 
+def _packed_tensors_of(
+    name: str, frozen: Frozen, scheme: Scheme, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    try:
+        return {f"{name}.{end}": x for end, x in packed.write(frozen, scheme, dtype).items()}
+    except ValueError as error:
+        raise ValueError(
+            f"compressed-tensors cannot hold {name}: {error}. Use save_pretrained."
+        ) from error
+
+
 def _compress(state: dict[str, Tensor]) -> dict[str, Scheme]:
     """Replaces each linear layer's weight with its tensors, and returns the layers' schemes."""
+    found = {
+        key.removesuffix(".weight"): (weight, matrices[0])
+        for key, weight in state.items()
+        if isinstance(weight, ScaledTensor) and weight.dim() == 2 and key.endswith(".weight")
+        if (matrices := weight.matrices()) and not matrices[1]
+    }
+    int4 = packed.common_int4([part for weight, part in found.values() if weight.scaling == "int4"])
     layers = {}
-    for key, weight in list(state.items()):
-        if not (isinstance(weight, ScaledTensor) and weight.dim() == 2 and key.endswith(".weight")):
-            continue
-        if (found := weight.matrices()) and not found[1]:
-            name = key.removesuffix(".weight")
-            frozen, scaling = _in_own_layout(name, found[0], weight.scaling)
+    for name, (weight, frozen) in found.items():
+        inputs = frozen.input_scaling if frozen.input_scale is None else schemes.STATIC
+        scheme = int4 if weight.scaling == "int4" else Scheme(weight.scaling, inputs)
+        del state[f"{name}.weight"]
+        if scheme.is_fp8:
+            frozen, scaling = _in_own_layout(name, frozen, weight.scaling)
+            scheme = scheme._replace(scaling=scaling)
             state.update(_tensors_of(name, frozen, scaling))
-            inputs = frozen.input_scaling if frozen.input_scale is None else schemes.STATIC
-            layers[name] = Scheme(scaling, inputs)
+        else:
+            state.update(_packed_tensors_of(name, frozen, scheme, weight.dtype))
+        layers[name] = scheme
     return layers
+
+
+def _warn_of_experts(layers: dict[str, Scheme]) -> None:
+    for name, scheme in layers.items():
+        has_int8_inputs = scheme.scaling == "int8" and scheme.inputs
+        if ".experts." in name and (
+            scheme.scaling == "nvfp4" or scheme.zero_points or has_int8_inputs
+        ):
+            return warnings.warn(
+                f"transformers misreads or refuses these {scheme.scaling} experts in "
+                "compressed-tensors' format. Open them with torch_fp8.load.",
+                stacklevel=3,
+            )
 
 
 def _wide_layers(model: Any, state: dict[str, Tensor], layers: dict[str, Scheme]) -> list[str]:
@@ -161,12 +194,13 @@ def save(model: Any, path: str | os.PathLike[str], max_shard_size: int | str = "
     state = hugging_face.as_published(model, _state_of(model) | (cache.scales if cache else {}))
     if not (layers := _compress(state)):
         raise ValueError(
-            "the model has no FP8 linear layers. Pass it to torch_fp8.quantize_model first."
+            "the model has no quantised linear layers. Pass it to torch_fp8.quantize_model first."
         )
+    _warn_of_experts(layers)
     if widened := [name for name, tensor in state.items() if isinstance(tensor, ScaledTensor)]:
         warnings.warn(
             f"{len(widened)} weights, such as {widened[0]}, are saved wide: transformers would "
-            "read their FP8 codes without the scales. save_pretrained keeps them in FP8.",
+            "read their codes without the scales. save_pretrained keeps them quantised.",
             stacklevel=2,
         )
 

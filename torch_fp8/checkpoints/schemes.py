@@ -8,15 +8,38 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_fp8.recipes import BLOCK_1X128, LAYOUTS, MX, PER_TENSOR, RECIPES, ScaleLayout
+from torch_fp8.four_bit import GROUPS, LEAST_GROUP
+from torch_fp8.recipes import (
+    BLOCK_1X128,
+    CODE_DTYPES,
+    LAYOUTS,
+    MX,
+    PER_TENSOR,
+    RECIPES,
+    WEIGHT_LAYOUTS,
+    ScaleLayout,
+    input_scaling_of,
+)
 
 STATIC = "static"
 _BLOCK = [RECIPES["block"].weight.block_rows, RECIPES["block"].weight.block_k]
 
 
 class Scheme(NamedTuple):
-    scaling: str  # Of the weight, by `convert`'s names.
+    scaling: str  # Of the weight, by `ScaledTensor`'s names.
     inputs: str | None  # A scaling of `quantize`, STATIC, or None for inputs that stay wide.
+    group: int | None = None  # Of int4. None is a whole row.
+    zero_points: bool = False
+    packing: str = "usual"  # Or the name of the tool whose own layout the file has.
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.scaling not in CODE_DTYPES
+
+    @property
+    def is_packed_int8(self) -> bool:
+        """compressed-tensors puts int8 weights in words if their inputs stay wide."""
+        return self.scaling == "int8" and self.inputs is None
 
 
 # The scheme of the layer with this name and class, or None if the config does not cover it.
@@ -36,11 +59,50 @@ def _check_block(method: str, sizes: Any) -> str:
     return "block"
 
 
-def _tensors_arguments(arguments: dict[str, Any], role: str) -> str:
-    """One side of a compressed-tensors scheme, as a scaling of `quantize`."""
-    kind, bits = arguments.get("type", "int"), arguments.get("num_bits", 8)
-    if (kind, bits) != ("float", 8) or not arguments.get("symmetric", True):
+def _check_group(method: str, size: Any) -> int | None:
+    """The operators tell a group's size from the shapes, and take it for a power of two."""
+    if size == -1:
+        return None
+    if type(size) is not int or size < LEAST_GROUP or size & (size - 1):
+        raise UnsupportedError(
+            method, f"a group_size of {size} in place of a power of two from {LEAST_GROUP} on"
+        )
+    return size
+
+
+def _kind(arguments: dict[str, Any]) -> tuple[int, str]:
+    return arguments.get("num_bits", 8), arguments.get("type", "int")
+
+
+def _tensors_weights(arguments: dict[str, Any]) -> Scheme:
+    method, (bits, kind) = "compressed-tensors", _kind(arguments)
+    strategy, size = arguments.get("strategy") or "tensor", arguments.get("group_size")
+    if arguments.get("actorder") not in (None, False, "weight", "static"):
+        raise UnsupportedError(method, f"activation reordering (actorder {arguments['actorder']})")
+    symmetric = arguments.get("symmetric", True)
+    if (bits, kind) == (4, "int") and strategy in ("group", "channel"):
+        group = _check_group(method, size) if strategy == "group" else None
+        return Scheme("int4", None, group, not symmetric)
+    if (bits, kind, symmetric) == (4, "float", True):
+        if (strategy, size) == ("tensor_group", GROUPS["nvfp4"]):
+            return Scheme("nvfp4", None)
+        if (strategy, size) == ("group", GROUPS["mxfp4"]):
+            return Scheme("mxfp4", None)
+    if bits == 4 and symmetric:
+        raise UnsupportedError(method, f"4-bit {kind} weights scaled by {strategy} of {size}")
+    scaling = _tensors_arguments(arguments, "weights", "int" if kind == "int" else "float")
+    if kind == "int" and scaling not in ("tensor", "row"):
+        raise UnsupportedError(method, f"int8 weights scaled by {strategy}")
+    return Scheme("int8" if kind == "int" else scaling, None)
+
+
+def _tensors_arguments(arguments: dict[str, Any], role: str, needed: str) -> str:
+    """One 8-bit side of a compressed-tensors scheme, as a scaling of `quantize`."""
+    bits, kind = _kind(arguments)
+    if (bits, kind) != (8, needed):
         raise UnsupportedError("compressed-tensors", f"{bits}-bit {kind} {role}")
+    if not arguments.get("symmetric", True):
+        raise UnsupportedError("compressed-tensors", f"asymmetric {bits}-bit {kind} {role}")
     strategy, size = arguments.get("strategy") or "tensor", arguments.get("group_size")
     if strategy == "block" and role == "weights":
         return _check_block("compressed-tensors", arguments.get("block_structure"))
@@ -71,9 +133,11 @@ def _compressed_tensors(config: dict[str, Any]) -> Schemes:
             raise UnsupportedError(
                 "compressed-tensors", "a group that quantises outputs or no weights"
             )
-        scheme = Scheme(_tensors_arguments(group["weights"], "weights"), None)
-        if inputs := group.get("input_activations"):
-            scaling = _tensors_arguments(inputs, "inputs")
+        scheme = _tensors_weights(group["weights"])
+        if (layout := group.get("format") or config.get("format") or "").startswith("marlin"):
+            raise UnsupportedError("compressed-tensors", f"the format {layout}")
+        if (inputs := group.get("input_activations")) and scheme.scaling not in GROUPS:
+            scaling = _tensors_arguments(inputs, "inputs", _kind(group["weights"])[1])
             scheme = scheme._replace(
                 inputs=_static_or("compressed-tensors", scaling, inputs.get("dynamic"))
             )
@@ -105,8 +169,42 @@ def _mxfp8(config: dict[str, Any]) -> Schemes:
 def _own(config: dict[str, Any]) -> Schemes:
     """What `save_pretrained` wrote. Each weight has its own scheme beside it, and this is the usual
     one."""
-    inputs = None if config["weight_only"] else RECIPES[config["scaling"]].input.name
-    return lambda *_: Scheme(config["scaling"], inputs)
+    scheme = Scheme(config["scaling"], input_scaling_of(config["scaling"], config["weight_only"]))
+    return lambda *_: scheme
+
+
+def _mxfp4(config: dict[str, Any]) -> Schemes:
+    """gpt-oss as released, in which only the experts are quantised."""
+    return lambda name, _: Scheme("mxfp4", None) if not name or ".experts" in name else None
+
+
+def _check_fields(method: str, config: dict[str, Any], allowed: dict[str, tuple[Any, ...]]) -> None:
+    for field, values in allowed.items():
+        value = config.get(field)
+        if value is not None and (value.lower() if isinstance(value, str) else value) not in values:
+            raise UnsupportedError(method, f"{field} {value}")
+
+
+def _awq(config: dict[str, Any]) -> Schemes:
+    layouts = dict.fromkeys(("version", "format", "checkpoint_format"), ("gemm",))
+    _check_fields("awq", config, {"bits": (4,), "zero_point": (True,), "dynamic": ({},), **layouts})
+    if config.get("backend") == "llm-awq":
+        raise UnsupportedError("awq", "backend llm-awq")
+    scheme = Scheme("int4", None, _check_group("awq", config.get("group_size", 128)), True, "awq")
+    return lambda *_: scheme
+
+
+def _gptq(config: dict[str, Any]) -> Schemes:
+    layouts = dict.fromkeys(("format", "checkpoint_format"), ("gptq", "gptq_v2"))
+    unset: dict[str, Any] = dict.fromkeys(
+        ("dynamic", "adapter", "rotation", "is_marlin_format"), (False, {})
+    )
+    _check_fields("gptq", config, {"bits": (4,), "pack_dtype": ("int32",), **layouts, **unset})
+    group = _check_group("gptq", config.get("group_size", 128))
+    if config.get("desc_act") and group and not config.get("static_groups"):
+        raise UnsupportedError("gptq", "activation reordering (desc_act)")
+    packing = (config.get("checkpoint_format") or config.get("format") or "gptq").lower()
+    return lambda *_: Scheme("int4", None, group, True, packing)
 
 
 def _fbgemm(config: dict[str, Any]) -> Schemes:
@@ -119,18 +217,27 @@ def _modelopt(config: dict[str, Any]) -> Schemes:
         "FP8_PER_CHANNEL_PER_TOKEN": Scheme("row", "row"),
         "FP8_PB_WO": Scheme("block", None),
         "MXFP8": Scheme("mx", "mx"),
+        "NVFP4": Scheme("nvfp4", None),
+        "W4A16_NVFP4": Scheme("nvfp4", None),
     }
     if not (scheme := known.get(algorithm := str(config.get("quant_algo")).upper())):
         raise UnsupportedError("modelopt", f"quant_algo {algorithm}")
     if scheme.scaling == "block":
         _check_block("modelopt", [size] * 2 if (size := config.get("group_size")) else _BLOCK)
+    if scheme.scaling == "nvfp4":
+        _check_fields("modelopt", config, {"group_size": (GROUPS["nvfp4"],)})
     return lambda *_: scheme
 
 
-def _quark_side(side: Any, role: str) -> str:
-    dtype = side.get("dtype") if isinstance(side, dict) else "several stages of"
-    if dtype != "fp8_e4m3":
+def _quark_dtype(side: Any) -> Any:
+    return side.get("dtype") if isinstance(side, dict) else "several stages of"
+
+
+def _quark_side(side: Any, role: str, needed: str) -> str:
+    if (dtype := _quark_dtype(side)) != needed:
         raise UnsupportedError("quark", f"{dtype} {role}")
+    if dtype == "int8" and side.get("symmetric") is False:
+        raise UnsupportedError("quark", f"asymmetric int8 {role}")
     scheme, size = side.get("qscheme"), side.get("group_size")
     if scheme == "per_block" and role == "weights":
         return _check_block("quark", side.get("block_size"))
@@ -145,6 +252,17 @@ def _quark_side(side: Any, role: str) -> str:
     return "tensor" if scheme == "per_tensor" else "row"
 
 
+def _quark_weights(side: Any) -> str:
+    if (dtype := _quark_dtype(side)) not in ("fp4", "int8"):
+        return _quark_side(side, "weights", "fp8_e4m3")
+    scaling = _quark_side(side, "weights", dtype)
+    if scaling not in (("mx",) if dtype == "fp4" else ("tensor", "row")):
+        raise UnsupportedError("quark", f"{dtype} weights scaled {side.get('qscheme')}")
+    if dtype == "fp4" and side.get("ch_axis") not in (None, 1, -1):
+        raise UnsupportedError("quark", f"weights in groups along ch_axis {side['ch_axis']}")
+    return "mxfp4" if dtype == "fp4" else "int8"
+
+
 def _quark(config: dict[str, Any]) -> Schemes:
     for algorithm in config.get("algo_config") or ():
         for field in ("online_r1_rotation", "r4"):
@@ -157,12 +275,11 @@ def _quark(config: dict[str, Any]) -> Schemes:
             raise UnsupportedError("quark", "quantised output_tensors")
         if layer.get("bias"):
             raise UnsupportedError("quark", "quantised biases")
-        scaling = _quark_side(layer["weight"], "weights")
-        if not (inputs := layer.get("input_tensors")):
+        scaling = _quark_weights(layer["weight"])
+        if scaling in GROUPS or not (inputs := layer.get("input_tensors")):
             return Scheme(scaling, None)
-        return Scheme(
-            scaling, _static_or("quark", _quark_side(inputs, "inputs"), inputs.get("is_dynamic"))
-        )
+        of_inputs = _quark_side(inputs, "inputs", layer["weight"]["dtype"])
+        return Scheme(scaling, _static_or("quark", of_inputs, inputs.get("is_dynamic")))
 
     by_type = config.get("layer_type_quant_config") or {}
     default = read(by_type.get("Linear") or config["global_quant_config"])
@@ -174,9 +291,12 @@ def _quark(config: dict[str, Any]) -> Schemes:
 
 
 _METHODS = {
+    "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fbgemm_fp8": _fbgemm,
     "fp8": _fp8,
+    "gptq": _gptq,
+    "mxfp4": _mxfp4,
     "mxfp8": _mxfp8,
     "modelopt": _modelopt,
     "quark": _quark,
@@ -190,8 +310,8 @@ def described(config: Any) -> dict[str, Any]:
     quantization = quantization or getattr(config.get_text_config(), "quantization_config", None)
     if not quantization:
         raise ValueError(
-            "the checkpoint's config has no quantization_config, so it is not FP8. Load it with "
-            "transformers and pass it to torch_fp8.quantize_model."
+            "the checkpoint's config has no quantization_config, so it is not quantised. Load it "
+            "with transformers and pass it to torch_fp8.quantize_model."
         )
     return quantization
 
@@ -210,6 +330,19 @@ def read(config: Any) -> Schemes:
         raise ValueError(f"the checkpoint's {method} config lacks or misstates {error}") from error
 
 
+def is_left_wide(quantization: dict[str, Any], name: str) -> bool:
+    """Whether the config lists this layer as not quantised. `load` goes by the tensors instead."""
+    for pattern in (
+        *(quantization.get("ignore") or ()),
+        *(quantization.get("exclude") or ()),
+        *(quantization.get("exclude_modules") or ()),
+    ):
+        if re.match(pattern[3:], name) if pattern.startswith("re:") else fnmatchcase(name, pattern):
+            return True
+    parts = quantization.get("modules_to_not_convert") or ()
+    return any(fnmatchcase(f".{name}.", f"*.{part}.*") for part in parts)
+
+
 _FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
 
 
@@ -223,14 +356,34 @@ def _strategy(layout: ScaleLayout, row_name: str) -> dict[str, Any]:
     return {"strategy": "group", "group_size": layout.block_k, **stored}
 
 
+_FORMATS = {
+    "mx": "mxfp8-quantized",
+    "int8": "int-quantized",
+    "mxfp4": "mxfp4-pack-quantized",
+    "nvfp4": "nvfp4-pack-quantized",
+    "int4": "pack-quantized",
+}
+
+
 def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
-    weights = _strategy(RECIPES[scheme.scaling].weight, "channel")
+    scaling = scheme.scaling
+    kind = {
+        "num_bits": 4 if scaling in GROUPS else 8,
+        "type": "int" if scaling in ("int8", "int4") else "float",
+        "symmetric": not scheme.zero_points,
+    }
+    layout = ScaleLayout("int4", 1, scheme.group) if scaling == "int4" else WEIGHT_LAYOUTS[scaling]
+    weights = _strategy(layout, "channel")
+    if scaling == "nvfp4":
+        weights |= {"strategy": "tensor_group", "scale_dtype": str(layout.dtype)}
     inputs = scheme.inputs and _strategy({**LAYOUTS, STATIC: PER_TENSOR}[scheme.inputs], "token")
     return {
         "targets": targets,
-        "format": "mxfp8-quantized" if scheme.scaling == "mx" else "float-quantized",
-        "weights": {**_FLOAT8, **weights, "dynamic": False},
-        "input_activations": inputs and {**_FLOAT8, **inputs, "dynamic": scheme.inputs != STATIC},
+        "format": "pack-quantized"
+        if scheme.is_packed_int8
+        else _FORMATS.get(scaling, "float-quantized"),
+        "weights": {**kind, **weights, "dynamic": False},
+        "input_activations": inputs and {**kind, **inputs, "dynamic": scheme.inputs != STATIC},
     }
 
 

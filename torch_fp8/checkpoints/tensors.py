@@ -75,6 +75,10 @@ class Tensors:
         file, key = self._places[name]
         return file.get_slice(key).get_dtype().startswith(("F8_E4M3", "F8_E5M2"))
 
+    def is_integer(self, name: str) -> bool:
+        file, key = self._places[name]
+        return file.get_slice(key).get_dtype() in ("U8", "I8", "I32")
+
     def take(self, name: str) -> Lazy:
         file, key = self._places.pop(name)
         # A copy, as the file may be overwritten while the model lives.

@@ -171,9 +171,16 @@ def _problems(options: argparse.Namespace, target: devices.Target) -> list[Probl
     rows = options.batch_sizes or (workloads.CPU_ROWS if on_cpu else workloads.GPU_ROWS)
     if options.model:
         config = hugging_face.read_config(options.model)
-        if not options.scaling and not options.input_dtype:
-            template = model_shapes.as_served(config, template)
-        workload += model_shapes.derive(config, template, rows, options.tp, options.fused)
+        served = not options.scaling and not options.input_dtype
+        is_quantized = served and getattr(config, "quantization_config", None)
+        if (
+            is_quantized
+            and config.dtype == torch.float16
+            and template.out == "bf16"
+            and not options.out_dtype
+        ):
+            template = template._replace(out="fp16")  # As most of AWQ's and GPTQ's models are.
+        workload += model_shapes.derive(config, template, rows, options.tp, options.fused, served)
         if not workload:
             raise ValueError(f"{options.model} has no linear layers")
     elif options.tp > 1 or options.fused or (workload and options.batch_sizes):

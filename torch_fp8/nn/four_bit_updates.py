@@ -8,7 +8,7 @@ from torch_fp8 import four_bit
 from torch_fp8.formats import INT4
 from torch_fp8.nn import functional
 from torch_fp8.nn.functional import Frozen
-from torch_fp8.nn.rounding import is_lost, noise
+from torch_fp8.nn.rounding import is_lost, is_small, noise
 
 # A group keeps its scale through a change of this share of its largest value. A new scale would
 # round all of its values again, and with 16 codes that costs more than clipping one of them.
@@ -31,13 +31,14 @@ def _global_scale(groups: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
     """The old one while it keeps the groups' scales well within e4m3, and whether it is new."""
     needed = groups.abs().nan_to_num(0, 0).amax((1, 2), True) / (_E2M1_LARGEST * _E4M3_LARGEST)
     ratio = (needed / old).amax()
-    is_new = (ratio > 1 + _SLIGHT) | (ratio < _SLIGHT)
+    is_new = (ratio > 1 + _SLIGHT / 4) | (ratio < _SLIGHT)
     return needed.amax().clamp(min=2.0**-117).where(is_new, old), is_new
 
 
 def _is_rescaled(groups: Tensor, old: Tensor) -> Tensor:
     """Whether a group's change is mostly one factor, which only a new scale can follow."""
-    return F.cosine_similarity(groups - old, old, -1, 1e-30).abs()[..., None] > 0.9
+    change = groups - old
+    return F.cosine_similarity(change, old, -1, 1e-30).abs()[..., None] > 0.9
 
 
 def _codes(
@@ -56,7 +57,10 @@ def _codes(
     nearest = (wanted / step).round() * step
     change = (wanted - before).where(slight, 0)
     made = (nearest - before).where(slight & ((nearest - before).abs() > 1e-4), 0)
-    is_drawn = is_lost(change, made, change / step) & slight
+    is_new = is_small(change / step) | _is_rescaled(
+        *(x.where(slight, 0).flatten() for x in (groups, old))
+    )
+    is_drawn = is_lost(change, made, is_new) & slight
     rounded = ((wanted / step + noise(groups)).floor() * step).where(is_drawn, nearest)
     if zero_points is None:
         return four_bit.encode_e2m1(rounded)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_fp8 import ops
 from torch_fp8.nn import blocks, four_bit_updates
 from torch_fp8.nn.functional import Frozen, quantize_weight
-from torch_fp8.nn.rounding import is_lost, noise
+from torch_fp8.nn.rounding import is_lost, is_small, noise
 from torch_fp8.recipes import ScaleLayout
 from torch_fp8.reference import expand_scale
 
@@ -27,7 +27,7 @@ def _rounded(values: Tensor, old: Tensor, layout: ScaleLayout) -> tuple[Tensor, 
     wanted, made = values / expand_scale(scale, values) - before, nearest.float() - before
     if old.dtype == torch.int8:
         drawn = (values / scale + noise(values)).floor().nan_to_num(0).clamp(-127, 127)
-        return drawn.to(old.dtype).where(is_lost(wanted, made, wanted), nearest), scale
+        return drawn.to(old.dtype).where(is_lost(wanted, made, is_small(wanted)), nearest), scale
     lost = is_lost(wanted, made)
     seed = values.view(torch.int32).sum().reshape(1)  # The same update gives the same bits.
     return _where(lost, quantize_weight(values, old.dtype, layout, seed)[0], nearest), scale

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_fp8.checkpoints import hugging_face, schemes
-from torch_fp8.formats import DTYPES, NAMES, half_like
+from torch_fp8.formats import DTYPES, FOUR_BIT_DTYPES, NAMES, half_like
+from torch_fp8.four_bit import LEAST_GROUP
 from torch_fp8.nn import expert_layers, experts, selection
 from torch_fp8.nn.linear import weight_of
-from torch_fp8.recipes import RECIPES, hidden_layout
+from torch_fp8.recipes import CODE_DTYPES, RECIPES, hidden_layout
 from torch_fp8.tuning.problem import Problem
 
 # How tensor parallelism treats a layer, by the end of its name. All others have their N divided.
@@ -39,6 +40,7 @@ class _Layer(NamedTuple):
     k: int
     groups: int = 0
     part_of_moe: str = ""  # The name of its weight, if `moe` runs it.
+    scheme: schemes.Scheme | None = None  # As a checkpoint has it.
 
 
 def _layers(model: torch.nn.Module) -> Iterator[_Layer]:
@@ -83,21 +85,37 @@ def _experts_per_token(config: Any) -> int:
     raise ValueError("the config has experts, but no num_experts_per_tok")
 
 
-def as_served(config: Any, template: Problem) -> Problem:
-    """`template` with the scaling that the layers of a loaded checkpoint run with."""
-    scheme = (
-        schemes.read(config)("", "Linear") if getattr(config, "quantization_config", None) else None
-    )
-    if scheme is None:
-        return template
-    by_row = scheme.scaling == "tensor" and scheme.inputs == "row"
+def _in_checkpoint(layers: Iterable[_Layer], config: Any) -> Iterator[_Layer]:
+    """Those that it has quantised, each with its scheme."""
+    scheme_of, described = schemes.read(config), schemes.described(config)
+    for layer in layers:
+        parent, _, last = layer.name.rpartition(".")
+        # Most files have experts one by one, with the gate apart.
+        apart = [f"{parent}.0.{last.replace('gate_up', 'gate')}"] * bool(layer.groups)
+        names = [layer.name, *apart]
+        found = [scheme_of(name, "") for name in names] + [scheme_of(layer.name, "Linear")]
+        scheme = next(filter(None, found), None)
+        if scheme and not any(schemes.is_left_wide(described, name) for name in names):
+            yield layer._replace(scheme=scheme)
+
+
+def _as_served(scheme: schemes.Scheme, template: Problem) -> Problem:
+    """`template` with the types and the scaling that a loaded layer runs with."""
     a = NAMES[half_like(DTYPES[template.out])] if scheme.inputs is None else template.a
-    return template._replace(a=a, scaling="row" if by_row else scheme.scaling)
+    if scheme.is_fp8:
+        by_row = scheme.scaling == "tensor" and scheme.inputs == "row"
+        return template._replace(a=a, scaling="row" if by_row else scheme.scaling)
+    b = NAMES[CODE_DTYPES[scheme.scaling]]
+    # A 4-bit problem's scaling is that of its global scale.
+    scaling = "row" if scheme.scaling in ("int8", "nvfp4") else "tensor"
+    return template._replace(a=a if scheme.inputs is None else b, b=b, scaling=scaling)
 
 
 def _as_moe_runs(problem: Problem, part: str) -> Problem:
     """The first product quantises the hidden rows, in blocks that the second then has to scale."""
     gated = part == "gate_up_proj"
+    if problem.a == "int8":  # `moe` has no int8 inputs, so these are plain grouped products.
+        return problem
     if DTYPES[problem.a].itemsize > 1:
         return problem._replace(gated=gated)
     hidden = hidden_layout(RECIPES[problem.scaling].input.name)
@@ -111,22 +129,34 @@ def _as_moe_runs(problem: Problem, part: str) -> Problem:
 
 
 def derive(
-    config: Any, template: Problem, rows: Iterable[int], ranks: int = 1, fused: bool = False
+    config: Any,
+    template: Problem,
+    rows: Iterable[int],
+    ranks: int = 1,
+    fused: bool = False,
+    served: bool = False,
 ) -> Counter[Problem]:
     """The layers that `convert` would replace, on one of `ranks` tensor-parallel ranks. A gated
-    template takes only the joined gate and up layers."""
+    template takes only the joined gate and up layers. With `served`, a quantised checkpoint's
+    layers have the types and scalings that `load` gives them."""
     with torch.device("meta"):
         model = hugging_face.build(config)
     text = config.get_text_config()
-    layers = [_shard(layer, ranks, text) for layer in _layers(model)]
+    layers = list(_layers(model))
+    if served and getattr(config, "quantization_config", None):
+        layers = list(_in_checkpoint(layers, config))
+    layers = [_shard(layer, ranks, text) for layer in layers]
     layers = _joined(layers) if fused or template.gated else layers
     if template.gated:
         layers = [x for x in layers if x.name.endswith(_GATED) and not x.groups]
         if not layers:
             raise ValueError(f"--gated needs a dense {' or '.join(_GATED)}, and the model has none")
     problems: Counter[Problem] = Counter()
-    for m, (_, n, k, groups, part) in itertools.product(rows, layers):
+    for m, (_, n, k, groups, part, scheme) in itertools.product(rows, layers):
         slots = m * (_experts_per_token(text) if groups else 1)
-        problem = template._replace(m=slots, n=n, k=k, groups=groups)
+        kind = _as_served(scheme, template) if scheme else template
+        if DTYPES[kind.b] in FOUR_BIT_DTYPES and k % LEAST_GROUP:
+            continue  # It stays wide.
+        problem = kind._replace(m=slots, n=n, k=k, groups=groups)
         problems[(_as_moe_runs(problem, part) if part else problem).check()] += 1
     return problems

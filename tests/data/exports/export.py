@@ -27,10 +27,14 @@ FAMILIES = {
 }
 
 
-def write_wide(family, width, folder):
+def write_wide(family, width, folder, kv_heads=1):
     torch.manual_seed(0)
     sizes = {"hidden_size": width, "intermediate_size": width, "head_dim": 16, "vocab_size": 32}
-    counts = {"num_hidden_layers": 1, "num_attention_heads": width // 16, "num_key_value_heads": 1}
+    counts = {
+        "num_hidden_layers": 1,
+        "num_attention_heads": width // 16,
+        "num_key_value_heads": kv_heads,
+    }
     tokens = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(
         family, **sizes, **counts, **tokens, **FAMILIES[family]

@@ -1,0 +1,190 @@
+"""4-bit and int8 checkpoints. See `data/exports/export_narrow.py` for where they come from."""
+
+import copy
+
+import pytest
+import torch
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import QuantizationConfig
+from models import TOKENS, assert_near, logits
+from safetensors.torch import load_file
+from test_exports import EXPORTS, edited
+from test_narrow_tensors import KERNEL_ERROR, SCALINGS, each_scaling, small
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+
+import torch_fp8
+from torch_fp8 import ScaledTensor
+from torch_fp8.checkpoints import hugging_face
+from torch_fp8.integrations.transformers import Fp8Config
+from torch_fp8.tuning import model_shapes
+from torch_fp8.tuning.problem import Problem
+from torch_fp8.tuning.steering import observe
+
+NARROW = EXPORTS / "narrow"
+NAMES = sorted(each.name for each in NARROW.iterdir())
+each_export = pytest.mark.parametrize("name", NAMES)
+pytestmark = pytest.mark.filterwarnings("error:the model has no place")
+# The exporters' logits are for wide inputs. One scale for all of an int8 input is coarser.
+STATIC_ERROR = 0.06
+# compressed-tensors may round a scale to bf16, and then the product. Ours is rounded once.
+BF16_TWICE = 3 * 2**-8
+
+
+@torch.no_grad()
+def assert_as_exported(model, name):
+    expected = load_file(NARROW / name / "expected.safetensors")
+    weight = model.model.layers[0].self_attn.k_proj.weight
+    torch.testing.assert_close(weight.cpu() + 0, expected["k_proj"], rtol=1e-5, atol=1e-7)
+    result = model(expected["tokens"].to(model.device)).logits.cpu()
+    assert_near(result, expected["logits"], STATIC_ERROR if "static" in name else KERNEL_ERROR)
+    wide = torch_fp8.dequantize_model(copy.deepcopy(model).cpu())
+    assert_near(wide(expected["tokens"]).logits, expected["logits"], 1e-4)
+
+
+@each_export
+def test_an_export_has_its_exporters_values(real_device, tmp_path, name):
+    model = torch_fp8.load(NARROW / name, real_device)
+    assert_as_exported(model, name)
+    for key, weight in model.model.layers.named_parameters():
+        if key.endswith(("proj",) if "openai" in name else ("proj", "proj.weight")):
+            assert isinstance(weight, ScaledTensor) and weight.scaling in name, key
+            assert weight.weight_only == ("int8" not in name or "packed" in name), key
+    model.save_pretrained(tmp_path / "own")
+    assert_as_exported(torch_fp8.load(tmp_path / "own", real_device), name)
+    if "openai" not in name:
+        torch_fp8.save(model, tmp_path)
+        assert_as_exported(torch_fp8.load(tmp_path, real_device), name)
+
+
+@each_export
+def test_the_tuner_derives_the_problems_that_the_model_runs(name):
+    model = torch_fp8.load(NARROW / name, "cpu", dtype="bfloat16")
+    seen = {call.problem for call in observe(lambda: model(TOKENS[:1] % 32))}
+    config = hugging_face.read_config(NARROW / name)
+    assert set(model_shapes.derive(config, Problem(1, 2, 16), [24], served=True)) == seen
+
+
+@each_scaling
+def test_compressed_tensors_reads_the_experts_that_save_writes(tmp_path, recwarn, scaling):
+    model = torch_fp8.quantize_model(small("mixtral"), scaling)
+    torch_fp8.save(model, tmp_path)
+    assert any("transformers misreads" in str(x.message) for x in recwarn) == (scaling != "mxfp4")
+    config = hugging_face.read_config(tmp_path).quantization_config
+    (scheme,) = QuantizationConfig.model_validate(config).config_groups.values()
+    prefix = "model.layers.0.block_sparse_moe.experts.1.w3."
+    stored = load_file(tmp_path / "model.safetensors")
+    parts = {key.removeprefix(prefix): x for key, x in stored.items() if key.startswith(prefix)}
+    theirs = BaseCompressor.get_value_from_registry(config["format"]).decompress(parts, scheme)
+    up = model.model.layers[0].mlp.experts.gate_up_proj[1].chunk(2)[1]
+    torch.testing.assert_close(theirs["weight"].float(), up + 0, rtol=BF16_TWICE, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("scaling", "weight_only"), [("int8", False), *((s, True) for s in SCALINGS)]
+)
+def test_transformers_reads_what_save_writes(tmp_path, scaling, weight_only):
+    """A K of 320 gives int4 a short last group, which that format lacks."""
+    model = small("llama", dtype=torch.bfloat16, intermediate_size=320)
+    torch_fp8.save(torch_fp8.quantize_model(model, scaling, weight_only), tmp_path)
+    assert_near(logits(torch_fp8.load(tmp_path, "cpu")), logits(model), 1e-2)
+    options = CompressedTensorsConfig(run_compressed=False)
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=options)
+    for key, weight in model.named_parameters():
+        torch.testing.assert_close(theirs.get_parameter(key), weight + 0, rtol=BF16_TWICE, atol=0)
+
+
+def test_save_refuses_mxfp4_with_half_a_group(tmp_path):
+    model = torch_fp8.quantize_model(small("llama", intermediate_size=48), "mxfp4")
+    with pytest.raises(ValueError, match="down_proj: its 48 input features"):
+        torch_fp8.save(model, tmp_path)
+
+
+WEIGHTS, INPUTS = (f"config_groups.group_0.{side}." for side in ("weights", "input_activations"))
+
+
+def setting(path, value):
+    def change(fields):
+        *parents, last = ["quantization_config", *path.split(".")]
+        for parent in parents:
+            fields = fields[parent]
+        fields[last] = value
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "value", "cause"),
+    [
+        ("gptq_int4", "desc_act", True, "activation reordering"),
+        ("gptq_int4", "bits", 8, "bits 8"),
+        ("gptq_int4", "group_size", 48, "group_size of 48"),
+        ("gptq_int4", "group_size", 16, "group_size of 16 needs"),
+        ("gptq_int4", "checkpoint_format", "marlin", "checkpoint_format marlin"),
+        ("gptq_int4", "dynamic", {"+:.*up_proj": {"bits": 8}}, "dynamic"),
+        ("awq_int4", "version", "gemv", "version gemv"),
+        ("awq_int4", "bits", 3, "bits 3"),
+        ("awq_int4", "zero_point", False, "zero_point False"),
+        ("llmcompressor_int4", WEIGHTS + "actorder", "group", "activation reordering"),
+        ("llmcompressor_int4", WEIGHTS + "num_bits", 3, "3-bit int weights"),
+        ("llmcompressor_int4", WEIGHTS + "group_size", 40, "group_size of 40"),
+        ("llmcompressor_int4", WEIGHTS + "symmetric", False, "weight_zero_point' is missing"),
+        ("llmcompressor_int8", WEIGHTS + "symmetric", False, "asymmetric 8-bit int weights"),
+        ("llmcompressor_int8", INPUTS + "symmetric", False, "asymmetric 8-bit int inputs"),
+        ("llmcompressor_int8", INPUTS + "type", "float", "8-bit float inputs"),
+        ("llmcompressor_int8", WEIGHTS + "strategy", "group", "weights scaled by group"),
+        ("llmcompressor_mxfp4", WEIGHTS + "group_size", 64, "4-bit float weights scaled by group"),
+        ("modelopt_nvfp4", "quant_algo", "NVFP4_AWQ", "NVFP4_AWQ"),
+        ("quark_mxfp4", "global_quant_config.weight.group_size", 16, "per_group of 16"),
+        ("quark_int8", "global_quant_config.weight.dtype", "uint4", "uint4 weights"),
+        ("quark_int8", "global_quant_config.input_tensors.symmetric", False, "asymmetric int8"),
+    ],
+)
+def test_a_variant_that_cannot_run_is_refused_by_name(tmp_path, name, field, value, cause):
+    with pytest.raises(ValueError, match=cause):
+        torch_fp8.load(edited(f"narrow/{name}", tmp_path, setting(field, value)), "cpu")
+
+
+UP = "model.layers.0.mlp.up_proj."
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "change", "cause"),
+    [
+        ("gptq_int4", "g_idx", lambda x: x.flip(0), "g_idx asks for activation reordering"),
+        ("gptq_int4", "qzeros", lambda x: x | 15, "qzeros holds 15"),
+        ("gptq_int4", "scales", lambda x: x / 0, "NaN or infinity"),
+        ("gptq_int4", "bias", lambda x: x + 1, "up_proj.bias"),
+        ("llmcompressor_int4", "weight_g_idx", lambda _: torch.arange(64) % 2, "reordering"),
+        ("llmcompressor_int4", "weight_shape", lambda x: x * 2, "weight_shape is"),
+        ("llmcompressor_mxfp4", "weight_global_scale", lambda _: torch.ones(1), "global_scale"),
+        ("llmcompressor_mxfp4", "weight_scale", torch.Tensor.float, "must be torch.uint8"),
+        ("modelopt_nvfp4_a16", "pre_quant_scale", lambda _: torch.ones(64), "pre_quant_scale"),
+        ("modelopt_nvfp4_a16", "weight_scale_2", None, "weight_scale_2' is missing"),
+        ("quark_int8", "weight_scale", None, "weight_scale' is missing"),
+        ("quark_int8", "weight_zero_point", lambda _: torch.ones(64), "zero_point is not zero"),
+        ("quark_int8_static", "input_zero_point", lambda _: torch.ones(1), "point is not zero"),
+    ],
+)
+def test_a_tensor_that_would_change_the_answer_is_refused(tmp_path, name, key, change, cause):
+    def edit(state):
+        old = state.pop(UP + key, None)
+        state.update({UP + key: change(old)} if change else {})
+
+    with pytest.raises(ValueError, match=cause):
+        torch_fp8.load(edited(f"narrow/{name}", tmp_path, tensors=edit), "cpu")
+
+
+def test_gptqs_second_format_has_the_zero_points_themselves(tmp_path):
+    def without_the_offset(state):
+        state.update({key: x + 0x11111111 for key, x in state.items() if key.endswith("qzeros")})
+
+    config = setting("checkpoint_format", "gptq_v2")
+    folder = edited("narrow/gptq_int4", tmp_path, config, without_the_offset)
+    assert_as_exported(torch_fp8.load(folder, "cpu"), "gptq_int4")
+
+
+@pytest.mark.parametrize("name", ["awq_int4", "llmcompressor_nvfp4", "openai_mxfp4"])
+def test_fp8config_refuses_a_quantised_checkpoint(tmp_path, name):
+    edited(f"narrow/{name}", tmp_path, lambda fields: fields.pop("quantization_config"))
+    with pytest.raises(ValueError, match="already quantised"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=Fp8Config("int4"))
