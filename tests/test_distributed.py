@@ -10,7 +10,7 @@ from oracle import BF16, E4M3, FP32, assert_same_bits
 from samples import integers, scale_for
 
 import torch_fp8
-from torch_fp8.recipes import WEIGHT_LAYOUTS
+from torch_fp8.recipes import CODE_DTYPES, WEIGHT_LAYOUTS
 
 pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
@@ -185,9 +185,10 @@ def scaled_tensors(mesh):
     from torch.distributed.tensor import parallel
 
     x, upstream = torch.randn(5, 256, requires_grad=True), torch.randn(5, 96)
-    # Halves of 384 cut a block, and 129 has no halves.
+    # Halves of 384 cut a block, and 129 has no halves. Such shards run wide and round otherwise,
+    # which could flip the gradient of a ReLU.
     for scaling, hidden in itertools.product(WEIGHT_LAYOUTS, [512, 384, 129]):
-        layers = (torch.nn.Linear(256, hidden), torch.nn.ReLU(), torch.nn.Linear(hidden, 96))
+        layers = (torch.nn.Linear(256, hidden), torch.nn.GELU(), torch.nn.Linear(hidden, 96))
         single = torch_fp8.quantize_model(torch.nn.Sequential(*layers), scaling, weight_only=True)
         models = [fully_shard(copy.deepcopy(single), mesh=mesh, reshard_after_forward=True)]
         if hidden % 2 == 0:
@@ -200,6 +201,12 @@ def scaled_tensors(mesh):
             if hidden == 512:
                 local = model[0].weight.to_local()
                 assert local.frozen.shape == (256, 256), case
+            if scaling in CODE_DTYPES and hidden % 2 == 0:
+                local = model[2].weight.to_local()
+                shard = single[2].weight.chunk(2, model[2].weight.placements[0].dim)[
+                    mesh.get_rank()
+                ]
+                assert torch.equal(local + 0, shard + 0), case
             (y := model(x)).backward(upstream)
             assert (y - expected).norm() < 0.01 * expected.norm(), case
             assert (x.grad - gradient).norm() < 0.01 * gradient.norm(), case

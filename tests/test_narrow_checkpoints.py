@@ -7,10 +7,11 @@ import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
 from models import TOKENS, assert_near, logits
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from test_exports import EXPORTS, edited
 from test_narrow_tensors import KERNEL_ERROR, SCALINGS, each_scaling, small
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import torch_fp8
 from torch_fp8 import ScaledTensor
@@ -91,6 +92,21 @@ def test_transformers_reads_what_save_writes(tmp_path, scaling, weight_only):
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=options)
     for key, weight in model.named_parameters():
         torch.testing.assert_close(theirs.get_parameter(key), weight + 0, rtol=BF16_TWICE, atol=0)
+
+
+def test_gpt_oss_may_have_experts_that_are_not_square(tmp_path):
+    model = small("gpt_oss", intermediate_size=128)  # Only gate_up_proj is square then.
+    model.config.quantization_config = {"quant_method": "mxfp4"}
+    model.config.save_pretrained(tmp_path)
+    state = model.state_dict()
+    for key in [key for key in state if key.endswith("_proj")]:
+        weight = state.pop(key)
+        data, scale = torch_fp8.quantize(weight.mT, scaling="mxfp4")
+        blocks, scales = data.view(torch.uint8).unflatten(-1, (-1, 16)), scale.view(torch.uint8)
+        state |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
+        weight.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+    save_file(state, tmp_path / "model.safetensors")
+    assert_near(logits(torch_fp8.load(tmp_path, "cpu")), logits(model), KERNEL_ERROR)
 
 
 def test_save_refuses_mxfp4_with_half_a_group(tmp_path):

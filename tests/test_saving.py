@@ -75,7 +75,7 @@ def test_a_save_that_fails_keeps_the_earlier_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match="No space"):
         torch_fp8.save(torch_fp8.convert(tiny("llama")), tmp_path, "300KB")
-    with pytest.raises(ValueError, match="no FP8 linear layers"):
+    with pytest.raises(ValueError, match="no quantised linear layers"):
         torch_fp8.save(tiny("llama"), tmp_path)
     assert sorted(tmp_path.iterdir()) == files
     assert torch.equal(logits(torch_fp8.load(tmp_path, "cpu")), logits(old))

@@ -48,7 +48,9 @@ def narrowed(frozen: Frozen, dim: int, start: int, size: int) -> Frozen | None:
     if scale.shape[dim] > 1:
         layout = layout_of(frozen)
         block = (1, layout.block_rows, layout.block_k)[dim] or 1
-        if start % block and dim == -1:
+        # Of equal 4-bit shards, either all keep their groups or none does.
+        cuts_the_end = per_element > 1 and size % block and start + size < frozen.shape[-1]
+        if (start % block and dim == -1) or cuts_the_end:
             return None
         if start % block:
             scale, block = row_scales(frozen), 1

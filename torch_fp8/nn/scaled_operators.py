@@ -14,7 +14,7 @@ from torch_fp8.formats import FOUR_BIT_DTYPES, FP8_DTYPES
 from torch_fp8.nn import blocks, functional, updates
 from torch_fp8.nn.functional import Frozen
 from torch_fp8.nn.scaled_tensor import WIDE_DTYPES, ScaledTensor, geometry_of
-from torch_fp8.recipes import WEIGHT_LAYOUTS
+from torch_fp8.recipes import CODE_DTYPES, WEIGHT_LAYOUTS
 
 # By the operator's name. A handler returns None for a call that it cannot keep quantised.
 _HANDLERS: dict[str, Callable[..., Any]] = {}
@@ -197,6 +197,29 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor 
         if isinstance(old, Tensor) and isinstance(new, Tensor):
             functional.movable(old).copy_(functional.movable(new), non_blocking)
     return target
+
+
+@_handles("c10d::scatter_")
+def _scatter(outputs: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
+    """Tensor parallelism sends each rank its shard. The codes themselves go, because quantising
+    their values again might choose other scales, which these coarse types would not survive."""
+    output = outputs[0]
+    if not isinstance(output, ScaledTensor) or output.scaling not in CODE_DTYPES:
+        return None
+    if not output.is_whole or not all(part.is_contiguous() for part in output.parts):
+        return None
+    shards: list[Any] = []
+    for shard in tree_leaves(inputs):
+        buffer: Any = _to_copy(output)
+        if _copy(buffer, shard) is None:  # It was padded.
+            dispatch(torch.ops.aten.copy_.default, (buffer, shard), {})
+        shards.append(buffer)
+    for index, part in enumerate(output.parts):
+        sent = [each.parts[index].view(torch.uint8) for each in shards]
+        received = [part.view(torch.uint8)]
+        _, work = torch.ops.c10d.scatter_(received, [sent] if sent else [], *rest, **options)
+        torch.distributed.Work.unbox(work).wait()
+    return outputs, work
 
 
 def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

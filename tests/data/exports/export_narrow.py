@@ -3,8 +3,8 @@
     python tests/data/exports/export_narrow.py EXPORTER [NAME...]
 
 Beside each are one weight as the exporter dequantises it, and the logits of a wide model that has
-all such weights. The versions are those of `export.py`, autoawq 0.2.7 and auto-gptq 0.7.1. The last
-two run only with an older transformers, so their layers are packed here one by one.
+all such weights. The versions are those of `export.py`, autoawq 0.2.7 and auto-gptq 0.7.1. Of the
+last two only the layers are used, which are packed here one by one.
 """
 
 import copy
