@@ -138,6 +138,7 @@ def setting(path, value):
         ("gptq_int4", "checkpoint_format", "marlin", "checkpoint_format marlin"),
         ("gptq_int4", "dynamic", {"+:.*up_proj": {"bits": 8}}, "dynamic"),
         ("awq_int4", "version", "gemv", "version gemv"),
+        ("awq_int4", "pack_method", "order", "pack_method order"),
         ("awq_int4", "bits", 3, "bits 3"),
         ("awq_int4", "zero_point", False, "zero_point False"),
         ("llmcompressor_int4", WEIGHTS + "actorder", "group", "activation reordering"),
@@ -188,6 +189,21 @@ def test_a_tensor_that_would_change_the_answer_is_refused(tmp_path, name, key, c
 
     with pytest.raises(ValueError, match=cause):
         torch_fp8.load(edited(f"narrow/{name}", tmp_path, tensors=edit), "cpu")
+
+
+@pytest.mark.parametrize("name", ["llmcompressor_int4", "modelopt_nvfp4_a16", "quark_int8"])
+def test_an_embedding_is_refused_and_a_layer_that_the_model_lacks_is_reported(tmp_path, name):
+    def with_a_copy(prefix):
+        def edit(state):
+            state.pop(f"{prefix}weight", None)
+            state.update({k.replace(UP, prefix): x.clone() for k, x in state.items() if UP in k})
+
+        return edited(f"narrow/{name}", tmp_path, tensors=edit)
+
+    with pytest.raises(ValueError, match="embed_tokens"):
+        torch_fp8.load(with_a_copy("model.embed_tokens."), "cpu")
+    with pytest.warns(UserWarning, match="no place for mtp"):
+        assert_as_exported(torch_fp8.load(with_a_copy("mtp.up_proj."), "cpu"), name)
 
 
 def test_gptqs_second_format_has_the_zero_points_themselves(tmp_path):

@@ -176,11 +176,8 @@ def take_packed(
     for name, (key, _) in weights.items():
         if (use := use_of(name)) and not use.scheme.is_fp8:
             uses[name] = use
-        elif use is None or not has_scale(tensors, name):  # `check_unused` names a scale.
-            raise ValueError(
-                f"{key} holds integers, but it is no linear layer's weight for which the config "
-                "has a 4-bit or int8 scheme"
-            )
+        elif use and not has_scale(tensors, name):  # `check_unused` refuses any other layer's.
+            raise ValueError(f"{key} holds integers, but the config says that it is FP8")
     statics = _static_scales(tensors, uses)
     return {
         name: _take_packed(tensors, name, weights[name], use, statics.get(name), dtype)

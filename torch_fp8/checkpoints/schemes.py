@@ -188,6 +188,7 @@ def _check_fields(method: str, config: dict[str, Any], allowed: dict[str, tuple[
 def _awq(config: dict[str, Any]) -> Schemes:
     layouts = dict.fromkeys(("version", "format", "checkpoint_format"), ("gemm",))
     _check_fields("awq", config, {"bits": (4,), "zero_point": (True,), "dynamic": ({},), **layouts})
+    _check_fields("awq", config, {"pack_method": ("reorder",)})  # Quark can write either order.
     if config.get("backend") == "llm-awq":
         raise UnsupportedError("awq", "backend llm-awq")
     scheme = Scheme("int4", None, _check_group("awq", config.get("group_size", 128)), True, "awq")
