@@ -56,7 +56,7 @@ CASES = {
     "out of memory. DefaultCPUAllocator: can't allocate memory. Tried to allocate a": lambda: gemm(
         A[:1].expand(10**9, -1), B[:, :1].expand(-1, 10**9)
     ),
-    "they must be [rows, K] and [G, K, N]": lambda: grouped_gemm(A, B, ENDS),
+    "they must be [rows, K] and [G, K, N]": lambda: grouped_gemm(A[None], B, ENDS),
     "offsets is [3], but it must be [2]": lambda: grouped_gemm(A, WEIGHTS, torch.tensor([0, 4, 8])),
     "offsets is float32": lambda: grouped_gemm(A, WEIGHTS, t(2)),
     "scale_b is [2, 16], but it must have one element or 3 dimensions": lambda: grouped_gemm(
@@ -75,7 +75,7 @@ CASES = {
     ),
     "dtype is not an FP8 type": lambda: cast(A, FP32, seed=torch.tensor(1)),
     "fp8::quantize: x is float64": lambda: quantize(t(2, dtype=torch.float64)),
-    "dtype is int8, but it must be float8_e4m3fn": lambda: quantize(t(2), torch.int8),
+    "dtype is int16, but it must be float8_e4m3fn": lambda: quantize(t(2), torch.int16),
     "Block scaling is 1x128 for inputs": lambda: quantize(t(2), scaling="block"),
     "it must be positive and finite": lambda: quantize(t(2), max_value=0.0),
 }

@@ -111,6 +111,13 @@ def _as_served(scheme: schemes.Scheme, template: Problem) -> Problem:
     return template._replace(a=a if scheme.inputs is None else b, b=b, scaling=scaling)
 
 
+def as_served(config: Any, template: Problem) -> Problem:
+    """The same for the usual layer of a checkpoint."""
+    is_quantized = getattr(config, "quantization_config", None)
+    scheme = schemes.read(config)("", "Linear") if is_quantized else None
+    return _as_served(scheme, template) if scheme else template
+
+
 def _as_moe_runs(problem: Problem, part: str) -> Problem:
     """The first product quantises the hidden rows, in blocks that the second then has to scale."""
     gated = part == "gate_up_proj"

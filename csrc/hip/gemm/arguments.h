@@ -97,7 +97,9 @@ struct GemmArguments : TileArguments<Epilogue> {
   FP8_DEVICE void preload_for_first_load() const {
     const TileScheduler& s = this->scheduler;
     const auto& r = s.raster;
-    const auto divisor = [](FastDivisor d) { return std::tuple(d.value, d.multiplier, d.shift); };
+    const auto divisor = [](const FastDivisor& d) {
+      return std::tuple(d.value, d.multiplier, d.shift);
+    };
     const auto matrix = [](const Matrix& m) {
       return std::tuple(m.data, m.row_stride, m.outer_stride, m.inner_stride);
     };
