@@ -20,7 +20,7 @@ _CACHE_SCALE = re.compile(
 
 
 class CacheScales(NamedTuple):
-    """The model's cache stays wide and needs none. They are kept for a saved copy's server."""
+    """For an `Fp8Cache`, and for a saved copy's server."""
 
     scheme: dict[str, Any]
     scales: dict[str, Tensor]  # By compressed-tensors' names.

@@ -271,7 +271,7 @@ def _quark(config: dict[str, Any]) -> Schemes:
                 raise UnsupportedError("quark", f"an input_rotation at run time ({field})")
 
     def read(layer: dict[str, Any], pattern: str = "") -> Scheme:
-        # Quark describes a KV cache by these layers' outputs, and the model's cache stays wide.
+        # Quark describes a KV cache by these layers' outputs.
         if layer.get("output_tensors") and not pattern.endswith(("q_proj", "k_proj", "v_proj")):
             raise UnsupportedError("quark", "quantised output_tensors")
         if layer.get("bias"):
