@@ -11,6 +11,7 @@ import torch
 from torch_fp8 import libraries, ops, verification
 from torch_fp8.cli import check
 from torch_fp8.devices import target_of
+from torch_fp8.formats import FOUR_BIT_DTYPES
 from torch_fp8.tuning import operands as operands_module
 from torch_fp8.tuning.candidates import Candidates
 from torch_fp8.tuning.operands import Operands
@@ -215,11 +216,11 @@ def test_gfx11_passes_only_with_its_own_data(monkeypatch, kernel):
 
 def test_on_gfx11_a_lost_sign_is_still_found(monkeypatch, kernel):
     pretend_to_be_gfx11(monkeypatch)
-    spoil(
-        monkeypatch,
-        "gemm",
-        lambda sound, x: sound(**x | {n: x[n].float().abs().to(x[n].dtype) for n in "ab"}),
-    )
+
+    def unsigned(x):
+        return x if x.dtype in FOUR_BIT_DTYPES else x.float().abs().to(x.dtype)
+
+    spoil(monkeypatch, "gemm", lambda sound, x: sound(**x | {n: unsigned(x[n]) for n in "ab"}))
     assert "on random data" in fault(kernel)
 
 

@@ -72,6 +72,7 @@ def operators(mesh):
     for dims in [(None, 2), (1, 1)]:
         result = torch_fp8.grouped_gemm(spread(a, dims[0]), spread(b, dims[1]), spread(ends))
         assert_same_bits(result.full_tensor(), torch_fp8.grouped_gemm(a, b, ends))
+    a, b = a.bfloat16(), b.bfloat16()  # Shards of K are gathered, and gloo cannot send FP8.
     for dims in [(0, None), (None, 1), (1, 0)]:
         result = torch_fp8.grouped_gemm(spread(a, dims[0]), spread(b[0], dims[1]), spread(ends))
         assert_same_bits(result.full_tensor(), torch_fp8.grouped_gemm(a, b[0], ends))

@@ -37,8 +37,7 @@ def test_files_hold_the_gate_only_when_it_is_set():
     ("problem", "message"),
     [
         (WIDE._replace(n=401), "n is 401, but it must be even in a gated problem"),
-        (WIDE._replace(groups=2), "a gated problem cannot have groups"),
-        (WIDE._replace(listed=True), "a gated problem cannot have groups or be a list"),
+        (WIDE._replace(listed=True), "a gated problem cannot be a list"),
         (QUANTISED._replace(gated=False), "but this one is not gated"),
         (QUANTISED._replace(out="bf16"), "with an FP8 output, but this one gives bf16"),
         (QUANTISED._replace(out_scaling="row"), "must be one of none, 1x128, mx"),

@@ -66,7 +66,8 @@ def candidates(call, kernel):
 def kinds_by_kernel(device):
     """For each kernel that is not for lists, the types and scales that ask the most of it."""
     kinds = {}
-    for covers, types in itertools.product(COVERS.values(), [(INT8, INT8), *TYPES]):
+    integer_sums = (COVERS["outer"], (INT8, INT8))
+    for covers, types in [integer_sums, *itertools.product(COVERS.values(), TYPES)]:
         operands = make_operands(device, types, covers, (2, 256, 256), row_major=True)
         for operator in (gemm, gated_gemm):
             for config in observe(partial(operator, *operands, fast_accum=True))[0].candidates:

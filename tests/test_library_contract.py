@@ -20,6 +20,8 @@ def examples(device):
     bias, out = normal((2, 8), FP32, device), torch.zeros(5, 8, device=device)
     learned, gate_bias = bias.clone().requires_grad_(), bias[0].clone().requires_grad_()
     rows = x.detach()
+    cache, table = b.mT[:, None], ends[None] // 4
+    written = {"k_cache": cache.clone(), "v_cache": cache.clone(), "slots": ends}
     return [
         (ops.gemm.default, (a, b, scale), {}),
         (
@@ -51,6 +53,9 @@ def examples(device):
             (rows, b.mT, b, ends.expand(5, 2) // 3, rows[:, :2]),
             {"out_dtype": FP32},
         ),
+        (ops.attention.default, (rows.view(1, 1, 5, 32), cache[:1], cache[1:]), {"causal": True}),
+        (ops.paged_attention.default, (rows[:, None], cache, cache, table, ends[1:], ends[:1]), {}),
+        (ops.append_to_cache.default, (rows[:2, None], rows[2:4, None]), written),
         (ops.norm_quantize.default, (rows[0], rows[1]), {}),
         (ops.norm_quantize.default, (rows.t(), rows[:, 0], 1e-5, rows.t(), "1x128"), {}),
         (ops.norm_quantize.default, (rows, rows[0], 1e-5, rows, "mx", E5M2, rows[1], "layer"), {}),

@@ -19,12 +19,12 @@ from torch_fp8.verification import samples
 _FP8, _HALVES = [NAMES[dtype] for dtype in FP8_DTYPES], ["fp16", "bf16"]
 _FOUR_BIT = ["e2m1", "int4"]
 _PAIRS = [
+    *itertools.product([*_FP8, *_HALVES], _FOUR_BIT),
+    ("int8", "int8"),
     *zip(_HALVES, _HALVES, strict=True),
     *itertools.product([*_FP8, "int8"], _HALVES),
     *itertools.product(_FP8, _FP8),
     *itertools.product(_HALVES, [*_FP8, "int8"]),
-    ("int8", "int8"),
-    *itertools.product([*_FP8, *_HALVES], _FOUR_BIT),
 ]
 _OUTPUTS = [NAMES[dtype] for dtype in FLOAT_DTYPES]
 
@@ -73,7 +73,7 @@ def kinds_taken(target: Target, device: torch.device) -> dict[str, list[Problem]
 
 def _cases(kernel: Kernel, kinds: list[Problem]) -> Iterator[_Case]:
     usable = kernel.features | _FEATURE_SETS[0]  # A kernel that lacks these still takes the call.
-    is_packed = kinds[0].b in _FOUR_BIT
+    is_packed = kinds[-1].b in _FOUR_BIT
     usable -= {"row_major_b"} if is_packed else set()
     for operator, refused in _REFUSED_BY.items():
         usable -= refused if operator in kernel.required else set()
@@ -91,8 +91,9 @@ def _cases(kernel: Kernel, kinds: list[Problem]) -> Iterator[_Case]:
     yield from (_Case(features, ragged) for features in having(*_FEATURE_SETS))
     yield _Case(having(_FEATURE_SETS[0])[0], whole)
     # A whole tile of 16-bit results has code of its own, with and without scales left to apply.
+    plainest = next(kind for kind in kinds if is_packed or kind.b not in _FOUR_BIT)
     for features in having({"bias", "alpha"}) if "gated" not in kernel.required else []:
-        yield _Case(features, kinds[0]._replace(m=m, n=n, k=128, out="fp16"))
+        yield _Case(features, plainest._replace(m=m, n=n, k=128, out="fp16"))
         yield _Case(features, whole._replace(m=m, k=128))
     for features in having(*_SCHEDULES):
         if features & {"batch", "groups"}:
@@ -109,7 +110,7 @@ def _cases(kernel: Kernel, kinds: list[Problem]) -> Iterator[_Case]:
     if "integer_sums" in kernel.required and "gated" not in kernel.required:
         yield _Case(kernel.required, ragged._replace(out="int32", scaling="tensor"))
     # The scaling decides what kind of scales a 4-bit b has.
-    for kind in {(x.a, x.b, is_packed and x.scaling == "row"): x for x in kinds}.values():
+    for kind in {(x.a, x.b, x.b in _FOUR_BIT and x.scaling == "row"): x for x in kinds}.values():
         yield _Case(kernel.required, kind._replace(m=5, n=24, k=small.k), is_random=True)
 
 
