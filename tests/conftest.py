@@ -5,6 +5,8 @@ import tempfile
 # Tests neither read nor write the user's own database.
 _DATABASE = tempfile.TemporaryDirectory(prefix="torch_fp8_tests_")
 os.environ["TORCH_FP8_TUNING_DB"] = _DATABASE.name
+# Test workers share the cores, so a thread that spins would hold up the one that it waits for.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest  # noqa: E402
 import simulator  # noqa: E402
