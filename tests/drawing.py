@@ -1,19 +1,48 @@
 """Draws an operator's arguments: any valid ones, and now and then one that is spoiled."""
 
 import math
+import os
 import re
 
 import oracle
 import torch
-from oracle import BF16, E8M0, FP8, FP16, FP32, WIDE
-from samples import COVERS
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from oracle import BF16, E2M1, E8M0, FP8, FP16, FP32, INT4, WIDE
+from samples import COVERS, FOUR_BIT, four_bit
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 PAIRS = [
     *((a, b) for a in FP8 for b in FP8),
     *((half, other) for half in (FP16, BF16) for other in (*FP8, torch.int8, half)),
     *((other, half) for half in (FP16, BF16) for other in (*FP8, torch.int8)),
+    *[(torch.int8, torch.int8)] * 4,
 ]
+
+seeded = settings(
+    max_examples=int(os.getenv("TORCH_FP8_TEST_EXAMPLES", "40")),
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+
+
+def drawn(test):
+    @settings(seeded, max_examples=3 * seeded.max_examples)
+    @given(random=st.randoms(use_true_random=True))
+    def run(real_device, random):
+        test(Draw(random, real_device))
+
+    run.__name__ = test.__name__
+    return run
+
+
+def widened(weight, scale, other):
+    """A 4-bit weight of [..., N, K / 2] as a product with an operand of type `other` reads it."""
+    k, scale = 2 * weight.shape[-1], torch.atleast_2d(scale)
+    group = next(1 << i for i in range(4, 31) if -(-k // (1 << i)) <= scale.shape[-1])
+    return oracle.unpacked(weight, scale, group, FP16 if other == FP16 else BF16)
 
 
 def bytes_of(x):
@@ -22,6 +51,11 @@ def bytes_of(x):
     for size, stride in zip(x.shape, x.stride(), strict=True):
         places = places[..., None] + torch.arange(size) * stride * x.itemsize
     return x.data_ptr() + (places.reshape(-1, 1) + torch.arange(x.itemsize)).flatten()
+
+
+def ones(shape, dtype, device):
+    values = torch.ones(shape, device=device)
+    return values.to(INT4).view(E2M1) if dtype == E2M1 else values.to(dtype)
 
 
 class Draw:
@@ -58,6 +92,8 @@ class Draw:
 
     def placed(self, values, may_repeat=True):
         """Amid NaN, at any alignment. An input's elements may share memory."""
+        if values.dtype == E2M1:
+            return self.placed(values.view(INT4), may_repeat).view(E2M1)
         (strides, span), offset = self.strides(values.shape), self.choice([0, 0, 1, 3, 16])
         buffer = torch.full(((span + offset) * values.itemsize,), 255, dtype=torch.uint8)
         buffer = buffer.to(self.device).view(values.dtype)
@@ -111,6 +147,26 @@ class Draw:
             "scale_b": self.shortened(scales[1], of_b, transposed=True),
         }
 
+    def four_bit_operands(self, of_a, of_b):
+        dtype, exponent = self.choice([*FP8, *[FP16, BF16] * 3]), self.choice([0, 0, 30, -100])
+        covers = [name for name, (_, block) in COVERS.items() if dtype in FP8 or not block]
+        data, scale, _ = four_bit(of_b, self.choice(list(FOUR_BIT)), BF16, "cpu", pow2=False)
+        cover = self.choice(covers)
+        exponent *= self.device.type == "cpu" or not COVERS[cover][1]
+        scale_a, outer = self.scale(of_a, cover, exponent), self.choice(["tensor", "row"])
+        outer = self.scale(of_b, outer, -exponent)
+        return {
+            "a": self.tensor(of_a, dtype),
+            "b": self.placed(data).mT,
+            "scale_a": self.shortened(scale_a, of_a) if exponent or self.chance(0.5) else None,
+            "scale_b": self.placed(scale).mT,
+            "global_scale_b": outer.mT if exponent or self.chance(0.5) else None,
+        }
+
+    def any_operands(self, of_a, of_b):
+        has_four_bits = of_a[-1] % 16 == 0 and self.chance(0.4)
+        return (self.four_bit_operands if has_four_bits else self.operands)(of_a, of_b)
+
     def shortened(self, scale, shape, transposed=False):
         """Perhaps with no dimensions, or with one."""
         if scale is None:
@@ -145,14 +201,14 @@ class Draw:
             [
                 lambda: x.to("meta"),
                 lambda: torch.ones(x.shape, device=x.device).to(other_type),
-                lambda: torch.ones(shape, device=x.device).to(x.dtype),
+                lambda: ones(shape, x.dtype, x.device),
                 lambda: x[None],
                 lambda: x[0] if x.dim() and len(x) else x.flatten(),
                 lambda: x.mT if x.dim() > 1 else x[..., None],
             ]
         )()
 
-    def call(self, operator, arguments):
+    def call(self, operator, arguments, written=("out",)):
         """Gives the arguments as they were before the call and its result, or None if it was
         refused. A spoiled argument may be refused, a true overlap must be, and nothing else is."""
         leaves, layout = tree_flatten(arguments)
@@ -175,11 +231,11 @@ class Draw:
         if places and all(leaves[place].is_meta for place in places):
             assert all(each.is_meta for each in tree_leaves(result))
             return None
-        outs = tree_leaves(arguments.get("out"))
+        outs = tree_leaves([arguments.get(name) for name in written])
         for place in places:
             if not any(leaves[place] is out for out in outs):
                 oracle.assert_same_bits(leaves[place], before[place])
-        return tree_unflatten(before, layout), result
+        return tree_unflatten(before, layout), outs if result is None else result
 
 
 def has_overlap(arguments):

@@ -17,20 +17,19 @@ def dequantized(x, scale):
 def one_sequence(q, k, v, keys, causal=False, softmax_scale=None, **more):
     """[heads, tokens, size], query by query. Also the result for the values' magnitudes."""
     out, tokens = torch.zeros(2, *q.shape, dtype=torch.float64), q.shape[1]
-    of_head = torch.arange(len(q)) // (len(q) // len(k))
     sinks = oracle.exact(more["sinks"]) if "sinks" in more else None
     for token in range(tokens):
         own = k.shape[1] - tokens + token
         window = more.get("window", 1 << 40)
         if not (seen := [j for j in keys if not causal or own - window < j <= own]):
             continue
-        scores = (k[of_head][:, seen] @ q[:, token, :, None])[..., 0]
+        scores = (q[:, token].unflatten(0, (len(k), -1)) @ k[:, seen].mT).flatten(0, 1)
         scores *= softmax_scale or q.shape[2] ** -0.5
         if cap := more.get("soft_cap"):
             scores = cap * (scores / cap).tanh()
         scores = scores if sinks is None else torch.cat([scores, sinks[:, None]], 1)
-        weights, values = scores.softmax(1)[:, None, : len(seen)], v[of_head][:, seen]
-        out[:, :, token] = torch.stack([weights @ values, weights @ values.abs()])[:, :, 0]
+        weights, values = scores.softmax(1)[:, : len(seen)].unflatten(0, (len(k), -1)), v[:, seen]
+        out[:, :, token] = torch.stack([weights @ values, weights @ values.abs()]).flatten(1, 2)
     return out
 
 
@@ -178,22 +177,22 @@ def paged(device, page_size, counts, lengths, heads=(4, 2), size=32):
     return (q, *caches, *(x.to(device) for x in integers), None, *scales)
 
 
-def check_paged(arguments, **options):
-    q, k, v, table, ends, lengths, _, scale_k, scale_v = arguments
+def expected_paged(q, k, v, table, ends, lengths, causal=True, **options):
+    """For q, k and v in float64."""
     page_size, table, ends = k.shape[2], table.cpu().long(), ends.tolist()
     expected = torch.zeros(2, *q.shape, dtype=torch.float64)
-    for pages, tokens, length in zip(
-        table, map(slice, [0, *ends], ends), lengths.tolist(), strict=True
-    ):
-        keys, values = (
-            dequantized(*each)[pages % len(k)].transpose(0, 1).flatten(1, 2)[:, :length]
-            for each in ((k, scale_k), (v, scale_v))
-        )
+    lengths = lengths.clamp(0, table.shape[1] * page_size).tolist()
+    for pages, tokens, length in zip(table, map(slice, [0, *ends], ends), lengths, strict=True):
+        keys, values = (x[pages % len(k)].transpose(0, 1).flatten(1, 2)[:, :length] for x in (k, v))
         seen = [j for j in range(length) if 0 <= pages[j // page_size] < len(k)]
-        rows = one_sequence(
-            oracle.exact(q)[tokens].transpose(0, 1), keys, values, seen, True, **options
-        )
+        rows = one_sequence(q[tokens].transpose(0, 1), keys, values, seen, causal, **options)
         expected[:, tokens] = rows.transpose(1, 2)
+    return expected
+
+
+def check_paged(arguments, **options):
+    wide = map(dequantized, arguments[:3], arguments[6:])
+    expected = expected_paged(*wide, *arguments[3:6], **options)
     for function in (paged_attention, attention_reference.paged_attention):
         assert_right(function(*arguments, out_dtype=FP32, **options), expected)
 

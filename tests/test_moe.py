@@ -127,13 +127,17 @@ def expected(call, fp8):
     return (rows * weights).sum(1), (magnitudes * weights.abs()).sum(1)
 
 
+def bounded(call, dtype, device):
+    """The result, and how far one of `dtype` may lie from it."""
+    right, magnitudes = expected(call, native(device))
+    rounding = 0 if dtype == FP32 else torch.finfo(dtype).eps / 2
+    error = oracle.sum_error(call["w_down"].shape[-1] + 8, magnitudes, device)
+    return right, error + rounding * magnitudes
+
+
 def check(call, device):
     result = moe(**call)
-    right, magnitudes = expected(call, native(device))
-    rounding = 0 if result.dtype == FP32 else torch.finfo(result.dtype).eps / 2
-    error = (
-        oracle.sum_error(call["w_down"].shape[-1] + 8, magnitudes, device) + rounding * magnitudes
-    )
+    right, error = bounded(call, result.dtype, device)
     assert result.dtype == (call["out_dtype"] or call["x"].dtype)
     oracle.assert_within(result, right, error)
     if native(device) == torch_fp8.native_dtype(device):

@@ -1,16 +1,14 @@
 """Seeded random calls: shapes, strides, offsets, formats, scalings and special values."""
 
-import os
-
 import numpy as np
 import oracle
 import pytest
 import test_norm
 import torch
-from drawing import Draw
-from hypothesis import HealthCheck, given, settings
+from drawing import drawn, seeded, widened
+from hypothesis import given
 from hypothesis import strategies as st
-from oracle import BF16, FP8, FP16, FP32, WIDE
+from oracle import BF16, E2M1, FP8, FP16, FP32, INT4, WIDE
 from samples import COVERS, embedded, integers, poisoned, scale_for
 from test_cast import every_code
 from test_grouped import expected_groups
@@ -19,13 +17,6 @@ from test_quantize import SCALINGS, check, expected_quantize
 from torch_fp8 import cast, gated_gemm, gemm, gemm_list, grouped_gemm, norm_quantize, quantize
 from torch_fp8.tuning.steering import forced, observe
 
-seeded = settings(
-    max_examples=int(os.getenv("TORCH_FP8_TEST_EXAMPLES", "40")),
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 layouts = st.sampled_from(["rows", "columns", "padded", "odd", "sparse"])
@@ -140,19 +131,13 @@ def test_quantize(device, data, rows, columns, scaling, pow2):
 # The tests below draw every argument. Each call gives the float64 answer, or a clear error.
 
 
-def drawn(test):
-    @settings(seeded, max_examples=3 * seeded.max_examples)
-    @given(random=st.randoms(use_true_random=True))
-    def run(real_device, random):
-        test(Draw(random, real_device))
-
-    run.__name__ = test.__name__
-    return run
-
-
 def linear(x, device):
     """alpha * product + bias + beta * addend, and how far an fp32 one may lie from it."""
-    values, magnitudes = oracle.product(x["a"], x["b"], x["scale_a"], x["scale_b"])
+    b, scale_b, of_b = x["b"], x["scale_b"], x["b"].shape
+    if b.dtype in (E2M1, INT4):
+        b = widened(b.mT, torch.atleast_2d(scale_b).mT, x["a"].dtype).mT
+        scale_b, of_b = x["global_scale_b"], (*of_b[:-2], *b.shape[-2:])
+    values, magnitudes = oracle.product(x["a"], b, x["scale_a"], scale_b)
     alpha = x.get("alpha", 1)
     values = alpha * values
     error = abs(alpha) * oracle.sum_error(x["a"].shape[-1], magnitudes, device)
@@ -162,9 +147,7 @@ def linear(x, device):
             values = values + term
             error = error + 2.0**-22 * (values.abs() + term.abs())
     # Only the operands give the result its shape. The others may have more leading ones.
-    shape = (
-        torch.empty(x["a"].shape, device="meta") @ torch.empty(x["b"].shape, device="meta")
-    ).shape
+    shape = (torch.empty(x["a"].shape, device="meta") @ torch.empty(of_b, device="meta")).shape
     return values.reshape(shape), error.reshape(shape)
 
 
@@ -185,7 +168,7 @@ def assert_result(result, x, expected, error):
 def dense_operands(draw, parts=1):
     leading, m, n, k = draw.leading(), draw.size(20), parts * draw.size(140), draw.size(270)
     of_a, of_b = (*draw.broadcasting_to(leading), m, k), (*draw.broadcasting_to(leading), n, k)
-    x = draw.operands(of_a, of_b) | {
+    x = draw.any_operands(of_a, of_b) | {
         "bias": draw.maybe(draw.wide((n,))),
         "activation": draw.choice(list(oracle.ACTIVATIONS)),
         "out_dtype": draw.choice([None, FP32, FP32, *WIDE, *FP8]),
@@ -229,12 +212,32 @@ def test_any_call_of_gated_gemm(draw):
             assert result[0].shape == expected.shape and not result[1].numel()
 
 
+def check_grouped(draw, arguments):
+    """The dimensions of `b` say whether the groups lie along the rows or along K."""
+    if not (called := draw.call(grouped_gemm, arguments)):
+        return
+    x, result = called
+    ends, (m, k) = x["offsets"].cpu().long().contiguous(), x["a"].shape
+    if x["b"].dim() == 2:
+        group = torch.searchsorted(ends, torch.arange(k), right=True)
+        own = oracle.exact(x["a"]) * (group == torch.arange(len(ends))[:, None, None])
+        each = linear(x | {"a": oracle.rounded(own.float().numpy(), x["a"].dtype)}, draw.device)
+        assert_result(result, x, *activated(*each, x.get("activation", "none")))
+        return
+    bias = None if x.get("bias") is None else x["bias"][:, None]
+    each = activated(*linear(x | {"bias": bias}, draw.device), x.get("activation", "none"))
+    group = torch.searchsorted(ends, torch.arange(m), right=True)
+    padded = (torch.nn.functional.pad(y, (0, 0, 0, 0, 0, 1)) for y in each)
+    assert_result(result, x, *(y[group, torch.arange(m)] for y in padded))
+
+
 @drawn
 def test_any_call_of_grouped_gemm(draw):
     groups, m, n, k = draw.choice([0, 1, 2, 3, 5]), draw.size(40), draw.size(140), draw.size(270)
-    x = draw.operands((m, k), (groups, n, k))
-    if x["scale_b"] is not None and x["scale_b"].dim() == 2:
-        x["scale_b"] = x["scale_b"][None]
+    x = draw.any_operands((m, k), (groups, n, k))
+    for name in ("scale_b", "global_scale_b"):
+        if x.get(name) is not None and x[name].dim() == 2:
+            x[name] = x[name][None]
     ends = torch.randint(m + 1, (groups,)).sort().values.to(draw.choice([torch.int32, torch.int64]))
     x |= {
         "offsets": draw.placed(ends),
@@ -243,14 +246,17 @@ def test_any_call_of_grouped_gemm(draw):
         "out_dtype": draw.choice([None, FP32, FP32, *WIDE, *FP8]),
     }
     x["out"] = draw.maybe(draw.out((m, n), x["out_dtype"] or BF16, x))
-    if called := draw.call(grouped_gemm, x):
-        x, result = called
-        bias = None if x["bias"] is None else x["bias"][:, None]
-        each = activated(*linear(x | {"bias": bias}, draw.device), x["activation"])
-        rows = torch.arange(len(x["a"]))
-        group = torch.searchsorted(x["offsets"].cpu().long().contiguous(), rows, right=True)
-        padded = (torch.nn.functional.pad(y, (0, 0, 0, 0, 0, 1)) for y in each)
-        assert_result(result, x, *(y[group, rows] for y in padded))
+    check_grouped(draw, x)
+
+
+@drawn
+def test_any_call_with_groups_along_k(draw):
+    groups, m, n, k = draw.choice([0, 1, 2, 5]), draw.size(40), draw.size(140), draw.size(270)
+    ends = torch.randint(k + 1, (groups,)).sort().values.to(draw.choice([torch.int32, torch.int64]))
+    x = draw.operands((m, k), (n, k)) | {"offsets": draw.placed(ends)}
+    x["out_dtype"] = draw.choice([None, FP32, FP32, *WIDE, *FP8])
+    x["out"] = draw.maybe(draw.out((groups, m, n), x["out_dtype"] or BF16, x))
+    check_grouped(draw, x)
 
 
 @drawn
