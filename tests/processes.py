@@ -10,9 +10,9 @@ ROOT = Path(__file__).parent.parent
 
 def python(*arguments, **environment):
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(
-        command, env={**os.environ, **environment}, cwd=ROOT, capture_output=True, text=True
-    )
+    # This run's options are not for a pytest that a test starts.
+    environment = {**os.environ, "PYTEST_ADDOPTS": "", **environment}
+    return subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
 
 
 def output_of(*arguments, **environment):

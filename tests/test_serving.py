@@ -38,7 +38,6 @@ def run(tmp_path):
         pytest.skip("scripts/servers installs the servers")
     environment = OFFLINE | {
         "PYTHONPATH": os.pathsep.join([str(SERVERS), str(ROOT)]),
-        "PYTEST_ADDOPTS": "",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "TORCH_FP8_SERVING": "",
         "CUDA_VISIBLE_DEVICES": "",
