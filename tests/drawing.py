@@ -109,6 +109,12 @@ class Draw:
     def wide(self, shape):
         return self.tensor(shape, self.choice(WIDE))
 
+    def indices(self, values, may_repeat=False):
+        return self.placed(values.to(self.choice([torch.int32, torch.int64])), may_repeat)
+
+    def offsets(self, groups, most):
+        return self.indices(torch.randint(most + 1, (groups,)).sort().values, may_repeat=True)
+
     def maybe(self, value):
         return value if self.chance(0.5) else None
 

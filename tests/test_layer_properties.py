@@ -14,10 +14,6 @@ from torch_fp8 import append_to_cache, attention, moe, paged_attention
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-def indices(draw, values):
-    return draw.placed(values.to(draw.choice([torch.int32, torch.int64])), False)
-
-
 def expert_layer(draw):
     """The first product is exact, so the hidden rows are quantised as the oracle's are."""
     tokens, top_k, experts = draw.size(24), draw.choice([0, *[1, 2, 5] * 4]), draw.choice([1, 3, 7])
@@ -45,8 +41,8 @@ def expert_layer(draw):
     if x["x"].dtype == FP16 and is_gated:  # The hidden rows must stay in fp16's range.
         x |= {"limit": 100.0, "activation": "relu"}
     x = {name: draw.placed(v, False) if torch.is_tensor(v) else v for name, v in x.items()}
-    x["expert_ids"] = indices(draw, torch.randint(-1, experts + 3, (tokens, top_k)))
-    x["expert_map"] = draw.maybe(indices(draw, torch.randint(-1, experts, (experts + 2,))))
+    x["expert_ids"] = draw.indices(torch.randint(-1, experts + 3, (tokens, top_k)))
+    x["expert_map"] = draw.maybe(draw.indices(torch.randint(-1, experts, (experts + 2,))))
     return x
 
 
@@ -112,7 +108,7 @@ def test_any_call_of_attention(draw):
     of_q, of_k = (batch, heads, draw.size(20), size), (batch, kv_heads, keys, size)
     x = attention_arguments(draw, of_q, of_k, "kv")
     for name in ("key_starts", "key_lengths"):
-        x[name] = draw.maybe(indices(draw, torch.randint(-2, keys + 9, (batch,))))
+        x[name] = draw.maybe(draw.indices(torch.randint(-2, keys + 9, (batch,))))
     if called := draw.call(attention, x):
         x, result = called
         q, k, v, options = attended(x, "kv")
@@ -134,9 +130,9 @@ def test_any_call_of_paged_attention(draw):
     tokens, names = draw.size(20), ("k_cache", "v_cache")
     x = attention_arguments(draw, (tokens, heads, size), (pages, kv_heads, page_size, size), names)
     x |= {
-        "block_table": indices(draw, torch.randint(-1, pages + 1, (sequences, width))),
-        "query_offsets": indices(draw, torch.randint(tokens + 1, (sequences,)).sort().values),
-        "key_lengths": indices(draw, torch.randint(-2, width * page_size + 9, (sequences,))),
+        "block_table": draw.indices(torch.randint(-1, pages + 1, (sequences, width))),
+        "query_offsets": draw.offsets(sequences, tokens),
+        "key_lengths": draw.indices(torch.randint(-2, width * page_size + 9, (sequences,))),
     }
     if called := draw.call(paged_attention, x):
         x, result = called
@@ -149,7 +145,7 @@ def test_any_call_of_paged_attention(draw):
 def test_any_call_of_append_to_cache(draw):
     (_, heads, size), page_size, pages = head_sizes(draw), draw.choice([8, 24]), draw.size(5)
     slots = (torch.randperm(pages * page_size + 6) - 3)[: draw.size(30)]
-    x, of_cache = {"slots": indices(draw, slots)}, (pages, heads, page_size, size)
+    x, of_cache = {"slots": draw.indices(slots)}, (pages, heads, page_size, size)
     for name in "kv":
         dtype = draw.choice(WIDE)
         x[name] = draw.tensor((len(slots), heads, size), dtype, draw.magnitude(dtype))

@@ -238,9 +238,8 @@ def test_any_call_of_grouped_gemm(draw):
     for name in ("scale_b", "global_scale_b"):
         if x.get(name) is not None and x[name].dim() == 2:
             x[name] = x[name][None]
-    ends = torch.randint(m + 1, (groups,)).sort().values.to(draw.choice([torch.int32, torch.int64]))
     x |= {
-        "offsets": draw.placed(ends),
+        "offsets": draw.offsets(groups, m),
         "bias": draw.maybe(draw.wide((groups, n))),
         "activation": draw.choice(list(oracle.ACTIVATIONS)),
         "out_dtype": draw.choice([None, FP32, FP32, *WIDE, *FP8]),
@@ -252,8 +251,7 @@ def test_any_call_of_grouped_gemm(draw):
 @drawn
 def test_any_call_with_groups_along_k(draw):
     groups, m, n, k = draw.choice([0, 1, 2, 5]), draw.size(40), draw.size(140), draw.size(270)
-    ends = torch.randint(k + 1, (groups,)).sort().values.to(draw.choice([torch.int32, torch.int64]))
-    x = draw.operands((m, k), (n, k)) | {"offsets": draw.placed(ends)}
+    x = draw.operands((m, k), (n, k)) | {"offsets": draw.offsets(groups, k)}
     x["out_dtype"] = draw.choice([None, FP32, FP32, *WIDE, *FP8])
     x["out"] = draw.maybe(draw.out((groups, m, n), x["out_dtype"] or BF16, x))
     check_grouped(draw, x)
