@@ -77,6 +77,20 @@ def test_workers_and_hosts_share_studies(tmp_path, tuning_folder, location):
     assert trials() == counts
 
 
+def test_a_worker_that_starts_after_a_result_is_saved_joins_the_same_study(
+    tmp_path, tuning_folder, monkeypatch
+):
+    def one_after_another(*arguments, supervise=session._supervise):
+        yield from supervise(*arguments)
+        yield from supervise(*arguments)
+
+    monkeypatch.setattr(session, "_supervise", one_after_another)
+    settings = session.Settings(search.Budget(3), str(tmp_path / "studies.log"))
+    first, second = session.tune_all([Problem(1, 32, 64)], [CPU], settings)
+    assert second.entry == first.entry
+    assert len(optuna.get_all_study_names(studies.connect(settings.storage))) == 1
+
+
 class Stuck(Candidates):
     def is_right(self, config):
         print(os.getpid(), flush=True)

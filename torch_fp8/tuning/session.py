@@ -146,7 +146,8 @@ def tune_all(
             studies.scratch_journal(folder, target.name)
         )
         studies.connect(storage)  # Workers would race to make a new database's tables.
-        job = Job(list(problems), settings.budget, folder, storage, torch.get_num_threads())
+        names = worker.study_names(problems, target, folder)
+        job = Job(list(problems), names, settings.budget, folder, storage, torch.get_num_threads())
         job.candidates = settings.candidates
         for outcome in _supervise(job, devices, settings.hang_seconds):
             if outcome.entry:

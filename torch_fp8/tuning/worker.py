@@ -5,7 +5,7 @@ import math
 import multiprocessing
 import signal
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -15,7 +15,7 @@ from typing import NamedTuple
 import optuna
 import torch
 
-from torch_fp8.devices import target_of, versions
+from torch_fp8.devices import Target, target_of, versions
 from torch_fp8.override import end_overrides
 from torch_fp8.tuning import database, search, studies
 from torch_fp8.tuning.candidates import Candidates
@@ -29,6 +29,7 @@ _PR_SET_PDEATHSIG = 1
 @dataclass
 class Job:
     problems: list[Problem]
+    study_names: dict[Problem, str]
     budget: search.Budget
     folder: Path
     storage: str
@@ -54,32 +55,39 @@ class Outcome:
     failure: str = ""  # Why there is no entry.
 
 
+def _entries(target: Target, folder: Path) -> dict[Problem, Entry]:
+    return {
+        entry.problem: entry
+        for source in (database.SHIPPED, folder)
+        for entry in database.read(source / f"{target.name}.json")
+        if entry.compute_units == target.compute_units
+    }
+
+
+def study_names(problems: Sequence[Problem], target: Target, folder: Path) -> dict[Problem, str]:
+    """Tuners share a study if they have the same card, build and entry to beat. Names are fixed
+    before any worker starts, because each result changes the entry that a later worker reads."""
+    entries, card = _entries(target, folder), f"{target.name} {target.compute_units}"
+    build = [kernel.name for kernel in target.kernels], versions()
+    return {
+        problem: f"{card} {problem} {zlib.crc32(repr((*build, entries.get(problem))).encode()):08x}"
+        for problem in problems
+    }
+
+
 class _Worker:
     def __init__(self, job: Job, device: torch.device, supervisor: Connection) -> None:
         self.job, self.device, self.supervisor = job, device, supervisor
         self.target, self.versions = target_of(device), versions()
         self.storage = studies.connect(job.storage)
-        self.entries = {
-            entry.problem: entry
-            for folder in (database.SHIPPED, job.folder)
-            for entry in database.read(folder / f"{self.target.name}.json")
-            if entry.compute_units == self.target.compute_units
-        }
-        self.names = {problem: self._study_name(problem) for problem in job.problems}
-
-    def _study_name(self, problem: Problem) -> str:
-        """Workers share a study if they have the same card, build and entry to beat."""
-        old = self.entries.get(problem)
-        build = repr(([kernel.name for kernel in self.target.kernels], self.versions, old))
-        card = f"{self.target.name} {self.target.compute_units}"
-        return f"{card} {problem} {zlib.crc32(build.encode()):08x}"
+        self.entries = _entries(self.target, job.folder)
 
     def run(self) -> None:
         """Takes the problems that no worker has begun, and then helps with the unfinished ones."""
         begun = []
         for problem in self.job.problems:
             try:
-                optuna.create_study(storage=self.storage, study_name=self.names[problem])
+                optuna.create_study(storage=self.storage, study_name=self.job.study_names[problem])
             except optuna.exceptions.DuplicatedStudyError:
                 begun.append(problem)
             else:
@@ -89,8 +97,9 @@ class _Worker:
 
     def _finish(self, problem: Problem) -> None:
         self.supervisor.send(Status(problem))
+        name = self.job.study_names[problem]
         study = optuna.load_study(
-            study_name=self.names[problem], storage=self.storage, sampler=search.new_sampler()
+            study_name=name, storage=self.storage, sampler=search.new_sampler()
         )
         if done := study.user_attrs.get("outcome"):
             outcome = Outcome(problem, database.decode(done["entry"]), done["before_us"])
