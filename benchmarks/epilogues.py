@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from shapes import MODELS, ROWS
 
 from torch_fp8 import devices, reference
 from torch_fp8.cli.common import print_table
@@ -16,16 +17,6 @@ from torch_fp8.tuning import timing
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import Problem
 
-# The hidden size and the MLP's width. The shipped database has none of these models.
-MODELS = {
-    "Qwen3-1.7B": (2048, 6144),
-    "Gemma-3-4B": (2560, 10240),
-    "Qwen3-8B": (4096, 12288),
-    "Mistral-Nemo": (5120, 14336),
-    "Phi-4": (5120, 17920),
-    "Gemma-3-27B": (5376, 21504),
-}
-ROWS = {"decode": (1, 13, 47), "middle": (111, 333), "prefill": (1111, 3001)}
 PLAIN = "plain"
 
 

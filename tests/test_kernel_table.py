@@ -29,7 +29,9 @@ TYPES = [
 COVERS = {
     "outer": ("row", "row"),
     "block": ("1x128", "128x128"),
+    "1x128": ("1x128", "1x128"),
     "fine": ("mx", "1x128"),
+    "weight-only mx": ("row", "mx"),
     "mx": ("mx", "mx"),
 }
 
@@ -244,9 +246,13 @@ def test_a_kernel_is_refused_a_feature_that_it_does_not_declare(device):
 
 def test_mx_kernels_take_a_coarser_scale_on_either_operand(device):
     """Every scale that changes along K is e8m0, so these are MX problems too."""
-    kernels = [kernel for kernel in linear_kernels(device) if "mx_scales" in kernel.required]
-    for cover, flipped in itertools.product([None, "row", "1x128"], [False, True]):
-        a, b = integers((5, 384), E4M3, device, 2), integers((24, 384), E4M3, device, 2)
+    kernels = [
+        kernel
+        for kernel in linear_kernels(device)
+        if "mx_scales" in kernel.required and "_bf16_" not in kernel.name
+    ]
+    for cover, flipped in itertools.product([None, "row", "1x128", "128x128"], [False, True]):
+        a, b = integers((133, 256), E4M3, device, 2), integers((136, 256), E4M3, device, 2)
         scale_a, scale_b = (
             scale_for(x.shape, each, device, oracle.E8M0)
             for x, each in zip((a, b), ("mx", cover)[:: -1 if flipped else 1], strict=True)
@@ -255,6 +261,23 @@ def test_mx_kernels_take_a_coarser_scale_on_either_operand(device):
         call = partial(gemm, *arguments, out_dtype=FP32)
         for each in (call, *(forced(candidates(call, kernel)[0])(call) for kernel in kernels)):
             oracle.assert_equal(each(), oracle.product(*arguments)[0])
+
+
+def test_mx_kernels_keep_every_code_and_the_range_of_bf16(device):
+    """Row i of the weight has code i, and the two operands' scales cancel."""
+    kernels = {kernel.name for kernel in linear_kernels(device) if "mx_scales" in kernel.required}
+    codes = torch.zeros(256, 128, dtype=torch.uint8)
+    codes[:, 40] = torch.arange(256)
+    for dtype, exponent in [(E4M3, 119), (E4M3, -117), (E4M3Z, 0)]:
+        a, b = torch.ones(1, 128, device=device).to(E4M3), codes.view(dtype).to(device)
+        scale_a, scale_b = (
+            torch.full((rows, 4), 2.0**power, device=device).to(oracle.E8M0)
+            for rows, power in ((1, -exponent), (256, exponent))
+        )
+        call = partial(gemm, a, b.t(), scale_a, scale_b.t(), out_dtype=FP32)
+        for config in observe(call)[0].candidates:
+            if config.kernel in kernels and config.split_k == 1:
+                oracle.assert_equal(forced(config)(call)()[0], oracle.exact(b[:, 40]))
 
 
 def test_every_list_kernel(device):

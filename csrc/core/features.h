@@ -29,15 +29,16 @@ enum class Feature : uint8_t {
   interleaved,
   gate_clamp,
   integer_sums,
+  scaled_half_a,  // a has 16 bits, and scales that change along K.
 };
 
 // In the order of Feature.
 inline constexpr const char* kFeatureNames[] = {
-    "batch",         "groups",       "list",        "alpha",      "bias",
-    "addend",        "activation",   "scale_out",   "gated",      "out_scales_1x128",
-    "out_scales_mx", "block_scales", "fine_scales", "mx_scales",  "row_major_b",
-    "ragged_k",      "fast_accum",   "k_groups",    "gathered_a", "interleaved",
-    "gate_clamp",    "integer_sums"};
+    "batch",         "groups",       "list",         "alpha",      "bias",
+    "addend",        "activation",   "scale_out",    "gated",      "out_scales_1x128",
+    "out_scales_mx", "block_scales", "fine_scales",  "mx_scales",  "row_major_b",
+    "ragged_k",      "fast_accum",   "k_groups",     "gathered_a", "interleaved",
+    "gate_clamp",    "integer_sums", "scaled_half_a"};
 
 using Features = EnumSet<Feature>;
 using Types = EnumSet<Type>;
@@ -63,7 +64,7 @@ inline Features features_of(const Problem& problem) {
   features.add(out_scales_mx, epilogue.out_scaling == Scaling::mx);
   features.add(block_scales, scaling == Scaling::block);
   features.add(fine_scales, scaling == Scaling::fine);
-  features.add(mx_scales, scaling == Scaling::mx);
+  features.add(mx_scales, scaling == Scaling::mx || problem.has_mx_blocks());
   features.add(row_major_b, problem.has_row_major_b());
   features.add(ragged_k, problem.k % kScaleBlock != 0);
   features.add(fast_accum, problem.fast_accum);
@@ -72,6 +73,7 @@ inline Features features_of(const Problem& problem) {
   features.add(interleaved, epilogue.interleaved);
   features.add(gate_clamp, epilogue.clamp.changes_values());
   features.add(integer_sums, problem.sums_integers());
+  features.add(scaled_half_a, is_half(problem.a.values.type) && problem.a.scale.column_stride);
   return features;
 }
 
@@ -103,9 +105,11 @@ constexpr Capabilities loop_capabilities(Scaling scaling) {
   using enum Feature;
   switch (scaling) {
     case Scaling::block:
-      return {.supported = {block_scales}};
+      return {.supported = {block_scales, scaled_half_a}};
     case Scaling::fine:
-      return {.supported = {block_scales, fine_scales, mx_scales}};
+      return {.supported = {block_scales, fine_scales, mx_scales, scaled_half_a}};
+    case Scaling::fine128:
+      return {.supported = {block_scales, fine_scales}};
     case Scaling::mx:
       return {.required = {mx_scales}};
     default:
@@ -115,6 +119,7 @@ constexpr Capabilities loop_capabilities(Scaling scaling) {
 
 // The word for that in a kernel's name.
 constexpr const char* loop_name(Scaling scaling) {
+  if (scaling == Scaling::fine128) return layout_of(Scaling::fine).block_name;
   return scaling <= Scaling::row ? "outer" : layout_of(scaling).name;
 }
 

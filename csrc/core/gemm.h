@@ -88,6 +88,11 @@ struct Problem {
   // The length of an output's sum, if groups along K are equal.
   int mean_k() const { return k_offsets.data ? ceil_div(k_offsets.limit, batch.inner) : k; }
 
+  bool has_mx_blocks() const {
+    return (a.scale.column_stride && a.scale.column_shift == kMxBlockShift) ||
+           (b.scale.column_stride && b.scale.column_shift == kMxBlockShift);
+  }
+
   // A main loop for `block` has a scale of b for every 128 columns of a tile. The second half of a
   // gated tile has that only if it starts on a block.
   Scaling scaling() const {
@@ -97,9 +102,7 @@ struct Problem {
     }
     const bool cuts_blocks =
         epilogue.gated && b.scale.row_stride && (epilogue.interleaved || n / 2 % kScaleBlock != 0);
-    const bool fine = (along_a && a.scale.column_shift == kMxBlockShift) ||
-                      (along_b && b.scale.column_shift == kMxBlockShift) ||
-                      (along_b && (b.scale.varies_by_row() || cuts_blocks));
+    const bool fine = has_mx_blocks() || (along_b && (b.scale.varies_by_row() || cuts_blocks));
     if (!fine) return Scaling::block;
     const bool all_e8m0 =
         (!along_a || a.scale.type == Type::e8m0) && (!along_b || b.scale.type == Type::e8m0);

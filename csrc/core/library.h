@@ -89,7 +89,7 @@ struct Device {
   const char* (*attend)(const Attention&, const Context&);
   const char* (*append)(const CacheAppend&, const Context&);
   // If not null, kernels need operands with 16-byte aligned rows, a K that is a multiple of kKPack
-  // and, for Scaling::block or int4, 32-bit scales. Groups along K need their gaps. This function
+  // and, for blocks of 128 or int4, 32-bit scales. Groups along K need their gaps. This function
   // makes them so.
   const char* (*pack)(const Pack&, const Context&);
   // Whether the context's stream is being captured in a graph. Null on the CPU.

@@ -9,8 +9,9 @@ constexpr int kScaleBlockShift = 7, kScaleBlock = 1 << kScaleBlockShift;
 constexpr int kMxBlockShift = 5, kMxBlock = 1 << kMxBlockShift;
 
 // For a tensor, this is the layout of its scale. For a product, it is the finest layout that the
-// main loop or the epilogue has to handle, which is usually the weight's.
-enum class Scaling : uint8_t { tensor, row, block, fine, mx };
+// main loop or the epilogue has to handle, which is usually the weight's. Only a main loop has
+// fine128, which is fine with no MX blocks.
+enum class Scaling : uint8_t { tensor, row, block, fine, mx, fine128 };
 
 struct ScaleLayout {
   const char* name;        // Of a product's scaling, in the tuning database.

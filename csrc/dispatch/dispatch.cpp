@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "dispatch/error.h"
-#include "dispatch/packing.h"
 #include "dispatch/recording.h"
 
 namespace fp8 {
@@ -98,10 +97,11 @@ void launch_list(std::span<std::unique_ptr<Listed>> items, Executor& executor) {
   const Request request = {executor.device, executor.context.compute_units, typical, key, problems};
   Choice choice = choose_or_obey(request);
   if (std::exchange(choice.vendor, false)) report_refusal(key);
-  if (steering().observer) return steering().observer(request, choice);
+  const Kernel& kernel = executor.device.kernels[choice.config.kernel];
+  if (steering().observer)
+    return steering().observer(request, choice, largest.packing.report(kernel));
 
   if (steering().forced_kernel.empty()) count_call(key);
-  const Kernel& kernel = executor.device.kernels[choice.config.kernel];
   for (size_t i = 0; i < items.size(); ++i) {
     items[i]->packing.run(kernel, executor);
     problems[i] = items[i]->packed;
@@ -127,14 +127,14 @@ void run(const Problem& original, Executor& executor, const VendorCall* vendor) 
     choice.vendor = false;
     report_refusal(key);
   }
-  if (steering().observer) return steering().observer(request, choice);
+  const Kernel& kernel = executor.device.kernels[choice.config.kernel];
+  if (steering().observer) return steering().observer(request, choice, packing.report(kernel));
 
   if (steering().forced_kernel.empty()) count_call(key);
   if (choice.vendor && vendor_is_ready(key, executor)) {
     if (run_vendor(*vendor, original, key, executor)) return;
     report_refusal(key);
   }
-  const Kernel& kernel = executor.device.kernels[choice.config.kernel];
   packing.run(kernel, executor);
   check(kernel.launch(kernel, problem, choice.config,
                       context_for(kernel, problem, choice.config, executor)));

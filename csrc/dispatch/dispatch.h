@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "dispatch/choice.h"
+#include "dispatch/packing.h"
 #include "dispatch/vendor.h"
 
 namespace fp8 {
@@ -15,7 +16,7 @@ void run_list(const std::vector<Problem>& problems, Executor& executor);
 // How the tuner, `explain` and the tests steer the calls of one thread.
 struct Steering {
   // If set, calls report what they would run and start no kernel.
-  std::function<void(const Request&, const Choice&)> observer;
+  std::function<void(const Request&, const Choice&, const std::vector<CopyReport>&)> observer;
   // If not empty, calls use this kernel with `forced_config`, or fail. It may be "vendor".
   std::string forced_kernel;
   Config forced_config;

@@ -15,7 +15,8 @@ bool is_readable(const Matrix& values, int k) {
 }
 
 bool needs_fp32(const Problem& problem, const Matrix& scale) {
-  return problem.scaling() == Scaling::block && scale.column_stride && scale.type != Type::fp32;
+  return problem.scaling() != Scaling::mx && !problem.has_mx_blocks() && scale.column_stride &&
+         scale.type != Type::fp32;
 }
 
 // The rows of a gathered tile may lie anywhere in a.
@@ -30,7 +31,7 @@ bool can_gather_in_place(const Problem& problem) {
 
 }  // namespace
 
-Packing::Packing(Problem& problem, const Device& device) : problem_(problem) {
+Packing::Packing(Problem& problem, const Device& device) : problem_(problem), given_k_(problem.k) {
   if (!device.pack || problem.k == 0) return;
   const int packed_k = problem.k_offsets.data
                            ? round_up(problem.k, kGroupGap) + (problem.batch.inner - 1) * kGroupGap
@@ -89,11 +90,37 @@ Pack& Packing::plan(Matrix& matrix, int rows, int columns, int stride, Type type
   return copies_.back().job;
 }
 
+bool Packing::is_needed(const Copy& copy, const Kernel& kernel) const {
+  return copy.target != &problem_.b.values || !reads_row_major_b(kernel);
+}
+
+std::vector<CopyReport> Packing::report(const Kernel& kernel) const {
+  using enum CopyCause;
+  std::vector<CopyReport> reports;
+  if (problem_.gather.rows && !gathers_a(kernel)) reports.push_back({"a", gather});
+  for (const Copy& copy : copies_) {
+    if (!is_needed(copy, kernel)) continue;
+    const auto& [target, original, job] = copy;
+    reports.push_back({target == &problem_.a.values   ? "a"
+                       : target == &problem_.b.values ? "b"
+                       : target == &problem_.a.scale  ? "scale_a"
+                                                      : "scale_b",
+                       problem_.k_offsets.data         ? k_groups
+                       : job.row_map                   ? gather
+                       : original.type != job.out.type ? scale_type
+                       : given_k_ % kKPack             ? ragged_k
+                       : original.column_stride != 1   ? layout
+                                                       : alignment});
+  }
+  return reports;
+}
+
 void Packing::run(const Kernel& kernel, Executor& executor) {
   if (problem_.gather.rows && !gathers_a(kernel))
     plan_operand(problem_.a, problem_.m, problem_.k, std::exchange(problem_.gather, {}).rows);
-  for (auto& [target, original, job] : copies_) {
-    if (target == &problem_.b.values && reads_row_major_b(kernel)) {
+  for (Copy& copy : copies_) {
+    auto& [target, original, job] = copy;
+    if (!is_needed(copy, kernel)) {
       *target = original;
       continue;
     }

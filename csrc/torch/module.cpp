@@ -19,6 +19,8 @@ constexpr const char* kMulticasts[] = {"none", "a", "b"};
 constexpr const char* kOrigins[] = {"user", "shipped", "estimated"};
 constexpr const char* kVendorUses[] = {"never", "if_faster", "always"};
 constexpr const char* kSources[] = {"measured", "nearest", "estimated", "default", "forced"};
+constexpr const char* kCopyCauses[] = {"ragged_k",   "layout", "alignment",
+                                       "scale_type", "gather", "k_groups"};
 
 // `table` is in the order of the enum.
 template <class Enum, class Table, class NameOf = std::identity>
@@ -126,6 +128,13 @@ py::list candidates_of(const Request& request) {
   return candidates;
 }
 
+// The same for a problem with no tensors.
+py::list device_candidates(DeviceIndex index, const ProblemTuple& problem) {
+  const Call call(index);
+  const ProblemKey key = key_from(problem);
+  return candidates_of({call.device, call.context.compute_units, key.example(), key});
+}
+
 // The same for a card that is not present, given what each kernel's machine code shows: the blocks
 // that fit on a unit, and its multiply-adds in a cycle, or 0 where that is unknown.
 py::list model_candidates(const std::string& library, const std::string& target,
@@ -147,11 +156,14 @@ py::list model_candidates(const std::string& library, const std::string& target,
 // Calls `action`, in which GEMMs start no kernel, and returns what each would have done.
 py::list observe(const py::function& action) {
   py::list reports;
-  decltype(Steering::observer) observer = [&](const Request& request, const Choice& choice) {
+  decltype(Steering::observer) observer = [&](const Request& request, const Choice& choice,
+                                              const std::vector<CopyReport>& copies) {
     const py::gil_scoped_acquire lock;
+    py::dict causes;
+    for (const auto& [tensor, cause] : copies) causes[tensor] = kCopyCauses[int(cause)];
     reports.append(py::make_tuple(tuple_of(request.key), tuple_of(choice.config, request.device),
                                   kSources[int(choice.source)], choice.vendor,
-                                  candidates_of(request)));
+                                  candidates_of(request), causes));
   };
   // Swapping again puts back the observer of an enclosing call, even if `action` throws.
   const auto swap = [&](Steering* state) { state->observer.swap(observer); };
@@ -190,6 +202,7 @@ PYBIND11_MODULE(_C, module) {
     return describe(device, device.compute_units);
   });
   module.def("set_tuning_entries", set_entries);
+  module.def("device_candidates", device_candidates);
   module.def("model_candidates", model_candidates);
   module.def("observe", observe);
   module.def("force", force);

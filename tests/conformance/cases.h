@@ -72,7 +72,7 @@ inline bool takes(const Kernel& kernel, const Case& test) {
 }
 
 // A problem with no sizes or data. A stride of 1 says that a scale varies along that dimension.
-inline Problem outline(Type a, Type b, Scaling scaling) {
+inline Problem outline(Type a, Type b, Scaling scaling, bool weight_only = false) {
   const ScaleLayout& layout = layout_of(scaling);
   const Matrix scale = {.row_stride = 1,
                         .column_stride = layout.column_shift != 0,
@@ -80,6 +80,7 @@ inline Problem outline(Type a, Type b, Scaling scaling) {
                         .column_shift = layout.column_shift};
   Problem problem = {.a = {{.type = a}, scale}, .b = {{.type = b}, scale}};
   problem.b.scale.row_shift = layout.row_shift;
+  if (weight_only) problem.a.scale = {.row_stride = 1};
   if (is_four_bit(b)) problem.b = {{.type = b, .column_shift = 1}, {.row_stride = 1}};
   return problem;
 }
@@ -90,9 +91,11 @@ inline std::optional<Problem> outline_for(const Capabilities& capabilities) {
   for (Scaling scaling : {Scaling::fine, Scaling::mx, Scaling::block, Scaling::row}) {
     for (Type a : {e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, fp16, bf16, int8}) {
       for (Type b : {e5m2fnuz, e4m3fnuz, e5m2, e4m3fn, int8, fp16, bf16, e2m1}) {
-        const Problem problem = outline(a, b, scaling);
-        const Features others = capabilities.required - Features{Feature::mx_scales};
-        if (capabilities.admit(a, b, features_of(problem) | others)) return problem;
+        for (bool weight_only : {false, is_half(a)}) {
+          const Problem problem = outline(a, b, scaling, weight_only);
+          const Features others = capabilities.required - Features{Feature::mx_scales};
+          if (capabilities.admit(a, b, features_of(problem) | others)) return problem;
+        }
       }
     }
   }

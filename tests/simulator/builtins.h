@@ -90,6 +90,7 @@ inline uint32_t pack_stochastic(float x, uint32_t random, uint32_t old, int byte
 
 // clang-format off
 #define __shfl_xor(value, mask) simulator::shuffle(value, simulator::thread_index() ^ (mask))
+#define __builtin_amdgcn_ds_bpermute(address, value) simulator::shuffle(value, (address) / 4)
 #define __ballot(condition) simulator::ballot(condition)
 #define __popcll(bits) std::popcount(uint64_t(bits))
 #define __builtin_nontemporal_load(...) (*(__VA_ARGS__))

@@ -92,7 +92,7 @@ def measure(program: Program, kernel: Kernel, blocks: int, chip: Chip) -> Measur
     conflicts = bank_conflicts.conflict_cycles(prologue, lap, chip)
     lds_cycles = sum(chip.memory_cycles(each) for each in lap if each.kind in LDS)
     outputs = kernel.tile[0] * kernel.tile[1] // kernel.threads
-    loads_scales = not kernel.features & {"block_scales", "mx_scales"}
+    loads_scales = not kernel.features & {"block_scales", "fine_scales", "mx_scales"}
     epilogue = (
         [] if "gated" in kernel.required else _epilogue(flow, indices[-1], outputs, loads_scales)
     )

@@ -3,12 +3,13 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from torch_fp8 import _C, ops
+from torch_fp8.tuning import advice
 from torch_fp8.tuning.problem import VENDOR, Config, Problem
 
 
@@ -21,34 +22,52 @@ class Explanation:
     vendor: bool  # The vendor's library runs the call.
     # Every configuration that can run the problem, with the cost model's time in microseconds.
     candidates: dict[Config, float] = field(repr=False, compare=False)
+    # What keeps the call off the fastest path, and what would put it back.
+    advice: tuple[str, ...] = ()
 
     @property
     def kernel(self) -> str:
         return (VENDOR if self.vendor else self.config).kernel
 
     def __str__(self) -> str:
-        return f"{self.problem}: {self.kernel if self.vendor else self.config} ({self.source})"
+        choice = f"{self.problem}: {self.kernel if self.vendor else self.config} ({self.source})"
+        return "\n  ".join([choice, *self.advice])
 
 
 def observe(action: Callable[[], object]) -> list[Explanation]:
-    """Calls `action`, in which GEMMs compute nothing, and explains each of them."""
+    """Calls `action`, in which GEMMs compute nothing, and explains each of them. The only advice is
+    on copies."""
     with torch.no_grad():
         reports = _C.observe(action)
     return [
         Explanation(
-            Problem(*problem), Config(*config), source, vendor, {Config(*c): us for c, us in others}
+            Problem(*problem),
+            Config(*config),
+            source,
+            vendor,
+            {Config(*other): us for other, us in others},
+            () if vendor else tuple(advice.on_copies(copies)),
         )
-        for problem, config, source, vendor, others in reports
+        for problem, config, source, vendor, others, copies in reports
     ]
 
 
 def explain(*arguments: Any, gated: bool = False, **keywords: Any) -> Explanation:
-    """Says what `gemm`, or with `gated` `gated_gemm`, would run for these arguments, and why."""
+    """Says what `gemm`, or with `gated` `gated_gemm`, would run for these arguments, and why. Its
+    `advice` says what would make the call faster."""
     operator = ops.gated_gemm if gated else ops.gemm
     explanations = observe(lambda: operator(*arguments, **keywords))
     if not explanations:
         raise ValueError("no kernel runs: the result is empty, or TORCH_FP8_BACKEND is reference.")
-    return explanations[0]
+    first, device = explanations[0], (arguments[0] if arguments else keywords["a"]).device
+    best_us = min(first.candidates.values())
+    # Candidates are in the default tile order, which the model does not price.
+    chosen_us = first.candidates.get(first.config._replace(tile_order=Config("").tile_order))
+    more = [
+        *advice.on_kernel(first.problem, device),
+        *advice.on_batch_invariance(chosen_us or best_us, best_us),
+    ]
+    return replace(first, advice=(*first.advice, *more))
 
 
 class _Forced(threading.local):

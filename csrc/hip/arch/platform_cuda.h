@@ -7,6 +7,7 @@ namespace fp8 {
 
 FP8_DEVICE void barrier() { __syncthreads(); }
 FP8_DEVICE void wave_barrier() { __syncwarp(); }
+FP8_DEVICE uint32_t shuffle(uint32_t value, int lane) { return __shfl_sync(~0u, value, lane); }
 FP8_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) {
   return __shfl_xor_sync(~0u, value, mask);
 }

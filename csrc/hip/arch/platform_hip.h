@@ -29,6 +29,9 @@ FP8_DEVICE void wave_barrier() {
   FP8_SHARED_FENCE(__ATOMIC_ACQUIRE);
 }
 
+FP8_DEVICE uint32_t shuffle(uint32_t value, int lane) {
+  return __builtin_amdgcn_ds_bpermute(4 * lane, value);
+}
 FP8_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) { return __shfl_xor(value, mask); }
 
 // Bit i is lane i's condition.

@@ -38,10 +38,11 @@ FP8_DEVICE uint32_t software_to_fp16(uint32_t codes) {
 }
 
 // Rewrites four e4m3fn codes as the e4m3fnuz codes of half their values. Only -0 and NaN change.
-FP8_DEVICE uint32_t halve_to_fnuz(uint32_t codes) {
+// With `ones` of 0 none does, which lets a kernel take either encoding without a branch.
+FP8_DEVICE uint32_t halve_to_fnuz(uint32_t codes, uint32_t ones = 0x01010101) {
   const uint32_t magnitude = codes & 0x7f7f7f7f;
-  const uint32_t is_nan = (magnitude + 0x01010101) >> 7 & 0x01010101;
-  const uint32_t sign_unless_zero = codes & (magnitude + 0x7f7f7f7f) & 0x80808080;
+  const uint32_t is_nan = (magnitude + ones) >> 7 & 0x01010101;
+  const uint32_t sign_unless_zero = codes & (magnitude + (0x80808080 - ones)) & 0x80808080;
   return (magnitude + is_nan) | sign_unless_zero;
 }
 

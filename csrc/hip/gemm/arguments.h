@@ -82,9 +82,9 @@ FP8_DEVICE uint32_t gather_by_chiplet(uint32_t block, uint32_t blocks) {
   return chiplet * (blocks / kChiplets) + lesser(chiplet, blocks % kChiplets) + block / kChiplets;
 }
 
-template <class Epilogue, class OperandB>
+template <class Epilogue, class OperandA, class OperandB>
 struct GemmArguments : TileArguments<Epilogue> {
-  Matrix a;
+  OperandA a;
   OperandB b;
   int k;
   KSplit k_split;
@@ -116,12 +116,13 @@ struct GemmArguments : TileArguments<Epilogue> {
         return std::tuple(int(a.type), int(b.type), int(this->scale_a.type),
                           int(this->scale_b.type));
     };
-    const auto group_scales = [&] {
-      if constexpr (std::is_same_v<OperandB, Matrix>) {
+    const auto group_scales = [&]<class Operand>(const Operand& operand) {
+      if constexpr (std::is_same_v<Operand, Matrix>) {
         return std::tuple();
       } else {
-        const Matrix& m = b.group_scales;
-        return std::tuple_cat(matrix(m), std::tuple(m.column_stride, m.column_shift, int(b.type)));
+        const Matrix& m = operand.group_scales;
+        return std::tuple_cat(
+            matrix(m), std::tuple(m.column_stride, m.row_shift, m.column_shift, int(operand.type)));
       }
     };
     const auto k_groups = [&] {
@@ -136,7 +137,7 @@ struct GemmArguments : TileArguments<Epilogue> {
                                   s.matrix_tiles.value, r.tiles, k, k_split.steps, k_split.longer),
                        divisor(r.band), divisor(r.band_tiles), divisor(r.last_band),
                        divisor(split_blocks), matrix(a), matrix(b), scale(this->scale_a),
-                       scale(this->scale_b), types(), group_scales(), k_groups(),
+                       scale(this->scale_b), types(), group_scales(a), group_scales(b), k_groups(),
                        this->addressing.fields()));
   }
 
@@ -149,5 +150,8 @@ struct GemmArguments : TileArguments<Epilogue> {
     return true;
   }
 };
+
+template <class Math, class Epilogue>
+using ArgumentsFor = GemmArguments<Epilogue, typename Math::A::Operand, typename Math::B::Operand>;
 
 }  // namespace fp8

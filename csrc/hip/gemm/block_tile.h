@@ -22,7 +22,7 @@ struct BlockTile {
   using Mma = typename Math::Mma;
   using Arch = typename Math::Arch;
   using Epilogue = EpilogueType;
-  using Arguments = GemmArguments<Epilogue, typename Math::B::Operand>;
+  using Arguments = ArgumentsFor<Math, Epilogue>;
   static constexpr Scaling kScaling = kLoopScaling;
   static constexpr int kTileM = Shape::kTileM, kTileN = Shape::kTileN, kTileK = Shape::kTileK;
   static constexpr int kStepK = kTileK, kWavesK = 1, kParts = Epilogue::kParts;

@@ -39,9 +39,10 @@ struct Launcher : K {
     const float rows = K::Acc::kTilesM * Mma::kM, columns = K::Acc::kTilesN * Mma::kN;
     const float conversion = (Math::A::kInstructions / kTileN + Math::B::kInstructions / kTileM) *
                              Mma::kMacsPerCycle / Arch::kLanesPerCycle;
-    const float promotion = K::kScaling == Scaling::fine  ? 1.f
-                            : K::kScaling == Scaling::row ? 0
-                                                          : .3f;
+    const float promotion = K::kScaling == Scaling::fine      ? 4.f
+                            : K::kScaling == Scaling::fine128 ? .7f
+                            : K::kScaling == Scaling::row     ? 0
+                                                              : .3f;
     return Mma::kMacsPerCycle /
            (1 + conversion + K::kExposedShare * (8 / rows + 8 / columns + promotion));
   }
@@ -53,8 +54,9 @@ struct Launcher : K {
   static bool supports(const Kernel&, const Problem& problem, const Config& config) {
     const int splits = config.split_k;
     return config.multicast == Multicast::none && K::reaches(problem) &&
-           Math::B::template GroupScales<1>::reaches(problem,
-                                                     K::RowsB::largest_offset(problem.n)) &&
+           reaches_group_scales(Math::A::operand_of(problem.a, problem), problem.k, kTileM) &&
+           reaches_group_scales(Math::B::operand_of(problem.b, problem), problem.k,
+                                K::RowsB::largest_offset(problem.n)) &&
            splits <= (problem.k_offsets.data ? 1 : greater(problem.k / K::kTileK, 1)) &&
            Partials::bytes(problem, splits) <= kMaxWorkspaceBytes &&
            TileScheduler::count(problem, kTileM, kTileN) * splits <= max_blocks(K::kThreads) &&
@@ -73,8 +75,8 @@ struct Launcher : K {
     const uint32_t tiles = TileScheduler::count(problem, kTileM, kTileN);
     typename K::Arguments arguments = {
         TileArguments<Epilogue>::of(problem, kTileM, kTileN, config.tile_order),
-        problem.a.values,
-        Math::B::b_of(problem),
+        Math::A::operand_of(problem.a, problem),
+        Math::B::operand_of(problem.b, problem),
         problem.k,
         KSplit::of(ceil_div(problem.k, K::kStepK), splits),
         FastDivisor(tiles),

@@ -23,7 +23,7 @@ struct SkinnyGemm {
   using Mma = typename Math::Mma;
   using Arch = typename Math::Arch;
   using Epilogue = EpilogueType;
-  using Arguments = GemmArguments<Epilogue, typename Math::B::Operand>;
+  using Arguments = ArgumentsFor<Math, Epilogue>;
   static constexpr const char* kName = "skinny";
   static constexpr const char* kOrder = "interleaved";
   static constexpr Scaling kScaling = kLoopScaling;

@@ -55,8 +55,8 @@ struct SplitKReduce {
     return TileScheduler::count(problem, kTileM, kTileN);
   }
 
-  template <class OperandB>
-  static const char* start(const Problem& problem, const GemmArguments<Epilogue, OperandB>& gemm,
+  template <class A, class B>
+  static const char* start(const Problem& problem, const GemmArguments<Epilogue, A, B>& gemm,
                            const Context& context) {
     Arguments arguments = {gemm, gemm.partials, gemm.k_split.splits};
     arguments.scheduler = TileScheduler::cover(problem, kTileM, kTileN, 1);

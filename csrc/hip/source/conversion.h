@@ -25,9 +25,21 @@ FP8_DEVICE const char* row_address(const Matrix& operand, BatchIndex batch, int 
          (operand.batch_offset(batch) + row * operand.row_stride) * element_bytes;
 }
 
+// An operand whose source applies the scales of its groups, each of which holds whole kpacks.
+struct GroupedOperand : Matrix {
+  Matrix group_scales;
+};
+
+// Offsets between the scales of a tile have 32 bits.
+inline bool reaches_group_scales(const Matrix&, int, int64_t) { return true; }
+inline bool reaches_group_scales(const GroupedOperand& operand, int k, int64_t last_row) {
+  const Matrix& scales = operand.group_scales;
+  return last_row * scales.row_stride + (k >> scales.column_shift) * scales.column_stride <
+         INT32_MAX / 4;
+}
+
 // For an operand whose kpacks need nothing but their own bytes.
 struct NoGroupScales {
-  static bool reaches(const Problem&, int64_t) { return true; }
   FP8_DEVICE NoGroupScales(const Matrix&, BatchIndex, int, int) {}
   FP8_DEVICE void place(int, int) {}
   template <class Raw>
@@ -55,7 +67,7 @@ struct Conversion {
   using Operand = Matrix;
   template <int>
   using GroupScales = NoGroupScales;
-  static Operand b_of(const Problem& problem) { return problem.b.values; }
+  static Operand operand_of(const fp8::Operand& operand, const Problem&) { return operand.values; }
 
   struct Raw {
     Vec128 vec[kLoads];

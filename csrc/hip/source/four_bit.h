@@ -7,25 +7,13 @@
 
 namespace fp8 {
 
-// The scales of int4 have 32 bits here, as packing widens others.
-struct FourBitOperand : Matrix {
-  Matrix group_scales;
-};
-
-// Reads the scales of one thread's kpacks, which lie in kRows rows.
+// Reads the scales of one thread's kpacks, which lie in kRows rows. Those of int4 have 32 bits
+// here, as packing widens others.
 template <int kRows>
 class GroupScaleReader {
  public:
-  // Offsets within a tile have 32 bits.
-  static bool reaches(const Problem& problem, int64_t last_row) {
-    const Matrix& scales = problem.group_scales;
-    return last_row * scales.row_stride +
-               (problem.k >> scales.column_shift) * scales.column_stride <
-           INT32_MAX / 4;
-  }
-
   // The thread's kpacks start `column` elements into a step.
-  FP8_DEVICE GroupScaleReader(const FourBitOperand& operand, BatchIndex batch, int first_row,
+  FP8_DEVICE GroupScaleReader(const GroupedOperand& operand, BatchIndex batch, int first_row,
                               int column)
       : bytes_(operand.type == Type::e2m1 ? 1 : 4),
         origin_(row_address(operand.group_scales, batch, first_row, bytes_)),
@@ -56,10 +44,12 @@ struct FourBitConversion {
   static constexpr int kLoads = 2, kVecs = 2, kColumnShift = 1;
   static constexpr const char* kName = "4bit";
 
-  using Operand = FourBitOperand;
+  using Operand = GroupedOperand;
   template <int kRows>
   using GroupScales = GroupScaleReader<kRows>;
-  static Operand b_of(const Problem& problem) { return {problem.b.values, problem.group_scales}; }
+  static Operand operand_of(const fp8::Operand& b, const Problem& problem) {
+    return {b.values, problem.group_scales};
+  }
 
   struct Raw {
     Vec64 codes;

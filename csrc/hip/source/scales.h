@@ -66,14 +66,14 @@ class ScaleReader {
   }
 
  private:
+  static constexpr bool kHasFp32Blocks = kScaling == Scaling::block || kScaling == Scaling::fine128;
+
   FP8_DEVICE int column_shift() const {
-    return kScaling == Scaling::block ? kScaleBlockShift : scale_.column_shift;
+    return kHasFp32Blocks ? kScaleBlockShift : scale_.column_shift;
   }
 
   FP8_DEVICE Type type() const {
-    return kScaling == Scaling::block ? Type::fp32
-           : kScaling == Scaling::mx  ? Type::e8m0
-                                      : scale_.type;
+    return kHasFp32Blocks ? Type::fp32 : kScaling == Scaling::mx ? Type::e8m0 : scale_.type;
   }
 
   const Matrix& scale_;

@@ -81,4 +81,88 @@ class StepScales
   Scales loaded_[kSpans], current_[kSpans];
 };
 
+// A lane needs a scale for each of its columns, which would take more loads than the operands do.
+// So each lane loads the scale of one row or column of its wave, and the lanes exchange them.
+template <class K>
+  requires(K::kScaling == Scaling::fine128)
+class StepScales<K>
+    : public LoopScales<typename K::Mma, K::kScaling, typename K::RowsA, typename K::RowsB> {
+  using Base = LoopScales<typename K::Mma, K::kScaling, typename K::RowsA, typename K::RowsB>;
+  using Base::a_, Base::b_;
+  static constexpr int kWave = K::Arch::kWave;
+
+  template <int kRows>
+  struct Dealt {
+    static constexpr int kCount = ceil_div(kRows, kWave);
+    uint32_t offset[kCount];
+    float loaded[kCount], current[kCount];
+
+    FP8_DEVICE Dealt(const auto& reader, int first, int lane) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        offset[i] = reader.offset(first + lesser(i * kWave + lane, kRows - 1));
+    }
+
+    FP8_DEVICE void load(const char* column) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        offset[i] = kept_narrow(offset[i]);
+        loaded[i] = *reinterpret_cast<const float*>(column + offset[i]);
+      }
+    }
+
+    FP8_DEVICE void begin(const auto& reader) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) current[i] = reader.or_one(loaded[i]);
+    }
+
+    // `tile` is where an instruction's rows start, and so is the same for all lanes.
+    FP8_DEVICE float at(int tile, int row) const {
+      return float_from(shuffle(bits_of(current[tile / kWave]), tile % kWave + row));
+    }
+  };
+
+ public:
+  static constexpr int kSpans = 1;
+  static_assert(kScaleBlock % K::kTileK == 0);
+
+  FP8_DEVICE StepScales(const typename K::Arguments& arguments, BatchIndex batch,
+                        const typename K::RowsA& rows_a, const typename K::RowsB& rows_b,
+                        const typename K::Wave& wave)
+      : Base(arguments, batch, rows_a, rows_b, wave.row, wave.column),
+        lane_(wave.lane),
+        rows_(a_, wave.row, lane_),
+        columns_(b_, wave.column, lane_) {}
+
+  FP8_DEVICE void load(int step) {
+    const int k = lesser(step * K::kTileK, this->last_k_);
+    rows_.load(a_.column(k)), columns_.load(b_.column(k));
+  }
+
+  FP8_DEVICE void begin(int) { rows_.begin(a_), columns_.begin(b_); }
+
+  FP8_DEVICE auto of_span(int) const {
+    using Mma = typename K::Mma;
+    typename K::Acc::Scales scales;
+#pragma unroll
+    for (int i = 0; i < K::Acc::kTilesM; ++i) {
+#pragma unroll
+      for (int r = 0; r < Mma::kLaneRowsOut; ++r)
+        scales.a[i][r] = rows_.at(i * Mma::kM, Mma::out_row(lane_, r));
+    }
+#pragma unroll
+    for (int j = 0; j < K::Acc::kTilesN; ++j) {
+#pragma unroll
+      for (int r = 0; r < Mma::kResults; ++r)
+        scales.b[j][r] = columns_.at(j * Mma::kN, out_column<Mma>(lane_, r));
+    }
+    return scales;
+  }
+
+ private:
+  int lane_;
+  Dealt<K::kWaveM> rows_;
+  Dealt<K::kWaveN> columns_;
+};
+
 }  // namespace fp8

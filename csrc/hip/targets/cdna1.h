@@ -16,6 +16,7 @@ using Half = MfmaHalf<Cdna1, kType>;
 // Accumulators have a register file of their own here, and promotion needs a second set outside it.
 struct Shapes : CdnaHalfShapes {
   using Large = TileShape<128, 128, 64, 4, 2, 1>;
+  using Fine = Large;
 };
 
 constexpr auto kKernels =

@@ -19,7 +19,7 @@ using Exact = Math<FmaTile<Cdna2, fp16>, kAnyType, kAnyType>;
 using Small = TileShape<32, 32, 32, 2, 2>;
 
 using E4m3 = Math<Half<fp16>, e4m3fn, e4m3fn>;
-using Largest = Pipelined<TileShape<256, 256, 64, 4, 2, 1>>;
+using Largest = CdnaHalfShapes::Largest;
 
 constexpr auto kKernels =
     widening<Half, CdnaHalfShapes>() + tiled<E4m3, row, Largest> + tiled<E4m3, block, Largest> +

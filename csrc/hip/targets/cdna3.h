@@ -25,6 +25,7 @@ constexpr auto kKernels =
           Pipelined<TileShape<256, 128, 128, 4, 2, 1>>, Square, Medium> +
     tiled<Native, block, Largest, FourWaves<192>, FourWaves<160>, Square,
           Pipelined<TileShape<64, 128, 128, 2, 2>>, Medium, Short, Flat> +
+    tiled<Native, fine128, Square> +
     tiled<Math<MfmaFp8<32>>, row, TileShape<256, 128, 128, 2, 4, 1>> +
     tiled<Math<MfmaFp8<32>>, block, TileShape<128, 128, 128, 2, 4, 1>> +
     skinny<Native, row, Skinny, SkinnyWide, SkinnyShape<32, 32, 4, 2>> +
@@ -44,6 +45,7 @@ constexpr auto kKernels =
                MfmaFp8<16, e5m2fnuz, e5m2fnuz>> +
     sixteen_bit<MfmaHalf<Cdna3, fp16>, CdnaHalfShapes>() +
     sixteen_bit<MfmaHalf<Cdna3, bf16>, CdnaHalfShapes>() +
+    every_widened_mx<Half<bf16>, CdnaHalfShapes, CdnaHalfShapes::Largest> +
     cdna_integer<MfmaInt8<Cdna3>>;
 // clang-format on
 

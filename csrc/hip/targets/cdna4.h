@@ -26,6 +26,7 @@ constexpr auto kKernels =
     ping_pong<row, 256> + ping_pong<row, 192> + ping_pong<block, 192> + ping_pong<mx, 192> +
     tiled<Native, row, Square, Medium> +
     tiled<Native, block, Largest, Square, TileShape<64, 128, 256, 2, 2>, Medium, Short, Flat> +
+    tiled<Native, fine128, Square> +
     tiled<Native, mx, FourWaves<256>, Square, Medium> +
     tiled<Math<MfmaScaled<32>>, row, TileShape<128, 128, 128, 2, 2>> +
     skinny<Native, row, Skinny, SkinnyWide, SkinnyShape<32, 32, 4, 2>> +
@@ -42,6 +43,7 @@ constexpr auto kKernels =
                MfmaScaled<16, e5m2, e5m2>> +
     sixteen_bit<MfmaHalfWide<fp16>, CdnaHalfShapes>() +
     sixteen_bit<MfmaHalfWide<bf16>, CdnaHalfShapes>() +
+    widened_mx<Half<bf16>, CdnaHalfShapes, true, CdnaHalfShapes::Largest> +
     cdna_integer<MfmaInt8Wide>;
 // clang-format on
 

@@ -8,7 +8,9 @@ namespace fp8 {
 // For 16-bit MFMA.
 struct CdnaHalfShapes {
   using Unscaled = TileShape<256, 128, 64, 4, 2, 1>;
+  using Largest = Pipelined<TileShape<256, 256, 64, 4, 2, 1>>;
   using Large = Pipelined<TileShape<128, 128, 64, 2, 2>>;
+  using Fine = Large;
   using Medium = TileShape<64, 128, 64, 2, 2>;
   using Small = TileShape<32, 64, 128, 2, 2>;
   using Transposing = TileShape<32, 128, 64, 1, 4>;

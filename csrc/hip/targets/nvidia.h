@@ -32,6 +32,7 @@ using Native = Math<MmaSync<e4m3fn>>;
 constexpr auto kKernels =
     tiled<Native, row, Square, Medium> +
     tiled<Native, block, Square, Medium, Pipelined<TileShape<64, 128, 128, 2, 2>>> +
+    tiled<Native, fine128, Square> +
     skinny<Native, row, Shapes::Skinny, SkinnyShape<16, 16, 8, 2>> +
     skinny<Native, block, Shapes::Skinny, SkinnyShape<16, 16, 8, 2>> +
     list<Native, block, Medium> +
@@ -40,6 +41,7 @@ constexpr auto kKernels =
     skinny_gated<Native, block, Shapes::SkinnyGated> +
     sixteen_bit<MmaSync<fp16>, Shapes>() +
     sixteen_bit<MmaSync<bf16>, Shapes>() +
+    every_widened_mx<Half<bf16>, Shapes> +
     integer<MmaSyncInt8, Square, Medium, Shapes::Skinny, TileShape<64, 256, 64, 2, 4, 1>>;
 // clang-format on
 

@@ -17,6 +17,7 @@ struct Shapes {
   using Unscaled = TileShape<128, 128, 32, 4, 2>;
   using Large = TileShape<128, 128, 64, 4, 2>;
   using FourBit = Unscaled;
+  using Fine = TileShape<128, 64, 64, 4, 2>;
   using Medium = TileShape<64, 64, 32, 2, 2, 4>;
   using Small = TileShape<16, 64, 64, 1, 4, 3>;
   using Transposing = TileShape<16, 64, 64, 1, 4>;

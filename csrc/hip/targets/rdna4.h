@@ -35,6 +35,7 @@ using Native = Math<WmmaRdna4<e4m3fn>>;
 constexpr auto kKernels =
     tiled<Native, row, Largest, Square, Medium> +
     tiled<Native, block, Pipelined<Square>, Scaled, Medium, TileShape<32, 64, 256, 2, 2, 4>> +
+    tiled<Native, fine128, Scaled> +
     skinny<Native, row, Shapes::Skinny, SkinnyWide> +
     skinny<Native, block, Shapes::Skinny, SkinnyWide> +
     list<Native, block, Medium, Scaled> +
@@ -46,6 +47,7 @@ constexpr auto kKernels =
                WmmaRdna4<e5m2, e5m2>> +
     sixteen_bit<WmmaRdna4<fp16>, Shapes>() +
     sixteen_bit<WmmaRdna4<bf16>, Shapes>() +
+    every_widened_mx<Half<bf16>, Shapes> +
     integer<WmmaInt8<Rdna4>, Largest, Medium, Shapes::Skinny, TileShape<64, 256, 64, 2, 4>>;
 // clang-format on
 

@@ -12,6 +12,7 @@
 #include "hip/gemm/tiled.h"
 #include "hip/gemm/tiled_item.h"
 #include "hip/source/four_bit.h"
+#include "hip/source/mx.h"
 #include "hip/source/transposed.h"
 #include "hip/targets/kernel_list.h"
 
@@ -92,6 +93,17 @@ constexpr auto four_bit() {
   }
 }
 
+// MX operands on the bf16 instruction.
+template <class Mma, class Shapes, bool kWeightOnly, class... Larger>
+constexpr auto widened_mx =
+    tiled<MxMath<Mma, kWeightOnly>, Scaling::row, Larger..., typename Shapes::Large> +
+    skinny<MxMath<Mma, kWeightOnly>, Scaling::row, typename Shapes::SkinnyGated> +
+    gated<MxMath<Mma, kWeightOnly>, Scaling::row, typename Shapes::Gated>;
+
+template <class Mma, class Shapes, class... Larger>
+constexpr auto every_widened_mx =
+    widened_mx<Mma, Shapes, false, Larger...> + widened_mx<Mma, Shapes, true, Larger...>;
+
 // int8 by int8.
 template <class Mma, class Large, class Medium, class Skinny, class Gated, class SkinnyMma = Mma>
 constexpr auto integer =
@@ -130,12 +142,14 @@ constexpr auto widening() {
   return tiled<E4m3, row, typename Shapes::Unscaled, typename Shapes::Large> +
          tiled<E4m3, block, typename Shapes::Large, typename Shapes::Medium,
                typename Shapes::Small> +
+         tiled<E4m3, fine128, typename Shapes::Fine> +
          skinny<E4m3, row, typename Shapes::Skinny, typename Shapes::SkinnyWide> +
          skinny<E4m3, block, typename Shapes::Skinny, typename Shapes::SkinnyWide> +
          gated<E4m3, row, typename Shapes::LargeGated> +
          gated<E4m3, block, typename Shapes::Gated, typename Shapes::SmallGated> +
          skinny_gated<E4m3, block, typename Shapes::SkinnyGated> +
-         sixteen_bit<Half<fp16>, Shapes>() + sixteen_bit<Half<bf16>, Shapes>();
+         sixteen_bit<Half<fp16>, Shapes>() + sixteen_bit<Half<bf16>, Shapes>() +
+         every_widened_mx<Half<bf16>, Shapes>;
 }
 
 }  // namespace fp8

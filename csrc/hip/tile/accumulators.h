@@ -12,7 +12,7 @@ class Accumulators {
   static constexpr int kTilesM = kRows / Mma::kM, kTilesN = kColumns / Mma::kN;
   static_assert(kRows % Mma::kM == 0 && kColumns % (Mma::kN * kParts) == 0);
   // Products are accumulated apart and then promoted, unless the instruction applies the scales.
-  static constexpr bool kPromotes = kScaling == Scaling::block || kScaling == Scaling::fine;
+  static constexpr bool kPromotes = kScaling != Scaling::row && kScaling != Scaling::mx;
   static_assert(kScaling != Scaling::block || kScaleBlock % (kColumns / kParts) == 0,
                 "Each part of a wave's columns must share one scale of b.");
 
@@ -25,7 +25,7 @@ class Accumulators {
   // A T for each scale that a lane needs.
   template <class T>
   struct ForScales {
-    static constexpr bool kPerColumn = kScaling == Scaling::fine;
+    static constexpr bool kPerColumn = kScaling == Scaling::fine || kScaling == Scaling::fine128;
     static constexpr int kOfB = kScaling == Scaling::block ? kParts : kTilesN;
     T a[kTilesM][Mma::kLaneRowsOut];
     T b[kOfB][kPerColumn ? Mma::kResults : 1];

@@ -1,0 +1,185 @@
+"""Every kind of product that docs/operators.md allows, beside bf16, with the worst first.
+
+Each pair of types and scaling runs as a plain product, and the common ones run in every other form.
+"""
+
+import argparse
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from shapes import MODELS
+from torch import Tensor
+
+import torch_fp8
+from torch_fp8 import devices
+from torch_fp8.bench import measure
+from torch_fp8.cli import common
+from torch_fp8.formats import DTYPES, FP8_DTYPES, HALF_DTYPES, NAMES
+from torch_fp8.recipes import RECIPES
+from torch_fp8.tuning import timing
+from torch_fp8.tuning.operands import Operands
+from torch_fp8.tuning.problem import Problem
+from torch_fp8.verification import samples
+
+ROWS = {"decode": 13, "middle": 333, "prefill": 3001}
+FP8, HALVES = ([NAMES[dtype] for dtype in each] for each in (FP8_DTYPES, HALF_DTYPES))
+
+
+def _off_by_one(x: Tensor) -> Tensor:
+    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
+
+
+def _with_epilogue(operands: Operands) -> Operands:
+    addend = torch.ones_like(operands.out)
+    return replace(operands, epilogue={"bias": addend[0], "addend": addend, "activation": "relu"})
+
+
+@dataclass(frozen=True)
+class Form:
+    """A way to call a product."""
+
+    problem: Callable[[Problem], Problem] = lambda problem: problem
+    operands: Callable[[Operands], Operands] = lambda operands: operands
+
+
+FORMS = {
+    "plain": Form(),
+    "row-major b": Form(lambda p: p._replace(row_major_b=True)),
+    "column-major a": Form(operands=lambda x: replace(x, a=x.a.mT.contiguous().mT)),
+    "column-major out": Form(operands=lambda x: replace(x, out=x.out.mT.contiguous().mT)),
+    "misaligned a": Form(operands=lambda x: replace(x, a=_off_by_one(x.a))),
+    "odd K": Form(lambda p: p._replace(k=p.k + 1)),
+    "odd N": Form(lambda p: p._replace(n=p.n + 1)),
+    "epilogue": Form(operands=_with_epilogue),
+    "fp32 out": Form(lambda p: p._replace(out="fp32")),
+    "FP8 out": Form(lambda p: p._replace(out="e4m3fn")),
+    "gated": Form(lambda p: p._replace(gated=True)),
+    "batched": Form(lambda p: p._replace(batch=8, n=p.n // 8)),
+    "grouped": Form(lambda p: p._replace(groups=8, n=p.n // 8, m=2 * p.m)),
+    "list": Form(lambda p: p._replace(batch=8, n=p.n // 8, listed=True)),
+    "backward": Form(),
+}
+
+
+def every_kind() -> Iterator[tuple[str, str, str]]:
+    """The types of a and b, and the scaling."""
+    narrow = [*FP8, "int8"]
+    pairs = [
+        *itertools.product(FP8, FP8),
+        ("int8", "int8"),
+        *itertools.product(HALVES, narrow),
+        *itertools.product(narrow, HALVES),
+    ]
+    yield from ((a, b, scaling) for (a, b), scaling in itertools.product(pairs, RECIPES))
+    yield from ((half, half, "tensor") for half in HALVES)
+    # With 4 bits, tensor stands for MXFP4 and plain int4, and row for NVFP4 and zero points.
+    yield from itertools.product([*HALVES, *FP8], ["e2m1", "int4"], ["tensor", "row"])
+
+
+def common_kinds(native: str) -> list[tuple[str, str, str]]:
+    return [
+        *((native, native, scaling) for scaling in ("row", "block", "fine", "mx")),
+        *(("bf16", "e4m3fn", scaling) for scaling in ("row", "block", "mx")),
+        ("int8", "int8", "row"),
+        ("bf16", "int4", "row"),
+    ]
+
+
+def cases(sizes: Problem, native: str, everything: bool) -> Iterator[tuple[str, Problem]]:
+    for name, form in FORMS.items():
+        for a, b, scaling in (
+            every_kind() if everything or name == "plain" else common_kinds(native)
+        ):
+            kind = sizes._replace(a=a, b=b, scaling=scaling)
+            try:
+                problem = form.problem(kind).check()
+            except ValueError:
+                continue  # The operators do not allow it.
+            if name != "backward" or DTYPES[a] in HALF_DTYPES:
+                yield name, problem
+
+
+def _backward_us(exact: Operands, timed: Operands) -> list[float]:
+    """Of the forward and the backward pass together, which a graph has to capture as one."""
+
+    def ours(x: Operands) -> Callable[[Tensor], Tensor]:
+        scales = {"scale_b": x.scale_b, "global_scale_b": x.global_scale_b}
+        return partial(torch_fp8.gemm, b=x.b, **scales)
+
+    def wide(x: Operands, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        plain = x.unpacked()
+        weight = torch_fp8.reference.dequantize(plain.b, plain.scale_b).to(dtype)
+        return lambda a: a.to(dtype) @ weight
+
+    def step(product: Callable[[Tensor], Tensor], a: Tensor, upstream: Tensor) -> Tensor:
+        a = a.detach().requires_grad_()
+        result = product(a)
+        return torch.autograd.grad(result, a, upstream.to(result.dtype))[0]
+
+    upstream = torch.randint_like(exact.out, 2)
+    torch.testing.assert_close(
+        *(step(each, exact.a, upstream) for each in (ours(exact), wide(exact, torch.float32)))
+    )
+    products = ours(timed), wide(timed, torch.bfloat16)
+    calls = [partial(step, each, timed.a, upstream) for each in products]
+    return timing.median_times_us([timing.Timer([call], timed.a.device) for call in calls], 5, 1)
+
+
+def run_case(
+    name: str, problem: Problem, device: torch.device, rounds: int
+) -> tuple[str | None, float | None, float | None]:
+    """Our kernel, its time, and bf16's if PyTorch has such a product."""
+    exact, timed = (
+        FORMS[name].operands(make(problem, device)) for make in (Operands.exact, Operands.make)
+    )
+    if name == "backward":
+        ours, bf16 = _backward_us(exact, timed)
+        return None, ours, bf16
+    if fault := samples.fault_in(exact.run_poisoned(), exact):
+        raise RuntimeError(f"{name}: {fault}")
+    settings = measure.Settings(warmup=1, iterations=rounds, verify=False, peers=["bf16"])
+    (result,) = measure.measure(timed, settings)
+    return result.config.kernel, result.time_us, result.peer_us.get("bf16")
+
+
+def make_parser() -> common.Parser:
+    parser = common.Parser(description=__doc__)
+    add = parser.add_argument
+    add("words", nargs="*", help="run only the cases whose names have all of these words")
+    add("--device", help="default: the GPU, if there is one")
+    add("--rows", nargs="+", type=common.at_least(1), default=ROWS.values(), metavar="M")
+    add("--weight", nargs=2, type=common.at_least(16), metavar=("N", "K"))
+    add("--everything", action="store_true", help="run every kind in every form")
+    add("--rounds", type=common.at_least(1), default=5)
+    return parser
+
+
+@common.command(make_parser)
+def main(options: argparse.Namespace) -> int:
+    device = devices.resolve(options.device)
+    hidden, width = MODELS["Qwen3-1.7B" if device.type == "cpu" else "Qwen3-8B"]
+    n, k = options.weight or (width, hidden)
+    native = devices.target_of(device).native_type
+    chosen = [
+        (name, problem)
+        for m in options.rows
+        for name, problem in cases(Problem(m, n, k), native, options.everything)
+        if all(word in f"{name} {problem}" for word in options.words)
+    ]
+    rows = []
+    for name, problem in track(chosen, "Timing", console=Console(stderr=True), transient=True):
+        kernel, ours, bf16 = run_case(name, problem, device, options.rounds)
+        rows.append((bf16 / ours if ours and bf16 else None, ours, name, problem, kernel))
+    print(f"{devices.describe(device)}, torch {torch.__version__}")
+    rows.sort(key=lambda row: row[0] or 0)
+    common.print_table(["ratio to bf16", "ours, us", "form", "problem", "kernel"], rows)
+    return 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,85 @@
+"""`explain` says what keeps a call off the fastest path. Nothing is computed, so sizes are real."""
+
+import pytest
+import torch
+from conftest import GPU, serve_cpu_tensors_with
+from oracle import BF16, E4M3, E5M2, FP32
+
+import torch_fp8
+from torch_fp8 import explain
+from torch_fp8.devices import target_of
+from torch_fp8.formats import DTYPES
+from torch_fp8.recipes import RECIPES
+
+
+@pytest.fixture(params=[pytest.param("gfx942", marks=pytest.mark.simulated), GPU])
+def card(request):
+    if request.param == "gpu":
+        return torch.device("cuda")
+    serve_cpu_tensors_with(request.param)
+    return torch.device("cpu")
+
+
+def operands(device, m=4096, k=4096, a=None, b=None, scaling="row"):
+    native, recipe = DTYPES[target_of(device).native_type], RECIPES[scaling]
+    x, w = (
+        torch.empty(rows, k, dtype=dtype or native, device=device)
+        for rows, dtype in ((m, a), (4096, b))
+    )
+    scale_x, scale_w = (
+        torch.empty(layout.scale_shape(each.shape), dtype=layout.dtype, device=device)
+        for each, layout in ((x, recipe.input), (w, recipe.weight))
+    )
+    return {"a": x, "b": w.t(), "scale_a": None if a == BF16 else scale_x, "scale_b": scale_w.t()}
+
+
+def openings(arguments):
+    return [" ".join(text.split()[:3]) for text in explain(**arguments).advice]
+
+
+@pytest.mark.parametrize("scaling", ["tensor", "row", "block"])
+@pytest.mark.parametrize("m", [1, 4096])
+def test_the_fastest_path_gets_none(card, m, scaling):
+    explanation = explain(**operands(card, m, scaling=scaling))
+    assert explanation.advice == () and "\n" not in str(explanation)
+
+
+def test_each_copy_is_named_with_its_cause(card):
+    plain = operands(card, scaling="block")
+    shifted = plain["a"].new_empty(4096 * 4096 + 1)[1:].view(4096, 4096)
+    for arguments, tensors, cause in [
+        (operands(card, k=4100), ["a", "b"], "not a multiple of 16"),
+        (plain | {"a": plain["a"].t()}, ["a"], "does not run along K"),
+        (plain | {"a": shifted}, ["a"], "16 bytes"),
+        (plain | {"scale_b": plain["scale_b"].bfloat16()}, ["scale_b"], "float32"),
+    ]:
+        explanation = explain(**arguments)
+        assert openings(arguments) == [f"{name} is copied" for name in tensors]
+        assert all(cause in text and text in str(explanation) for text in explanation.advice)
+
+
+def test_a_row_major_b_is_copied_only_for_many_rows(card):
+    for m, is_copied in [(1, False), (4096, True)]:
+        arguments = operands(card, m)
+        found = openings(arguments | {"b": arguments["b"].contiguous()})
+        assert ("b is copied" in found) == is_copied
+
+
+def test_only_the_changes_that_matter_are_advised(card):
+    assert openings(operands(card, scaling="mx")) == ["Scales this fine"]
+    assert openings(operands(card, a=BF16, b=E4M3))[0] == "a is bf16."
+    assert "a is bf16." not in openings(operands(card, m=1, a=BF16, b=E4M3))
+    both = operands(card, a=E5M2, b=E5M2, scaling="mx")
+    assert openings(both)[-1] == "Scales this fine"
+    assert target_of(card).native_type in explain(**operands(card, b=E5M2, a=E5M2)).advice[0]
+
+
+def test_batch_invariance_is_named_where_it_costs(card):
+    with torch_fp8.batch_invariant():
+        found = [openings(operands(card, m, k=16384)) for m in (1, 4096)]
+    assert ["Batch invariance rules"] in found
+
+
+def test_a_cpu_has_one_path():
+    arguments = operands("cpu", k=4100, a=E5M2, b=E5M2, scaling="mx")
+    assert explain(**arguments, out_dtype=FP32).advice == ()

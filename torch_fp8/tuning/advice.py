@@ -1,0 +1,68 @@
+"""Says what keeps a product off a device's fastest path."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from torch_fp8 import _C
+from torch_fp8.devices import target_of
+from torch_fp8.formats import DTYPES, FOUR_BIT_DTYPES, FP8_DTYPES, HALF_DTYPES
+from torch_fp8.tuning.problem import Problem
+
+# The cost model cannot be trusted with a smaller difference.
+_LEAST_SLOWDOWN = 1.15
+
+_COPY_REMEDIES = {
+    "ragged_k": "K is not a multiple of 16. Pad both operands with zeros.",
+    "layout": "it does not run along K. Pass a contiguous a, and w.t() of a contiguous w[N, K].",
+    "alignment": "its rows do not start on 16 bytes, or lie too far apart. Clone it once.",
+    "scale_type": "it has fewer than 32 bits. Convert it to float32 once.",
+}
+
+
+def on_copies(causes: Mapping[str, str]) -> Iterator[str]:
+    for tensor, cause in causes.items():
+        if remedy := _COPY_REMEDIES.get(cause):
+            yield f"{tensor} is copied in every call, because {remedy}"
+
+
+def _changes(problem: Problem, native: str) -> dict[str, dict[str, Any]]:
+    """Each piece of advice that could apply, and the fields that it would change."""
+    if DTYPES[problem.b] in FOUR_BIT_DTYPES:
+        text = "4-bit weights run on the 16-bit instruction. Pass a in 16 bits, with no scale."
+        return {text: {"a": "bf16", "scaling": "row"}} if DTYPES[problem.a] in FP8_DTYPES else {}
+    changes: dict[str, dict[str, Any]] = {}
+    if problem.row_major_b:
+        changes["b is row-major. Pass w.t() of a contiguous w[N, K]."] = {"row_major_b": False}
+    if problem.a == problem.b == "int8":
+        text = "int8 with scales along K is widened. Give both operands row scales."
+        return changes | {text: {"scaling": "row"}}
+    for name, own in (("a", problem.a), ("b", problem.b)):
+        verb = "Quantise" if DTYPES[own] in HALF_DTYPES else "Requantise"
+        changes[f"{name} is {own}. {verb} it to {DTYPES[native]}."] = {name: native}
+    if problem.scaling in ("fine", "mx"):
+        text = "Scales this fine take a slower kernel. Use 1x128 for a and 128x128 for b"
+        changes[text + ", with N a multiple of 128" * problem.gated + "."] = {"scaling": "block"}
+    return changes
+
+
+def on_kernel(problem: Problem, device: torch.device) -> Iterator[str]:
+    """One change may gain nothing until another is made. So all are made, and each is then undone
+    in turn to see whether it mattered."""
+    changes = _changes(problem, target_of(device).native_type)
+
+    def modelled_us(*undone: str) -> float:
+        fields = {k: v for text in changes if text not in undone for k, v in changes[text].items()}
+        index = -1 if device.type == "cpu" else device.index
+        candidates = _C.device_candidates(index, problem._replace(**fields))
+        return min((us for _, us in candidates), default=float("inf"))
+
+    noticeable_us = _LEAST_SLOWDOWN * modelled_us()
+    if modelled_us(*changes) > noticeable_us:
+        yield from (text for text in changes if modelled_us(text) > noticeable_us)
+
+
+def on_batch_invariance(chosen_us: float, best_us: float) -> Iterator[str]:
+    if _C.is_batch_invariant() and chosen_us > _LEAST_SLOWDOWN * best_us:
+        yield "Batch invariance rules out a faster kernel. Turn it off where it is not needed."
