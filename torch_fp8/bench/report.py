@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torch_fp8.bench.measure import Result
-from torch_fp8.tuning import files
+from torch_fp8.tuning import database, files
 from torch_fp8.tuning.problem import Problem
 
 FORMAT_VERSION = 1
@@ -42,13 +42,14 @@ def _best(times: Sequence[tuple[Problem, float | None]]) -> dict[Problem, float]
 def read_times(path: Path) -> tuple[str, dict[Problem, float]]:
     """The machine of an earlier run, and its best time for each problem."""
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
-        document = json.loads(path.read_bytes())
+        document = json.loads(files.content_of(path, MAX_FILE_BYTES))
         if document["version"] != FORMAT_VERSION:
             raise ValueError(f"it has format version {document['version']!r}, not {FORMAT_VERSION}")
         times = [
-            (Problem(**r["problem"]).check(), r["time_us"] and float(r["time_us"]))
+            (
+                Problem(**r["problem"]).check(),
+                None if r["time_us"] is None else database.time_in(r, "time_us"),
+            )
             for r in document["results"]
         ]
         return document["machine"], _best(times)

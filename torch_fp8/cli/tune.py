@@ -141,7 +141,7 @@ def show(folder: Path) -> None:
 
 
 def merge(source: Path, folder: Path) -> None:
-    found = dict([report.read_tuning(source)]) if source.is_file() else _database_in(source)
+    found = _database_in(source) if source.is_dir() else dict([report.read_tuning(source)])
     for target, entries in found.items():
         path = database.update(folder, target, entries, keep_faster=True)
         print(f"Merged {len(entries)} entries into {path}")

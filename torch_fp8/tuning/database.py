@@ -53,7 +53,7 @@ def _config(**fields: Any) -> Config:
     return Config(**fields).check()
 
 
-def _time(fields: dict[str, Any], name: str) -> float:
+def time_in(fields: dict[str, Any], name: str) -> float:
     value = fields[name]
     if type(value) not in (int, float) or not 0 < value < 1e30:
         raise ValueError(f"{name} is {value!r}, but it must be a positive number")
@@ -69,9 +69,9 @@ def decode(fields: dict[str, Any]) -> Entry:
         checked_problem(**fields["problem"]),
         units,
         _config(**fields["config"]),
-        _time(fields, "time_us") if origin == "measured" else None,
+        time_in(fields, "time_us") if origin == "measured" else None,
         fields.get("versions", ""),
-        _time(fields, "vendor_us") if "vendor_us" in fields else None,
+        time_in(fields, "vendor_us") if "vendor_us" in fields else None,
     )
 
 

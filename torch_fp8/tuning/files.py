@@ -146,10 +146,35 @@ class _Decoded:
     item: Any
 
 
+def content_of(path: Path, limit: int) -> bytes:
+    """A pipe can be read only once, and it has no size to refuse it by."""
+    with path.open("rb") as file:
+        size, content = os.fstat(file.fileno()).st_size, bytearray()
+        # One read of `limit` bytes would reserve that much memory for any file.
+        while max(size, len(content)) <= limit:
+            if not (block := file.read(1 << 16)):
+                return bytes(content)
+            content += block
+    raise ValueError(f"it is larger than {limit >> 20} MiB")
+
+
 def read(
     path: Path, header: dict[str, Any], name: str, decode: Callable[[Any], Item]
 ) -> list[Item]:
     """Decodes the list `name` of a file with the fields of `header`. A missing file is empty."""
+    try:
+        content = content_of(path, MAX_FILE_BYTES)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except (OSError, ValueError) as error:
+        raise FileError(f"cannot read {path}: {error}") from error
+    return parse(path, content, header, name, decode)[1]
+
+
+def parse(
+    path: Path, content: bytes, header: dict[str, Any], name: str, decode: Callable[[Any], Item]
+) -> tuple[dict[str, Any], list[Item]]:
+    """The other fields of the file at `path`, and its decoded list `name`."""
     items: list[Item] = []
     reading_items, fault = False, FileError
 
@@ -161,9 +186,7 @@ def read(
             return fields
 
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
-        document = json.loads(path.read_bytes(), object_hook=decode_at_once)
+        document = json.loads(content, object_hook=decode_at_once)
         if not isinstance(document, dict) or not document.keys() & (header.keys() - {"version"}):
             fault = OtherKindError
         if (version := document["version"]) != header["version"]:
@@ -173,15 +196,15 @@ def read(
         for field, expected in header.items():
             if document[field] != expected:
                 raise ValueError(f"its {field} is {document[field]!r}, not {expected!r}")
-        listed, reading_items = document[name], True
+        if not isinstance(listed := document.pop(name), list):
+            raise ValueError(f"its {name} are not a list")
+        reading_items = True
         items.extend(each.item if type(each) is _Decoded else decode(each) for each in listed)
-    except (FileNotFoundError, NotADirectoryError):
-        pass
-    except (KeyError, OSError, ValueError, TypeError, RecursionError) as error:
+    except (KeyError, ValueError, TypeError, RecursionError) as error:
         where = f"in entry {len(items) + 1}, " * reading_items
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise fault(f"cannot read {path}: {where}{cause}") from error
-    return items
+    return document, items
 
 
 @contextmanager
@@ -194,5 +217,8 @@ def updating(path: Path) -> Iterator[None]:
 def write(path: Path, header: dict[str, Any], name: str, items: Iterable[Any]) -> None:
     """Puts each item on its own line. The caller is `updating` the file."""
     lines = ",\n".join(f"  {json.dumps(item)}" for item in items)
+    content = f'{json.dumps(header)[:-1]}, "{name}": [\n{lines}\n]}}\n'.encode()
+    if len(content) > MAX_FILE_BYTES:  # Nothing could read it again.
+        raise FileError(f"cannot write {path}: it would be larger than {MAX_FILE_BYTES >> 20} MiB")
     with replacing(path) as file:
-        file.write(f'{json.dumps(header)[:-1]}, "{name}": [\n{lines}\n]}}\n'.encode())
+        file.write(content)

@@ -119,6 +119,8 @@ def _checked_kind(*fields: Any, **named: Any) -> tuple[Any, ...]:
     _check_choice("scaling", kind.scaling, SCALINGS)
     for name in ("fast_accum", "row_major_b", "listed", "gated"):
         _check_choice(name, getattr(kind, name), (False, True))
+        flag: dict[str, Any] = {name: bool(getattr(kind, name))}  # A file may have 1 or 1.0.
+        kind = kind._replace(**flag)
     _check_types(kind)
     if kind.groups and kind.batch > 1:
         raise ValueError("a problem cannot have both groups and a batch")

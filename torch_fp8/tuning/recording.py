@@ -21,19 +21,27 @@ _BANDS_PER_DOUBLING = 4
 
 
 def _decode(fields: dict[str, Any]) -> tuple[Problem, int]:
-    if type(calls := fields["calls"]) is not int or calls < 1:
-        raise ValueError(f"calls is {calls!r}, but it must be a positive whole number")
+    if type(calls := fields["calls"]) is not int or not 0 < calls < 1 << 63:
+        raise ValueError(f"calls is {calls!r}, but it must be a positive whole number of 63 bits")
     return Problem(**fields["problem"]).check(), calls
+
+
+def _summed(rows: list[tuple[Problem, int]]) -> Counter[Problem]:
+    calls: Counter[Problem] = Counter()
+    for problem, count in rows:
+        calls[problem] += count
+    return calls
 
 
 def read(path: Path) -> Counter[Problem]:
     """A missing or empty file has no calls."""
-    calls: Counter[Problem] = Counter()
     if path.is_file() and path.stat().st_size == 0:
-        return calls
-    for problem, count in files.read(path, _HEADER, "problems", _decode):
-        calls[problem] += count
-    return calls
+        return Counter()
+    return _summed(files.read(path, _HEADER, "problems", _decode))
+
+
+def parse(path: Path, content: bytes) -> Counter[Problem]:
+    return _summed(files.parse(path, content, _HEADER, "problems", _decode)[1])
 
 
 def thinned(calls: Counter[Problem]) -> Counter[Problem]:

@@ -1,5 +1,6 @@
 """Workloads: problems with the number of times that each runs."""
 
+import io
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -83,13 +84,12 @@ def costliest_first(workload: Workload) -> list[Problem]:
 
 
 def _read_file(path: Path, template: Problem) -> Workload:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
+    content = files.content_of(path, MAX_FILE_BYTES)
     # A log may hold any bytes, and so may a table's notes. Sizes are ASCII.
-    lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
+    lines = list(io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig", errors="replace"))
     first = next(filter(None, map(str.strip, lines)), "")
     if first.startswith("{") and not shape_lists.is_log(lines):
-        return recording.thinned(recording.read(path))
+        return recording.thinned(recording.parse(path, content))
     return Counter(shape_lists.read(lines, template, path.name))
 
 
@@ -105,6 +105,8 @@ def read(argument: str, template: Problem) -> Workload:
                 "it has no line MxNxK, no rows under a header of M, N and K, and no logged FP8 "
                 "products, when read as UTF-8"
             )
+    except files.FileError:
+        raise
     except (OSError, ValueError) as error:
         raise ValueError(f"{argument}: {error}") from error
     return workload

@@ -46,9 +46,9 @@ def _without_paths(message: str) -> str:
 
 def read_tuning(path: Path) -> tuple[str, list[database.Entry]]:
     """The target and its entries, if they can be trusted."""
-    entries = files.read(path, _HEADER, "entries", database.decode)
     try:
-        document = json.loads(path.read_bytes())
+        content = files.content_of(path, files.MAX_FILE_BYTES)
+        document, entries = files.parse(path, content, _HEADER, "entries", database.decode)
         device, checks = document["device"], dict(document["checks"])
         # It becomes a file's name.
         if not re.fullmatch(r"[a-z][a-z0-9_]*", target := device["target"]):
@@ -61,6 +61,8 @@ def read_tuning(path: Path) -> tuple[str, list[database.Entry]]:
             raise ValueError(f"HSA_OVERRIDE_GFX_VERSION was {override}, so the card may be another")
         if not checks or not entries:
             raise ValueError(f"it has no {'tuning results' if checks else 'checks'}")
+    except files.FileError:
+        raise
     except (KeyError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise files.FileError(f"cannot merge {path}: {cause}") from error
