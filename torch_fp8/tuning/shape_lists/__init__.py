@@ -70,6 +70,15 @@ class _Reader:
         self._row_template = template._replace(scaling=scaling_in(name) or template.scaling)
         self._table: Table | None = None
 
+    def records(self, lines: list[str]) -> Iterator[tuple[int, str]]:
+        """Each line and its number, with the lines of one row joined."""
+        start = 0
+        while start < len(lines):
+            table = None if self._in_log or _is_blank(lines[start]) else self._table
+            parts = table.row_at(lines, start) if table else [lines[start]]
+            yield start + 1, " ".join(parts)
+            start += len(parts)
+
     def read(self, line: str) -> list[Problem]:
         if shapes := _shapes(without_comment(line)):
             return [sized(self._template, sizes) for sizes in shapes]
@@ -126,7 +135,7 @@ def read(lines: Iterable[str], template: Problem, name: str = "") -> Iterator[Pr
         except (ValueError, csv.Error) as error:
             raise ValueError(f"line {number}: {error}") from error
 
-    for number, line in enumerate(lines, 1):
+    for number, line in reader.records(lines):
         if _is_logged(line):
             for call in logs.calls(line):
                 with at_line(number):

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from contextlib import suppress
 from itertools import pairwise
 
 from torch_fp8.formats import DTYPES, FP8_DTYPES, short_name
@@ -18,6 +19,7 @@ from torch_fp8.tuning.shape_lists.sizes import (
 
 _FOOTER = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 _RULE = re.compile(r'[-=+:|,;"\s]+')
+_MOST_LINES_IN_ROW = 32
 _SCALE_BLOCKS = {"128x128": "block", "1x128": "fine", "1x32": "mx", "32x32": "mx"}
 
 
@@ -62,6 +64,18 @@ class Table:
         """Whether the line has a cell for each column."""
         is_short = len(line) <= csv.field_size_limit()
         return is_short and len(_cells(line, self.separator)) == len(self.names)
+
+    def row_at(self, lines: list[str], start: int) -> list[str]:
+        """The lines of one row, as a spreadsheet's quoted cell may hold line breaks. A line that is
+        a row by itself is never part of another, since a quote may be a stray one."""
+        if self.separator in ",;\t" and '"' in lines[start]:
+            near = lines[start : start + _MOST_LINES_IN_ROW]
+            rows = csv.reader(near, delimiter=self.separator, skipinitialspace=True, strict=True)
+            with suppress(csv.Error):
+                is_whole_row = len(next(rows)) == len(self.names)
+                if is_whole_row and not any(map(self.fits, near[1 : rows.line_num])):
+                    return near[: rows.line_num]
+        return [lines[start]]
 
     def is_row(self, line: str) -> bool:
         """A rule, a section's title and the prose around a table are not."""
