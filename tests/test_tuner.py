@@ -109,6 +109,7 @@ def test_show_and_merge(tuning_folder, tmp_path, capsys):
         (["1x2x3", "--device", "cuda:99"], "", "there is no cuda:99"),
         (["1x2x3", "--trials", "0"], "", "0 is less than 1"),
         (["1x2x3", "--db", "FILE"], "", "cannot write"),
+        (["1x2x3", "--groups", "1048577"], "", "a whole number from 0 to 1048576"),
         (["1x2x3", "--tp", "2"], "", "they need --model"),
         (["--batch-sizes", "9-1"], "", "'9-1' is not a size or a range"),
         (["--model", "FILE"], '{"model_type": "new"}', "model_type 'new'"),

@@ -17,6 +17,7 @@ from torch_fp8.recipes import EPILOGUE_LAYOUTS, RECIPES
 SCALINGS = tuple(RECIPES)
 MULTICASTS = ("none", "a", "b")
 MAX_EXTENT = 2_000_000_000
+MAX_GROUPS = 1 << 20
 MAX_LIST = 32
 _RARE_FIELDS = ("row_major_b", "listed", "gated", "out_scaling")
 
@@ -113,7 +114,7 @@ def _check_types(kind: Problem) -> None:
 def _checked_kind(*fields: Any, **named: Any) -> tuple[Any, ...]:
     kind = Problem(1, 1, 1, *fields, **named)
     check_count("batch", kind.batch)
-    check_count("groups", kind.groups, 0)
+    check_count("groups", kind.groups, 0, MAX_GROUPS)
     for name in ("a", "b", "out"):
         _check_choice(name, getattr(kind, name), tuple(DTYPES))
     _check_choice("scaling", kind.scaling, SCALINGS)
@@ -165,10 +166,10 @@ class Config(NamedTuple):
 VENDOR = Config("vendor")
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if type(value) is not int or not least <= value <= MAX_EXTENT:
+def check_count(name: str, value: object, least: int = 1, most: int = MAX_EXTENT) -> None:
+    if type(value) is not int or not least <= value <= most:
         raise ValueError(
-            f"{name} is {value!r}, but it must be a whole number from {least} to {MAX_EXTENT}"
+            f"{name} is {value!r}, but it must be a whole number from {least} to {most}"
         )
 
 
