@@ -191,3 +191,19 @@ def test_a_quantised_model_has_the_products_of_a_converted_one():
         return workloads.of_model(model, [1, 7], torch.bfloat16)
 
     assert workload(torch_fp8.quantize_model) == workload(torch_fp8.convert) != {}
+
+
+@pytest.mark.parametrize(
+    ("scaling", "options"),
+    [
+        ("int4", "--dtype int4"),
+        ("nvfp4", "--dtype e2m1"),
+        ("mxfp4", "--dtype e2m1 --scaling tensor"),
+        ("int8", "--dtype int8"),
+    ],
+)
+def test_a_types_options_give_the_problem_that_its_layer_runs(capsys, scaling, options):
+    model = torch.nn.Sequential(torch.nn.Linear(256, 64)).bfloat16()
+    torch_fp8.quantize_model(model, scaling, verbose=False)
+    (problem,) = workloads.of_model(model, [8], torch.bfloat16)
+    assert listed(capsys, "8x64x256", *options.split()) == [str(problem)]

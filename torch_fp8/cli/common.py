@@ -73,8 +73,10 @@ def template_of(options: argparse.Namespace, native_type: str) -> Problem:
     a = short_name(options.input_dtype or ("bf16" if DTYPES[b] in FOUR_BIT_DTYPES else b))
     half = "fp16" if "fp16" in (a, b) else "bf16"
     out = short_name(options.out_dtype or (native_type if options.out_scaling else half))
+    # Bare sums have no scale, and int4 layers have no global scale, which is what `row` would mean.
+    usual_scaling = "tensor" if out == "int32" or b == "int4" else "row"
     kind = (
-        options.scaling or ("tensor" if out == "int32" else "row"),
+        options.scaling or usual_scaling,
         options.fast_accum,
         options.batch,
         options.groups,
