@@ -1,4 +1,4 @@
-"""Quantises a language model to FP8, tunes its shapes, and compares it with the original."""
+"""Quantises a language model, tunes its shapes, and compares it with the original."""
 
 import argparse
 import copy
@@ -16,7 +16,7 @@ import torch_fp8
 from torch_fp8 import devices
 from torch_fp8.cli.common import print_table
 from torch_fp8.nn.report import memory_of
-from torch_fp8.recipes import LAYER_RECIPES
+from torch_fp8.recipes import LAYER_RECIPES, WEIGHT_LAYOUTS
 from torch_fp8.tuning import search, session, workloads
 from torch_fp8.tuning.problem import Problem
 from torch_fp8.tuning.steering import observe
@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder"
     )
-    parser.add_argument("--scaling", default="row", choices=list(LAYER_RECIPES))
+    parser.add_argument("--scaling", default="row", choices=list(WEIGHT_LAYOUTS))
     parser.add_argument("--device", help="default: the GPU, if there is one")
     parser.add_argument("--prompt", default="Why is the sky blue?")
     parser.add_argument("--tokens", type=int, default=48, help="how many to generate")
@@ -103,20 +103,21 @@ def main() -> None:
     )
     prompt = tokenizer(text, return_tensors="pt").to(device)
     tokens = tokenizer(TEXT.read_text(), return_tensors="pt", verbose=False).input_ids[0].to(device)
+    label = "FP8" if options.scaling in LAYER_RECIPES else options.scaling
     columns = []
-    for name, model in (("Original", original), ("FP8", quantized)):
+    for name, model in (("Original", original), (label, quantized)):
         with torch.inference_mode():
             answer, speed = generate(model, tokenizer, prompt, options.tokens)
             print(f"\n{name}: {answer}", flush=True)
             columns.append((perplexity(model, tokens), memory_of(model) / 2**20, speed))
 
     print()
-    labels = [f"perplexity ({len(tokens)} tokens)", "weight memory, MiB", "tokens per second"]
+    measures = [f"perplexity ({len(tokens)} tokens)", "weight memory, MiB", "tokens per second"]
     rows = [
-        (label, old, new, f"{new / old - 1:+.1%}")
-        for label, old, new in zip(labels, *columns, strict=True)
+        (measure, old, new, f"{new / old - 1:+.1%}")
+        for measure, old, new in zip(measures, *columns, strict=True)
     ]
-    print_table(["", f"original ({str(dtype).removeprefix('torch.')})", "FP8", "change"], rows)
+    print_table(["", f"original ({str(dtype).removeprefix('torch.')})", label, "change"], rows)
 
 
 if __name__ == "__main__":
