@@ -24,16 +24,33 @@ TARGETS = {
 }
 
 
+# Compiling the kernels takes longer than running them, so the passes that gain least are left out.
+_QUICK_O1 = [
+    "-O1",
+    "-Dalways_inline=unused",
+    *(f"-fno-{name}" for name in ("exceptions", "dse", "forward-propagate", "ipa-modref")),
+    *(f"-fno-tree-{name}" for name in ("pta", "dse", "sink", "loop-optimize", "dominator-opts")),
+]
+
+
 def describe(target, name=None, overrides=None):
     """Headers under `overrides` replace those of csrc."""
-    checked = ["-xc++", "-O1", "-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
+    checked = [
+        "-xc++",
+        *_QUICK_O1,
+        "-fsanitize=thread",
+        "--param=tsan-instrument-func-entry-exit=0",
+    ]
     family = AMD_FAMILIES[target]
     entry_point = ["-xc++", f"-DFP8_TARGETS={target}", "-Dfp8_open_device=open_amd_device"]
     units = [
-        *libraries.table_units(family, checked, 2),
+        *libraries.table_units(family, checked, 1 if overrides else 2),
         libraries.cast_unit(family, checked),
         ninja.Unit(libraries.CSRC / "hip/amd_library.hip", entry_point),
-        *(ninja.Unit(source, ["-O3"]) for source in sorted(HERE.glob("*.cpp"))),
+        *(
+            ninja.Unit(source, ["-O3", "-march=native", "-ffp-contract=off"])
+            for source in sorted(HERE.glob("*.cpp"))
+        ),
     ]
     flags = [
         *([f"-I{overrides}"] if overrides else []),

@@ -142,7 +142,7 @@ inline uint32_t pack_stochastic(float x, uint32_t random, uint32_t old, int byte
 // g++ mangles no name that starts with __builtin, so a second instance must leave no symbol.
 #define SIMULATOR_SCALED_MATRIX(tile, depth) \
   template <class A, class Acc, class Scale> \
-  [[gnu::always_inline]] inline Acc __builtin_amdgcn_mfma_scale_f32_##tile##x##tile##x##depth##_f8f6f4(A a, A b, Acc acc, int a_format, int b_format, int, Scale scale_a, int, Scale scale_b) { \
+  [[gnu::__always_inline__]] inline Acc __builtin_amdgcn_mfma_scale_f32_##tile##x##tile##x##depth##_f8f6f4(A a, A b, Acc acc, int a_format, int b_format, int, Scale scale_a, int, Scale scale_b) { \
     using namespace simulator; \
     return multiply({Layout::scaled_mfma, tile, depth, Element(a_format), Element(b_format)}, a, b, acc, scale_code(scale_a), scale_code(scale_b)); \
   }

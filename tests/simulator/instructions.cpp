@@ -30,8 +30,10 @@ float fp8_value(int code, Element element) {
 
 struct Tables {
   float fp8[4][256], fp16[65536];
+  double e8m0[256];
 
   Tables() {
+    for (int i = 0; i < 256; ++i) e8m0[i] = i == 255 ? NAN : std::ldexp(1., i - 127);
     for (int i = 0; i < 4 * 256; ++i) fp8[i / 256][i % 256] = fp8_value(i % 256, Element(i / 256));
     for (int i = 0; i < 65536; ++i) fp16[i] = std::bit_cast<_Float16>(uint16_t(i));
   }
@@ -111,17 +113,16 @@ uint32_t code_of(float value, Element element, const uint32_t* random) {
   return is_fnuz(element) && (code == 0 || code == count) ? code : sign | code;
 }
 
-void multiply_matrices(void* const* data) {
-  if (std::find(data, data + kWave, nullptr) != data + kWave)
-    fault("a matrix instruction lacks some lanes");
+template <int kTile>
+static void multiply_tiles(void* const* data) {
   const auto lane = [&](int l) -> const MatrixLane& { return *static_cast<MatrixLane*>(data[l]); };
   const MatrixInstruction& instruction = lane(0).instruction;
-  const int tile = instruction.tile, depth = instruction.depth;
+  const int depth = instruction.depth;
   const bool repeats = instruction.layout == Layout::wmma_rdna3;
   const bool is_integer = instruction.a == Element::int8;
-  const int count = repeats ? depth : tile * depth / kWave;
+  const int count = repeats ? depth : kTile * depth / kWave;
 
-  float a[128][32], b[128][32];
+  float a[128][kTile], b[128][kTile];
   for (int l = 0; l < kWave; ++l) {
     const int bytes = is_integer ? 16 : 32;
     if (repeats && (std::memcmp(lane(l).a, lane(l % 16).a, bytes) ||
@@ -129,49 +130,54 @@ void multiply_matrices(void* const* data) {
       fault("the halves of a wave give WMMA different operands");
     }
     for (int j = 0; j < count; ++j) {
-      const int k = k_of(instruction, l / tile, j, count);
-      a[k][l % tile] = operand(lane(l).a, j, instruction.a);
-      b[k][l % tile] = operand(lane(l).b, j, instruction.b);
+      const int k = k_of(instruction, l / kTile, j, count);
+      a[k][l % kTile] = operand(lane(l).a, j, instruction.a);
+      b[k][l % kTile] = operand(lane(l).b, j, instruction.b);
     }
   }
 
   if (repeats && !is_integer && !wmma_is_exact) {
-    for (int i = 0; i < tile * tile; ++i) {
-      const int l = i % kWave, r = i / kWave, row = result_row(instruction.layout, l / tile, r);
+    for (int i = 0; i < kTile * kTile; ++i) {
+      const int l = i % kWave, r = i / kWave, row = result_row(instruction.layout, l / kTile, r);
       float& acc = lane(l).acc[r];
       for (int k = 0; k < depth; k += 2)
-        acc = add_as_gfx11(acc, a[k][row] * b[k][l % tile], a[k + 1][row] * b[k + 1][l % tile]);
+        acc = add_as_gfx11(acc, a[k][row] * b[k][l % kTile], a[k + 1][row] * b[k + 1][l % kTile]);
     }
     return;
   }
 
-  const auto e8m0 = [](int code) {
-    return (code & 255) == 255 ? NAN : std::ldexp(1., (code & 255) - 127);
-  };
-  float product[32][32] = {};
+  const auto e8m0 = [](int code) { return tables.e8m0[code & 255]; };
+  float product[kTile][kTile] = {};
   for (int first = 0; first < depth; first += 32) {
-    double of_b[32];
-    for (int column = 0; column < tile; ++column)
-      of_b[column] = e8m0(lane(first / 32 * tile + column).scale_b);
-    for (int row = 0; row < tile; ++row) {
-      float block[32] = {};
+    double of_b[kTile];
+    for (int column = 0; column < kTile; ++column)
+      of_b[column] = e8m0(lane(first / 32 * kTile + column).scale_b);
+    for (int row = 0; row < kTile; ++row) {
+      float block[kTile] = {};
       for (int k = first; k < std::min(first + 32, depth); ++k) {
-        for (int column = 0; column < tile; ++column) block[column] += a[k][row] * b[k][column];
+        for (int column = 0; column < kTile; ++column) block[column] += a[k][row] * b[k][column];
       }
-      const double of_a = e8m0(lane(first / 32 * tile + row).scale_a);
-      for (int column = 0; column < tile; ++column)
+      const double of_a = e8m0(lane(first / 32 * kTile + row).scale_a);
+      for (int column = 0; column < kTile; ++column)
         product[row][column] += block[column] * of_a * of_b[column];
     }
   }
   for (int l = 0; l < kWave; ++l) {
-    for (int r = 0; r < tile * tile / kWave; ++r) {
+    for (int r = 0; r < kTile * kTile / kWave; ++r) {
       // One instruction's sum of int8 products is exact in fp32.
-      const float more = product[result_row(instruction.layout, l / tile, r)][l % tile];
+      const float more = product[result_row(instruction.layout, l / kTile, r)][l % kTile];
       float& acc = lane(l).acc[r];
       acc =
           is_integer ? std::bit_cast<float>(std::bit_cast<uint32_t>(acc) + int(more)) : acc + more;
     }
   }
+}
+
+void multiply_matrices(void* const* data) {
+  if (std::find(data, data + kWave, nullptr) != data + kWave)
+    fault("a matrix instruction lacks some lanes");
+  const bool is_large = static_cast<MatrixLane*>(data[0])->instruction.tile == 32;
+  is_large ? multiply_tiles<32>(data) : multiply_tiles<16>(data);
 }
 
 }  // namespace simulator

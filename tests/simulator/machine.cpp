@@ -58,11 +58,17 @@ void make_fiber(int index) {
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 
-void resume(int index) {
+void set_running(int index) {
   running = index;
+  private_memory =
+      index < 0 ? PrivateMemory() : PrivateMemory{uintptr_t(stacks[index]), sizeof(stacks[0])};
+}
+
+void resume(int index) {
+  set_running(index);
   Lane& lane = lanes[index];
   if (!_setjmp(scheduler)) _longjmp(lane.state == State::fresh ? lane.start : lane.resume, 1);
-  running = -1;
+  set_running(-1);
 }
 
 bool fail(const char* what) {
@@ -90,9 +96,9 @@ bool run_wave(int wave) {
     }
     count_bank_conflicts();
     if (!leader || leader->state == State::at_barrier) return leader;
-    running = leader - lanes;
+    set_running(leader - lanes);
     if (!_setjmp(scheduler)) leader->operation(data);
-    running = -1;
+    set_running(-1);
     if (*message) return false;
   }
 }
@@ -115,11 +121,6 @@ uint32_t thread_index() { return running; }
 uint32_t block_index() { return grid.block; }
 uint32_t block_count() { return grid.blocks; }
 const void* kernel_arguments() { return grid.arguments; }
-
-bool is_private(const void* address) {
-  return running < 0 ||
-         size_t(static_cast<const char*>(address) - stacks[running]) < sizeof(stacks[0]);
-}
 
 void fault(const char* what) {
   fail(what);

@@ -34,8 +34,13 @@ const char* launch(const void* kernel, uint32_t blocks, uint32_t threads, const 
                    size_t shared_bytes);
 [[noreturn]] void fault(const char* what);
 
-// Whether `address` is in the running lane's stack, or there is no running lane.
-bool is_private(const void* address);
+// The running lane's stack, or all memory while no lane runs. Every access of a kernel asks.
+struct PrivateMemory {
+  uintptr_t begin = 0, bytes = UINTPTR_MAX;
+
+  bool holds(const void* address) const { return uintptr_t(address) - begin < bytes; }
+};
+inline PrivateMemory private_memory;
 
 void block_barrier();
 

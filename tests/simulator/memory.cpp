@@ -102,13 +102,16 @@ void touch_global(const char* address, size_t bytes, bool writes) {
     fault("a global access is misaligned");
 }
 
-void touch(const void* pointer, size_t bytes, bool writes) {
-  if (is_private(pointer)) return;
+[[gnu::noinline]] void touch_outside_stack(const void* pointer, size_t bytes, bool writes) {
   const char* address = static_cast<const char*>(pointer);
   const size_t offset = address - fp8::shared_memory;
   if (offset >= sizeof(fp8::shared_memory)) return touch_global(address, bytes, writes);
   touch_lds(offset, bytes, writes);
   accesses[thread_index() % kWave].push_back({uint32_t(offset), uint32_t(bytes), writes});
+}
+
+void touch(const void* pointer, size_t bytes, bool writes) {
+  if (!private_memory.holds(pointer)) touch_outside_stack(pointer, bytes, writes);
 }
 
 // LDS serves a wave's access in phases, and only lanes of one phase can conflict. 16-byte reads
