@@ -26,7 +26,9 @@ from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import Problem
 from torch_fp8.verification import samples
 
-ROWS = {"decode": 13, "middle": 333, "prefill": 3001}
+# M for decoding, a middle size and prefill, and the weight's N and K.
+DEFAULT_ROWS = {"cuda": (13, 333, 3001), "cpu": (3, 111, 555)}
+DEFAULT_WEIGHT = {"cuda": MODELS["Qwen3-8B"][::-1], "cpu": (1024, 2048)}
 FP8, HALVES = ([NAMES[dtype] for dtype in each] for each in (FP8_DTYPES, HALF_DTYPES))
 
 
@@ -152,7 +154,7 @@ def make_parser() -> common.Parser:
     add = parser.add_argument
     add("words", nargs="*", help="run only the cases whose names have all of these words")
     add("--device", help="default: the GPU, if there is one")
-    add("--rows", nargs="+", type=common.at_least(1), default=ROWS.values(), metavar="M")
+    add("--rows", nargs="+", type=common.at_least(1), metavar="M")
     add("--weight", nargs=2, type=common.at_least(16), metavar=("N", "K"))
     add("--everything", action="store_true", help="run every kind in every form")
     add("--rounds", type=common.at_least(1), default=5)
@@ -162,23 +164,25 @@ def make_parser() -> common.Parser:
 @common.command(make_parser)
 def main(options: argparse.Namespace) -> int:
     device = devices.resolve(options.device)
-    hidden, width = MODELS["Qwen3-1.7B" if device.type == "cpu" else "Qwen3-8B"]
-    n, k = options.weight or (width, hidden)
+    n, k = options.weight or DEFAULT_WEIGHT[device.type]
     native = devices.target_of(device).native_type
     chosen = [
         (name, problem)
-        for m in options.rows
+        for m in options.rows or DEFAULT_ROWS[device.type]
         for name, problem in cases(Problem(m, n, k), native, options.everything)
         if all(word in f"{name} {problem}" for word in options.words)
     ]
     rows = []
     for name, problem in track(chosen, "Timing", console=Console(stderr=True), transient=True):
-        kernel, ours, bf16 = run_case(name, problem, device, options.rounds)
+        try:
+            kernel, ours, bf16 = run_case(name, problem, device, options.rounds)
+        except (RuntimeError, AssertionError) as error:
+            kernel, ours, bf16 = "FAILED: " + str(error).partition("\n")[0], None, None
         rows.append((bf16 / ours if ours and bf16 else None, ours, name, problem, kernel))
     print(f"{devices.describe(device)}, torch {torch.__version__}")
     rows.sort(key=lambda row: row[0] or 0)
     common.print_table(["ratio to bf16", "ours, us", "form", "problem", "kernel"], rows)
-    return 0
+    return int(any(row[1] is None for row in rows))
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ def test_a_row_major_b_is_copied_only_for_many_rows(card):
     for m, is_copied in [(1, False), (4096, True)]:
         arguments = operands(card, m)
         found = openings(arguments | {"b": arguments["b"].contiguous()})
-        assert ("b is copied" in found) == is_copied
+        assert ("b is copied" in found) == is_copied and len(found) <= 1
 
 
 def test_only_the_changes_that_matter_are_advised(card):

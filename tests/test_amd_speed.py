@@ -73,6 +73,26 @@ def test_the_ping_pong_loop_with_mx_scales(target):
     assert_lean(found, name)
 
 
+# For MX on both operands, MX on the weight alone, and 1x128 on both, with the best tile of each.
+FINER_SCALES = ("mxbf16_mxbf16_outer", "_bf16_mxbf16_outer", "_1x128")
+FINER_BUSY = {
+    "gfx90a": (0.68, 0.79, 0.77),
+    "gfx942": (0.62, 0.74, 0.75),
+    "gfx950": (None, 0.74, 0.64),
+    "gfx1100": (0.70, 0.80, 0.73),
+    "gfx1201": (0.73, 0.81, 0.62),
+}
+
+
+@pytest.mark.parametrize("target", [target for target in BUILT if target in FINER_BUSY])
+def test_the_kernels_for_finer_scales(target):
+    for ending, least in zip(FINER_SCALES, FINER_BUSY[target], strict=True):
+        names = [n for n in table(target) if n.startswith("tiled") and n.endswith(ending)]
+        assert bool(names) == bool(least), ending
+        if least:
+            assert max(measured(target, name).busy for name in names) >= least, ending
+
+
 @pytest.mark.parametrize("target", BUILT)
 def test_small_m_starts_loading_after_one_scalar_trip(target):
     """The kernels that choose their types at run time take up to four."""

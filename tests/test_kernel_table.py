@@ -246,10 +246,11 @@ def test_a_kernel_is_refused_a_feature_that_it_does_not_declare(device):
 
 def test_mx_kernels_take_a_coarser_scale_on_either_operand(device):
     """Every scale that changes along K is e8m0, so these are MX problems too."""
+    kinds = kinds_by_kernel(device)
     kernels = [
         kernel
         for kernel in linear_kernels(device)
-        if "mx_scales" in kernel.required and "_bf16_" not in kernel.name
+        if "mx_scales" in kernel.required and kinds[kernel.name][1] == COVERS["mx"]
     ]
     for cover, flipped in itertools.product([None, "row", "1x128", "128x128"], [False, True]):
         a, b = integers((133, 256), E4M3, device, 2), integers((136, 256), E4M3, device, 2)

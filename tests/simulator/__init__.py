@@ -8,6 +8,7 @@ from filelock import FileLock
 
 from build_support import compilers, libraries, ninja
 from build_support.targets import AMD_FAMILIES
+from torch_fp8.libraries import cpu_target
 
 HERE = Path(__file__).parent
 BUILD = HERE.parent.parent / "build" / "simulator"
@@ -41,16 +42,14 @@ def describe(target, name=None, overrides=None):
         "-fsanitize=thread",
         "--param=tsan-instrument-func-entry-exit=0",
     ]
+    vectors = ["-mavx2"] * (cpu_target() != "portable")
     family = AMD_FAMILIES[target]
     entry_point = ["-xc++", f"-DFP8_TARGETS={target}", "-Dfp8_open_device=open_amd_device"]
     units = [
         *libraries.table_units(family, checked, 1 if overrides else 2),
         libraries.cast_unit(family, checked),
         ninja.Unit(libraries.CSRC / "hip/amd_library.hip", entry_point),
-        *(
-            ninja.Unit(source, ["-O3", "-march=native", "-ffp-contract=off"])
-            for source in sorted(HERE.glob("*.cpp"))
-        ),
+        *(ninja.Unit(source, ["-O3", *vectors]) for source in sorted(HERE.glob("*.cpp"))),
     ]
     flags = [
         *([f"-I{overrides}"] if overrides else []),

@@ -8,7 +8,7 @@ import torch
 from torch_fp8 import _C
 from torch_fp8.devices import target_of
 from torch_fp8.formats import DTYPES, FOUR_BIT_DTYPES, FP8_DTYPES, HALF_DTYPES
-from torch_fp8.tuning.problem import Problem
+from torch_fp8.tuning.problem import Config, Problem
 
 # The cost model cannot be trusted with a smaller difference.
 _LEAST_SLOWDOWN = 1.15
@@ -63,6 +63,16 @@ def on_kernel(problem: Problem, device: torch.device) -> Iterator[str]:
         yield from (text for text in changes if modelled_us(text) > noticeable_us)
 
 
-def on_batch_invariance(chosen_us: float, best_us: float) -> Iterator[str]:
-    if _C.is_batch_invariant() and chosen_us > _LEAST_SLOWDOWN * best_us:
+def on_batch_invariance(
+    kernel: str, candidates: Mapping[Config, float], device: torch.device
+) -> Iterator[str]:
+    if not _C.is_batch_invariant():
+        return
+    summations = {each.name: each.summation for each in target_of(device).kernels}
+    allowed_us = min(
+        us
+        for config, us in candidates.items()
+        if config.split_k == 1 and summations[config.kernel] == summations[kernel]
+    )
+    if allowed_us > _LEAST_SLOWDOWN * min(candidates.values()):
         yield "Batch invariance rules out a faster kernel. Turn it off where it is not needed."

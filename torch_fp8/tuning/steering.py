@@ -22,7 +22,9 @@ class Explanation:
     vendor: bool  # The vendor's library runs the call.
     # Every configuration that can run the problem, with the cost model's time in microseconds.
     candidates: dict[Config, float] = field(repr=False, compare=False)
-    # What keeps the call off the fastest path, and what would put it back.
+    # The tensors that our kernel reads a copy of, each with the cause.
+    copies: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
+    # From `explain`: what keeps the call off the fastest path, and what would put it back.
     advice: tuple[str, ...] = ()
 
     @property
@@ -35,8 +37,7 @@ class Explanation:
 
 
 def observe(action: Callable[[], object]) -> list[Explanation]:
-    """Calls `action`, in which GEMMs compute nothing, and explains each of them. The only advice is
-    on copies."""
+    """Calls `action`, in which GEMMs compute nothing, and explains each of them."""
     with torch.no_grad():
         reports = _C.observe(action)
     return [
@@ -46,7 +47,7 @@ def observe(action: Callable[[], object]) -> list[Explanation]:
             source,
             vendor,
             {Config(*other): us for other, us in others},
-            () if vendor else tuple(advice.on_copies(copies)),
+            copies,
         )
         for problem, config, source, vendor, others, copies in reports
     ]
@@ -60,14 +61,16 @@ def explain(*arguments: Any, gated: bool = False, **keywords: Any) -> Explanatio
     if not explanations:
         raise ValueError("no kernel runs: the result is empty, or TORCH_FP8_BACKEND is reference.")
     first, device = explanations[0], (arguments[0] if arguments else keywords["a"]).device
-    best_us = min(first.candidates.values())
-    # Candidates are in the default tile order, which the model does not price.
-    chosen_us = first.candidates.get(first.config._replace(tile_order=Config("").tile_order))
-    more = [
-        *advice.on_kernel(first.problem, device),
-        *advice.on_batch_invariance(chosen_us or best_us, best_us),
-    ]
-    return replace(first, advice=(*first.advice, *more))
+    if first.vendor or first.source == "forced":
+        return first
+    # Once b is copied, the kernel sees the usual layout.
+    problem = first.problem._replace(row_major_b=False) if "b" in first.copies else first.problem
+    found = (
+        *advice.on_copies(first.copies),
+        *advice.on_kernel(problem, device),
+        *advice.on_batch_invariance(first.config.kernel, first.candidates, device),
+    )
+    return replace(first, advice=found)
 
 
 class _Forced(threading.local):
