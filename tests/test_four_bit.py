@@ -261,6 +261,22 @@ def test_zeros_stay_and_a_nan_spoils_only_its_group(scaling):
         assert (values[0] == 0).all() and ((values[2] - 1).abs() < 1e-5).all()
 
 
+@pytest.mark.parametrize(
+    ("scaling", "slab"), [("nvfp4", 1500), *((each, 5000) for each in SCALINGS)]
+)
+def test_a_large_weight_is_worked_on_in_slabs(monkeypatch, scaling, slab):
+    x = (torch.randn(5, 7, 272) * torch.rand(5, 7, 1) * 9 ** torch.randn(5, 1, 1)).to(BF16)
+    whole = quantize(x, scaling=scaling)
+    values = codec.dequantize(*whole)
+    monkeypatch.setattr(codec, "_SLAB", slab)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        parts = quantize(x, scaling=scaling)
+    for part, expected in zip(parts, whole, strict=True):
+        assert torch.equal(part.view(torch.uint8), expected.view(torch.uint8))
+    assert max(each.self_cpu_memory_usage for each in profile.events()) < 4 * x.numel()
+    oracle.assert_same_bits(codec.dequantize(*whole, dtype=BF16), values.to(BF16))
+
+
 def test_zero_points_keep_16_bit_scales_exactly():
     for dtype, zero in itertools.product([FP16, BF16], range(16)):
         scale = torch.randn(64).to(dtype)

@@ -150,6 +150,30 @@ def test_an_update_quantises_again_and_leaves_other_rows(scaling):
         assert_near(view.dequantize(), size * before[1], ROUNDING[scaling])
 
 
+def test_other_rows_keep_their_values_when_nvfp4s_global_scale_moves():
+    weight = ScaledTensor.from_float(torch.randn(32, 64), "nvfp4")
+    before, outer = values_of(weight), weight.global_scale.clone()
+    for row in (50 * before[0], before[0]):
+        weight[0] = row
+        assert torch.equal(values_of(weight)[1:], before[1:])
+        assert torch.equal(weight.global_scale, outer) == torch.equal(row, before[0])
+
+
+@each_scaling
+def test_an_update_in_slabs_has_the_same_bits(monkeypatch, scaling):
+    whole, in_slabs = (ScaledTensor.from_float(torch.ones(10, 272), scaling) for _ in range(2))
+    whole.copy_(new := 100 * uneven(10, 272))
+    monkeypatch.setattr(torch_fp8.four_bit, "_SLAB", 1000)
+    assert_same_parts(in_slabs.copy_(new), whole)
+    assert_near(values_of(in_slabs), new, ROUNDING[scaling])
+
+
+@each_scaling
+def test_the_largest_fp16_weight_stays_finite(scaling):
+    wide = torch.tensor([[65504.0], [-65504.0]]).half().repeat(1, 32)
+    assert torch.equal(ScaledTensor.from_float(wide, scaling).dequantize(), wide)
+
+
 @each_scaling
 def test_small_factors_add_up(scaling):
     weight = ScaledTensor.from_float(torch.randn(32, 256), scaling)

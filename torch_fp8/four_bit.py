@@ -4,6 +4,9 @@ A byte holds two codes along K, the first in its low half. e2m1 is `float4_e2m1f
 `uint8`. Weights are [..., N, K / 2], and their scales [..., N, groups].
 """
 
+import math
+from collections.abc import Callable, Iterator, Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,10 +15,13 @@ from torch_fp8.formats import E2M1, HALF_DTYPES, INT4, ceil_div
 
 # The elements of K that share a scale, for each scaling of `quantize`.
 GROUPS = {"mxfp4": 32, "nvfp4": 16, "int4": 128}
+SCALE_DTYPES = {"mxfp4": torch.float8_e8m0fnu, "nvfp4": torch.float8_e4m3fn, "int4": torch.int32}
 LEAST_GROUP = 16
 
 _E2M1_LARGEST, _E4M3_LARGEST = 6.0, 448.0
 _ZERO_POINT_BITS, _MIDDLE = 15, 8
+# The values that are worked on at one time. Each needs about 30 bytes of temporaries.
+_SLAB = 1 << 22
 
 
 def pack(codes: Tensor, dtype: torch.dtype) -> Tensor:
@@ -83,48 +89,102 @@ def _spread(of_groups: Tensor, k: int) -> Tensor:
     return of_groups.repeat_interleave(group_size(k, of_groups.shape[-1]), -1)[..., :k]
 
 
+def slabs(rows: Sequence[int], k: int) -> Iterator[tuple[slice, ...]]:
+    """Indices that cover a tensor of [*rows, k] in parts of whole rows."""
+    inner = math.prod(rows[1:]) * k
+    step = max(_SLAB // max(inner, 1), 1)
+    for first in range(0, rows[0], step):
+        for rest in slabs(rows[1:], k) if inner > _SLAB and rows[1:] else [()]:
+            yield slice(first, first + step), *rest
+
+
 def dequantize(
     data: Tensor,
     scale: Tensor,
     global_scale: Tensor | None = None,
     first: int = 0,
     end: int | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """The weights in fp32, from column `first` of K up to `end`. The scales cover that part."""
-    return torch.ops.torch_fp8.dequantize_four_bit(data, scale, global_scale, first, end)
+    """The weights from column `first` of K up to `end`. The scales cover that part. A 16-bit
+    `dtype` saturates, because its largest values may have been rounded up."""
+    return torch.ops.torch_fp8.dequantize_four_bit(data, scale, global_scale, first, end, dtype)
+
+
+def _empty_values(
+    data: Tensor,
+    scale: Tensor,
+    global_scale: Tensor | None,
+    first: int,
+    end: int | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    parts = (each for each in (data, scale, global_scale) if each is not None)
+    rows = torch.broadcast_shapes(*(each.shape[:-1] for each in parts))
+    pairs = data[..., first // 2 : end and end // 2].shape[-1]
+    return torch.empty((*rows, 2 * pairs), dtype=dtype, device=data.device)
 
 
 def _dequantize_four_bit(
-    data: Tensor, scale: Tensor, global_scale: Tensor | None, first: int, end: int | None
+    data: Tensor,
+    scale: Tensor,
+    global_scale: Tensor | None,
+    first: int,
+    end: int | None,
+    dtype: torch.dtype,
 ) -> Tensor:
-    codes = unpack(data[..., first // 2 : end and end // 2])
-    scale = torch.atleast_2d(scale)
-    if data.dtype == E2M1:
-        values = decode_e2m1(codes)
-    else:
-        scale, zero_points = split_zero_points(scale)
-        values = codes.float() - _spread(zero_points, codes.shape[-1])
-    values = values * _spread(scale.float(), codes.shape[-1])
-    return (values if global_scale is None else values * global_scale.float()).contiguous()
+    out = _empty_values(data, scale, global_scale, first, end, dtype)
+    *rows, k = out.shape
+    pairs = data[..., first // 2 : end and end // 2].expand(*rows, -1)
+    scale = torch.atleast_2d(scale).expand(*rows, -1)
+    for slab in slabs(rows, k):
+        codes, factors = unpack(pairs[slab]), scale[slab]
+        if data.dtype == E2M1:
+            values = decode_e2m1(codes)
+        else:
+            factors, zero_points = split_zero_points(factors)
+            values = codes.float() - _spread(zero_points, k)
+        values *= _spread(factors.float(), k)
+        if global_scale is not None:
+            values *= global_scale.expand(*rows, 1)[slab].float()
+        if dtype in HALF_DTYPES:
+            values.clamp_(torch.finfo(dtype).min, torch.finfo(dtype).max)
+        out[slab] = values
+    return out
+
+
+def _next_power_of_two(x: Tensor) -> Tensor:
+    return ((x.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
 
 
 def _mxfp4(groups: Tensor) -> tuple[Tensor, Tensor]:
     """The scale is rounded up to a power of two, as for FP8, so that nothing saturates."""
     amax = groups.abs().amax(-1, keepdim=True)
     ratio = (amax / torch.full_like(amax, _E2M1_LARGEST)).clamp(min=2.0**-126)
-    scale = ((ratio.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
-    scale = scale.where(amax.isfinite(), torch.nan)
+    scale = _next_power_of_two(ratio).where(amax.isfinite(), torch.nan)
     return encode_e2m1(groups / scale), scale.to(torch.float8_e8m0fnu)
 
 
-def _nvfp4(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each matrix's global scale brings its largest group's scale to the top of e4m3."""
+def _nvfp4(groups: Tensor, outer: Tensor) -> tuple[Tensor, Tensor]:
     amax = groups.abs().amax(-1, keepdim=True)
-    largest = F.pad(amax.nan_to_num(0, 0).flatten(-3), (0, 1)).amax(-1)[..., None, None, None]
-    outer = (largest / (_E2M1_LARGEST * _E4M3_LARGEST)).clamp(min=2.0**-117)
     ratio = (amax / _E2M1_LARGEST / outer).clamp(2.0**-9, _E4M3_LARGEST)
     scale = ratio.where(amax.isfinite(), torch.nan).to(torch.float8_e4m3fn)
-    return encode_e2m1(groups / (scale.float() * outer)), scale, outer
+    return encode_e2m1(groups / (scale.float() * outer)), scale
+
+
+def global_scale_for(largest: Tensor, like: Tensor | None = None) -> Tensor:
+    """The least NVFP4 global scale that holds `largest`, and is a power of two times `like`, or
+    by default times 1/6. Weights can then move to a common one with no rounding."""
+    usual = torch.full_like(largest, 1 / _E2M1_LARGEST)
+    mantissa = (usual if like is None else like.where(like != 0, usual)).frexp().mantissa.abs()
+    needed = (largest / (_E2M1_LARGEST * _E4M3_LARGEST)).clamp(min=2.0**-117)
+    return mantissa * _next_power_of_two(needed / mantissa)
+
+
+def moved_scale(scale: Tensor, old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+    """NVFP4's scale under another global scale, and what it would be if e4m3 held it exactly."""
+    exact = scale.float() * (old / new)
+    return exact.clamp(-_E4M3_LARGEST, _E4M3_LARGEST).to(scale.dtype), exact
 
 
 def _int4(groups: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -152,22 +212,48 @@ def quantize(x: Tensor, scaling: str) -> tuple[Tensor, ...]:
     return tuple(torch.ops.torch_fp8.quantize_four_bit(x.detach(), scaling))
 
 
+def _empty_quantized(x: Tensor, scaling: str) -> list[Tensor]:
+    *rows, k = x.shape
+    parts = [
+        x.new_empty((*rows, k // 2), dtype=INT4 if scaling == "int4" else E2M1),
+        x.new_empty((*rows, ceil_div(k, GROUPS[scaling])), dtype=SCALE_DTYPES[scaling]),
+    ]
+    if scaling == "nvfp4":
+        parts.append(x.new_empty((*rows[:-1], 1, 1), dtype=torch.float32))
+    return parts
+
+
+def largest_of_rows(x: Tensor) -> Tensor:
+    """[..., N, 1]. What is not finite does not count, so that it spoils only its own group."""
+    *rows, k = x.shape
+    largest = x.new_zeros((*rows, 1), dtype=torch.float32)
+    for slab in slabs(rows, k) if k else ():
+        largest[slab] = x[slab].abs().nan_to_num(0, 0).amax(-1, keepdim=True)
+    return largest
+
+
 def _quantize_four_bit(x: Tensor, scaling: str) -> list[Tensor]:
-    k, size = x.shape[-1], GROUPS[scaling]
-    groups = F.pad(x.float(), (0, -k % size)).unflatten(-1, (ceil_div(k, size), size))
-    results: tuple[Tensor, ...]
-    if scaling == "int4":
-        results = _int4(groups, x.dtype)
-    else:
-        results = _mxfp4(groups) if scaling == "mxfp4" else _nvfp4(groups)
-    data = pack(results[0].flatten(-2)[..., :k], INT4 if scaling == "int4" else E2M1)
-    return [data, *(scale.squeeze(-1).contiguous() for scale in results[1:])]
+    (*rows, k), size = x.shape, GROUPS[scaling]
+    data, scale, *outer = parts = _empty_quantized(x, scaling)
+    if outer:
+        outer[0].copy_(global_scale_for(F.pad(largest_of_rows(x), (0, 0, 0, 1)).amax(-2, True)))
+    for slab in slabs(rows, k):
+        groups = F.pad(x[slab].float(), (0, -k % size)).unflatten(-1, (ceil_div(k, size), size))
+        if outer:
+            codes, factors = _nvfp4(groups, outer[0].expand(*rows, 1)[slab][..., None])
+        else:
+            codes, factors = _int4(groups, x.dtype) if scaling == "int4" else _mxfp4(groups)
+        data.view(torch.uint8)[slab] = pack(codes.flatten(-2)[..., :k], torch.uint8)
+        scale[slab] = factors.squeeze(-1)
+    return parts
 
 
 def register() -> None:
     """Inductor has no code for packed e2m1, so it must not look inside these."""
-    for function in (_quantize_four_bit, _dequantize_four_bit):
+    fakes: dict[Callable[..., object], Callable[..., object]]
+    fakes = {_quantize_four_bit: _empty_quantized, _dequantize_four_bit: _empty_values}
+    for function, fake in fakes.items():
         name = f"torch_fp8::{function.__name__[1:]}"
         torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
         torch.library.impl(name, "default", function)
-        torch.library.register_fake(name, function)
+        torch.library.register_fake(name, fake)

@@ -42,7 +42,10 @@ def calibrate(model: Model, batches: Iterable[Any]) -> Model:
     if offloaded := [name for layer, name in names.items() if layer.weight.is_meta]:
         raise ValueError(f"{offloaded[0]} is on the meta device. Calibrate before offloading.")
     if not names:
-        raise ValueError("the model has no layer that quantises its input. Quantise it first.")
+        raise ValueError(
+            "the model has no layer that quantises its input. Quantise it first, to FP8 or int8 "
+            "and without weight_only."
+        )
     largest: dict[Any, Tensor] = {}
 
     def observe(layer: Module, arguments: tuple[Tensor, ...], keywords: dict[str, Tensor]) -> None:

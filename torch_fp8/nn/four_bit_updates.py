@@ -22,17 +22,15 @@ def _fitted(groups: Tensor, frozen: Frozen, outer: Tensor | None, dtype: torch.d
         return four_bit._int4(groups, dtype)[1]
     if outer is None:
         return four_bit._mxfp4(groups)[1]
-    amax = groups.abs().amax(-1, keepdim=True)
-    ratio = (amax / _E2M1_LARGEST / outer).clamp(2.0**-9, _E4M3_LARGEST)
-    return ratio.where(amax.isfinite(), torch.nan).to(frozen.scale.dtype)
+    return four_bit._nvfp4(groups, outer)[1]
 
 
-def _global_scale(groups: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
-    """The old one while it keeps the groups' scales well within e4m3, and whether it is new."""
-    needed = groups.abs().nan_to_num(0, 0).amax((1, 2), True) / (_E2M1_LARGEST * _E4M3_LARGEST)
-    ratio = (needed / old).amax()
-    is_new = (ratio > 1 + _SLIGHT / 4) | (ratio < _SLIGHT)
-    return needed.amax().clamp(min=2.0**-117).where(is_new, old), is_new
+def global_scale(values: Tensor, old: Tensor) -> Tensor:
+    """The old one while it keeps the groups' scales well within e4m3."""
+    largest = four_bit.largest_of_rows(values)
+    ratio = (largest / (_E2M1_LARGEST * _E4M3_LARGEST) / old).amax()
+    fits = (ratio <= 1 + _SLIGHT / 4) & (ratio >= _SLIGHT)
+    return old.where(fits, four_bit.global_scale_for(largest.amax(), old))
 
 
 def _is_rescaled(groups: Tensor, old: Tensor) -> Tensor:
@@ -67,8 +65,16 @@ def _codes(
     return (rounded + zero_points).nan_to_num(0).clamp(0, 15).to(torch.uint8)
 
 
-def write(frozen: Frozen, values: Tensor, old: Tensor, differs: Tensor, dtype: torch.dtype) -> None:
-    """A group in which nothing `differs` keeps its bits, unless the global scale has to move."""
+def write(
+    frozen: Frozen,
+    values: Tensor,
+    old: Tensor,
+    differs: Tensor,
+    dtype: torch.dtype,
+    outer: Tensor | None,
+) -> None:
+    """A group in which nothing `differs` keeps its values, unless e4m3 cannot hold its scale under
+    `outer`, the new global scale."""
     k = values.shape[-1]
     size = four_bit.group_size(k, frozen.scale.shape[-1])
     groups, old, differs, old_codes = (
@@ -79,14 +85,16 @@ def write(frozen: Frozen, values: Tensor, old: Tensor, differs: Tensor, dtype: t
     moved = (groups - old).abs().amax(-1, keepdim=True)
     slight = moved <= _SLIGHT * old.abs().amax(-1, keepdim=True)
     keeps_scale = ~changed | (slight & ~_is_rescaled(groups, old))
-    outer = None
-    if frozen.global_scale is not None:
-        outer, is_new = _global_scale(groups, frozen.global_scale[..., None])
-        changed, keeps_scale = changed | is_new, keeps_scale & ~is_new
+    kept = frozen.scale[..., None]
+    if outer is not None and frozen.global_scale is not None:
+        outer = outer[..., None]
+        kept, exact = four_bit.moved_scale(kept, frozen.global_scale[..., None], outer)
+        is_inexact = kept.float() != exact
+        changed, keeps_scale = changed | is_inexact, keeps_scale & ~is_inexact
         frozen.global_scale.copy_(outer[..., 0])
     bits = torch.int32 if frozen.weight.dtype == INT4 else torch.uint8
     fitted = _fitted(groups, frozen, outer, dtype)
-    scale = frozen.scale.view(bits)[..., None].where(keeps_scale, fitted.view(bits))
+    scale = kept.view(bits).where(keeps_scale, fitted.view(bits))
     codes = _codes(groups, old, scale.view(fitted.dtype), outer, slight & differs)
     codes = codes.where(changed, old_codes).flatten(-2)[..., :k]
     functional.movable(frozen.weight).copy_(four_bit.pack(codes, torch.uint8))

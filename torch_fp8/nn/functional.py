@@ -45,9 +45,9 @@ class Frozen(NamedTuple):
 
     def values(self, dtype: torch.dtype) -> Tensor:
         if self.is_packed:
-            return four_bit.dequantize(self.weight, self.scale, self.global_scale).to(dtype)
+            return four_bit.dequantize(self.weight, self.scale, self.global_scale, dtype=dtype)
         if self.weight.dtype == torch.int8:
-            return (self.weight * self.scale).to(dtype).contiguous()
+            return self.weight.float().mul_(self.scale).to(dtype).contiguous()
         return ops.cast(self.weight, dtype, self.scale)
 
 
