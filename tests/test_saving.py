@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from architectures import output
-from models import FP8_ERROR, error_of, logits, tiny
+from models import FP8_ERROR, each_route, error_of, logits, tiny
 
 import torch_fp8
 
@@ -36,6 +36,12 @@ def test_transformers_finds_the_experts(tmp_path, model_type):
     )
     assert not any(found.values())
     assert error_of(output(theirs, inputs), expected) < FP8_ERROR
+
+
+@each_route
+def test_save_warns_that_transformers_misreads_conv1d_layers(tmp_path, route):
+    with pytest.warns(UserWarning, match=r"misreads Conv1D layers such as \S*c_attn"):
+        torch_fp8.save(route(tiny("gpt2")), tmp_path)
 
 
 def test_a_save_that_is_killed_at_any_step_leaves_no_mixture(tmp_path, monkeypatch):

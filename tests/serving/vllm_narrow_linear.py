@@ -6,9 +6,10 @@ import torch
 from oracle import BF16
 from serving import weights
 from serving.vllm_host import CONFIG, HOST, is_ours, kernel_of, worker
-from serving.vllm_narrow import FORMATS, FP4_FORMATS, ct_int8, ct_packed, gptq
+from serving.vllm_narrow import FORMATS, FP4_FORMATS, Checkpoint, Format, ct_int8, ct_packed, gptq
 
 import torch_fp8
+from torch_fp8.checkpoints import saving, schemes
 
 # isort: split
 from vllm.config.quantization import QuantizationConfigArgs
@@ -74,6 +75,34 @@ def test_a_joined_layer_split_by_columns(name, rank, ranks):
         assert layer(x[:0])[0].shape == (0, 2 * N // ranks)
     w = torch.cat([part.values.chunk(ranks)[rank] for part in parts])
     assert_right(y.flatten(0, 1), x, w, form, bias.chunk(ranks)[rank].repeat(2))
+
+
+@pytest.mark.parametrize(
+    ("scaling", "weight_only"),
+    [("int8", False), ("int8", True), ("mxfp4", True), ("nvfp4", True), ("int4", True)],
+)
+def test_gate_and_up_as_save_writes_them(scaling, weight_only):
+    """The two differ in size, so one's scale would not do for the other."""
+    own = {
+        name: torch_fp8.ScaledTensor.from_float(
+            size * torch.randn(N, K).to(BF16), scaling, weight_only
+        )
+        for name, size in (("gate_proj", 0.02), ("up_proj", 0.1))
+    }
+    stored = {f"{name}.weight": weight for name, weight in own.items()}
+    config = schemes.write(saving._compress(stored), [])
+    form = Format(config["quant_method"], config, None, None if weight_only else "row")
+    x, parts = weights.inputs(3, K), []
+    for name, weight in own.items():
+        tensors = {key.rpartition(".")[2]: v for key, v in stored.items() if key.startswith(name)}
+        values = weight.dequantize(BF16 if scaling == "int4" else torch.float32).double()
+        if scaling == "int8" and weight_only:  # vLLM keeps this scale in the model's type.
+            values = weight.codes * weight.scale.to(BF16).double()
+        parts.append(Checkpoint(tensors, values))
+    with worker():
+        options = {"bias": False, "quant_config": form.quant_config(), "prefix": "proj"}
+        y, _ = load(MergedColumnParallelLinear(K, [N, N], **options), parts)(x)
+    assert_right(y, x, torch.cat([part.values for part in parts]), form)
 
 
 @each_format

@@ -10,7 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fp8.checkpoints import experts, extras, hugging_face, packed, schemes, weights
+from torch_fp8.checkpoints import (
+    experts,
+    extras,
+    global_scales,
+    hugging_face,
+    packed,
+    schemes,
+    weights,
+)
 from torch_fp8.checkpoints.schemes import Scheme
 from torch_fp8.nn import blocks, restoration
 from torch_fp8.nn.functional import Frozen
@@ -116,7 +124,8 @@ def _compress(state: dict[str, Tensor]) -> dict[str, Scheme]:
     }
     int4 = packed.common_int4([part for weight, part in found.values() if weight.scaling == "int4"])
     layers = {}
-    for name, (weight, frozen) in found.items():
+    for name, frozen in global_scales.shared({k: part for k, (_, part) in found.items()}).items():
+        weight = found[name][0]
         inputs = frozen.input_scaling if frozen.input_scale is None else schemes.STATIC
         scheme = int4 if weight.scaling == "int4" else Scheme(weight.scaling, inputs)
         del state[f"{name}.weight"]
@@ -139,6 +148,16 @@ def _warn_of_experts(layers: dict[str, Scheme]) -> None:
             return warnings.warn(
                 f"transformers misreads or refuses these {scheme.scaling} experts in "
                 "compressed-tensors' format. Open them with torch_fp8.load.",
+                stacklevel=3,
+            )
+
+
+def _warn_of_conv1d(model: Any, layers: dict[str, Scheme]) -> None:
+    for name, layer in model.named_modules():
+        if name in layers and (is_conv1d(layer) or getattr(layer, "replaces_conv1d", False)):
+            return warnings.warn(
+                f"transformers misreads Conv1D layers such as {name} in compressed-tensors' "
+                "format. Open them with torch_fp8.load.",
                 stacklevel=3,
             )
 
@@ -192,12 +211,20 @@ def save(model: Any, path: str | os.PathLike[str], max_shard_size: int | str = "
     extras.refuse_bound(model)
     cache = getattr(model, "_cache_scales", None)
     state = hugging_face.as_published(model, _state_of(model) | (cache.scales if cache else {}))
-    if not (layers := _compress(state)):
+    layers = _compress(state)
+    widened = [name for name, tensor in state.items() if isinstance(tensor, ScaledTensor)]
+    if widened and not layers:
+        raise ValueError(
+            f"compressed-tensors cannot hold {widened[0]} or any other quantised weight of this "
+            "model. Use save_pretrained."
+        )
+    if not layers:
         raise ValueError(
             "the model has no quantised linear layers. Pass it to torch_fp8.quantize_model first."
         )
     _warn_of_experts(layers)
-    if widened := [name for name, tensor in state.items() if isinstance(tensor, ScaledTensor)]:
+    _warn_of_conv1d(model, layers)
+    if widened:
         warnings.warn(
             f"{len(widened)} weights, such as {widened[0]}, are saved wide: transformers would "
             "read their codes without the scales. save_pretrained keeps them quantised.",
