@@ -247,6 +247,35 @@ def test_files_that_are_cut_short_or_lack_a_tensor(tmp_path):
         torch_fp8.load(tmp_path, "cpu")
 
 
+def test_a_tensor_in_two_files_is_read_where_the_index_says_or_refused(tmp_path):
+    write(tmp_path, tiny("llama"), "DeepSeek", shards=2)
+    expected = logits(torch_fp8.load(tmp_path, "cpu"))
+    first, second = (load_file(tmp_path / f"part-{i}.safetensors") for i in range(2))
+    stale = {key: torch.zeros_like(value) for key, value in first.items()}
+    save_file(stale | {k: v.clone() for k, v in second.items()}, tmp_path / "part-1.safetensors")
+    assert torch.equal(logits(torch_fp8.load(tmp_path, "cpu")), expected)
+    (tmp_path / "model.safetensors.index.json").unlink()
+    with pytest.raises(ValueError, match=r"part-0\S* and part-1\S* in .* both hold"):
+        torch_fp8.load(tmp_path, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "cause"),
+    [
+        ("config.json", {"hidden_act": "SILU"}, "does not know 'SILU'"),
+        ("config.json", {"quantization_config": "fp8"}, "has quantization_config 'fp8'"),
+        ("generation_config.json", {"pad_token_id": "2"}, "generation_config.json is not a valid"),
+        ("model.safetensors.index.json", {"weight_map": ["a"]}, "weight_map of .*index.json"),
+        ("model.safetensors.index.json", {"weight_map": {"a": "../b"}}, "outside its folder"),
+    ],
+)
+def test_a_mistyped_field_is_named(tmp_path, file, change, cause):
+    write(tmp_path, tiny("llama"), "DeepSeek", shards=2)
+    (tmp_path / file).write_text(json.dumps(json.loads((tmp_path / file).read_text()) | change))
+    with pytest.raises(ValueError, match=cause):
+        torch_fp8.load(tmp_path, "cpu")
+
+
 @pytest.mark.parametrize("family", ["llama", "mixtral", "gpt2"])
 @pytest.mark.parametrize("scaling", ["tensor", "row", "block", "mx"])
 def test_what_is_saved_loads_the_same(real_device, tmp_path, family, scaling):
@@ -332,6 +361,12 @@ def comfyui_state(wide):
     return state
 
 
+def test_load_into_does_not_take_integer_codes_for_values(tmp_path):
+    save_file({"weight": torch.ones(4, 32).char()}, path := tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="weight holds integers"):
+        torch_fp8.load_into(torch.nn.Linear(32, 4, bias=False), path)
+
+
 def test_a_bare_linear_layer_gets_its_scale(tmp_path):
     wide, x = torch.nn.Linear(32, 48), torch.randn(4, 32)
     save_file(comfyui_state(wide), path := tmp_path / "model.safetensors")
@@ -345,6 +380,7 @@ def test_a_bare_linear_layer_gets_its_scale(tmp_path):
     [
         ("1.weight_scale", None, r"1\.weight is FP8, but .* has no weight_scale"),
         ("1.weight", torch.ones(8, 48).bfloat16(), r"1\.weight_scale, .* is not FP8"),
+        ("1.weight", torch.ones(8, 48).char(), r"1\.weight_scale, .* is not FP8"),
         ("1.bias", torch.ones(9), r"1\.bias is \[9\]"),
         ("1.bias", None, r"lacks 1\.bias"),
     ],

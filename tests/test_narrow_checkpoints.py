@@ -17,6 +17,7 @@ import torch_fp8
 from torch_fp8 import ScaledTensor
 from torch_fp8.checkpoints import hugging_face
 from torch_fp8.integrations.transformers import Fp8Config
+from torch_fp8.integrations.transformers_attention.checkpoint_scales import scales_by_layer
 from torch_fp8.tuning import model_shapes
 from torch_fp8.tuning.problem import Problem
 from torch_fp8.tuning.steering import observe
@@ -52,7 +53,10 @@ def test_an_export_has_its_exporters_values(real_device, tmp_path, name):
             assert weight.weight_only == ("int8" not in name or "packed" in name), key
     model.save_pretrained(tmp_path / "own")
     assert_as_exported(torch_fp8.load(tmp_path / "own", real_device), name)
-    if "openai" not in name:
+    if "openai" in name:
+        with pytest.raises(ValueError, match=r"cannot hold \S*experts.* Use save_pretrained"):
+            torch_fp8.save(model, tmp_path)
+    else:
         torch_fp8.save(model, tmp_path)
         assert_as_exported(torch_fp8.load(tmp_path, real_device), name)
 
@@ -92,6 +96,40 @@ def test_transformers_reads_what_save_writes(tmp_path, scaling, weight_only):
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=options)
     for key, weight in model.named_parameters():
         torch.testing.assert_close(theirs.get_parameter(key), weight + 0, rtol=BF16_TWICE, atol=0)
+
+
+ATTENTION = "model.layers.0.self_attn."
+
+
+@pytest.mark.parametrize("size", [0, 0.02, 30])
+def test_layers_that_a_server_joins_are_saved_with_one_global_scale(tmp_path, recwarn, size):
+    model = small("qwen2_moe")
+    layer = model.model.layers[0]
+    layer.self_attn.k_proj.weight.data *= size
+    layer.mlp.shared_expert.up_proj.weight.data *= size
+    torch_fp8.quantize_model(model, "nvfp4")
+    layer.self_attn.v_proj.weight.mul_(3)  # As merging an adapter may do.
+    torch_fp8.save(model, tmp_path)
+    stored = load_file(tmp_path / "model.safetensors")
+    for prefix, parts in [
+        (ATTENTION, "qkv"),
+        ("model.layers.0.mlp.shared_expert.", ("gate", "up")),
+        ("model.layers.0.mlp.experts.1.", ("gate", "up")),
+    ]:
+        assert len({float(stored[f"{prefix}{x}_proj.weight_global_scale"]) for x in parts}) == 1
+    assert not any("vLLM" in str(each.message) for each in recwarn)
+    for key, weight in torch_fp8.load(tmp_path, "cpu").named_parameters():
+        assert torch.equal(weight + 0, model.get_parameter(key) + 0), key
+
+
+@pytest.mark.parametrize("factor", [1.5, 2.0**-20])
+def test_save_warns_of_global_scales_that_cannot_be_shared(tmp_path, factor):
+    model = torch_fp8.quantize_model(small("llama"), "nvfp4")
+    (weight := model.get_parameter(ATTENTION + "k_proj.weight")).global_scale *= factor
+    with pytest.warns(UserWarning, match="q_proj and .*k_proj cannot share .* vLLM would misread"):
+        torch_fp8.save(model, tmp_path)
+    loaded = torch_fp8.load(tmp_path, "cpu").get_parameter(ATTENTION + "k_proj.weight")
+    torch.testing.assert_close(loaded + 0, weight + 0, rtol=2**-22, atol=0)
 
 
 def test_gpt_oss_may_have_experts_that_are_not_square(tmp_path):
@@ -137,11 +175,13 @@ def setting(path, value):
         ("gptq_int4", "group_size", 16, "group_size of 16 needs"),
         ("gptq_int4", "checkpoint_format", "marlin", "checkpoint_format marlin"),
         ("gptq_int4", "dynamic", {"+:.*up_proj": {"bits": 8}}, "dynamic"),
+        ("gptq_int4", "sym", True, "zero points other than 8"),
         ("awq_int4", "version", "gemv", "version gemv"),
         ("awq_int4", "pack_method", "order", "pack_method order"),
         ("awq_int4", "bits", 3, "bits 3"),
         ("awq_int4", "zero_point", False, "zero_point False"),
         ("llmcompressor_int4", WEIGHTS + "actorder", "group", "activation reordering"),
+        ("llmcompressor_int4", "config_groups.group_0.targets", ["re:*"], r"targets '\*'"),
         ("llmcompressor_int4", WEIGHTS + "num_bits", 3, "3-bit int weights"),
         ("llmcompressor_int4", WEIGHTS + "group_size", 40, "group_size of 40"),
         ("llmcompressor_int4", WEIGHTS + "symmetric", False, "weight_zero_point' is missing"),
@@ -204,6 +244,44 @@ def test_an_embedding_is_refused_and_a_layer_that_the_model_lacks_is_reported(tm
         torch_fp8.load(with_a_copy("model.embed_tokens."), "cpu")
     with pytest.warns(UserWarning, match="no place for mtp"):
         assert_as_exported(torch_fp8.load(with_a_copy("mtp.up_proj."), "cpu"), name)
+
+
+def test_codes_that_have_no_scale_are_not_taken_for_an_embeddings_values(tmp_path):
+    codes = {"model.embed_tokens.weight": torch.ones(32, 64, dtype=torch.int8)}
+    folder = edited("narrow/quark_int8", tmp_path, tensors=lambda state: state.update(codes))
+    with pytest.raises(ValueError, match=r"embed_tokens\.weight holds integers"):
+        torch_fp8.load(folder, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "value", "is_kept"),
+    [
+        ("modelopt_nvfp4_a16", "kv_cache_quant_algo", "FP8", True),
+        ("modelopt_nvfp4_a16", "kv_cache_quant_algo", "NVFP4", False),
+        ("modelopt_nvfp4_a16", "kv_cache_scheme", {"num_bits": 8, "type": "float"}, True),
+        ("modelopt_nvfp4_a16", "kv_cache_scheme", {"num_bits": 4, "type": "float"}, False),
+        ("quark_int8", "kv_cache_quant_config", {"*": {"output_tensors": {"dtype": "fp4"}}}, False),
+    ],
+)
+def test_only_an_fp8_caches_scales_are_kept(tmp_path, name, field, value, is_kept):
+    scales = {f"{ATTENTION}{x}_proj.{x}_scale": torch.tensor(1e-3) for x in "kv"}
+    edited(f"narrow/{name}", tmp_path, setting(field, value), lambda state: state.update(scales))
+    model = torch_fp8.load(tmp_path, "cpu")
+    assert bool(scales_by_layer(model)) == is_kept
+    torch_fp8.save(model, tmp_path)
+    assert (ATTENTION + "k_scale" in load_file(tmp_path / "model.safetensors")) == is_kept
+
+
+def test_symmetric_gptq_has_zero_points_of_8(tmp_path):
+    def with_eights(state):
+        for key in [key for key in state if key.endswith("qzeros")]:
+            state[key] = torch.full_like(state[key], 0x77777777)
+
+    folder = edited("narrow/gptq_int4", tmp_path, setting("sym", True), with_eights)
+    stored = load_file(folder / "model.safetensors")
+    first_column = ((stored[UP + "qweight"][0] & 15) - 8) * stored[UP + "scales"][0].float()
+    weight = torch_fp8.load(folder, "cpu").get_parameter(UP + "weight")
+    assert torch.equal(weight.dequantize()[:, 0], first_column)
 
 
 def test_gptqs_second_format_has_the_zero_points_themselves(tmp_path):

@@ -62,6 +62,7 @@ def _read(module: Module, own: dict[str, Tensor], path: Path) -> dict[str, Lazy]
         turned = is_conv1d(layers[name]) or getattr(layers[name], "replaces_conv1d", False)
         return reading.Use(Scheme("tensor", inputs), False, turned)
 
+    reading.refuse_bare_codes(tensors, lambda key: key in own and own[key].is_floating_point())
     # A file that was only cast to FP8 has no scales at all.
     linear = [key for key in tensors.names() if tensors.is_fp8(key) and use_of(key)]
     unscaled = [key for key in linear if not reading.has_scale(tensors, key)]

@@ -57,6 +57,12 @@ def fetch(name: str | Path, patterns: list[str], **options: Any) -> Path:
         ) from error
 
 
+def _section(fields: dict[str, Any], name: str, path: Path) -> dict[str, Any]:
+    if not isinstance(section := fields.get(name) or {}, dict):
+        raise ValueError(f"{path} has {name} {section!r}, but it must be a JSON object")
+    return section
+
+
 def read_config(name: str | Path) -> Any:
     """`name` is a model on the hub, its folder, or its config file. No code of the model's runs."""
     path = fetch(name, ["config.json", "hf_quant_config.json"])
@@ -64,12 +70,14 @@ def read_config(name: str | Path) -> Any:
     fields, known = read_json(path), transformers().CONFIG_MAPPING
     if (kind := fields.get("model_type")) not in known:
         raise ValueError(f"{path} has model_type {kind!r}, which transformers does not know")
-    quantization = fields.get("quantization_config") or {}
+    quantization = _section(fields, "quantization_config", path)
     if not quantization.get("quant_method") and (
         (modelopt := path.with_name("hf_quant_config.json")).exists()
         or "quant_algo" in quantization
     ):
-        beside = read_json(modelopt).get("quantization", {}) if modelopt.exists() else {}
+        beside = (
+            _section(read_json(modelopt), "quantization", modelopt) if modelopt.exists() else {}
+        )
         fields["quantization_config"] = {**quantization, **beside, "quant_method": "modelopt"}
     try:
         return known[kind].from_dict(known[kind]._decode_special_floats(fields))
@@ -81,12 +89,20 @@ def build(config: Any, dtype: torch.dtype | None = None) -> Any:
     """The model that a config describes, with new weights."""
     library = transformers()
     named = next(iter(config.architectures or ()), "")
-    if kind := getattr(library, named, None):
-        return kind._from_config(config, dtype=dtype)
     causal = type(config) in library.MODEL_FOR_CAUSAL_LM_MAPPING
-    return (library.AutoModelForCausalLM if causal else library.AutoModel).from_config(
-        config, dtype=dtype
-    )
+    auto = library.AutoModelForCausalLM if causal else library.AutoModel
+    kind = getattr(library, named, None)
+    try:
+        return (kind._from_config if kind else auto.from_config)(config, dtype=dtype)
+    except KeyError as error:  # Such as an activation's name.
+        raise ValueError(f"transformers does not know {error} of the model's config") from error
+
+
+def read_generation_config(path: Path) -> Any:
+    try:
+        return transformers().GenerationConfig.from_pretrained(path.parent)
+    except TypeError as error:
+        raise ValueError(f"{path} is not a valid config: {error}") from error
 
 
 def whole_state(model: Any) -> dict[str, Tensor]:

@@ -49,6 +49,8 @@ def _read(
         return reading.Use(scheme, transposed, turned)
 
     state = reading.take_packed(tensors, use_of, model.config.dtype)
+    floats = {name for name, each in model.state_dict().items() if each.is_floating_point()}
+    reading.refuse_bare_codes(tensors, lambda key: not floats.isdisjoint(names.targets(key)))
     # GPTQ's packers may give a bias of zeros to a layer that has none.
     biases = [key.removesuffix("weight") + "bias" for key in state]
     state |= reading.take_all(tensors, use_of, model.config.dtype)
@@ -81,6 +83,8 @@ def _open(folder: Path, config: Any, options: dict[str, Any]) -> Any:
     options = {**options, "output_loading_info": True, "ignore_mismatched_sizes": True}
     with torch.device("meta"):
         empty = hugging_face.build(config, config.dtype)
+    if empty.can_generate() and (saved := folder / "generation_config.json").exists():
+        options.setdefault("generation_config", hugging_face.read_generation_config(saved))
     if described["quant_method"] == "torch_fp8":
         model, found = type(empty).from_pretrained(folder, config=config, **options)
         return _checked(model, found, folder)
@@ -93,17 +97,14 @@ def _open(folder: Path, config: Any, options: dict[str, Any]) -> Any:
     usual = scheme_of("", "Linear") or schemes.Scheme("row", "row")
     ours = integrations.transformers.Fp8Config(usual.scaling, usual.inputs is None, verbose=False)
     ours.stored = [name for key in state if state[key].is_quantized for name in names.targets(key)]
-    if empty.can_generate() and (folder / "generation_config.json").exists():
-        saved = hugging_face.transformers().GenerationConfig.from_pretrained(folder)
-        options.setdefault("generation_config", saved)
-    elif empty.can_generate():
+    if empty.can_generate():
         options.setdefault("generation_config", empty.generation_config)
     model, found = type(empty).from_pretrained(
         None, config=config, state_dict=state, quantization_config=ours, **options
     )
     model._weight_conversions = None  # If it is saved wide, it gets the family's own layout.
-    if cache_scales:
-        model._cache_scales = extras.CacheScales(schemes.cache_scheme(described), cache_scales)
+    if cache_scales and (of_cache := schemes.cache_scheme(described)):
+        model._cache_scales = extras.CacheScales(of_cache, cache_scales)
     return _checked(model, found, folder)
 
 

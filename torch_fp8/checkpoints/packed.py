@@ -95,7 +95,7 @@ def _e2m1(parts: Parts, scaling: str) -> Frozen:
     outer = _get(parts, key := "weight_global_scale" if divides else "weight_scale_2").float()
     outer = outer.reciprocal() if divides else outer
     if outer.numel() != 1 or not outer.isfinite().all():
-        raise ValueError(f"{key} must be one number, finite and not zero")
+        raise ValueError(f"{key} must be one number that gives a finite scale")
     return frozen._replace(global_scale=outer.reshape(1, 1).repeat(len(data), 1))
 
 
@@ -131,6 +131,8 @@ def _gptq(parts: Parts, scheme: Scheme) -> tuple[Tensor, Tensor, Tensor]:
         if (zeros == 15).any():
             raise ValueError("qzeros holds 15, which some of GPTQ's readers take for 0 and some 16")
         zeros = zeros + 1
+    if not scheme.zero_points and (zeros != _MIDDLE).any():  # vLLM would use 8, and others these.
+        raise ValueError("the config has sym, but qzeros holds zero points other than 8")
     return _bytes(_get(parts, "qweight", torch.int32).t()), _get(parts, "scales").t(), zeros
 
 

@@ -133,6 +133,13 @@ def packed_weights(tensors: Tensors) -> dict[str, tuple[str, str]]:
     return found
 
 
+def refuse_bare_codes(tensors: Tensors, is_wide: Callable[[str], bool]) -> None:
+    """A cast would take them for values. `check_unused` refuses those that have a scale."""
+    for key, end in packed_weights(tensors).values():
+        if end == "weight" and is_wide(key) and not has_scale(tensors, key):
+            raise ValueError(f"{key} holds integers, but the model needs floats there")
+
+
 def _take_packed(
     tensors: Tensors,
     name: str,

@@ -143,9 +143,11 @@ def _compressed_tensors(config: dict[str, Any]) -> Schemes:
             )
         targets.update(dict.fromkeys(group["targets"], scheme))
 
+    patterns = {target: re.compile(target[3:]) for target in targets if target.startswith("re:")}
+
     def of_layer(name: str, kind: str) -> Scheme | None:
-        patterns = (t for t in targets if t.startswith("re:") and re.match(t[3:], name))
-        return targets.get(name) or targets.get(next(patterns, kind))
+        matches = (target for target, pattern in patterns.items() if pattern.match(name))
+        return targets.get(name) or targets.get(next(matches, kind))
 
     return of_layer
 
@@ -205,7 +207,7 @@ def _gptq(config: dict[str, Any]) -> Schemes:
     if config.get("desc_act") and group and not config.get("static_groups"):
         raise UnsupportedError("gptq", "activation reordering (desc_act)")
     packing = (config.get("checkpoint_format") or config.get("format") or "gptq").lower()
-    return lambda *_: Scheme("int4", None, group, True, packing)
+    return lambda *_: Scheme("int4", None, group, config.get("sym") is not True, packing)
 
 
 def _fbgemm(config: dict[str, Any]) -> Schemes:
@@ -327,6 +329,8 @@ def read(config: Any) -> Schemes:
         )
     try:
         return _METHODS[method](quantization)
+    except re.error as error:
+        raise ValueError(f"the checkpoint's config targets {error.pattern!r}: {error}") from error
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"the checkpoint's {method} config lacks or misstates {error}") from error
 
@@ -388,11 +392,30 @@ def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
     }
 
 
-def cache_scheme(quantization: dict[str, Any]) -> dict[str, Any]:
-    """How compressed-tensors describes a KV cache's scales. Other exporters have one a layer."""
+def _has_fp8_cache(quantization: dict[str, Any]) -> bool:
+    """ModelOpt has two ways to say otherwise, and Quark one."""
+    algorithm, scheme = (quantization.get(f"kv_cache_{end}") for end in ("quant_algo", "scheme"))
+    if isinstance(scheme, dict) and _kind(scheme) != _kind(_FLOAT8):
+        return False
+    if any(isinstance(each, str) and each.upper() != "FP8" for each in (algorithm, scheme)):
+        return False
+    layers = (
+        layer
+        for field in ("kv_cache_quant_config", "layer_quant_config")
+        for layer in (quantization.get(field) or {}).values()
+    )
+    outputs = filter(None, (layer.get("output_tensors") for layer in layers))
+    return all(_quark_dtype(each) == "fp8_e4m3" for each in outputs)
+
+
+def cache_scheme(quantization: dict[str, Any]) -> dict[str, Any] | None:
+    """How compressed-tensors describes a KV cache's scales. Other exporters have one a layer.
+    None if those are for another type, as an FP8 cache might saturate with them."""
     own = quantization.get("quant_method") == "compressed-tensors"
     usual = {**_FLOAT8, "strategy": "tensor", "dynamic": False}
-    return (own and quantization.get("kv_cache_scheme")) or usual
+    return (own and quantization.get("kv_cache_scheme")) or (
+        usual if _has_fp8_cache(quantization) else None
+    )
 
 
 def write(schemes: dict[str, Scheme], wide: list[str]) -> dict[str, Any]:

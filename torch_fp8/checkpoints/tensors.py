@@ -1,5 +1,6 @@
 """The tensors of a checkpoint, read one at a time from its safetensors files."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,23 +11,31 @@ from torch import Tensor
 from torch_fp8.checkpoints.hugging_face import read_json
 
 
-def _files_of(path: Path) -> list[Path]:
+def _weight_map(index: Path) -> dict[str, str]:
+    places = read_json(index).get("weight_map", {})
+    if not isinstance(places, dict) or not all(isinstance(x, str) for x in places.values()):
+        raise ValueError(f"the weight_map of {index} must give a file's name for each tensor")
+    if strays := [name for name in set(places.values()) if Path(name).name != name]:
+        raise ValueError(f"{index} names {strays[0]}, which is outside its folder")
+    return places
+
+
+def _files_of(path: Path) -> tuple[list[Path], dict[str, str]]:
+    """With the file that an index gives for each tensor."""
     if not path.is_dir():
-        return [path]
+        return [path], {}
     single = path / "model.safetensors"
     if (index := path / "model.safetensors.index.json").exists():
-        names = set(read_json(index).get("weight_map", {}).values())
-        if strays := [name for name in names if Path(name).name != name]:
-            raise ValueError(f"{index} names {strays[0]}, which is outside its folder")
-        shards = [path / name for name in sorted(names)]
+        places = _weight_map(index)
+        shards = [path / name for name in sorted(set(places.values()))]
         # Where `save_pretrained` replaces shards with one file, it leaves their index behind.
         if any(map(Path.exists, shards)) or not single.exists():
-            return shards
+            return shards, places
     if single.exists():
-        return [single]
+        return [single], {}
     if not (found := sorted(path.glob("*.safetensors"))):
         raise FileNotFoundError(f"{path} has no .safetensors files")
-    return found
+    return found, {}
 
 
 @dataclass(frozen=True)
@@ -47,13 +56,24 @@ class Tensors:
 
         self.metadata: dict[str, str] = {}
         self._places: dict[str, tuple[Any, str]] = {}
-        for file in _files_of(path):
+        files, indexed = _files_of(path)
+        holders: dict[str, dict[str, Any]] = defaultdict(dict)
+        for file in files:
             try:
                 opened = safe_open(file, "pt")
             except SafetensorError as error:
                 raise ValueError(f"{file} is damaged or incomplete: {error}") from error
             self.metadata.update(opened.metadata() or {})
-            self._places.update({key: (opened, key) for key in opened.keys()})  # noqa: SIM118
+            for key in opened.keys():  # noqa: SIM118
+                holders[key][file.name] = opened
+        for key, by_file in holders.items():
+            first, *others = [indexed[key]] if indexed.get(key) in by_file else by_file
+            if others:
+                raise ValueError(
+                    f"{first} and {others[0]} in {path} both hold {key}. Keep one checkpoint's "
+                    "files in a folder."
+                )
+            self._places[key] = by_file[first], key
 
     def keep_only(self, prefix: str) -> None:
         """Those that have the prefix lose it."""
