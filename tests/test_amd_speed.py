@@ -76,6 +76,7 @@ def test_the_ping_pong_loop_with_mx_scales(target):
 # For MX on both operands, MX on the weight alone, and 1x128 on both, with the best tile of each.
 FINER_SCALES = ("mxbf16_mxbf16_outer", "_bf16_mxbf16_outer", "_1x128")
 FINER_BUSY = {
+    "gfx908": (0.72, 0.73, 0.51),
     "gfx90a": (0.68, 0.79, 0.77),
     "gfx942": (0.62, 0.74, 0.75),
     "gfx950": (None, 0.74, 0.64),
@@ -95,15 +96,13 @@ def test_the_kernels_for_finer_scales(target):
 
 @pytest.mark.parametrize("target", BUILT)
 def test_small_m_starts_loading_after_one_scalar_trip(target):
-    """The kernels that choose their types at run time take up to four."""
+    """The kernels that choose their types at run time take up to four, and those for MX two."""
     names = [name for name in table(target) if name.startswith("skinny")]
     assert names
     for name in names:
         found = measured(target, name)
-        assert (
-            found.scalar_trips <= (4 if "any" in name or "4bit" in name else 1)
-            and found.vector_trips == 0
-        ), name
+        most = 4 if "any" in name or "4bit" in name else 2 if "mxbf16" in name else 1
+        assert found.scalar_trips <= most and found.vector_trips == 0, name
 
 
 def test_the_json_report(capsys, monkeypatch):

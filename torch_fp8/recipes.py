@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from torch_fp8.formats import E2M1, INT4, ceil_div
-from torch_fp8.four_bit import GROUPS
+from torch_fp8.four_bit import GROUPS, SCALE_DTYPES
 
 
 @dataclass(frozen=True)
@@ -76,13 +76,11 @@ RECIPES = {
 # No checkpoint format that `save` writes and `load` reads has fine weights.
 LAYER_RECIPES = {name: recipe for name, recipe in RECIPES.items() if name != "fine"}
 
-_FOUR_BIT_SCALES = {"mxfp4": MX.dtype, "nvfp4": torch.float8_e4m3fn, "int4": torch.int32}
-
 # The scalings of a `ScaledTensor`. An int4 checkpoint may have groups of another size.
 WEIGHT_LAYOUTS = {
     **{name: recipe.weight for name, recipe in LAYER_RECIPES.items()},
     "int8": PER_ROW,
-    **{name: ScaleLayout(name, 1, GROUPS[name], each) for name, each in _FOUR_BIT_SCALES.items()},
+    **{name: ScaleLayout(name, 1, GROUPS[name], each) for name, each in SCALE_DTYPES.items()},
 }
 # The type of the codes, for the scalings that are not FP8.
 CODE_DTYPES = {"int8": torch.int8, "mxfp4": E2M1, "nvfp4": E2M1, "int4": INT4}

@@ -20,7 +20,7 @@ enum class Feature : uint8_t {
   out_scales_mx,
   block_scales,
   fine_scales,
-  mx_scales,
+  mx_scales,  // With fine_scales too, only one operand has them.
   row_major_b,
   ragged_k,  // K is not a multiple of kScaleBlock.
   fast_accum,
@@ -29,7 +29,8 @@ enum class Feature : uint8_t {
   interleaved,
   gate_clamp,
   integer_sums,
-  scaled_half_a,  // a has 16 bits, and scales that change along K.
+  // a has 16 bits, and scales that change along K. A weight-only MX kernel cannot apply them.
+  scaled_half_a,
 };
 
 // In the order of Feature.
@@ -119,7 +120,6 @@ constexpr Capabilities loop_capabilities(Scaling scaling) {
 
 // The word for that in a kernel's name.
 constexpr const char* loop_name(Scaling scaling) {
-  if (scaling == Scaling::fine128) return layout_of(Scaling::fine).block_name;
   return scaling <= Scaling::row ? "outer" : layout_of(scaling).name;
 }
 

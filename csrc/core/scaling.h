@@ -28,7 +28,9 @@ inline constexpr ScaleLayout kScaleLayouts[] = {
     {"block", "128x128", kScaleBlockShift, kScaleBlockShift, Type::fp32},
     {"fine", "1x128", 0, kScaleBlockShift, Type::fp32},
     {"mx", "mx", 0, kMxBlockShift, Type::e8m0},
+    {"1x128", "1x128", 0, kScaleBlockShift, Type::fp32},
 };
+static_assert(sizeof(kScaleLayouts) / sizeof(ScaleLayout) == int(Scaling::fine128) + 1);
 
 constexpr const ScaleLayout& layout_of(Scaling scaling) { return kScaleLayouts[int(scaling)]; }
 

@@ -26,13 +26,13 @@ FP8_DEVICE const char* row_address(const Matrix& operand, BatchIndex batch, int 
 }
 
 // An operand whose source applies the scales of its groups, each of which holds whole kpacks.
-struct GroupedOperand : Matrix {
+struct BlockScaledOperand : Matrix {
   Matrix group_scales;
 };
 
 // Offsets between the scales of a tile have 32 bits.
 inline bool reaches_group_scales(const Matrix&, int, int64_t) { return true; }
-inline bool reaches_group_scales(const GroupedOperand& operand, int k, int64_t last_row) {
+inline bool reaches_group_scales(const BlockScaledOperand& operand, int k, int64_t last_row) {
   const Matrix& scales = operand.group_scales;
   return last_row * scales.row_stride + (k >> scales.column_shift) * scales.column_stride <
          INT32_MAX / 4;

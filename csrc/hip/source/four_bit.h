@@ -13,7 +13,7 @@ template <int kRows>
 class GroupScaleReader {
  public:
   // The thread's kpacks start `column` elements into a step.
-  FP8_DEVICE GroupScaleReader(const GroupedOperand& operand, BatchIndex batch, int first_row,
+  FP8_DEVICE GroupScaleReader(const BlockScaledOperand& operand, BatchIndex batch, int first_row,
                               int column)
       : bytes_(operand.type == Type::e2m1 ? 1 : 4),
         origin_(row_address(operand.group_scales, batch, first_row, bytes_)),
@@ -44,7 +44,7 @@ struct FourBitConversion {
   static constexpr int kLoads = 2, kVecs = 2, kColumnShift = 1;
   static constexpr const char* kName = "4bit";
 
-  using Operand = GroupedOperand;
+  using Operand = BlockScaledOperand;
   template <int kRows>
   using GroupScales = GroupScaleReader<kRows>;
   static Operand operand_of(const fp8::Operand& b, const Problem& problem) {

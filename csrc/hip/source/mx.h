@@ -11,7 +11,7 @@ template <int kRows>
 class MxScaleReader {
  public:
   // The thread's kpacks start `column` elements into a step.
-  FP8_DEVICE MxScaleReader(const GroupedOperand& operand, BatchIndex batch, int first_row,
+  FP8_DEVICE MxScaleReader(const BlockScaledOperand& operand, BatchIndex batch, int first_row,
                            int column)
       : scales_(operand.group_scales),
         origin_(reinterpret_cast<const uint8_t*>(
@@ -45,7 +45,7 @@ struct MxConversion {
   static constexpr int kLoads = 2, kVecs = 2, kColumnShift = 0;
   static constexpr const char* kName = "mxbf16";
 
-  using Operand = GroupedOperand;
+  using Operand = BlockScaledOperand;
   template <int kRows>
   using GroupScales = MxScaleReader<kRows>;
 
@@ -66,8 +66,8 @@ struct MxConversion {
   static constexpr Types accepted_types() { return {kFrom, Type::e4m3fn}; }
 
   // Numbers in place of flags, which the compiler would turn into branches in the main loop.
-  uint32_t scale_mask, halving_ones;
-  float unhalving;
+  uint32_t scale_mask, recode_ones;
+  float recode_gain;
 
   static FP8_DEVICE MxConversion of(const Operand& operand) {
     const bool halves = kRecodes && operand.type != kFrom;
@@ -82,11 +82,11 @@ struct MxConversion {
   }
 
   FP8_DEVICE Converted convert(const Raw& raw) const {
-    const float scale = unhalving * decode_e8m0((raw.scale & scale_mask) | (127 & ~scale_mask));
+    const float scale = recode_gain * decode_e8m0((raw.scale & scale_mask) | (127 & ~scale_mask));
     Converted wide;
     unrolled<8>([&](auto i) {
       const uint32_t own = raw.codes.word[i / 2];
-      const uint32_t codes = kRecodes ? halve_to_fnuz(own, halving_ones) : own;
+      const uint32_t codes = kRecodes ? halve_to_fnuz(own, recode_ones) : own;
       const Float2 values = Arch::template to_fp32<kFrom, i % 2>(codes);
       wide.vec[i / 4].word[i % 4] =
           permute_bytes<0x7632>(bits_of(values.x * scale), bits_of(values.y * scale));
@@ -95,12 +95,12 @@ struct MxConversion {
   }
 };
 
-// With kWeightOnly, a is bf16.
-template <concepts::Mma Instruction, bool kWeightOnly>
-struct MxMath : Math<Instruction> {
+// a is e4m3fn, which stands for each encoding that MxConversion takes, or bf16.
+template <concepts::Mma Instruction, Type kFromA>
+struct MxMath : Math<Instruction, kFromA, Type::e4m3fn> {
   static_assert(Instruction::kTypeA == Type::bf16, "fp16 lacks the range of a scale.");
   using B = MxConversion<typename Instruction::Arch>;
-  using A = std::conditional_t<kWeightOnly, typename Math<Instruction>::A, B>;
+  using A = std::conditional_t<kFromA == Type::bf16, typename Math<Instruction>::A, B>;
   static constexpr Capabilities kCapabilities = {
       .a = A::accepted_types(), .b = B::accepted_types(), .required = {Feature::mx_scales}};
 };

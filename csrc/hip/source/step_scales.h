@@ -92,12 +92,12 @@ class StepScales<K>
   static constexpr int kWave = K::Arch::kWave;
 
   template <int kRows>
-  struct Dealt {
+  struct LaneScales {
     static constexpr int kCount = ceil_div(kRows, kWave);
     uint32_t offset[kCount];
     float loaded[kCount], current[kCount];
 
-    FP8_DEVICE Dealt(const auto& reader, int first, int lane) {
+    FP8_DEVICE LaneScales(const auto& reader, int first, int lane) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
         offset[i] = reader.offset(first + lesser(i * kWave + lane, kRows - 1));
@@ -161,8 +161,8 @@ class StepScales<K>
 
  private:
   int lane_;
-  Dealt<K::kWaveM> rows_;
-  Dealt<K::kWaveN> columns_;
+  LaneScales<K::kWaveM> rows_;
+  LaneScales<K::kWaveN> columns_;
 };
 
 }  // namespace fp8

@@ -43,7 +43,7 @@ constexpr auto kKernels =
                MfmaScaled<16, e5m2, e5m2>> +
     sixteen_bit<MfmaHalfWide<fp16>, CdnaHalfShapes>() +
     sixteen_bit<MfmaHalfWide<bf16>, CdnaHalfShapes>() +
-    widened_mx<Half<bf16>, CdnaHalfShapes, true, CdnaHalfShapes::Largest> +
+    widened_mx<Half<bf16>, CdnaHalfShapes, bf16, CdnaHalfShapes::Largest> +
     cdna_integer<MfmaInt8Wide>;
 // clang-format on
 

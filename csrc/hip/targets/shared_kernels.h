@@ -94,15 +94,15 @@ constexpr auto four_bit() {
 }
 
 // MX operands on the bf16 instruction.
-template <class Mma, class Shapes, bool kWeightOnly, class... Larger>
+template <class Mma, class Shapes, Type kFromA, class... Larger>
 constexpr auto widened_mx =
-    tiled<MxMath<Mma, kWeightOnly>, Scaling::row, Larger..., typename Shapes::Large> +
-    skinny<MxMath<Mma, kWeightOnly>, Scaling::row, typename Shapes::SkinnyGated> +
-    gated<MxMath<Mma, kWeightOnly>, Scaling::row, typename Shapes::Gated>;
+    tiled<MxMath<Mma, kFromA>, Scaling::row, Larger..., typename Shapes::Large> +
+    skinny<MxMath<Mma, kFromA>, Scaling::row, typename Shapes::SkinnyGated> +
+    gated<MxMath<Mma, kFromA>, Scaling::row, typename Shapes::Gated>;
 
 template <class Mma, class Shapes, class... Larger>
-constexpr auto every_widened_mx =
-    widened_mx<Mma, Shapes, false, Larger...> + widened_mx<Mma, Shapes, true, Larger...>;
+constexpr auto every_widened_mx = widened_mx<Mma, Shapes, Type::e4m3fn, Larger...> +
+                                  widened_mx<Mma, Shapes, Type::bf16, Larger...>;
 
 // int8 by int8.
 template <class Mma, class Large, class Medium, class Skinny, class Gated, class SkinnyMma = Mma>
