@@ -110,8 +110,7 @@ def _backward_us(exact: Operands, timed: Operands) -> list[float]:
     """Of the forward and the backward pass together, which a graph has to capture as one."""
 
     def ours(x: Operands) -> Callable[[Tensor], Tensor]:
-        scales = {"scale_b": x.scale_b, "global_scale_b": x.global_scale_b}
-        return partial(torch_fp8.gemm, b=x.b, **scales)
+        return partial(torch_fp8.gemm, b=x.b, scale_b=x.scale_b, global_scale_b=x.global_scale_b)
 
     def wide(x: Operands, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         plain = x.unpacked()
