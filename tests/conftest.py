@@ -1,6 +1,7 @@
 import ctypes
 import os
 import tempfile
+import zlib
 
 # Tests neither read nor write the user's own database.
 _DATABASE = tempfile.TemporaryDirectory(prefix="torch_fp8_tests_")
@@ -20,6 +21,29 @@ CPUS = _CPU_TARGETS[: _CPU_TARGETS.index(libraries.cpu_target()) + 1]
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 GPU = pytest.param("gpu", marks=NEEDS_GPU)
 SIMULATED = [pytest.param(target, marks=pytest.mark.simulated) for target in simulator.TARGETS]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--families",
+        type=int,
+        default=len(simulator.TARGETS),
+        help="how many simulated AMD families run each test that takes `device`. They take turns.",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    targets = list(simulator.TARGETS)
+
+    def has_its_turn(item):
+        target = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+        if target not in targets:
+            return True
+        first = zlib.crc32(item.nodeid.replace(target, "").encode())
+        return (targets.index(target) - first) % len(targets) < config.getoption("families")
+
+    config.hook.pytest_deselected(items=[item for item in items if not has_its_turn(item)])
+    items[:] = filter(has_its_turn, items)
 
 
 def serve_cpu_tensors_with(target, exact_wmma=True):

@@ -61,6 +61,6 @@ def test_the_model_benchmark_flags_a_regression(tmp_path):
 def test_the_sweep_checks_and_times_every_form_with_the_worst_first():
     sizes = ["--rows=3", "--weight", 256, 256, "--rounds=1", "--device=cpu"]
     lines = output_of("benchmarks/sweep.py", "bf16*e4m3fn-", " mx", *sizes).splitlines()[2:]
-    ratios, _, forms, *_ = zip(*(re.split(r"  +", line) for line in lines), strict=True)
+    ratios, _, forms, *_ = zip(*(re.split(r"  +", line, maxsplit=3) for line in lines), strict=True)
     assert {"plain", "row-major b", "odd K", "gated", "list", "backward"} <= set(forms)
     assert list(ratios) == sorted(ratios, key=float)

@@ -112,6 +112,11 @@ def test_a_failure_leaves_the_model_as_it_was(route, fault):
     assert all(x is y for x, y in zip(before, [*model.modules(), *model.parameters()], strict=True))
 
 
+def test_the_report_promises_no_memory_in_training(capsys):
+    torch_fp8.convert(torch.nn.Sequential(torch.nn.Linear(16, 16)), training=True)
+    assert "1 weight of Sequential will train with FP8 products" in capsys.readouterr().err
+
+
 @each_route
 def test_the_report(route, capsys, monkeypatch):
     model = torch.nn.ModuleDict(

@@ -96,11 +96,13 @@ with torch.inference_mode():
 
 @pytest.mark.slow
 def test_the_hosts_code_is_clean_under_asan_and_ubsan(tmp_path):
-    sanitize = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1"]
+    sanitize = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     module = f"_C{sysconfig.get_config_var('EXT_SUFFIX')}"
-    wanted = [libraries.binding(module), *libraries.cpu_libraries()]
+    # The binding is slow to optimise, and little of a call's time is spent in it.
+    wanted = [(libraries.binding(module), "-O0"), *((x, "-O1") for x in libraries.cpu_libraries())]
     checked = [
-        replace(each, compile=each.compile + sanitize, link=each.link + sanitize) for each in wanted
+        replace(each, compile=[*each.compile, *sanitize, level], link=each.link + sanitize)
+        for each, level in wanted
     ]
     binding, *kernels = ninja.build(checked, ROOT / "build" / "sanitized")
 

@@ -173,5 +173,6 @@ def convert(
             vars(layer)["fp8_training"] = scaling
     integrations.attach(converted, scaling, weight_only)
     if verbose and converted is model:
-        report.show(model, len(swapped) + len(rebuilt) + len(learning), plan.reasons, before)
+        count = len(swapped) + len(rebuilt) + len(learning)
+        report.show(model, count, plan.reasons, before, training)
     return converted

@@ -40,7 +40,9 @@ def with_progress(items: Sequence[Item], memory: int, verbose: bool) -> Iterable
     return track(items, "Quantising", console=Console(stderr=True), transient=True)
 
 
-def show(model: Module, count: int, reasons: Mapping[str, str], before: int) -> None:
+def show(
+    model: Module, count: int, reasons: Mapping[str, str], before: int, training: bool = False
+) -> None:
     """Prints to stderr. Weights whose names differ only in a layer's number share a line."""
     after = memory_of(model)
     wide: Counter[tuple[str, str]] = Counter()
@@ -48,9 +50,12 @@ def show(model: Module, count: int, reasons: Mapping[str, str], before: int) -> 
         is_wide = weight.itemsize > 1 and not isinstance(weight, ScaledTensor)
         if is_wide and weight.dim() > 1 and name in reasons:
             wide[re.sub(r"(?<=\.)\d+(?=\.)", "*", name), reasons[name]] += weight.nbytes
+    weights = f"{count} weight{'s' * (count != 1)} of {type(model).__name__}"
+    memory = f"Memory: {_size(before)} before, {_size(after)} after."
     lines = [
-        f"torch_fp8: quantised {count} weight{'s' * (count != 1)} of {type(model).__name__}. "
-        f"Memory: {_size(before)} before, {_size(after)} after."
+        f"torch_fp8: {weights} will train with FP8 products, and stay wide in memory."
+        if training
+        else f"torch_fp8: quantised {weights}. {memory}"
     ]
     lines += [
         f"  Left wide: {name} ({_size(size)}): {reason}"

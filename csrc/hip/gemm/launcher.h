@@ -1,6 +1,7 @@
 // The host side of the kernels in which a block computes one tile, or one split of its K.
 #pragma once
 
+#include <algorithm>
 #include <cstdio>
 #include <span>
 
@@ -39,7 +40,9 @@ struct Launcher : K {
     const float rows = K::Acc::kTilesM * Mma::kM, columns = K::Acc::kTilesN * Mma::kN;
     const float conversion = (Math::A::kInstructions / kTileN + Math::B::kInstructions / kTileM) *
                              Mma::kMacsPerCycle / Arch::kLanesPerCycle;
-    const float promotion = K::kScaling == Scaling::fine      ? 4.f
+    // With a scale for every 32 elements, a slow instruction hides more of the vector work.
+    const float fine = std::clamp(.25f * Mma::kMacsPerCycle / Arch::kLanesPerCycle, 1.f, 4.f);
+    const float promotion = K::kScaling == Scaling::fine      ? fine
                             : K::kScaling == Scaling::fine128 ? .7f
                             : K::kScaling == Scaling::row     ? 0
                                                               : .3f;
