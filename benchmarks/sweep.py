@@ -4,7 +4,6 @@ Each pair of types and scaling runs as a plain product, and the common ones run 
 """
 
 import argparse
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,17 +18,17 @@ import torch_fp8
 from torch_fp8 import devices
 from torch_fp8.bench import measure
 from torch_fp8.cli import common
-from torch_fp8.formats import DTYPES, FP8_DTYPES, HALF_DTYPES, NAMES
+from torch_fp8.formats import DTYPES, FOUR_BIT_DTYPES, HALF_DTYPES
 from torch_fp8.recipes import RECIPES
 from torch_fp8.tuning import timing
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import Problem
-from torch_fp8.verification import samples
+from torch_fp8.verification import kernels, samples
+from torch_fp8.verification.calls import LAYOUTS
 
 # M for decoding, a middle size and prefill, and the weight's N and K.
 DEFAULT_ROWS = {"cuda": (13, 333, 3001), "cpu": (3, 111, 555)}
 DEFAULT_WEIGHT = {"cuda": MODELS["Qwen3-8B"][::-1], "cpu": (1024, 2048)}
-FP8, HALVES = ([NAMES[dtype] for dtype in each] for each in (FP8_DTYPES, HALF_DTYPES))
 
 
 def _off_by_one(x: Tensor) -> Tensor:
@@ -52,8 +51,8 @@ class Form:
 FORMS = {
     "plain": Form(),
     "row-major b": Form(lambda p: p._replace(row_major_b=True)),
-    "column-major a": Form(operands=lambda x: replace(x, a=x.a.mT.contiguous().mT)),
-    "column-major out": Form(operands=lambda x: replace(x, out=x.out.mT.contiguous().mT)),
+    "column-major a": Form(operands=LAYOUTS["a column-major a"]),
+    "column-major out": Form(operands=LAYOUTS["a column-major output"]),
     "misaligned a": Form(operands=lambda x: replace(x, a=_off_by_one(x.a))),
     "odd K": Form(lambda p: p._replace(k=p.k + 1)),
     "odd N": Form(lambda p: p._replace(n=p.n + 1)),
@@ -70,17 +69,14 @@ FORMS = {
 
 def every_kind() -> Iterator[tuple[str, str, str]]:
     """The types of a and b, and the scaling."""
-    narrow = [*FP8, "int8"]
-    pairs = [
-        *itertools.product(FP8, FP8),
-        ("int8", "int8"),
-        *itertools.product(HALVES, narrow),
-        *itertools.product(narrow, HALVES),
-    ]
-    yield from ((a, b, scaling) for (a, b), scaling in itertools.product(pairs, RECIPES))
-    yield from ((half, half, "tensor") for half in HALVES)
-    # With 4 bits, tensor stands for MXFP4 and plain int4, and row for NVFP4 and zero points.
-    yield from itertools.product([*HALVES, *FP8], ["e2m1", "int4"], ["tensor", "row"])
+    for a, b in kernels.PAIRS:
+        scalings = list(RECIPES)
+        if DTYPES[b] in FOUR_BIT_DTYPES:
+            # tensor stands for MXFP4 and plain int4, and row for NVFP4 and zero points.
+            scalings = ["tensor", "row"]
+        elif a == b and DTYPES[a] in HALF_DTYPES:
+            scalings = ["tensor"]
+        yield from ((a, b, scaling) for scaling in scalings)
 
 
 def common_kinds(native: str) -> list[tuple[str, str, str]]:

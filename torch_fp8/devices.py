@@ -61,9 +61,14 @@ def resolve(device: DeviceLike = None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
-def target_of(device: DeviceLike = None) -> Target:
+def index_of(device: DeviceLike = None) -> int:
+    """How the binding names a device."""
     device = resolve(device)
-    return Target.from_description(_C.describe_device(-1 if device.type == "cpu" else device.index))
+    return -1 if device.type == "cpu" else device.index
+
+
+def target_of(device: DeviceLike = None) -> Target:
+    return Target.from_description(_C.describe_device(index_of(device)))
 
 
 def describe(device: torch.device) -> str:

@@ -165,10 +165,14 @@ def _mxfp4(groups: Tensor) -> tuple[Tensor, Tensor]:
     return encode_e2m1(groups / scale), scale.to(torch.float8_e8m0fnu)
 
 
-def _nvfp4(groups: Tensor, outer: Tensor) -> tuple[Tensor, Tensor]:
+def nvfp4_scale(groups: Tensor, outer: Tensor) -> Tensor:
     amax = groups.abs().amax(-1, keepdim=True)
     ratio = (amax / _E2M1_LARGEST / outer).clamp(2.0**-9, _E4M3_LARGEST)
-    scale = ratio.where(amax.isfinite(), torch.nan).to(torch.float8_e4m3fn)
+    return ratio.where(amax.isfinite(), torch.nan).to(torch.float8_e4m3fn)
+
+
+def _nvfp4(groups: Tensor, outer: Tensor) -> tuple[Tensor, Tensor]:
+    scale = nvfp4_scale(groups, outer)
     return encode_e2m1(groups / (scale.float() * outer)), scale
 
 

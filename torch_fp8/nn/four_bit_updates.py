@@ -22,7 +22,7 @@ def _fitted(groups: Tensor, frozen: Frozen, outer: Tensor | None, dtype: torch.d
         return four_bit._int4(groups, dtype)[1]
     if outer is None:
         return four_bit._mxfp4(groups)[1]
-    return four_bit._nvfp4(groups, outer)[1]
+    return four_bit.nvfp4_scale(groups, outer)
 
 
 def global_scale(values: Tensor, old: Tensor) -> Tensor:

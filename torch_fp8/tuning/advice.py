@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torch_fp8 import _C
-from torch_fp8.devices import target_of
+from torch_fp8.devices import index_of, target_of
 from torch_fp8.formats import DTYPES, FOUR_BIT_DTYPES, FP8_DTYPES, HALF_DTYPES
 from torch_fp8.tuning.problem import Config, Problem
 
@@ -54,8 +54,7 @@ def on_kernel(problem: Problem, device: torch.device) -> Iterator[str]:
 
     def modelled_us(*undone: str) -> float:
         fields = {k: v for text in changes if text not in undone for k, v in changes[text].items()}
-        index = -1 if device.type == "cpu" else device.index
-        candidates = _C.device_candidates(index, problem._replace(**fields))
+        candidates = _C.device_candidates(index_of(device), problem._replace(**fields))
         return min((us for _, us in candidates), default=float("inf"))
 
     noticeable_us = _LEAST_SLOWDOWN * modelled_us()

@@ -18,7 +18,8 @@ from torch_fp8.verification import samples
 
 _FP8, _HALVES = [NAMES[dtype] for dtype in FP8_DTYPES], ["fp16", "bf16"]
 _FOUR_BIT = ["e2m1", "int4"]
-_PAIRS = [
+# The types of a and b that can be multiplied.
+PAIRS = [
     *itertools.product([*_FP8, *_HALVES], _FOUR_BIT),
     ("int8", "int8"),
     *zip(_HALVES, _HALVES, strict=True),
@@ -58,7 +59,7 @@ def kinds_taken(target: Target, device: torch.device) -> dict[str, list[Problem]
     """Every scaling and pair of types that each kernel takes, with the finest scales last."""
     kinds = defaultdict(list)
     requirements = {kernel.name: kernel.required for kernel in target.kernels}
-    for required, scaling, (a, b) in itertools.product(set(requirements.values()), RECIPES, _PAIRS):
+    for required, scaling, (a, b) in itertools.product(set(requirements.values()), RECIPES, PAIRS):
         if b in _FOUR_BIT and required & {"list", "row_major_b"}:
             continue
         kind = Problem(2, 256, 256, a, b, "fp32", scaling)
