@@ -6,7 +6,7 @@ import json
 import pytest
 from test_amd_build import BUILT, compiled
 
-from torch_fp8 import devices
+from torch_fp8 import devices, libraries
 from torch_fp8.cli import kernels
 from torch_fp8.machine_code import measures
 from torch_fp8.machine_code.chips import chip_of
@@ -94,6 +94,22 @@ def test_the_kernels_for_finer_scales(target):
             assert max(measured(target, name).busy for name in names) >= least, ending
 
 
+CONV_BUSY = {
+    "gfx908": 0.52,
+    "gfx90a": 0.79,
+    "gfx942": 0.81,
+    "gfx950": 0.65,
+    "gfx1100": 0.79,
+    "gfx1201": 0.79,
+}
+
+
+@pytest.mark.parametrize("target", [target for target in BUILT if target in CONV_BUSY])
+def test_the_kernels_for_convolutions(target):
+    names = [name for name in table(target) if name.startswith("im2col") and "any" not in name]
+    assert max(measured(target, name).busy for name in names) >= CONV_BUSY[target]
+
+
 @pytest.mark.parametrize("target", BUILT)
 def test_small_m_starts_loading_after_one_scalar_trip(target):
     """The kernels that choose their types at run time take up to four, and those for MX two."""
@@ -112,7 +128,9 @@ def test_the_json_report(capsys, monkeypatch):
     monkeypatch.setattr(devices, "absent_amd_target", lambda _: few)
     monkeypatch.setattr(kernels.disassembly, "read", lambda *_: code)
     assert kernels.main([target.name, "--json"]) == 0
-    rows = json.loads(capsys.readouterr().out)["kernels"]
-    assert [row["kernel"] for row in rows] == [kernel.name for kernel in few.kernels]
-    for row in rows:
-        assert row.items() >= vars(measured(target.name, row["kernel"])).items()
+    rows = json.loads(capsys.readouterr().out)
+    library = libraries.path_of("amd").read_bytes()
+    for row, kernel in zip(rows, few.kernels, strict=True):
+        assert (row["name"], row["lds_bytes"]) == (kernel.name, kernel.shared_bytes)
+        assert f"{row['symbol']}.kd".encode() in library
+        assert row.items() >= vars(measured(target.name, kernel.name)).items()

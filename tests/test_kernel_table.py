@@ -1,6 +1,7 @@
 """Every kernel in a device's table, forced in turn, whatever dispatch would choose.
 
-test_four_bit.py and the conformance program do that for the kernels of 4-bit weights.
+test_four_bit.py and the conformance program do that for the kernels of 4-bit weights, and
+test_conv.py for those of convolutions.
 """
 
 import itertools
@@ -79,7 +80,8 @@ def kinds_by_kernel(device):
 
 
 def kernels_of(device):
-    return [kernel for kernel in target_of(device).kernels if "4bit" not in kernel.name]
+    kernels = target_of(device).kernels
+    return [each for each in kernels if "4bit" not in each.name and "im2col" not in each.required]
 
 
 def linear_kernels(device):

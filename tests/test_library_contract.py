@@ -21,6 +21,7 @@ def examples(device):
     learned, gate_bias = bias.clone().requires_grad_(), bias[0].clone().requires_grad_()
     rows = x.detach()
     cache, table = b.mT[:, None], ends[None] // 4
+    images, filters = a.view(2, 4, 5, 4), b.mT[0].view(8, 4, 4, 2)
     written = {"k_cache": cache.clone(), "v_cache": cache.clone(), "slots": ends}
     return [
         (ops.gemm.default, (a, b, scale), {}),
@@ -56,6 +57,11 @@ def examples(device):
         (ops.attention.default, (rows.view(1, 1, 5, 32), cache[:1], cache[1:]), {"causal": True}),
         (ops.paged_attention.default, (rows[:, None], cache, cache, table, ends[1:], ends[:1]), {}),
         (ops.append_to_cache.default, (rows[:2, None], rows[2:4, None]), written),
+        (ops.conv.default, (images, filters, bias[:1, :1], None, bias[0], [2], [1, 0]), {}),
+        (ops.conv.default, (images[0, :, 0], filters[:, :, 0]), {"out_dtype": E5M2}),
+        (ops.max_pool.default, (images, [2]), {}),
+        (ops.max_pool.default, (images[0], [3, 2], [2], [1], [1], True), {}),
+        (ops.avg_pool.default, (images, [2], [1]), {"out_dtype": FP32}),
         (ops.norm_quantize.default, (rows[0], rows[1]), {}),
         (ops.norm_quantize.default, (rows.t(), rows[:, 0], 1e-5, rows.t(), "1x128"), {}),
         (ops.norm_quantize.default, (rows, rows[0], 1e-5, rows, "mx", E5M2, rows[1], "layer"), {}),

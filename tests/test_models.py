@@ -82,6 +82,41 @@ def test_convolutions(real_device, options):
     torch.testing.assert_close(layer(x[0]), expected[0])
 
 
+@pytest.mark.parametrize("scaling", ["tensor", "row"])
+def test_a_convolution_writes_no_patches(real_device, scaling):
+    wide = torch.nn.Conv2d(16, 8, 3, 2, 1, device=real_device)
+    layer = torch_fp8.convert(copy.deepcopy(wide), scaling, convolutions=True)
+    x = torch.randn(3, 16, 9, 8, device=real_device, requires_grad=True)
+    assert [each.problem.taps for each in observe(lambda: layer(x))] == [9]
+    y, upstream = layer(x), torch.randn(3, 8, 5, 4, device=real_device)
+    images, scale = torch_fp8.quantize(x.detach().flatten(1), scaling=scaling)
+    rounded = (images.double() * scale).view(x.shape).requires_grad_()
+    wide.double().weight.data = layer.weight.double() * layer.linear.weight_scale[..., None, None]
+    ours = y, *torch.autograd.grad(y, [x, layer.bias], upstream)
+    expected = wide(rounded), *torch.autograd.grad(wide(rounded), [rounded, wide.bias], upstream)
+    for found, right in zip(ours, expected, strict=True):
+        assert_near(found.flatten(), right.flatten(), 1e-3)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for same in (compiled(x), layer(x.contiguous(memory_format=torch.channels_last))):
+        oracle.assert_same_bits(same, y)
+    assert layer(x[:0]).shape == (0, 8, 5, 4)
+    with torch.autocast(real_device.type, torch.bfloat16):
+        assert layer(x).dtype == torch.bfloat16
+    with pytest.raises(RuntimeError, match=r"x is \[3, 15, 9, 8\]"):
+        layer(x[:, 1:])
+
+
+def test_a_convolution_scales_each_image_alone_or_as_calibrated(real_device):
+    layer = torch_fp8.convert(torch.nn.Conv2d(4, 8, 3, device=real_device), convolutions=True)
+    x = torch.randn(2, 4, 6, 6, device=real_device)
+    others = torch.stack([x[0], x[1] * 1e6, x[1] * torch.nan])
+    torch.testing.assert_close(layer(others)[0], layer(x[0]))
+    dynamic = layer(x)
+    torch_fp8.calibrate(layer, [x])
+    assert_near(layer(x).flatten(1), dynamic.flatten(1), 0.05)
+    oracle.assert_same_bits(*(layer(x.sign() * size) for size in (100, 1000)))
+
+
 def test_calibration(real_device):
     def fresh():
         layers = (torch.nn.Linear(32, 48), torch.nn.ReLU(), torch.nn.Linear(48, 8))

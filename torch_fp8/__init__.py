@@ -26,14 +26,17 @@ from torch_fp8.ops import (
 from torch_fp8.override import override_scaled_mm
 from torch_fp8.tuning.recording import record
 from torch_fp8.tuning.steering import explain
+from torch_fp8.window_operators import avg_pool, conv, max_pool
 
 __all__ = [
     "ScaledTensor",
     "append_to_cache",
     "attention",
+    "avg_pool",
     "batch_invariant",
     "calibrate",
     "cast",
+    "conv",
     "convert",
     "dequantize_model",
     "explain",
@@ -45,6 +48,7 @@ __all__ = [
     "integrations",
     "load",
     "load_into",
+    "max_pool",
     "moe",
     "native_dtype",
     "nn",

@@ -18,6 +18,7 @@ from torch_fp8 import (
     libraries,
     linear_operator,
     reference,
+    window_reference,
 )
 from torch_fp8.fusion import pair_operator
 from torch_fp8.importing import after_import
@@ -58,6 +59,7 @@ def start() -> None:
     if backend.NAME == "reference":
         reference.register()
         attention_reference.register()
+        window_reference.register()
     fakes.register()
     autograd.register()
     linear_operator.register()

@@ -223,9 +223,12 @@ def _gemm_list(results: Sequence[Tensor], *arguments: Any) -> _Gradients:
     return {name: [grads[name] for grads in each] for name in ("a", "b")}
 
 
+_FOR_INFERENCE = ("attention", "paged_attention", "conv", "max_pool", "avg_pool")
+
+
 def _refusing(operator: str) -> Formula:
     def formula(*_: Any) -> _Gradients:
-        if operator.endswith("attention"):
+        if operator in _FOR_INFERENCE:
             raise RuntimeError(f"fp8::{operator} is for inference, and offers no gradients.")
         raise _refuse(operator, "any argument" if operator == "moe" else "x")
 
@@ -236,7 +239,7 @@ def register() -> None:
     for formula in (_gemm, _gated_gemm, _grouped_gemm, _gemm_list):
         register_formula(formula.__name__[1:], formula)
     register_formula("norm_quantize", _norm_quantize, saves_arguments=False)
-    for operator in ("cast", "quantize", "moe", "attention", "paged_attention"):
+    for operator in ("cast", "quantize", "moe", *_FOR_INFERENCE):
         register_formula(operator, _refusing(operator), saves_arguments=False)
     for operator in ("gemm", "grouped_gemm", "gemm_list"):
         register_out(operator)

@@ -1,6 +1,6 @@
 """The shapes and types of the operators' results, for torch.compile, export and meta tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_fp8.devices import native_dtype
 from torch_fp8.formats import default_out_dtype, half_like, packing
 from torch_fp8.recipes import EPILOGUE_LAYOUTS, LAYOUTS, NORM_LAYOUTS, ScaleLayout
+from torch_fp8.window_reference import pooled_axes
 
 
 def _product(a: Tensor, b: Tensor, leading: Any, out_dtype: torch.dtype | None) -> Tensor:
@@ -100,6 +101,66 @@ def _append_to_cache(*_: Any) -> None:
     return None
 
 
+def _windowed(
+    x: Tensor, channels: int, dtype: torch.dtype, ceil_mode: bool, *window: Sequence[int]
+) -> Tensor:
+    """`window` is the taps of each axis, and then the stride, padding and dilation."""
+    axes, extents = len(window[0]), []
+    options = ([*each] * (axes // len(each)) for each in window)
+    for extent, taps, stride, padding, dilation in zip(x.shape[-axes:], *options, strict=True):
+        room = extent + 2 * padding - (taps - 1) * dilation - 1 + ceil_mode * (stride - 1)
+        torch._check(room >= 0, lambda: f"x is {list(x.shape)}, which does not hold the window.")
+        last_start = torch.sym_min(room, extent + padding - 1) if ceil_mode else room
+        extents.append(last_start // stride + 1)
+    dense = x.new_empty((*x.shape[: -axes - 1], *extents, channels), dtype=dtype)
+    return dense.movedim(-1, -axes - 1)
+
+
+def _conv(
+    x: Tensor,
+    weight: Tensor,
+    scale_x: Any = None,
+    scale_weight: Any = None,
+    bias: Any = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    groups: int = 1,
+    out_dtype: torch.dtype | None = None,
+    *_: Any,
+) -> Tensor:
+    dtype = out_dtype or default_out_dtype(x.dtype, weight.dtype)
+    return _windowed(x, weight.shape[0], dtype, False, weight.shape[2:], stride, padding, dilation)
+
+
+def _max_pool(
+    x: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> Tensor:
+    axes = pooled_axes(x, kernel_size)
+    taps = [*kernel_size] * (axes // len(kernel_size))
+    window = (taps, stride or taps, padding, dilation)
+    return _windowed(x, x.shape[-axes - 1], x.dtype, ceil_mode, *window)
+
+
+def _avg_pool(
+    x: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    y = _max_pool(x, kernel_size, stride, padding, (1,), ceil_mode)
+    return y.new_empty_strided(y.shape, y.stride(), dtype=out_dtype)
+
+
 def _gemm_list(
     a: list[Tensor],
     b: list[Tensor],
@@ -172,6 +233,9 @@ def register() -> None:
         _attention,
         _paged_attention,
         _append_to_cache,
+        _conv,
+        _max_pool,
+        _avg_pool,
         _cast,
         _quantize,
         _norm_quantize,

@@ -161,6 +161,23 @@ def unpacked(
     return values.to(half_like(a_dtype)).mT, global_scale
 
 
+def finish(
+    product: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    addend: Tensor | None,
+    beta: float,
+    scale_out: Tensor | None,
+) -> Tensor:
+    """The epilogue, in fp32."""
+    y = product.float()
+    if bias is not None:
+        y = y + bias.float()
+    if addend is not None and beta != 0:
+        y = y + beta * addend.float()
+    return ACTIVATIONS[activation](y) / expand_scale(scale_out, y)
+
+
 def gemm(
     a: Tensor,
     b: Tensor,
@@ -180,12 +197,8 @@ def gemm(
         return (a.double() @ b.double()).int()
     b, scale_b = unpacked(b, scale_b, global_scale_b, a.dtype)
     with torch.autocast(a.device.type, enabled=False):
-        y = (alpha * (_operand(a, scale_a, -2) @ _operand(b, scale_b))).float()
-    if bias is not None:
-        y = y + bias.float()
-    if addend is not None and beta != 0:
-        y = y + beta * addend.float()
-    y = ACTIVATIONS[activation](y) / expand_scale(scale_out, y)
+        y = alpha * (_operand(a, scale_a, -2) @ _operand(b, scale_b))
+    y = finish(y, bias, activation, addend, beta, scale_out)
     return round_to(y, out_dtype or default_out_dtype(a.dtype, b.dtype))
 
 

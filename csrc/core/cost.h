@@ -66,7 +66,7 @@ inline float model_us(const Kernel& kernel, const Problem& problem, const Config
       soft_max(soft_max(busy, waiting), blocks * from_cache / units / rates.cache_bytes_per_cycle);
 
   const float from_memory =
-      batches * (k * (m * a_size + groups * n * b_size) +
+      batches * (k * (m * a_size / problem.im2col.window.taps() + groups * n * b_size) +
                  m * problem.out_columns() * size_of(problem.epilogue.out.type));
   const float workspace = kernel.workspace_bytes(kernel, problem, config, units);
   return kLaunchUs +

@@ -31,6 +31,7 @@ enum class Feature : uint8_t {
   integer_sums,
   // a has 16 bits, and scales that change along K. A weight-only MX kernel cannot apply them.
   scaled_half_a,
+  im2col,
 };
 
 // In the order of Feature.
@@ -39,7 +40,7 @@ inline constexpr const char* kFeatureNames[] = {
     "addend",        "activation",   "scale_out",    "gated",      "out_scales_1x128",
     "out_scales_mx", "block_scales", "fine_scales",  "mx_scales",  "row_major_b",
     "ragged_k",      "fast_accum",   "k_groups",     "gathered_a", "interleaved",
-    "gate_clamp",    "integer_sums", "scaled_half_a"};
+    "gate_clamp",    "integer_sums", "scaled_half_a", "im2col"};
 
 using Features = EnumSet<Feature>;
 using Types = EnumSet<Type>;
@@ -75,6 +76,7 @@ inline Features features_of(const Problem& problem) {
   features.add(gate_clamp, epilogue.clamp.changes_values());
   features.add(integer_sums, problem.sums_integers());
   features.add(scaled_half_a, is_half(problem.a.values.type) && problem.a.scale.column_stride);
+  features.add(im2col, bool(problem.im2col));
   return features;
 }
 

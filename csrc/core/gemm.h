@@ -5,6 +5,7 @@
 #include "core/four_bit.h"
 #include "core/groups.h"
 #include "core/matrix.h"
+#include "core/window.h"
 
 namespace fp8 {
 
@@ -83,6 +84,7 @@ struct Problem {
   Gather gather;
   // Of a 4-bit b, whose values have a column shift of 1. Its `scale` is then the global one.
   Matrix group_scales;
+  Im2col im2col;
 
   int out_columns() const { return n / epilogue.parts(); }
   // The length of an output's sum, if groups along K are equal.

@@ -88,7 +88,7 @@ constexpr Capabilities kCapabilities =
     Capabilities{kOperandTypes,
                  kOperandTypes | kEveryFourBit,
                  {Feature::list, Feature::ragged_k, Feature::k_groups, Feature::gathered_a,
-                  Feature::interleaved, Feature::integer_sums}};
+                  Feature::interleaved, Feature::integer_sums, Feature::im2col}};
 
 Kernel make_kernel(int tile_m, int tile_n, int tile_k) {
   Kernel kernel = {

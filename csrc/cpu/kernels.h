@@ -15,5 +15,6 @@ const char* route(const Routing&, const Context&);
 const char* combine(const Combine&, const Context&);
 const char* attend(const Attention&, const Context&);
 const char* append(const CacheAppend&, const Context&);
+const char* pool(const Pool&, const Context&);
 
 }  // namespace fp8::cpu

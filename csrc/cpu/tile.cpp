@@ -6,6 +6,7 @@
 #include "cpu/epilogue.h"
 #include "cpu/four_bit.h"
 #include "cpu/microkernel.h"
+#include "cpu/patches.h"
 
 namespace fp8::cpu {
 namespace {
@@ -81,6 +82,8 @@ class TileWorker {
   }
 
   void read(const Matrix& matrix, int row, int k, int depth, float* values) const {
+    if (problem_.im2col && &matrix == &problem_.a.values)
+      return read_patch(problem_, tile_.batch, row, k, depth, values);
     is_four_bit(matrix.type) ? read_four_bit_row(problem_, tile_.batch, row, k, depth, values)
                              : read_row(matrix, tile_.batch, row, k, depth, values);
   }

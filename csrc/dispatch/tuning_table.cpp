@@ -31,6 +31,7 @@ ProblemKey ProblemKey::of(const Problem& problem) {
           .listed = false,
           .gated = problem.epilogue.gated,
           .out_scaling = problem.epilogue.out_scaling,
+          .taps = problem.im2col ? problem.im2col.window.taps() : 0,
           .m = problem.m};
 }
 
@@ -42,6 +43,8 @@ Problem ProblemKey::example() const {
                           .type = layout.type,
                           .row_shift = layout.row_shift,
                           .column_shift = layout.column_shift};
+  Im2col im2col;
+  if (taps) im2col.window.images = 1, im2col.window.axes[0].taps = FastDivisor(taps);
   return {.m = m,
           .n = n,
           .k = padded_k,
@@ -54,7 +57,8 @@ Problem ProblemKey::example() const {
                  .column_shift = is_four_bit(b)},
                 scale_b},
           .epilogue = {.out = {.type = out}, .gated = gated, .out_scaling = out_scaling},
-          .fast_accum = fast_accum};
+          .fast_accum = fast_accum,
+ .im2col = im2col};
 }
 
 void set_tuning_entries(std::vector<Entry> entries) {

@@ -18,6 +18,7 @@ struct ProblemKey {
   bool listed;  // The sizes are those of the largest of `batch` problems of a gemm_list.
   bool gated;
   Scaling out_scaling;
+  int taps;  // Of a convolution's window, or 0.
   int m;
 
   static ProblemKey of(const Problem& problem);

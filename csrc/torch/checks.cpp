@@ -4,6 +4,9 @@
 #include <array>
 #include <utility>
 
+#include "torch/batching.h"
+#include "torch/scales.h"
+
 namespace fp8::torch {
 
 void check_operand_types(Named a, Named b) {
@@ -26,6 +29,34 @@ Activation parse_activation(const std::string& name) {
   if (found == std::end(kActivationNames))
     fail("activation is '", name, "', but it must be ", alternatives(kActivationNames), ".");
   return Activation(found - kActivationNames);
+}
+
+Type float_output(std::optional<Dtype> dtype, const Tensor& a, const Tensor& b) {
+  if (!dtype) return is_half(a.type()) ? a.type() : is_half(b.type()) ? b.type() : Type::bf16;
+  if (!is_wide(dtype->type) && !is_fp8(dtype->type)) {
+    fail("the output would be ", dtype->name(),
+         ", but it must be bfloat16, float16, float32 or an FP8 type.");
+  }
+  return dtype->type;
+}
+
+Epilogue linear_epilogue(const EpilogueArguments& arguments, Sizes sizes, int64_t columns) {
+  const auto& [bias, activation, addend, alpha, beta, scale_out] = arguments;
+  require_shape({"bias", bias}, {&columns, 1});
+  Epilogue epilogue = {.bias = wide_matrix({"bias", bias}),
+                       .addend = wide_matrix({"addend", addend}),
+                       .alpha = float(alpha),
+                       .beta = float(beta),
+                       .activation = parse_activation(activation)};
+  if (addend && (size_t(addend.dim()) > sizes.size() || !broadcasts_to(addend.sizes(), sizes)))
+    fail("addend is ", addend.sizes(), ", but it must broadcast to the output, ", sizes, ".");
+  if (beta == 0) epilogue.addend = {};
+  if (!scale_out) return epilogue;
+  if (scale_out.numel() != 1)
+    fail("scale_out is ", scale_out.sizes(), ", but it must have one element.");
+  check_scale_type({"scale_out", scale_out});
+  epilogue.scale_out = scale_out.matrix();
+  return epilogue;
 }
 
 Matrix wide_matrix(Named argument) {

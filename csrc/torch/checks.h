@@ -1,7 +1,9 @@
 // Checks of single arguments that several operators share. Each names what came and what would fit.
 #pragma once
 
-#include "core/activation.h"
+#include <optional>
+
+#include "core/gemm.h"
 #include "torch/tensor.h"
 
 namespace fp8::torch {
@@ -14,5 +16,20 @@ Matrix stacked_bias(Named bias, int64_t groups, int64_t columns);
 void require_shape(Named argument, Sizes sizes);
 void check_operand_types(Named a, Named b);
 Activation parse_activation(const std::string& name);
+
+// A product's output has `dtype` or else the type of a 16-bit operand, or else bf16.
+Type float_output(std::optional<Dtype> dtype, const Tensor& a, const Tensor& b);
+
+// What gemm and conv do to their sums.
+struct EpilogueArguments {
+  const Tensor& bias;
+  const std::string& activation;
+  const Tensor& addend;
+  double alpha, beta;
+  const Tensor& scale_out;
+};
+
+// All but `out`, for an output of these sizes whose bias has `columns` elements.
+Epilogue linear_epilogue(const EpilogueArguments& arguments, Sizes sizes, int64_t columns);
 
 }  // namespace fp8::torch

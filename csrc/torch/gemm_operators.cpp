@@ -58,14 +58,10 @@ void check_integer_output(const Problem& problem) {
 // Points the problem at `out` or, if that is absent, at a new tensor, which is returned.
 Tensor bind_output(Problem& problem, Named out, Sizes sizes, std::optional<Dtype> dtype, Named a,
                    Named b) {
-  const Type implied = is_half(a->type()) ? a->type() : is_half(b->type()) ? b->type() : Type::bf16;
-  const Type type = out.tensor ? out->type() : dtype ? dtype->type : implied;
-  if (type == Type::int32) {
-    check_integer_output(problem);
-  } else if (!is_wide(type) && !is_fp8(type)) {
-    fail("the output would be ", out.tensor ? out->type_name() : dtype->name(),
-         ", but it must be bfloat16, float16, float32 or an FP8 type.");
-  }
+  const std::optional<Dtype> wanted = out.tensor ? out->dtype() : dtype;
+  const bool gives_sums = wanted && wanted->type == Type::int32;
+  if (gives_sums) check_integer_output(problem);
+  const Type type = gives_sums ? Type::int32 : float_output(wanted, a.tensor, b.tensor);
   require_shape(out, sizes);
   if (out.tensor && dtype && dtype->type != type)
     fail(out.name, " is ", out->type_name(), ", but out_dtype is ", dtype->name(), ".");
@@ -147,19 +143,7 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale_a,
   const Sizes leading = Sizes(sizes).first(sizes.size() - 2);
   const Weight weight = as_weight(b, scale_b, global_scale_b);
   Problem problem = product(a, scale_a, weight, leading);
-  require_shape({"bias", bias}, Sizes(sizes).last(1));
-  problem.epilogue.bias = wide_matrix({"bias", bias});
-  problem.epilogue.addend = wide_matrix({"addend", addend});
-  if (addend && (size_t(addend.dim()) > sizes.size() || !broadcasts_to(addend.sizes(), sizes))) {
-    fail("addend is ", addend.sizes(), ", but it must broadcast to the output, ", Sizes(sizes),
-         ".");
-  }
-  if (beta == 0) problem.epilogue.addend = {};
-  if (scale_out && scale_out.numel() != 1)
-    fail("scale_out is ", scale_out.sizes(), ", but it must have one element.");
-  problem.epilogue.scale_out = scale_matrix({"scale_out", scale_out}, {"a", a}, Depth::none, {});
-  problem.epilogue.alpha = alpha, problem.epilogue.beta = beta;
-  problem.epilogue.activation = parse_activation(activation);
+  problem.epilogue = linear_epilogue({bias, activation, addend, alpha, beta, scale_out}, sizes, problem.n);
   problem.fast_accum = fast_accum;
 
   Call call(a.device());

@@ -32,13 +32,13 @@ Enum parse(const Table& table, std::string_view name, NameOf name_of = {}) {
 
 using Text = std::string_view;
 using ProblemTuple =
-    std::tuple<int, int, int, Text, Text, Text, Text, bool, int, int, bool, bool, bool, Text>;
+    std::tuple<int, int, int, Text, Text, Text, Text, bool, int, int, bool, bool, bool, Text, int>;
 using ConfigTuple = std::tuple<Text, int, int, Text>;
 using EntryTuple = std::tuple<Text, Text, int, float, bool, ProblemTuple, ConfigTuple>;
 
 ProblemKey key_from(const ProblemTuple& tuple) {
   const auto& [m, n, k, a, b, out, scaling, fast_accum, batch, groups, row_major_b, listed, gated,
-               out_scaling] = tuple;
+               out_scaling, taps] = tuple;
   return {n,
           k,
           batch,
@@ -54,6 +54,7 @@ ProblemKey key_from(const ProblemTuple& tuple) {
           out_scaling == "none"
               ? Scaling::tensor
               : parse<Scaling>(kScaleLayouts, out_scaling, &ScaleLayout::block_name),
+          taps,
           m};
 }
 
@@ -71,7 +72,8 @@ ProblemTuple tuple_of(const ProblemKey& key) {
           key.row_major_b,
           key.listed,
           key.gated,
-          key.out_scaling == Scaling::tensor ? "none" : layout_of(key.out_scaling).block_name};
+          key.out_scaling == Scaling::tensor ? "none" : layout_of(key.out_scaling).block_name,
+ key.taps};
 }
 
 Config config_from(const ConfigTuple& tuple) {

@@ -7,6 +7,7 @@ namespace fp8::torch {
 
 using Tensors = std::vector<Tensor>;
 using OptionalTensors = std::vector<OptionalTensor>;
+using Integers = std::vector<int64_t>;
 
 Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale_a,
             const OptionalTensor& scale_b, const OptionalTensor& bias,
@@ -77,6 +78,20 @@ void append_to_cache(const Tensor& k, const Tensor& v, const Tensor& k_cache, co
                      const Tensor& slots, const OptionalTensor& scale_k,
                      const OptionalTensor& scale_v, const OptionalTensor& k_cache_scale,
                      const OptionalTensor& v_cache_scale);
+
+Tensor conv(const Tensor& x, const Tensor& weight, const OptionalTensor& scale_x,
+            const OptionalTensor& scale_weight, const OptionalTensor& bias, const Integers& stride,
+            const Integers& padding, const Integers& dilation, int64_t groups,
+            std::optional<Dtype> out_dtype, const std::string& activation,
+            const OptionalTensor& addend, double alpha, double beta,
+            const OptionalTensor& scale_out, bool fast_accum);
+
+Tensor max_pool(const Tensor& x, const Integers& kernel_size, const Integers& stride,
+                const Integers& padding, const Integers& dilation, bool ceil_mode);
+
+Tensor avg_pool(const Tensor& x, const Integers& kernel_size, const Integers& stride,
+                const Integers& padding, bool ceil_mode, bool count_include_pad,
+                std::optional<int64_t> divisor_override, std::optional<Dtype> out_dtype);
 
 // Defines the schemas and, unless Python is to supply them, registers the kernels.
 void register_operators(bool with_kernels);

@@ -59,13 +59,17 @@ Matrix vector_scale(Named scale, Named covered, Depth depth) {
 
 }  // namespace
 
-Matrix scale_matrix(Named scale, Named covered, Depth depth, Sizes leading) {
-  if (!scale.tensor) return {};
-  const bool is_e8m0 = scale->type() == Type::e8m0;
-  if (!is_wide(scale->type()) && !is_e8m0) {
+void check_scale_type(Named scale) {
+  if (!is_wide(scale->type()) && scale->type() != Type::e8m0) {
     fail(scale.name, " is ", scale->type_name(),
          ", but a scale must be float32, bfloat16, float16 or float8_e8m0fnu.");
   }
+}
+
+Matrix scale_matrix(Named scale, Named covered, Depth depth, Sizes leading) {
+  if (!scale.tensor) return {};
+  check_scale_type(scale);
+  const bool is_e8m0 = scale->type() == Type::e8m0;
   if (scale->numel() == 1) return scale->matrix();
   if (scale->dim() == 1) return vector_scale(scale, covered, depth);
 

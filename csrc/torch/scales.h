@@ -8,6 +8,8 @@ namespace fp8::torch {
 // Which of the covered tensor's last two dimensions is K. A cast has none.
 enum class Depth { none, columns, rows };
 
+void check_scale_type(Named scale);
+
 // The scale as a matrix that is indexed like `covered`. Its leading dimensions must broadcast to
 // `leading`.
 Matrix scale_matrix(Named scale, Named covered, Depth depth, Sizes leading);

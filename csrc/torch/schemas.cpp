@@ -49,10 +49,12 @@ struct Operator {
   }(std::string(name) + arguments)
 
 std::vector<Operator> operators() {
-  const std::string dense =
-      "(Tensor a, Tensor b, Tensor? scale_a=None, Tensor? scale_b=None, Tensor? bias=None, "
+  const std::string epilogue =
       "ScalarType? out_dtype=None, str activation=\"none\", Tensor? addend=None, float alpha=1.0, "
       "float beta=1.0, Tensor? scale_out=None, bool fast_accum=False";
+  const std::string dense =
+      "(Tensor a, Tensor b, Tensor? scale_a=None, Tensor? scale_b=None, Tensor? bias=None, " + epilogue;
+  const std::string pooling = "(Tensor x, int[1] kernel_size, int[1] stride=[], int[1] padding=0, ";
   const std::string grouped =
       "(Tensor a, Tensor b, Tensor offsets, Tensor? scale_a=None, Tensor? scale_b=None, "
       "Tensor? bias=None, ScalarType? out_dtype=None, str activation=\"none\", bool "
@@ -105,6 +107,13 @@ std::vector<Operator> operators() {
                    "Tensor? scale_k=None, Tensor? scale_v=None, Tensor(c!)? k_cache_scale=None, "
                    "Tensor(d!)? v_cache_scale=None) -> ()",
                    append_to_cache),
+      FP8_OPERATOR("conv",
+                   "(Tensor x, Tensor weight, Tensor? scale_x=None, Tensor? scale_weight=None, "
+                   "Tensor? bias=None, int[1] stride=1, int[1] padding=0, int[1] dilation=1, "
+                   "int groups=1, " + epilogue + ") -> Tensor", conv),
+      FP8_OPERATOR("max_pool", pooling + "int[1] dilation=1, bool ceil_mode=False) -> Tensor", max_pool),
+      FP8_OPERATOR("avg_pool", pooling + "bool ceil_mode=False, bool count_include_pad=True, "
+                   "int? divisor_override=None, ScalarType? out_dtype=None) -> Tensor", avg_pool),
       FP8_OPERATOR("cast",
                    "(Tensor x, ScalarType dtype, Tensor? scale=None, bool saturate=True, Tensor? "
                    "seed=None) -> "

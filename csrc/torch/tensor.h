@@ -34,6 +34,7 @@ class Tensor {
   AtenTensorOpaque* get() const { return handle_.get(); }
   AtenTensorOpaque* release() { return handle_.release(); }
 
+  Dtype dtype() const { return dtype_; }
   Type type() const { return dtype_.type; }
   const char* type_name() const { return dtype_.name(); }
   DeviceIndex device() const { return device_; }

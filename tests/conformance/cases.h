@@ -66,6 +66,7 @@ inline bool takes(const Kernel& kernel, const Case& test) {
   needed.add(gate_clamp, test.as_experts);
   needed.add(integer_sums, test.out == Type::int32);
   if (test.out == Type::int32 && accepted.has(gated)) return false;
+  if (kernel.capabilities.required.has(im2col) && test.k_groups) return false;
   if (test.group_scales != Type::e8m0 && !kernel.capabilities.b.has(Type::int4)) return false;
   return accepted.includes(needed) &&
          !(test.row_scales && kernel.capabilities.required.has(mx_scales));

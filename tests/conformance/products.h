@@ -11,6 +11,7 @@
 #include "conformance/buffer.h"
 #include "conformance/cases.h"
 #include "conformance/tally.h"
+#include "conformance/windows.h"
 
 namespace conformance {
 
@@ -43,7 +44,7 @@ class Product {
         problem_(sized(outline, test)),
         rows_(test.batch * problem_.m),
         weights_(std::max(test.batch, test.groups)),
-        a_(problem_.a.values, rows_, problem_.k),
+        a_(problem_.a.values, test.batch * rows_of_a(), problem_.im2col ? problem_.im2col.channels.value : problem_.k),
         b_(problem_.b.values, weights_ * problem_.n, problem_.k),
         scale_a_(problem_.a.scale, rows_, problem_.k),
         scale_b_(problem_.b.scale, weights_ * problem_.n, problem_.k),
@@ -59,7 +60,7 @@ class Product {
     if (weights_ > 1)
       b_.stack(problem_.b.values, problem_.n), scale_b_.stack(problem_.b.scale, problem_.n);
     if (test.batch > 1) {
-      a_.stack(problem_.a.values, problem_.m), scale_a_.stack(problem_.a.scale, problem_.m);
+      a_.stack(problem_.a.values, rows_of_a()), scale_a_.stack(problem_.a.scale, problem_.m);
       out_.stack(epilogue.out, problem_.m);
     }
     // Where products must have one sign, both operands are negative at every other k.
@@ -128,6 +129,11 @@ class Product {
     if (test.batch > 1 || test.groups) problem.n = kScaleBlock;
     if (epilogue.gated)
       problem.n = 2 * (problem.b.scale.row_shift || !test.is_large ? kScaleBlock : 77);
+    if (kernel_.capabilities.required.has(Feature::im2col)) {
+      // The product takes only its first outputs and columns.
+      const Window window = uneven_window(problem.m);
+      problem.im2col = {window, FastDivisor(round_up(ceil_div(problem.k, window.taps()), kKPack))};
+    }
     problem.batch.inner = test.batch;
     problem.groups = test.groups;
     if (test.k_groups) problem.k = 2 * kScaleBlock + kGroupGap;
@@ -157,9 +163,24 @@ class Product {
     return problem;
   }
 
+  int rows_of_a() const { return problem_.im2col ? problem_.im2col.window.pixels() : problem_.m; }
+
+  std::vector<float> patches() const {
+    const auto& [window, channels] = problem_.im2col;
+    std::vector<float> values;
+    for (int row = 0; row < rows_; ++row) {
+      for (int column = 0; column < problem_.k; ++column) {
+        const int pixel = pixel_under(window, row % problem_.m, column / channels.value);
+        const int first = row / problem_.m * window.pixels();
+        values.push_back(pixel < 0 ? 0 : a_.value(first + pixel, column % channels.value) * scale_a_.value(row, 0));
+      }
+    }
+    return values;
+  }
+
   std::vector<Expected> results() const {
     const Epilogue& epilogue = problem_.epilogue;
-    const std::vector<float> x = a_.scaled_by(scale_a_),
+    const std::vector<float> x = problem_.im2col ? patches() : a_.scaled_by(scale_a_),
                              y = b_.scaled_by(scale_b_, group_scales_ ? &*group_scales_ : nullptr);
     const int k = problem_.k, columns = problem_.out_columns();
     const auto linear = [&](int row, int column) -> float {

@@ -77,6 +77,10 @@ def make_operands(problem: Problem, device: torch.device, settings: Settings) ->
     if problem.gated and settings.strides[2] is not None:
         raise ValueError("gated_gemm allocates its own output, so that takes no stride")
     plain = Operands.make(problem, device, settings.fill)
+    if problem.taps:
+        if (settings.layouts, settings.strides) != (Settings.layouts, Settings.strides):
+            raise ValueError("a convolution is channels-last, so it takes no layout or stride")
+        return plain
     layout_b = "row" if problem.row_major_b else settings.layouts[1]
     return replace(
         plain,

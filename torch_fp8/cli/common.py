@@ -65,6 +65,13 @@ def add_problem_arguments(parser: Parser) -> None:
         choices=list(EPILOGUE_LAYOUTS),
         help="quantise a gated result, by default to the device's own e4m3",
     )
+    add(
+        "--taps",
+        type=at_least(0),
+        default=0,
+        metavar="T",
+        help="run conv with T taps in its window; K is T times the channels",
+    )
 
 
 def template_of(options: argparse.Namespace, native_type: str) -> Problem:
@@ -82,7 +89,10 @@ def template_of(options: argparse.Namespace, native_type: str) -> Problem:
         options.groups,
     )
     gate = {"gated": options.gated, "out_scaling": options.out_scaling or "none"}
-    return Problem(1, 2, 16, a, b, out, *kind, listed=options.as_list, **gate).check()
+    k = 16 * max(options.taps, 1)
+    return Problem(
+        1, 2, k, a, b, out, *kind, listed=options.as_list, taps=options.taps, **gate
+    ).check()
 
 
 def named_workload(options: argparse.Namespace, template: Problem) -> workloads.Workload:
@@ -94,6 +104,7 @@ def named_workload(options: argparse.Namespace, template: Problem) -> workloads.
         "scaling": options.scaling,
         "gated": options.gated,
         "out_scaling": options.out_scaling,
+        "taps": options.taps,
     }
     overrides = {name: getattr(template, name) for name, value in given.items() if value}
     workload = workloads.Workload()

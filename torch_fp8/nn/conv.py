@@ -1,4 +1,4 @@
-"""Convolution as a product of patches and an FP8 weight."""
+"""The FP8 convolution layer."""
 
 from typing import Any
 
@@ -7,11 +7,64 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
+from torch_fp8 import ops
+from torch_fp8.formats import half_like
+from torch_fp8.linear_operator import input_dtype
+from torch_fp8.nn import functional
 from torch_fp8.nn.linear import Linear
+from torch_fp8.tuning.problem import CONV_SCALINGS
+from torch_fp8.window_operators import conv
 
 
 def is_plain_conv2d(layer: Module) -> bool:
     return type(layer) is torch.nn.Conv2d and layer.groups == 1
+
+
+def _quantized(x: Tensor, frozen: functional.Frozen) -> tuple[Tensor, Tensor | None]:
+    """Makes a batch of images channels-last as it quantises them. A row's scale covers an image."""
+    if frozen.input_scaling is None:
+        return x.to(half_like(x.dtype)), None
+    pixels, scale = x.movedim(1, -1).flatten(1, 2), frozen.input_scale
+    dtype = input_dtype(frozen.weight, scale is not None)
+    if scale is None and frozen.input_scaling == "tensor":
+        data, scale = ops.quantize(pixels, dtype, "tensor")
+    else:
+        if scale is None:
+            # `quantize` gives a row to one block, and an image is too long for that.
+            amax = torch.linalg.vector_norm(pixels, torch.inf, (1, 2), keepdim=True)
+            scale = ops.quantize(amax, dtype)[1]
+        data = ops.cast(pixels, dtype, scale)
+    return data.unflatten(1, x.shape[2:]).movedim(-1, 1), scale.reshape(-1, 1, 1, 1)
+
+
+class _FrozenConv(torch.autograd.Function):
+    """Gradients pass straight through the quantisation of the input."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, taps: Any, window: Any, *parts: Any
+    ) -> Tensor:
+        frozen = functional.Frozen(*parts)
+        ctx.save_for_backward(frozen.weight, frozen.scale)
+        ctx.shape, ctx.taps, ctx.window = x.shape, taps, window
+        data, scale = _quantized(x, frozen)
+        weight = _as_filters(frozen.weight, taps)
+        return conv(data, weight, scale, frozen.scale, bias, *window, out_dtype=x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, scale = ctx.saved_tensors
+        grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        if ctx.needs_input_grad[0]:
+            filters = _as_filters(ops.cast(weight, grad.dtype, scale), ctx.taps)
+            grads[0] = torch.nn.grad.conv2d_input(ctx.shape, filters, grad, *ctx.window)
+        if ctx.needs_input_grad[1]:
+            grads[1] = grad.sum((0, 2, 3))
+        return tuple(grads)
+
+
+def _as_filters(rows: Tensor, taps: tuple[int, ...]) -> Tensor:
+    return rows.unflatten(1, (*taps, -1)).permute(0, 3, 1, 2)
 
 
 class Conv2d(Module):
@@ -20,6 +73,7 @@ class Conv2d(Module):
 
     groups, transposed, output_padding = 1, False, (0, 0)
     _padding_name: str | None = None
+    _scales_patches = True  # So that a layer that an earlier release pickled keeps its results.
 
     def __init__(
         self,
@@ -42,12 +96,15 @@ class Conv2d(Module):
         weight = layer.weight.permute(0, 2, 3, 1).flatten(1)
         bias: Any = layer.bias
         self.linear = Linear.from_weight(weight, bias, scaling, weight_only, training)
+        self._scales_patches = (
+            scaling not in CONV_SCALINGS or training or weight.shape[1] == layer.in_channels
+        )
         self.train(layer.training)
 
     @property
     def weight(self) -> Tensor:
         """As [out, in, height, width]."""
-        return self.linear.weight.unflatten(1, (*self.kernel_size, -1)).permute(0, 3, 1, 2)
+        return _as_filters(self.linear.weight, self.kernel_size)
 
     @property
     def bias(self) -> Tensor | None:
@@ -72,6 +129,27 @@ class Conv2d(Module):
         return "zeros" if self._padding_mode == "constant" else self._padding_mode
 
     def forward(self, input: Tensor) -> Tensor:
+        linear: Any = self.linear
+        # Adapters, offloading and calibration all work on the linear layer's own call.
+        is_watched = (
+            type(linear) is not Linear or linear._forward_pre_hooks or linear._forward_hooks
+        )
+        if self._scales_patches or is_watched or "forward" in vars(linear):
+            return self._on_patches(input)
+        if not torch.compiler.is_compiling() and functional.is_transformed():
+            return self._on_patches(input)
+        if input.dim() == 3:
+            return self.forward(input[None])[0]
+        if functional.is_autocast(input):
+            input = input.to(torch.get_autocast_dtype(input.device.type))
+        left, right, top, bottom = self._padding
+        if self._padding_mode != "constant" or (left, top) != (right, bottom):
+            input, top, left = F.pad(input, self._padding, self._padding_mode), 0, 0
+        window = (self.stride, (top, left), self.dilation)
+        return _FrozenConv.apply(input, linear.bias, self.kernel_size, window, *linear.frozen)
+
+    def _on_patches(self, input: Tensor) -> Tensor:
+        """Writes the patches to memory, unless they are the pixels themselves."""
         if any(self._padding):
             input = F.pad(input, self._padding, self._padding_mode)
         patches = input.movedim(-3, -1)

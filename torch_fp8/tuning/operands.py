@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fp8 import four_bit, ops, reference
+from torch_fp8 import four_bit, ops, reference, window_operators, window_reference
 from torch_fp8.devices import target_of
 from torch_fp8.formats import DTYPES, FOUR_BIT_DTYPES, ceil_div
 from torch_fp8.recipes import EPILOGUE_LAYOUTS, RECIPES, ScaleLayout
+from torch_fp8.tuning import convolution
 from torch_fp8.tuning.problem import Problem
 
 # The mean sum of `Operands.exact` on gfx11. bf16 still shows one missing term of it.
@@ -34,6 +35,10 @@ def uneven_offsets(rows: int, groups: int) -> Tensor:
     return chosen.bincount(minlength=groups).cumsum(0).int()
 
 
+def _first_alone(scale: Tensor | None) -> Tensor | None:
+    return None if scale is None else scale.flatten()[:1, None]
+
+
 @dataclass(frozen=True)
 class Operands:
     problem: Problem
@@ -42,7 +47,7 @@ class Operands:
     scale_a: Tensor | None
     scale_b: Tensor | None
     offsets: Tensor | None
-    out: Tensor  # `gated_gemm` allocates its own, of this shape and type.
+    out: Tensor  # `gated_gemm` and `conv` allocate their own, of this shape and type.
     epilogue: dict[str, Any] = field(default_factory=dict)  # More of the operator's arguments.
     global_scale_b: Tensor | None = None
 
@@ -55,22 +60,26 @@ class Operands:
         batch = (problem.batch,) * (problem.batch > 1 or problem.listed)
 
         def operand(
-            name: str, leading: tuple[int, ...], rows: int, layout: ScaleLayout
+            name: str, leading: tuple[int, ...], rows: int, layout: ScaleLayout, k: int = problem.k
         ) -> tuple[Tensor, Tensor | None]:
-            data = torch.empty(*leading, rows, problem.k, dtype=DTYPES[name], device=device)
-            for matrix in data.view(-1, rows, problem.k) if problem.groups else [data]:
+            data = torch.empty(*leading, rows, k, dtype=DTYPES[name], device=device)
+            for matrix in data.view(-1, rows, k) if problem.groups else [data]:
                 matrix.copy_(FILLS[fill](torch.empty(matrix.shape, device=device), generator))
             if data.itemsize > 1 or problem.out == "int32":
                 return data, None
-            sizes = layout.matrix_shape(rows, problem.k)
+            sizes = layout.matrix_shape(rows, k)
             exponents = torch.randint(-1, 2, (*leading, *sizes), generator=generator, device=device)
             return data, exponents.float().exp2().to(layout.dtype)
 
         recipe = RECIPES[problem.scaling]
-        a, scale_a = operand(problem.a, batch, problem.m, recipe.input)
+        rows = convolution.pixels(problem) if problem.taps else problem.m
+        a, scale_a = operand(problem.a, batch, rows, recipe.input, problem.tap_columns)
         b, scale_b = operand(
             problem.b, (problem.groups,) if problem.groups else batch, problem.n, recipe.weight
         )
+        if problem.taps:
+            a, scale_a = convolution.by_pixel(a), _first_alone(scale_a)
+            scale_b = scale_b if problem.scaling == "row" else _first_alone(scale_b)
         offsets = uneven_offsets(problem.m, problem.groups).to(device) if problem.groups else None
         out = torch.empty(
             *batch, problem.m, problem.out_columns, dtype=DTYPES[problem.out], device=device
@@ -141,9 +150,12 @@ class Operands:
             self.epilogue,
             scale_a=self.scale_a,
             scale_b=self.scale_b,
-            global_scale_b=self.global_scale_b,
             fast_accum=self.problem.fast_accum,
         )
+        if self.problem.taps:
+            conv = (window_reference if module is reference else window_operators).conv
+            return convolution.call(conv, self.problem, self.a, self.b, **keywords)
+        keywords["global_scale_b"] = self.global_scale_b
         if self.problem.gated:
             return module.gated_gemm(self.a, self.b, offsets=self.offsets, **keywords)
         if self.offsets is not None:
@@ -159,6 +171,8 @@ class Operands:
     def run(self) -> Tensor:
         if self.problem.gated:
             return self._call_gated(ops)[0]
+        if self.problem.taps:
+            return self._call(ops, out_dtype=self.out.dtype)
         if not self.problem.listed:
             return self._call(ops, out=self.out)
         a, b, scale_a, scale_b, out = (
@@ -182,6 +196,9 @@ class Operands:
     def run_poisoned(self) -> Tensor:
         """Runs on an output of NaN, so that an element that is not written shows. A result that
         has scales comes back multiplied by them."""
+        if self.problem.taps:
+            self._poison_free_memory()
+            return self.out.copy_(self.run())
         if not self.problem.gated:
             self.out.fill_(torch.nan if self.out.is_floating_point() else -(1 << 31))
             return self.run()

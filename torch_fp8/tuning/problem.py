@@ -9,17 +9,20 @@ from torch_fp8.formats import (
     FOUR_BIT_DTYPES,
     FP8_DTYPES,
     HALF_DTYPES,
+    NAMES,
     packing,
 )
 from torch_fp8.four_bit import LEAST_GROUP
 from torch_fp8.recipes import EPILOGUE_LAYOUTS, RECIPES
 
 SCALINGS = tuple(RECIPES)
+CONV_SCALINGS = ("tensor", "row")
+CONV_TYPES = tuple(NAMES[dtype] for dtype in (*FP8_DTYPES, *HALF_DTYPES))
 MULTICASTS = ("none", "a", "b")
 MAX_EXTENT = 2_000_000_000
 MAX_GROUPS = 1 << 20
 MAX_LIST = 32
-_RARE_FIELDS = ("row_major_b", "listed", "gated", "out_scaling")
+_RARE_FIELDS = ("row_major_b", "listed", "gated", "out_scaling", "taps")
 
 
 class Problem(NamedTuple):
@@ -37,6 +40,7 @@ class Problem(NamedTuple):
     listed: bool = False  # A `gemm_list` of `batch` problems, of which this is the largest.
     gated: bool = False  # A `gated_gemm`, for which `n` counts the gate's and the up columns.
     out_scaling: str = "none"  # Of a gated result that the epilogue quantises.
+    taps: int = 0  # If not 0, a `conv` with so many in its window, and `batch` groups.
 
     def __str__(self) -> str:
         words = [f"{self.m}x{self.n}x{self.k}", f"{self.a}*{self.b}->{self.out}", self.scaling]
@@ -48,11 +52,17 @@ class Problem(NamedTuple):
         words += [f"groups={self.groups}"] * (self.groups > 0)
         words += ["gated"] * self.gated
         words += [f"out_scaling={self.out_scaling}"] * (self.out_scaling != "none")
+        words += [f"taps={self.taps}"] * (self.taps > 0)
         return " ".join(words)
 
     @property
     def out_columns(self) -> int:
         return self.n // 2 if self.gated else self.n
+
+    @property
+    def tap_columns(self) -> int:
+        """The columns of a in memory."""
+        return self.k // max(self.taps, 1)
 
     @property
     def operations(self) -> int:
@@ -63,7 +73,7 @@ class Problem(NamedTuple):
         """Of the operands and the output. A group must have a row for its weight to count."""
         a, b, out = (DTYPES[name].itemsize for name in (self.a, self.b, self.out))
         weights = max(min(self.groups, self.m), 1) * self.n * self.k * b // packing(DTYPES[self.b])
-        return self.batch * (self.m * (self.k * a + self.out_columns * out) + weights)
+        return self.batch * (self.m * (self.tap_columns * a + self.out_columns * out) + weights)
 
     def fields(self) -> dict[str, Any]:
         """As files hold it: without the rare fields, unless they are set."""
@@ -92,6 +102,11 @@ def checked_problem(m: int, n: int, k: int, *kind: Any, **named: Any) -> Problem
         )
     if k % LEAST_GROUP and DTYPES[problem.b] in FOUR_BIT_DTYPES:
         raise ValueError(f"k is {k}, but for {problem.b} it must be a multiple of {LEAST_GROUP}")
+    if problem.taps and k % problem.taps:
+        raise ValueError(
+            f"k is {k}, but it must be a multiple of taps, which is {problem.taps}: it counts "
+            "a group's channels for each tap"
+        )
     return problem
 
 
@@ -110,6 +125,16 @@ def _check_types(kind: Problem) -> None:
         raise ValueError(f"the output cannot be {kind.out}")
 
 
+def _check_convolution(kind: Problem) -> None:
+    if kind.groups or kind.listed or kind.gated or kind.row_major_b:
+        raise ValueError(
+            "a convolution has no list, gate or row-major b, and its groups are its batch"
+        )
+    _check_choice("a convolution's scaling", kind.scaling, CONV_SCALINGS)
+    for name in (kind.a, kind.b):
+        _check_choice("a convolution's type", name, CONV_TYPES)
+
+
 @functools.lru_cache(maxsize=1024, typed=True)
 def _checked_kind(*fields: Any, **named: Any) -> tuple[Any, ...]:
     kind = Problem(1, 1, 1, *fields, **named)
@@ -123,6 +148,9 @@ def _checked_kind(*fields: Any, **named: Any) -> tuple[Any, ...]:
         flag: dict[str, Any] = {name: bool(getattr(kind, name))}  # A file may have 1 or 1.0.
         kind = kind._replace(**flag)
     _check_types(kind)
+    check_count("taps", kind.taps, 0)
+    if kind.taps:
+        _check_convolution(kind)
     if kind.groups and kind.batch > 1:
         raise ValueError("a problem cannot have both groups and a batch")
     if kind.listed and (

@@ -1,6 +1,7 @@
 """PyTorch's own ways to compute a problem, as peers to measure against."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch_fp8 import reference
 from torch_fp8.formats import FP8_DTYPES, e4m3_like
 from torch_fp8.recipes import BLOCK_1X128, PER_ROW, RECIPES
+from torch_fp8.tuning import convolution
 from torch_fp8.tuning.operands import Operands
 
 
@@ -18,8 +20,8 @@ def fp8_call(operands: Operands) -> Callable[[], Tensor]:
     """
     problem, a, b = operands.problem, operands.a, operands.b
     scale_a, scale_b = operands.scale_a, operands.scale_b
-    if problem.gated:
-        raise ValueError("PyTorch has no gated FP8 product")
+    if problem.gated or problem.taps:
+        raise ValueError("PyTorch has no gated FP8 product, and no FP8 convolution")
     if scale_a is None or scale_b is None or b.dtype not in FP8_DTYPES:
         raise ValueError("PyTorch's scaled product takes only FP8 operands")
     if e4m3_like(a.dtype) != e4m3_like(b.dtype):  # Under TunableOp, the call would write nothing.
@@ -47,11 +49,22 @@ def takes(operands: Operands) -> bool:
     return True
 
 
+def _wide_conv(x: Tensor, weight: Tensor, _: None, **window: Any) -> Tensor:
+    """Only in 2-D does torch read channels-last data as it lies."""
+    (stride,), (padding,) = window["stride"], window["padding"]
+    image, filters = x.t()[None, None].movedim(-1, 1), weight.mT[:, None].movedim(-1, 1)
+    return torch.conv2d(image, filters, None, (1, stride), (0, padding), 1, window["groups"])[
+        0, :, 0
+    ]
+
+
 def bf16_call(operands: Operands) -> Callable[[], Tensor]:
     """The same product on unscaled bf16 copies of the operands, with the gate if there is one."""
     a, b = operands.a.bfloat16(), operands.unpacked().b.bfloat16()
     if operands.problem.gated:
         return lambda: reference.gate(a @ b, "silu")
+    if operands.problem.taps:
+        return lambda: convolution.call(_wide_conv, operands.problem, a, b)
     if operands.offsets is None:
         return lambda: a @ b
     return lambda: torch._grouped_mm(a, b, operands.offsets)

@@ -9,7 +9,7 @@ import torch
 
 from torch_fp8.devices import target_of
 from torch_fp8.formats import DTYPES, FP8_DTYPES, HALF_DTYPES, NAMES
-from torch_fp8.verification import attention, calls, conversions, experts, kernels
+from torch_fp8.verification import attention, calls, conversions, experts, kernels, windows
 
 
 class Check(NamedTuple):
@@ -38,6 +38,10 @@ def checks(device: torch.device) -> Iterator[Check]:
         yield Check(f"attention, {name}", partial(attention.check_attention, name, device))
     yield Check("paged_attention", partial(attention.check_pages, device))
     yield Check("append_to_cache", partial(attention.check_append, device))
+    for name in windows.CONVOLUTIONS:
+        yield Check(f"conv, {name}", partial(windows.check_conv, name, device))
+    for name in ("max_pool", "avg_pool"):
+        yield Check(name, partial(windows.check_pool, name, device))
     yield Check("replay", partial(calls.check_replay, device))
     for scaling in calls.vendor_scalings(device):
         yield Check(f"vendor, {scaling} scaling", partial(calls.check_vendor, scaling, device))

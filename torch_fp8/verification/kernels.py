@@ -12,7 +12,7 @@ from torch_fp8.devices import Kernel, Target
 from torch_fp8.formats import FLOAT_DTYPES, FP8_DTYPES, NAMES, ceil_div
 from torch_fp8.recipes import EPILOGUE_LAYOUTS, RECIPES
 from torch_fp8.tuning.operands import Operands
-from torch_fp8.tuning.problem import Config, Problem
+from torch_fp8.tuning.problem import CONV_SCALINGS, CONV_TYPES, Config, Problem
 from torch_fp8.tuning.steering import forced, observe
 from torch_fp8.verification import samples
 
@@ -44,6 +44,7 @@ _SCHEDULES = [{"batch", "bias"}, {"groups", "bias", "activation"}]
 _REFUSED_BY = {
     "list": {feature for each in _FEATURE_SETS + _SCHEDULES for feature in each} - {"list"},
     "gated": {"list", "alpha", "addend", "scale_out"},
+    "im2col": {"groups", "row_major_b"},
 }
 
 
@@ -61,6 +62,8 @@ def kinds_taken(target: Target, device: torch.device) -> dict[str, list[Problem]
     requirements = {kernel.name: kernel.required for kernel in target.kernels}
     for required, scaling, (a, b) in itertools.product(set(requirements.values()), RECIPES, PAIRS):
         if b in _FOUR_BIT and required & {"list", "row_major_b"}:
+            continue
+        if "im2col" in required and not (scaling in CONV_SCALINGS and {a, b} <= {*CONV_TYPES}):
             continue
         kind = Problem(2, 256, 256, a, b, "fp32", scaling)
         problem = samples.problem_with(required, kind, device)

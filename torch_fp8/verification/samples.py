@@ -30,6 +30,7 @@ def problem_with(features: Set[str], kind: Problem, device: torch.device) -> Pro
         listed="list" in features,
         gated="gated" in features,
         out_scaling=scaling,
+        taps=kind.k // 16 * ("im2col" in features),
     )
 
 

@@ -5,6 +5,7 @@
 #include "hip/cast/pack_kernel.h"
 #include "hip/experts/combine.h"
 #include "hip/experts/routing.h"
+#include "hip/pool/kernel.h"
 
 namespace fp8 {
 
@@ -15,6 +16,7 @@ void add_conversions(Device& device) {
   device.norm_quantize = start_norm_quantize<Arch>;
   device.route = RoutingKernel<Arch>::start;
   device.combine = start_combine<Arch>;
+  device.pool = start_pool<Arch>;
   device.pack = PackKernel<Arch>::start;
 }
 

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "hip/epilogue/factors.h"
+#include "hip/source/conversion.h"
 #include "hip/tile/vector_tile.h"
 
 namespace fp8 {
@@ -117,7 +118,7 @@ struct GemmArguments : TileArguments<Epilogue> {
                           int(this->scale_b.type));
     };
     const auto group_scales = [&]<class Operand>(const Operand& operand) {
-      if constexpr (std::is_same_v<Operand, Matrix>) {
+      if constexpr (!std::is_base_of_v<BlockScaledOperand, Operand>) {
         return std::tuple();
       } else {
         const Matrix& m = operand.group_scales;

@@ -19,7 +19,7 @@ struct PipelinedGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
   using typename Base::Acc, typename Base::Arch, typename Base::Arguments, typename Base::Mma;
   using typename Base::RowsA, typename Base::RowsB, typename Base::Wave;
 
-  using SourceA = StridedSource<Mma, typename Math::A, RowsA, kTileK, kThreads>;
+  using SourceA = typename SourceOfA<Math, RowsA, kTileK, kThreads>::type;
   using SourceB = StridedSource<Mma, typename Math::B, RowsB, kTileK, kThreads, kWaveN / 2>;
   using Scales = StepScales<Base>;
 

@@ -16,7 +16,7 @@ struct TiledGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
   using typename Base::Acc, typename Base::Arch, typename Base::Arguments, typename Base::Mma;
   using typename Base::RowsA, typename Base::RowsB, typename Base::Wave;
 
-  using SourceA = StridedSource<Mma, typename Math::A, RowsA, kTileK, kThreads>;
+  using SourceA = typename SourceOfA<Math, RowsA, kTileK, kThreads>::type;
   using SourceB = SourceOfB<Mma, typename Math::B, RowsB, kTileK, kThreads>;
   using Scales = StepScales<Base>;
   static_assert(concepts::Source<SourceA> && concepts::Source<SourceB>);

@@ -1,28 +1,18 @@
 // Fills a shared tile from an operand that runs along K, by way of registers.
 #pragma once
 
-#include "hip/source/source.h"
+#include "hip/source/passes.h"
 
 namespace fp8 {
 
-// With kHalves, the tile's rows are groups of twice that many. No pass then has rows from both the
-// first halves of the groups and the second.
 template <class Mma, class Convert, class Rows, int kTileK, int kThreads, int kHalves = kThreads>
-class StridedSource {
-  static constexpr int kRows = Rows::kCount;
-  static constexpr int kRowKPacks = kTileK / kKPack;
+class StridedSource : public TilePasses<Mma, Convert, Rows::kCount, kTileK, kThreads, kHalves> {
+  using Base = TilePasses<Mma, Convert, Rows::kCount, kTileK, kThreads, kHalves>;
+  using Base::kpack;
 
  public:
-  // In a pass, each thread takes one kpack.
-  static constexpr int kPassRows = kThreads / kRowKPacks;
-  static constexpr int kPasses = ceil_div(kRows, kPassRows);
-  static constexpr int kRun = lesser(kHalves, kPassRows);  // Of consecutive rows in a pass.
-  static_assert(kThreads % kRowKPacks == 0 && kRun % Mma::Arch::kSwizzlePeriod == 0);
-  static_assert(kRun == kPassRows || (kPassRows % kRun == 0 && kRows % (2 * kPassRows) == 0));
-
-  using Shared = SharedTile<Mma, kPasses * kPassRows, kTileK>;
-  static constexpr int kLoads = kPasses * Convert::kLoads, kStores = kPasses * Convert::kVecs;
-
+  using Base::kPasses;
+  using typename Base::Shared;
   static constexpr Capabilities kCapabilities = {.supported = {Feature::ragged_k}};
 
   // Offsets within a tile have 32 bits.
@@ -37,7 +27,7 @@ class StridedSource {
         group_scales_(matrix, batch, rows.first, column(k)) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int row = rows.offset(lesser(first_row(pass) + pass_row(), kRows - 1));
+      const int row = rows.offset(Base::own_row(pass));
       offsets_[pass] = (row * uint32_t(matrix.row_stride) + (column(k) >> Convert::kColumnShift)) *
                        convert_.element_bytes();
       group_scales_.place(pass, row);
@@ -64,12 +54,7 @@ class StridedSource {
   }
 
   FP8_DEVICE void store_pass(Shared& tile, int pass) const {
-    const auto converted = convert_.convert(raw_[pass]);
-#pragma unroll
-    for (int c = 0; c < Convert::kVecs; ++c) {
-      store128(tile.at(first_row(pass), pass_row(), kpack() * Convert::kVecs + c),
-               converted.vec[c]);
-    }
+    Base::store_kpack(tile, pass, convert_.convert(raw_[pass]));
   }
 
   FP8_DEVICE void store(Shared& tile) const {
@@ -78,13 +63,7 @@ class StridedSource {
   }
 
  private:
-  static FP8_DEVICE int kpack() { return threadIdx.x % kRowKPacks; }
   static FP8_DEVICE int column(int k) { return kpack() * kKPack < k ? kpack() * kKPack : 0; }
-  static FP8_DEVICE int first_row(int pass) { return pass / 2 * 2 * kPassRows + pass % 2 * kRun; }
-  static FP8_DEVICE int pass_row() {
-    const uint32_t index = threadIdx.x % kThreads / kRowKPacks;
-    return index + index / kRun * kRun;
-  }
 
   Convert convert_;
   const char* origin_;
@@ -95,5 +74,10 @@ class StridedSource {
 
 template <class Mma, class Convert, class Rows, int kTileK, int kThreads>
 using PlainStridedSource = StridedSource<Mma, Convert, Rows, kTileK, kThreads>;
+
+// The source of a in the tiled loops. A Math that has another specialises this.
+template <class Math, class Rows, int kTileK, int kThreads>
+struct SourceOfA
+    : std::type_identity<StridedSource<typename Math::Mma, typename Math::A, Rows, kTileK, kThreads>> {};
 
 }  // namespace fp8

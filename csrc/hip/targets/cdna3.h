@@ -32,6 +32,7 @@ constexpr auto kKernels =
     skinny<Native, block, Skinny, SkinnyWide> +
     list<Native, block, Medium, Square> +
     transposing<Native, block, Transposing> +
+    im2col<Native, FourWaves<192>, Square> +
     gated<Native, row, Largest> +
     gated<Native, block, LargeGated, MediumGated, FlatGated> +
     skinny_gated<Native, block, SkinnyGated> +

@@ -34,6 +34,7 @@ constexpr auto kKernels =
     skinny<Native, mx, Skinny> +
     list<Native, block, Medium, Square> +
     transposing<Native, block, Transposing> +
+    im2col<Native, FourWaves<192>, Square> +
     ping_pong<row, 256, QuantizingEpilogue<kScaleBlock>> +
     ping_pong<block, 192, QuantizingEpilogue<kScaleBlock>> +
     gated<Native, block, LargeGated, MediumGated, FlatGated> +

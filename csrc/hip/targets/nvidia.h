@@ -37,6 +37,7 @@ constexpr auto kKernels =
     skinny<Native, block, Shapes::Skinny, SkinnyShape<16, 16, 8, 2>> +
     list<Native, block, Medium> +
     transposing<Native, block, TileShape<32, 128, 128, 1, 8, 1>> +
+    im2col<Native, Square, Medium> +
     gated<Native, block, TileShape<64, 256, 64, 2, 4, 1>> +
     skinny_gated<Native, block, Shapes::SkinnyGated> +
     sixteen_bit<MmaSync<fp16>, Shapes>() +

@@ -33,6 +33,7 @@ constexpr auto kKernels =
     tiled<Tiled, row, TileShape<128, 128, 32, 4, 2>, Shapes::Medium> +
     tiled<Tiled, block, Shapes::Large, Shapes::Small> +
     skinny<Dot, block, SkinnyShape<1, 16, 4, 4>, Shapes::Skinny> +
+    im2col<Tiled, Shapes::Large> +
     gated<Tiled, block, Shapes::Gated> +
     skinny_gated<Dot, block, Shapes::SkinnyGated> +
     sixteen_bit<FmaTile<Rdna2, fp16>, Shapes, FmaDot<Rdna2, fp16>>() +

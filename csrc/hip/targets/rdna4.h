@@ -40,6 +40,7 @@ constexpr auto kKernels =
     skinny<Native, block, Shapes::Skinny, SkinnyWide> +
     list<Native, block, Medium, Scaled> +
     transposing<Native, block, TileShape<32, 128, 128, 2, 4>> +
+    im2col<Native, Square, Medium> +
     gated<Native, row, Largest> +
     gated<Native, block, TileShape<64, 256, 64, 2, 4>, TileShape<16, 256, 128, 1, 4>> +
     skinny_gated<Native, block, SkinnyWide> +

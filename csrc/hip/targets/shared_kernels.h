@@ -12,6 +12,7 @@
 #include "hip/gemm/tiled.h"
 #include "hip/gemm/tiled_item.h"
 #include "hip/source/four_bit.h"
+#include "hip/source/im2col.h"
 #include "hip/source/mx.h"
 #include "hip/source/transposed.h"
 #include "hip/targets/kernel_list.h"
@@ -45,6 +46,14 @@ constexpr auto skinny = kernels<SkinnyGemm<Math, Shapes, kScaling, LinearEpilogu
 template <class Math, Scaling kScaling, class Shape>
 constexpr auto transposing =
     kernels<TiledGemm<Math, Shape, kScaling, LinearEpilogue, TransposedSource>>;
+
+template <class Math, class Shape>
+struct Convolution : LoopFor<Im2colMath<Math>, Shape, Scaling::row, LinearEpilogue>::type {
+  static constexpr const char* kName = "im2col";
+};
+
+template <class Math, class... Shapes>
+constexpr auto im2col = kernels<Convolution<Math, Shapes>...>;
 
 // The tiles are 256 wide, which gives one block of 128 outputs.
 template <class Math, Scaling kScaling, class... Shapes>
@@ -127,6 +136,7 @@ constexpr auto sixteen_bit() {
          skinny<SkinnyAny, fine, typename Shapes::SkinnyAny> +
          list<Any, fine, typename Shapes::Small> +
          transposing<Any, fine, typename Shapes::Transposing> +
+         im2col<Any, typename Shapes::Medium> +
          gated<Weights, block, typename Shapes::Gated> +
          skinny_gated<SkinnyWeights, block, typename Shapes::SkinnyGated> +
          gated<Any, fine, typename Shapes::SmallGated> + four_bit<Mma, Shapes, SkinnyMma>();
@@ -145,6 +155,7 @@ constexpr auto widening() {
          tiled<E4m3, fine128, typename Shapes::Fine> +
          skinny<E4m3, row, typename Shapes::Skinny, typename Shapes::SkinnyWide> +
          skinny<E4m3, block, typename Shapes::Skinny, typename Shapes::SkinnyWide> +
+         im2col<E4m3, typename Shapes::Large, typename Shapes::Medium> +
          gated<E4m3, row, typename Shapes::LargeGated> +
          gated<E4m3, block, typename Shapes::Gated, typename Shapes::SmallGated> +
          skinny_gated<E4m3, block, typename Shapes::SkinnyGated> +

@@ -1,0 +1,90 @@
+"""Convolution and pooling in plain torch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_fp8 import reference
+from torch_fp8.formats import default_out_dtype
+
+
+def _channels_last(y: Tensor, axes: int) -> Tensor:
+    dense = y.movedim(-axes - 1, -1).clone(memory_format=torch.contiguous_format)
+    return dense.movedim(-1, -axes - 1)
+
+
+def _along(vector: Tensor, later_dims: int) -> Tensor:
+    return vector.float().reshape(vector.numel(), *[1] * later_dims)
+
+
+def _operand(x: Tensor, scale: Tensor | None) -> Tensor:
+    wide = reference._operand(x, None)
+    return wide if scale is None else wide * _along(scale, x.dim() - 1)
+
+
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    scale_x: Tensor | None = None,
+    scale_weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    groups: int = 1,
+    out_dtype: torch.dtype | None = None,
+    activation: str = "none",
+    addend: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    scale_out: Tensor | None = None,
+    fast_accum: bool = False,
+) -> Tensor:
+    axes = weight.dim() - 2
+    operands = _operand(x, scale_x), _operand(weight, scale_weight)
+    # cuDNN may choose TF32, or a transform that rounds even small integers.
+    with torch.autocast(x.device.type, enabled=False), torch.backends.cudnn.flags(enabled=False):
+        y = getattr(F, f"conv{axes}d")(*operands, None, stride, padding, dilation, groups)
+    bias = None if bias is None else _along(bias, axes)
+    y = reference.finish(alpha * y, bias, activation, addend, beta, scale_out)
+    dtype = out_dtype or default_out_dtype(x.dtype, weight.dtype)
+    return _channels_last(reference.round_to(y, dtype), axes)
+
+
+def pooled_axes(x: Tensor, kernel_size: Sequence[int]) -> int:
+    return len(kernel_size) if len(kernel_size) > 1 else max(x.dim() - 2, 1)
+
+
+def max_pool(x: Tensor, kernel_size: Sequence[int], *options: Any) -> Tensor:
+    axes = pooled_axes(x, kernel_size)
+    y = getattr(F, f"max_pool{axes}d")(x.float(), kernel_size, *options)
+    return _channels_last(reference.round_to(y, x.dtype, x.dtype != torch.float8_e5m2), axes)
+
+
+def avg_pool(
+    x: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    axes, wide = pooled_axes(x, kernel_size), x.float()
+    window = [kernel_size, stride or kernel_size, padding]
+    if axes == 1:  # avg_pool1d has no divisor_override.
+        window = [[unit, *each] for unit, each in zip((1, 1, 0), window, strict=True)]
+        wide = wide.unsqueeze(-2)
+    pool = F.avg_pool3d if axes == 3 else F.avg_pool2d
+    y = pool(wide, *window, ceil_mode, count_include_pad, divisor_override)  # type: ignore
+    y = y.squeeze(-2) if axes == 1 else y
+    return _channels_last(reference.round_to(y, out_dtype or x.dtype), axes)
+
+
+def register() -> None:
+    for kernel in (conv, max_pool, avg_pool):
+        torch.library.impl(f"fp8::{kernel.__name__}", ("cpu", "cuda"), kernel)
