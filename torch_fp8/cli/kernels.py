@@ -8,7 +8,7 @@ from dataclasses import asdict
 from torch_fp8 import devices, libraries
 from torch_fp8.cli import common
 from torch_fp8.machine_code import measures
-from torch_fp8.machine_code.chips import chip_of
+from torch_fp8.machine_code.chips import Chip, chip_of
 from torch_fp8.tuning import disassembly
 
 
@@ -38,6 +38,21 @@ def _resources(compiled: disassembly.CompiledKernel) -> dict[str, int]:
     }
 
 
+def _record(
+    kernel: devices.Kernel, compiled: disassembly.CompiledKernel, chip: Chip
+) -> dict[str, object]:
+    return {
+        "name": kernel.name,
+        "symbol": compiled.symbol,
+        "registers": compiled.registers,
+        "scratch_bytes": compiled.scratch_bytes,
+        "lds_bytes": compiled.shared_bytes,
+        "waves_per_simd": compiled.waves_per_simd,
+        "main_loop": disassembly.by_class(compiled.main_loop),
+        **asdict(measures.measure(compiled.program, kernel, compiled.resident_blocks, chip)),
+    }
+
+
 @common.command(make_parser)
 def main(options: argparse.Namespace) -> int:
     target = devices.absent_amd_target(options.target)
@@ -49,14 +64,12 @@ def main(options: argparse.Namespace) -> int:
             f"LLVM's listing lacks {error}. Its tools may be too old for {target.name}. "
             "Set ROCM_PATH to a ROCm install."
         ) from error
-    rows = [{"kernel": kernel.name, **_resources(each)} for kernel, each in compiled.items()]
     if not options.json:
+        rows = [{"kernel": kernel.name, **_resources(each)} for kernel, each in compiled.items()]
         common.print_table(list(rows[0]), [list(row.values()) for row in rows])
         return 0
     chip = chip_of(target.name)
-    for row, (kernel, each) in zip(rows, compiled.items(), strict=True):
-        row |= asdict(measures.measure(each.program, kernel, each.resident_blocks, chip))
-    print(json.dumps({"target": target.name, "kernels": rows}, indent=2))
+    print(json.dumps([_record(kernel, each, chip) for kernel, each in compiled.items()], indent=2))
     return 0
 
 

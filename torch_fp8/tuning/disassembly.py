@@ -52,6 +52,7 @@ class CompiledKernel:
     resident_blocks: int
     waves_per_simd: int
     program: Program = field(repr=False)
+    symbol: str
 
     @cached_property
     def instructions(self) -> Counter[str]:
@@ -105,8 +106,8 @@ def main_loop(program: Program) -> Counter[str]:
     return Counter(program[index].name for index in Flow(program).main_loop())
 
 
-def functions(code_object: bytes) -> Iterator[tuple[str, dict[str, int], Program]]:
-    """Each kernel's demangled name, the numbers in its metadata, and its disassembly."""
+def functions(code_object: bytes) -> Iterator[tuple[str, str, dict[str, int], Program]]:
+    """Each kernel's symbol and demangled name, the numbers in its metadata, and its code."""
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(code_object)
         notes, listing = (
@@ -123,6 +124,7 @@ def functions(code_object: bytes) -> Iterator[tuple[str, dict[str, int], Program
     names = _llvm("llvm-cxxfilt", text="\n".join(record["name"] for record in records)).splitlines()
     for name, record in zip(names, records, strict=True):
         yield (
+            record["name"],
             name,
             {key: int(value) for key, value in record.items() if value.isdigit()},
             parse(bodies[record["name"]]),
@@ -138,7 +140,7 @@ def read(library: Path, target: Target) -> dict[str, CompiledKernel]:
     file_size, granule, most_waves, lds = _LIMITS[target.name]
     compiled = {}
     for code_object in code_objects(library, target.name):
-        for function, fields, program in functions(code_object):
+        for symbol, function, fields, program in functions(code_object):
             kind = function.removeprefix("void fp8::entry<").partition(">(")[0].strip()
             kernel = table.get(kind)
             shared = kernel.shared_bytes if kernel else 0
@@ -154,5 +156,6 @@ def read(library: Path, target: Target) -> dict[str, CompiledKernel]:
                 blocks,
                 ceil_div(blocks * waves, 4),
                 program,
+                symbol,
             )
     return compiled
