@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.grad import conv2d_input
 
 from torch_fp8 import ops
 from torch_fp8.formats import half_like
@@ -49,7 +50,7 @@ class _FrozenConv(torch.autograd.Function):
         ctx.shape, ctx.taps, ctx.window = x.shape, taps, window
         data, scale = _quantized(x, frozen)
         weight = _as_filters(frozen.weight, taps)
-        return conv(data, weight, scale, frozen.scale, bias, *window, out_dtype=x.dtype)
+        return conv(data, weight, scale, frozen.scale, bias, **window, out_dtype=x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -57,7 +58,7 @@ class _FrozenConv(torch.autograd.Function):
         grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         if ctx.needs_input_grad[0]:
             filters = _as_filters(ops.cast(weight, grad.dtype, scale), ctx.taps)
-            grads[0] = torch.nn.grad.conv2d_input(ctx.shape, filters, grad, *ctx.window)
+            grads[0] = conv2d_input(ctx.shape, filters, grad, **ctx.window)
         if ctx.needs_input_grad[1]:
             grads[1] = grad.sum((0, 2, 3))
         return tuple(grads)
@@ -145,7 +146,7 @@ class Conv2d(Module):
         left, right, top, bottom = self._padding
         if self._padding_mode != "constant" or (left, top) != (right, bottom):
             input, top, left = F.pad(input, self._padding, self._padding_mode), 0, 0
-        window = (self.stride, (top, left), self.dilation)
+        window = {"stride": self.stride, "padding": (top, left), "dilation": self.dilation}
         return _FrozenConv.apply(input, linear.bias, self.kernel_size, window, *linear.frozen)
 
     def _on_patches(self, input: Tensor) -> Tensor:
