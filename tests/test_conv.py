@@ -46,7 +46,9 @@ WINDOWS = {
     "padding alone": ((1, 16, 2, 2), (8, 16, 1, 2), {"padding": 3}),
     "1-D": ((3, 16, 50), (8, 16, 31), {"padding": 15, "stride": 3}),
     "3-D": ((2, 32, 4, 5, 3), (10, 16, 3, 2, 3), {"padding": (1, 0, 2), "groups": 2}),
-    "depthwise": ((1, 3, 6, 6), (6, 1, 3, 3), {"padding": 1, "groups": 3}),
+    "two filters each": ((1, 4, 6, 6), (8, 1, 3, 3), {"padding": 1, "groups": 4}),
+    "depthwise": ((2, 260, 9, 8), (260, 1, 3, 2), {"padding": 1, "groups": 260}),
+    "depthwise 1-D": ((8, 30), (8, 1, 4), {"padding": 3, "stride": 2, "groups": 8}),
     "same": ((1, 16, 6, 7), (8, 16, 2, 3), {"padding": "same", "dilation": (3, 2)}),
     "valid": ((16, 6, 7), (8, 16, 3, 3), {"padding": "valid"}),
 }
@@ -120,6 +122,9 @@ def test_any_call(draw):
         draw.size(20) or 1,
         groups * pick(1, 9),
     )
+    if draw.chance(0.25):  # Depthwise.
+        groups = filters = 4 * pick(1, 5)
+        channels = 1
     types = draw.choice([pair for pair in PAIRS if INT8 not in pair])
     window = {"stride": each(1, 3), "padding": padding, "dilation": dilation, "groups": groups}
     exponent = draw.choice([0, 0, 40, -100])

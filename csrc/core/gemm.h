@@ -126,6 +126,15 @@ struct Problem {
   }
 };
 
+// A convolution with one filter for each channel. Its sums are the columns of `product`, in which
+// a has a row for each pixel and b one for each tap. Both are dense and aligned to four elements.
+struct Depthwise {
+  static constexpr int kChannelMultiple = 4;
+
+  Window window;
+  Problem product;
+};
+
 // The scale of an operand's row, unless it changes along K and the main loop has applied it.
 FP8_INLINE float epilogue_scale(const Matrix& scale, BatchIndex batch, int row) {
   return scale.column_stride ? 1 : scale.factor(batch, row, 0, 1);

@@ -89,6 +89,7 @@ struct Device {
   const char* (*attend)(const Attention&, const Context&);
   const char* (*append)(const CacheAppend&, const Context&);
   const char* (*pool)(const Pool&, const Context&);
+  const char* (*depthwise)(const Depthwise&, const Context&);
   // If not null, kernels need operands with 16-byte aligned rows, a K that is a multiple of kKPack
   // and, for blocks of 128 or int4, 32-bit scales. Groups along K need their gaps. This function
   // makes them so.

@@ -16,5 +16,6 @@ const char* combine(const Combine&, const Context&);
 const char* attend(const Attention&, const Context&);
 const char* append(const CacheAppend&, const Context&);
 const char* pool(const Pool&, const Context&);
+const char* depthwise(const Depthwise&, const Context&);
 
 }  // namespace fp8::cpu

@@ -17,7 +17,9 @@ const char* fp8_open_device(int, const char*, fp8::Device* device) {
              .combine = combine,
              .attention_workspace_bytes = [](const fp8::Attention&, int) { return size_t(0); },
              .attend = attend,
-             .append = append, .pool = pool};
+             .append = append,
+             .pool = pool,
+             .depthwise = depthwise};
   snprintf(device->target, sizeof(device->target), "%s", kTarget);
   return nullptr;
 }

@@ -14,8 +14,9 @@ constexpr int64_t kMaxAxis = 1 << 29;
 
 std::vector<int64_t> dense_strides(Sizes sizes) {
   std::vector<int64_t> strides(sizes.size());
-  std::exclusive_scan(sizes.rbegin(), sizes.rend(), strides.rbegin(), int64_t(1),
-                      [](int64_t stride, int64_t size) { return stride * greater<int64_t>(size, 1); });
+  std::exclusive_scan(
+      sizes.rbegin(), sizes.rend(), strides.rbegin(), int64_t(1),
+      [](int64_t stride, int64_t size) { return stride * greater<int64_t>(size, 1); });
   return strides;
 }
 
@@ -35,8 +36,8 @@ int64_t option_for(std::string_view name, Sizes option, size_t axis, size_t axes
 ImageSizes ImageSizes::of(Named tensor, int axes) {
   const int leading = tensor->dim() - axes;
   if (leading != 1 && leading != 2) {
-    fail(tensor.name, " is ", tensor->sizes(), ", but it must have ", axes + 2,
-         " dimensions, or ", axes + 1, " for one image.");
+    fail(tensor.name, " is ", tensor->sizes(), ", but it must have ", axes + 2, " dimensions, or ",
+         axes + 1, " for one image.");
   }
   const Sizes own = tensor->sizes().last(axes + 1);
   if (std::ranges::min(own) == 0 || own[0] > kMaxChannels) {
@@ -82,9 +83,8 @@ Window window_over(const ImageSizes& input, const WindowOptions& options) {
     int64_t count = room / stride + 1;
     // As in torch, rounding up adds no window that starts in the padding after the image.
     count -= options.ceil_mode && (count - 1) * stride >= extent + padding;
-    window.axes[kWindowAxes - axes + i] = {uint32_t(extent),   FastDivisor(count),
-                                           FastDivisor(taps),  uint32_t(stride),
-                                           uint32_t(dilation), uint32_t(padding)};
+    window.axes[kWindowAxes - axes + i] = {uint32_t(extent), FastDivisor(count), FastDivisor(taps),
+                                           uint32_t(stride), uint32_t(dilation), uint32_t(padding)};
     pixels *= extent, outputs *= count, all_taps *= taps;
   }
   if (std::max({pixels, outputs, all_taps}) > kMaxExtent) {
@@ -114,7 +114,8 @@ ChannelsLast::ChannelsLast(const Tensor& tensor, const ImageSizes& sizes, int gr
   strides.insert(strides.end(), {given * channel_stride, channel_stride});
 
   const std::vector<int64_t> dense = dense_strides(shape);
-  bool lies_so = channels == given && reinterpret_cast<uintptr_t>(tensor.data()) % multiple == 0;
+  const int alignment = lesser(multiple * size_of(tensor.type()), 16);
+  bool lies_so = channels == given && reinterpret_cast<uintptr_t>(tensor.data()) % alignment == 0;
   for (size_t i = 0; i < shape.size(); ++i) lies_so &= shape[i] == 1 || strides[i] == dense[i];
   if (!lies_so) {
     copy_ = Tensor::empty(shape, tensor.type(), tensor.device());

@@ -36,7 +36,8 @@ Matrix scale_along_first(Named scale, Named covered, int64_t count, bool may_be_
   if (scale->numel() == 1) return scale->matrix();
   std::vector<int64_t> sizes(covered->dim(), 1);
   sizes[0] = count;
-  const Sizes wanted = Sizes(sizes).first(may_be_flat && scale->dim() <= 2 ? scale->dim() : sizes.size());
+  const Sizes wanted =
+      Sizes(sizes).first(may_be_flat && scale->dim() <= 2 ? scale->dim() : sizes.size());
   if (!std::ranges::equal(scale->sizes(), wanted)) {
     fail(scale.name, " is ", scale->sizes(), ", but ", covered.name, " is ", covered->sizes(),
          ", so it must have one element or be ", Sizes(sizes), ".");
@@ -49,6 +50,43 @@ Tensor scale_of_each_output(const Tensor& scale, const Window& window) {
   const std::array<int64_t, 2> sizes = {window.images, window.outputs() / window.images};
   return scale.restrided(sizes, std::array<int64_t, 2>{scale.stride(scale.dim()), 0})
       .contiguous_copy();
+}
+
+struct Operands {
+  const Tensor &x, &weight;
+  const ImageSizes &of_x, &of_weight;
+};
+
+// Each group is a matrix of the batch.
+void run_as_product(Problem problem, const Window& window, const Operands& operands, int groups,
+                    Call& call) {
+  const int multiple = call.device.pack ? kKPack : 1;
+  const ChannelsLast a(operands.x, operands.of_x, groups, multiple),
+      b(operands.weight, operands.of_weight, 1, multiple);
+  problem.n /= groups, problem.k = window.taps() * a.channels, problem.batch.inner = groups;
+  problem.a.values = a.matrix, problem.b.values = b.matrix;
+  problem.b.values.row_stride = problem.k;
+  if (!is_pointwise(window)) problem.im2col = {window, FastDivisor(a.channels)};
+  if (groups > 1) {
+    for (Matrix* each : {&problem.b.values, &problem.b.scale})
+      each->inner_stride = problem.n * each->row_stride;
+    for (Matrix* each : {&problem.epilogue.out, &problem.epilogue.addend, &problem.epilogue.bias})
+      each->inner_stride = problem.n * each->column_stride;
+  }
+  run(problem, call);
+}
+
+void run_depthwise(Depthwise job, const Operands& operands, Call& call) {
+  // The weight is read as one image, whose channels are the filters.
+  const Tensor& weight = operands.weight;
+  const ImageSizes filters = {1, job.product.n, operands.of_weight.extents, false};
+  std::vector<int64_t> strides = {weight.stride(weight.dim())};
+  for (int i = weight.dim() - 2; i > 0; --i) strides.push_back(weight.stride(i));
+  const Tensor image = weight.restrided(filters.sizes(), strides);
+  const ChannelsLast a(operands.x, operands.of_x, 1, Depthwise::kChannelMultiple),
+      b(image, filters, 1, Depthwise::kChannelMultiple);
+  job.product.a.values = a.matrix, job.product.b.values = b.matrix;
+  check(call.device.depthwise(job, call.context));
 }
 
 Tensor pool(Pool job, const Tensor& x, const WindowOptions& given, Type out_type) {
@@ -108,45 +146,37 @@ Tensor conv(const Tensor& x, const Tensor& weight, const OptionalTensor& scale_x
          " out channels, and ", kMaxExtent, " elements for each.");
   }
 
-  Problem problem = {.m = window.outputs(),
-                     .n = int(taps.images / groups),
-                     .batch = {1, int(groups)},
-                     .fast_accum = fast_accum};
+  Problem problem = {.m = window.outputs(), .n = int(taps.images), .fast_accum = fast_accum};
   problem.a.scale = scale_along_first({"scale_x", scale_x}, images, input.images, false);
   problem.b.scale = scale_along_first({"scale_weight", scale_weight}, filters, taps.images, true);
-  Epilogue& epilogue = problem.epilogue = linear_epilogue(
-      {bias, activation, addend, alpha, beta, scale_out}, sizes, taps.images);
+  Epilogue& epilogue = problem.epilogue =
+      linear_epilogue({bias, activation, addend, alpha, beta, scale_out}, sizes, taps.images);
 
   Call call(x.device());
   Tensor out = output.allocate(float_output(out_dtype, x, weight), x.device());
   if (out.numel() == 0) return out;
-  const int multiple = call.device.pack ? kKPack : 1;
-  const ChannelsLast a(x, input, groups, multiple), b(weight, taps, 1, multiple);
-  problem.k = window.taps() * a.channels;
-  problem.a.values = a.matrix, problem.b.values = b.matrix;
-  problem.b.values.row_stride = problem.k;
-  if (!is_pointwise(window)) problem.im2col = {window, FastDivisor(a.channels)};
-  epilogue.out = ChannelsLast(out, output, groups).matrix;
-
+  epilogue.out = ChannelsLast(out, output).matrix;
+  std::optional<ChannelsLast> added;
+  if (epilogue.addend.data) epilogue.addend = added.emplace(addend, output).matrix;
   Tensor row_scales;
   if (problem.a.scale.row_stride) {
     row_scales = scale_of_each_output(scale_x, window);
     problem.a.scale.data = row_scales.data(), problem.a.scale.row_stride = 1;
   }
-  std::optional<ChannelsLast> added;
-  if (epilogue.addend.data) epilogue.addend = added.emplace(addend, output, groups).matrix;
-  if (groups > 1) {
-    for (Matrix* each : {&problem.b.values, &problem.b.scale})
-      each->inner_stride = problem.n * each->row_stride;
-    epilogue.bias.inner_stride = problem.n * epilogue.bias.column_stride;
+  const Operands operands = {x, weight, input, taps};
+  if (groups == taps.images && groups == input.channels &&
+      groups % Depthwise::kChannelMultiple == 0) {
+    run_depthwise({window, problem}, operands, call);
+  } else {
+    run_as_product(problem, window, operands, groups, call);
   }
-  run(problem, call);
   return out;
 }
 
 Tensor max_pool(const Tensor& x, const Integers& kernel_size, const Integers& stride,
                 const Integers& padding, const Integers& dilation, bool ceil_mode) {
-  return pool({.takes_max = true}, x, {kernel_size, stride, padding, dilation, ceil_mode}, x.type());
+  return pool({.takes_max = true}, x, {kernel_size, stride, padding, dilation, ceil_mode},
+              x.type());
 }
 
 Tensor avg_pool(const Tensor& x, const Integers& kernel_size, const Integers& stride,

@@ -36,7 +36,7 @@ int run(const char* path, const std::string& filter) {
   if (kernels == 0 && filter != "cast") tally.report("products", "no kernel ran", 0);
   if (filter.empty() || filter == "cast")
     check_all_conversions(device, tally), check_experts(device, tally),
-        check_all_attention(device, tally), check_pools(device, tally);
+        check_all_attention(device, tally), check_windows(device, tally);
   printf("%s: %d GEMM kernels, %d checks right, %d wrong\n", device.target, kernels, tally.passed,
          tally.failed);
   return tally.failed != 0;

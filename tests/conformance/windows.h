@@ -1,4 +1,5 @@
-// Sliding windows, worked out apart from the kernels' own arithmetic, and the checks of the pools.
+// Sliding windows, worked out apart from the kernels' own arithmetic, and the checks of the pools
+// and of depthwise convolution.
 #pragma once
 
 #include <algorithm>
@@ -51,12 +52,44 @@ inline void check_pool(const Device& device, Pool job, Tally& tally) {
                error, wrong);
 }
 
-inline void check_pools(const Device& device, Tally& tally) {
+inline void check_depthwise(const Device& device, Type of_x, Type of_weight, Tally& tally) {
+  const Window window = uneven_window(70);
+  Problem p = {.m = window.outputs(),
+               .n = 68,
+               .a = {{.type = of_x}, {.row_stride = 1}},
+               .b = {{.type = of_weight}, {.row_stride = 1}}};
+  Buffer x(p.a.values, window.pixels(), p.n), weight(p.b.values, window.taps(), p.n);
+  Buffer scale_x(p.a.scale, p.m, 1), scale_weight(p.b.scale, p.n, 1);
+  Buffer bias(p.epilogue.bias, 1, p.n), out(p.epilogue.out, p.m, p.n);
+  for (Buffer* each : {&x, &weight, &scale_x, &scale_weight, &bias})
+    each->fill([] { return rand() % 7 - 3; });
+  out.fill([] { return NAN; });
+  const char* error = device.depthwise({window, p}, {});
+  out.download();
+  int64_t wrong = 0;
+  for (int i = 0; i < p.m * p.n; ++i) {
+    const int row = i / p.n, column = i % p.n;
+    float sum = 0;
+    for (int tap = 0; tap < window.taps(); ++tap) {
+      if (const int pixel = pixel_under(window, row, tap); pixel >= 0)
+        sum += x.value(pixel, column) * weight.value(tap, column);
+    }
+    sum *= scale_x.value(row, 0) * scale_weight.value(column, 0);
+    wrong += out.value(row, column) != sum + bias.value(0, column);
+  }
+  tally.report(std::string("depthwise ") + name_of(of_x) + " by " + name_of(of_weight), error,
+               wrong);
+}
+
+inline void check_windows(const Device& device, Tally& tally) {
   using enum Type;
+  for (Type half : {fp16, bf16}) check_depthwise(device, half, half, tally);
   for (Type type : {e4m3fn, e5m2, e4m3fnuz, e5m2fnuz}) {
+    check_depthwise(device, type, e4m3fn, tally);
     for (int channels : {16, 3}) {
       const Matrix codes = {.type = type}, wide = {.type = bf16};
-      check_pool(device, {.channels = channels, .in = codes, .out = codes, .takes_max = true}, tally);
+      check_pool(device, {.channels = channels, .in = codes, .out = codes, .takes_max = true},
+                 tally);
       check_pool(device, {.channels = channels, .in = codes, .out = wide}, tally);
     }
   }

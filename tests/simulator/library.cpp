@@ -42,7 +42,8 @@ void allow(const Problem& p) {
   const Batch batch = p.groups ? Batch{1, p.groups} : p.batch;
   const Epilogue& e = p.epilogue;
   const int rows = p.gather.rows ? allow_indices(p.gather.rows, p.m) : p.m;
-  p.im2col ? allow(p.a.values, batch, p.im2col.window.pixels(), p.im2col.channels.value) : allow(p.a.values, batch, rows, p.k);
+  p.im2col ? allow(p.a.values, batch, p.im2col.window.pixels(), p.im2col.channels.value)
+           : allow(p.a.values, batch, rows, p.k);
   allow(p.a.scale, batch, rows, greater(p.k, 1));
   allow(p.b.values, batch, p.n, p.k), allow(p.b.scale, batch, p.n, greater(p.k, 1));
   allow(p.group_scales, batch, p.n, p.k);
@@ -140,6 +141,14 @@ const char* run_pool(const Pool& job, const Context& context) {
   return amd.pool(job, context);
 }
 
+const char* run_depthwise(const Depthwise& job, const Context& context) {
+  const auto lock = take_machine();
+  allow(job.product);
+  allow(job.product.a.values, {}, job.window.pixels(), job.product.n);
+  allow(job.product.b.values, {}, job.window.taps(), job.product.n);
+  return amd.depthwise(job, context);
+}
+
 const char* run_attend(const Attention& job, const Context& context) {
   const auto lock = take_machine();
   const bool is_paged = job.block_table.data;
@@ -194,7 +203,8 @@ const char* fp8_open_device(int index, const char* target, fp8::Device* device) 
   device->cast = run_cast, device->quantize = run_quantize, device->pack = run_pack;
   device->norm_quantize = run_norm_quantize;
   device->route = run_route, device->combine = run_combine;
-  device->attend = run_attend, device->append = run_append, device->pool = run_pool;
+  device->attend = run_attend, device->append = run_append, device->pool = run_pool,
+  device->depthwise = run_depthwise;
   return nullptr;
 }
 

@@ -14,6 +14,7 @@ from torch_fp8.formats import FP8_DTYPES, NAMES
 CONVOLUTIONS: dict[str, tuple[tuple[int, ...], tuple[int, ...], dict[str, Any]]] = {
     "1-D": ((2, 48, 70), (24, 48, 5), {"padding": [4], "dilation": [3]}),
     "2-D": ((3, 3, 13, 11), (40, 3, 3, 4), {"stride": [2, 1], "padding": [1, 2]}),
+    "depthwise": ((2, 72, 9, 8), (72, 1, 3, 3), {"padding": [1], "groups": 72}),
     "3-D": ((2, 40, 4, 5, 6), (16, 20, 2, 3, 2), {"padding": [1, 1, 0], "groups": 2}),
 }
 

@@ -5,7 +5,8 @@
 #include "hip/cast/pack_kernel.h"
 #include "hip/experts/combine.h"
 #include "hip/experts/routing.h"
-#include "hip/pool/kernel.h"
+#include "hip/window/depthwise.h"
+#include "hip/window/pool.h"
 
 namespace fp8 {
 
@@ -17,6 +18,7 @@ void add_conversions(Device& device) {
   device.route = RoutingKernel<Arch>::start;
   device.combine = start_combine<Arch>;
   device.pool = start_pool<Arch>;
+  device.depthwise = DepthwiseKernel<Arch>::start;
   device.pack = PackKernel<Arch>::start;
 }
 
