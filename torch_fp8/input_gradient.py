@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch_fp8 import four_bit, ops
-from torch_fp8.formats import FOUR_BIT_DTYPES, HALF_DTYPES, packing
+from torch_fp8 import four_bit, ops, reference
+from torch_fp8.formats import FOUR_BIT_DTYPES, FP8_DTYPES, HALF_DTYPES, packing
 from torch_fp8.recipes import BLOCK_128X128, block_size
 
 # The most of a weight that is wide at one time, where its scales leave no other way.
@@ -37,6 +37,12 @@ def _product(
     return ops.grouped_gemm(grad, weight, offsets, None, scale, None, dtype)
 
 
+def _widened(codes: Tensor, scale: Tensor) -> Tensor:
+    if codes.dtype in FP8_DTYPES:
+        return ops.cast(codes, torch.float32, scale, saturate=False)
+    return reference.dequantize(codes, scale)
+
+
 def _by_slabs(
     grad: Tensor,
     weight: Tensor,
@@ -56,12 +62,11 @@ def _by_slabs(
         if per_byte > 1:
             wide = four_bit.dequantize(weight, factors, global_scale, first, first + blocks * block)
         else:
-            codes = weight[..., first : first + blocks * block]
-            rows = block_size(weight.shape[-2], scale.shape[-2])
-            factors = factors.float().repeat_interleave(rows, -2)[..., : codes.shape[-2], :]
-            wide = codes.float() * factors.repeat_interleave(block, -1)[..., : codes.shape[-1]]
+            wide = _widened(weight[..., first : first + blocks * block], factors)
         if offsets is None:
-            slabs.append((grad @ wide.to(grad.dtype)).to(dtype))
+            # Most CPUs multiply 16 bits many times more slowly than 32.
+            common = torch.float32 if grad.is_cpu else grad.dtype
+            slabs.append((grad.to(common) @ wide.to(common)).to(dtype))
         else:
             half = grad.dtype if grad.dtype in HALF_DTYPES else torch.bfloat16
             slabs.append(_product(grad, wide.to(half), None, offsets, dtype))
