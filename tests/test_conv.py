@@ -206,6 +206,18 @@ def test_errors(change, message):
         conv(**operands | change)
 
 
+def test_fake_tensors_get_errors_too():
+    x, weight = (torch.empty(2, 4, 5, 5, dtype=E4M3, device="meta") for _ in range(2))
+    for message, call in {
+        "must have 8 channels": lambda: conv(x, weight, groups=2),
+        "does not hold the window": lambda: conv(x, weight, dilation=2),
+        "does not suit the window's sizes": lambda: conv(x[None], weight),
+        r"options, .*\[0\]": lambda: conv(x, weight, stride=0),
+    }.items():
+        with pytest.raises(RuntimeError, match=message):
+            call()
+
+
 def test_a_gradient_is_refused():
     x = torch.ones(1, 2, 3, dtype=BF16, requires_grad=True)
     with pytest.raises(RuntimeError, match="conv is for inference"):
@@ -215,7 +227,7 @@ def test_a_gradient_is_refused():
 @pytest.mark.parametrize("scaling", ["tensor", "row"])
 @pytest.mark.parametrize(("taps", "groups"), [(1, 1), (4, 2), (9, 1)])
 def test_the_tuners_problem_is_the_one_that_runs(real_device, scaling, taps, groups):
-    problem = Problem(21, 24, 32 * taps, scaling=scaling, batch=groups, taps=taps).check()
+    problem = Problem(21, 24, 20 * taps, scaling=scaling, batch=groups, taps=taps).check()
     operands = Operands.make(problem, real_device)
     assert observe(operands.run)[0].problem == problem
     (result,) = measure.measure(operands, measure.Settings(copies=1, iterations=1, warmup=0))

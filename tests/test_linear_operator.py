@@ -206,6 +206,9 @@ with torch.profiler.profile() as profile:
 data, scale = torch_fp8.quantize(x, None, "tensor")
 wide = (data.float() * scale) @ (layer.weight.float() * layer.weight_scale).t()
 torch.testing.assert_close(y, wide)
+image = torch.randn(1, 8, 5, 5, requires_grad=True)
+for each in (torch_fp8.nn.Linear(5, 8), torch_fp8.nn.Conv2d(torch.nn.Conv2d(8, 8, 3))):
+    each(image).relu_().sum().backward()
 print(*{each.name for each in profile.events()})"""
     names = output_of("-c", script, TORCH_FP8_BACKEND=backend).split()
     assert {"fp8::linear", "aten::_scaled_mm" if backend == "vendor" else "aten::mm"} <= set(names)

@@ -3,6 +3,7 @@
 import copy
 import io
 
+import accelerate
 import oracle
 import pytest
 import torch
@@ -97,7 +98,15 @@ def test_a_convolution_writes_no_patches(real_device, scaling):
     for found, right in zip(ours, expected, strict=True):
         assert_near(found.flatten(), right.flatten(), 1e-3)
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    for same in (compiled(x), layer(x.contiguous(memory_format=torch.channels_last))):
+    with torch.no_grad():
+        torch.jit.save(traced := torch.jit.trace(layer, x), io.BytesIO())
+    offloaded = accelerate.cpu_offload(copy.deepcopy(layer), real_device)
+    for same in (
+        compiled(x),
+        traced(x.detach()),
+        offloaded(x),
+        layer(x.contiguous(memory_format=torch.channels_last)),
+    ):
         oracle.assert_same_bits(same, y)
     assert layer(x[:0]).shape == (0, 8, 5, 4)
     with torch.autocast(real_device.type, torch.bfloat16):

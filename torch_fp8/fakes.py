@@ -106,6 +106,14 @@ def _windowed(
 ) -> Tensor:
     """`window` is the taps of each axis, and then the stride, padding and dilation."""
     axes, extents = len(window[0]), []
+    torch._check(
+        x.dim() - axes in (1, 2)
+        and all(len(each) in (1, axes) for each in window)
+        and min(window[1]) > 0,
+        lambda: (
+            f"x is {list(x.shape)}, which does not suit the window's sizes and options, {window}."
+        ),
+    )
     options = ([*each] * (axes // len(each)) for each in window)
     for extent, taps, stride, padding, dilation in zip(x.shape[-axes:], *options, strict=True):
         room = extent + 2 * padding - (taps - 1) * dilation - 1 + ceil_mode * (stride - 1)
@@ -130,7 +138,12 @@ def _conv(
     *_: Any,
 ) -> Tensor:
     dtype = out_dtype or default_out_dtype(x.dtype, weight.dtype)
-    return _windowed(x, weight.shape[0], dtype, False, weight.shape[2:], stride, padding, dilation)
+    y = _windowed(x, weight.shape[0], dtype, False, weight.shape[2:], stride, padding, dilation)
+    torch._check(
+        x.shape[1 - weight.dim()] == groups * weight.shape[1],
+        lambda: f"x is {list(x.shape)}, but it must have {groups * weight.shape[1]} channels.",
+    )
+    return y
 
 
 def _max_pool(

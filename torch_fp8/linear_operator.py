@@ -75,7 +75,7 @@ def _reference(
     y = reference.gemm(
         a, weight.t(), scale_a, scale.t(), bias, out_dtype or x.dtype, global_scale_b=outer
     )
-    return y.view(*x.shape[:-1], len(weight))
+    return y.view(*x.shape[:-1], len(weight)).clone()  # A view could not be changed in place.
 
 
 def _fake(

@@ -12,8 +12,10 @@ from torch_fp8.formats import default_out_dtype
 
 
 def _channels_last(y: Tensor, axes: int) -> Tensor:
-    dense = y.movedim(-axes - 1, -1).clone(memory_format=torch.contiguous_format)
-    return dense.movedim(-1, -axes - 1)
+    """Not a view, which autograd would not let a caller change in place."""
+    order = [*range(y.dim())]
+    order.append(order.pop(-axes - 1))
+    return torch.empty_permuted(y.shape, order, dtype=y.dtype, device=y.device).copy_(y)
 
 
 def _along(vector: Tensor, later_dims: int) -> Tensor:
@@ -44,10 +46,25 @@ def conv(
     fast_accum: bool = False,
 ) -> Tensor:
     axes = weight.dim() - 2
-    operands = _operand(x, scale_x), _operand(weight, scale_weight)
-    # cuDNN may choose TF32, or a transform that rounds even small integers.
-    with torch.autocast(x.device.type, enabled=False), torch.backends.cudnn.flags(enabled=False):
-        y = getattr(F, f"conv{axes}d")(*operands, None, stride, padding, dilation, groups)
+    is_batch = x.dim() == weight.dim()
+    images, filters = _operand(x if is_batch else x[None], scale_x), _operand(weight, scale_weight)
+    # The last flags turn cuDNN off. It may choose TF32, or a transform that rounds small integers.
+    with torch.autocast(x.device.type, enabled=False):
+        y = torch._convolution(
+            images,
+            filters,
+            None,
+            stride,
+            padding,
+            dilation,
+            False,
+            [0],
+            groups,
+            False,
+            False,
+            False,
+        )
+    y = y if is_batch else y[0]
     bias = None if bias is None else _along(bias, axes)
     y = reference.finish(alpha * y, bias, activation, addend, beta, scale_out)
     dtype = out_dtype or default_out_dtype(x.dtype, weight.dtype)

@@ -65,8 +65,11 @@ inline float model_us(const Kernel& kernel, const Problem& problem, const Config
   const float cycles =
       soft_max(soft_max(busy, waiting), blocks * from_cache / units / rates.cache_bytes_per_cycle);
 
+  // A convolution reads each pixel from memory once.
+  const Window& window = problem.im2col.window;
+  const float rows_of_a = problem.im2col ? std::min(m, float(window.pixels()) / window.taps()) : m;
   const float from_memory =
-      batches * (k * (m * a_size / problem.im2col.window.taps() + groups * n * b_size) +
+      batches * (k * (rows_of_a * a_size + groups * n * b_size) +
                  m * problem.out_columns() * size_of(problem.epilogue.out.type));
   const float workspace = kernel.workspace_bytes(kernel, problem, config, units);
   return kLaunchUs +

@@ -85,6 +85,7 @@ struct Window {
 struct Im2col {
   Window window;
   FastDivisor channels;
+  int added_channels = 0;  // The last few may be zeros that the call did not have.
 
   FP8_INLINE explicit operator bool() const { return window.images; }
 };

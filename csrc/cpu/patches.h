@@ -11,7 +11,8 @@ namespace fp8::cpu {
 inline void read_patch(const Problem& problem, BatchIndex batch, int output, int column, int count,
                        float* values) {
   constexpr int kAtOnce = 16 * kRun;
-  const auto& [window, channels] = problem.im2col;
+  const Window& window = problem.im2col.window;
+  const FastDivisor channels = problem.im2col.channels;
   const Matrix& images = problem.a.values;
   const int bytes = size_of(images.type);
   const Place corner = window.corner(output);

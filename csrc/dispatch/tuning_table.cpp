@@ -19,7 +19,7 @@ Position position_of(const Entry& entry) { return {entry.target, entry.key}; }
 
 ProblemKey ProblemKey::of(const Problem& problem) {
   return {.n = problem.n,
-          .k = problem.mean_k(),
+          .k = problem.mean_k() - problem.im2col.added_channels * problem.im2col.window.taps(),
           .batch = int(problem.batch.count()),
           .groups = problem.groups,
           .a = problem.a.values.type,
@@ -37,14 +37,14 @@ ProblemKey ProblemKey::of(const Problem& problem) {
 
 Problem ProblemKey::example() const {
   const ScaleLayout& layout = layout_of(scaling);
-  const int padded_k = round_up(k, kKPack);
+  const int padded_k = round_up<int64_t>(k, greater(taps, 1) * kKPack);
   const Matrix scale_b = {.row_stride = scaling != Scaling::tensor,
                           .column_stride = layout.column_shift != 0,
                           .type = layout.type,
                           .row_shift = layout.row_shift,
                           .column_shift = layout.column_shift};
   Im2col im2col;
-  if (taps) im2col.window.images = 1, im2col.window.axes[0].taps = FastDivisor(taps);
+  if (taps) im2col.window = {m, {{.taps = FastDivisor(taps)}}};
   return {.m = m,
           .n = n,
           .k = padded_k,
@@ -58,7 +58,7 @@ Problem ProblemKey::example() const {
                 scale_b},
           .epilogue = {.out = {.type = out}, .gated = gated, .out_scaling = out_scaling},
           .fast_accum = fast_accum,
- .im2col = im2col};
+          .im2col = im2col};
 }
 
 void set_tuning_entries(std::vector<Entry> entries) {

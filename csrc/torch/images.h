@@ -21,6 +21,10 @@ struct ImageSizes {
   std::vector<int64_t> sizes() const;
   // A new tensor, which is channels-last in memory.
   Tensor allocate(Type type, DeviceIndex device) const;
+  // Such a tensor, with a row for each pixel.
+  Matrix rows_of(const Tensor& dense) const {
+    return {.data = dense.data(), .row_stride = channels, .column_stride = 1, .type = dense.type()};
+  }
 };
 
 // Each has one number for all axes, or one for each.

@@ -66,7 +66,9 @@ void run_as_product(Problem problem, const Window& window, const Operands& opera
   problem.n /= groups, problem.k = window.taps() * a.channels, problem.batch.inner = groups;
   problem.a.values = a.matrix, problem.b.values = b.matrix;
   problem.b.values.row_stride = problem.k;
-  if (!is_pointwise(window)) problem.im2col = {window, FastDivisor(a.channels)};
+  if (!is_pointwise(window))
+    problem.im2col = {window, FastDivisor(a.channels),
+                      int(a.channels - operands.of_weight.channels)};
   if (groups > 1) {
     for (Matrix* each : {&problem.b.values, &problem.b.scale})
       each->inner_stride = problem.n * each->row_stride;
@@ -110,7 +112,7 @@ Tensor pool(Pool job, const Tensor& x, const WindowOptions& given, Type out_type
   Tensor out = output.allocate(out_type, x.device());
   if (out.numel() == 0) return out;
   const ChannelsLast pixels(x, input);
-  job.channels = input.channels, job.in = pixels.matrix, job.out = ChannelsLast(out, output).matrix;
+  job.channels = input.channels, job.in = pixels.matrix, job.out = output.rows_of(out);
   check(call.device.pool(job, call.context));
   return out;
 }
@@ -155,7 +157,7 @@ Tensor conv(const Tensor& x, const Tensor& weight, const OptionalTensor& scale_x
   Call call(x.device());
   Tensor out = output.allocate(float_output(out_dtype, x, weight), x.device());
   if (out.numel() == 0) return out;
-  epilogue.out = ChannelsLast(out, output).matrix;
+  epilogue.out = output.rows_of(out);
   std::optional<ChannelsLast> added;
   if (epilogue.addend.data) epilogue.addend = added.emplace(addend, output).matrix;
   Tensor row_scales;

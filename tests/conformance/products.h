@@ -44,7 +44,8 @@ class Product {
         problem_(sized(outline, test)),
         rows_(test.batch * problem_.m),
         weights_(std::max(test.batch, test.groups)),
-        a_(problem_.a.values, test.batch * rows_of_a(), problem_.im2col ? problem_.im2col.channels.value : problem_.k),
+        a_(problem_.a.values, test.batch * rows_of_a(),
+           problem_.im2col ? problem_.im2col.channels.value : problem_.k),
         b_(problem_.b.values, weights_ * problem_.n, problem_.k),
         scale_a_(problem_.a.scale, rows_, problem_.k),
         scale_b_(problem_.b.scale, weights_ * problem_.n, problem_.k),
@@ -166,13 +167,16 @@ class Product {
   int rows_of_a() const { return problem_.im2col ? problem_.im2col.window.pixels() : problem_.m; }
 
   std::vector<float> patches() const {
-    const auto& [window, channels] = problem_.im2col;
+    const Window& window = problem_.im2col.window;
+    const FastDivisor channels = problem_.im2col.channels;
     std::vector<float> values;
     for (int row = 0; row < rows_; ++row) {
       for (int column = 0; column < problem_.k; ++column) {
         const int pixel = pixel_under(window, row % problem_.m, column / channels.value);
         const int first = row / problem_.m * window.pixels();
-        values.push_back(pixel < 0 ? 0 : a_.value(first + pixel, column % channels.value) * scale_a_.value(row, 0));
+        values.push_back(pixel < 0 ? 0
+                                   : a_.value(first + pixel, column % channels.value) *
+                                         scale_a_.value(row, 0));
       }
     }
     return values;

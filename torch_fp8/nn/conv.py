@@ -1,5 +1,6 @@
 """The FP8 convolution layer."""
 
+import operator
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from torch_fp8.nn import functional
 from torch_fp8.nn.linear import Linear
 from torch_fp8.tuning.problem import CONV_SCALINGS
 from torch_fp8.window_operators import conv
+
+# The kernel size, stride, padding and dilation.
+Window = tuple[tuple[int, ...], ...]
 
 
 def is_plain_conv2d(layer: Module) -> bool:
@@ -38,43 +42,59 @@ def _quantized(x: Tensor, frozen: functional.Frozen) -> tuple[Tensor, Tensor | N
     return data.unflatten(1, x.shape[2:]).movedim(-1, 1), scale.reshape(-1, 1, 1, 1)
 
 
+def _as_filters(rows: Tensor, taps: tuple[int, ...]) -> Tensor:
+    return rows.unflatten(1, (*taps, -1)).permute(0, 3, 1, 2)
+
+
+def _convolve(x: Tensor, frozen: functional.Frozen, bias: Tensor | None, window: Window) -> Tensor:
+    (data, scale), (taps, stride, padding, dilation) = _quantized(x, frozen), window
+    weight = _as_filters(frozen.weight, taps)
+    return conv(data, weight, scale, frozen.scale, bias, stride, padding, dilation, 1, x.dtype)
+
+
 class _FrozenConv(torch.autograd.Function):
     """Gradients pass straight through the quantisation of the input."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, bias: Tensor | None, taps: Any, window: Any, *parts: Any
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, window: Window, *parts: Any) -> Tensor:
         frozen = functional.Frozen(*parts)
         ctx.save_for_backward(frozen.weight, frozen.scale)
-        ctx.shape, ctx.taps, ctx.window = x.shape, taps, window
-        data, scale = _quantized(x, frozen)
-        weight = _as_filters(frozen.weight, taps)
-        return conv(data, weight, scale, frozen.scale, bias, **window, out_dtype=x.dtype)
+        ctx.shape, ctx.window = x.shape, window
+        return _convolve(x, frozen, bias, window)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, scale = ctx.saved_tensors
+        (weight, scale), (taps, *options) = ctx.saved_tensors, ctx.window
         grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         if ctx.needs_input_grad[0]:
-            filters = _as_filters(ops.cast(weight, grad.dtype, scale), ctx.taps)
-            grads[0] = conv2d_input(ctx.shape, filters, grad, **ctx.window)
+            filters = _as_filters(ops.cast(weight, grad.dtype, scale), taps)
+            grads[0] = conv2d_input(ctx.shape, filters, grad, *options)
         if ctx.needs_input_grad[1]:
             grads[1] = grad.sum((0, 2, 3))
         return tuple(grads)
 
 
-def _as_filters(rows: Tensor, taps: tuple[int, ...]) -> Tensor:
-    return rows.unflatten(1, (*taps, -1)).permute(0, 3, 1, 2)
+class Filters(Linear):
+    """A frozen `Linear` that can also slide over images. Being called either way, it keeps its
+    hooks, offloading and calibration."""
+
+    def forward(self, input: Tensor, window: Window | None = None) -> Tensor:
+        if window is None:
+            return super().forward(input)
+        if functional.is_autocast(input):
+            input = input.to(torch.get_autocast_dtype(input.device.type))
+        if functional.wants_gradient(input, self.bias):
+            return _FrozenConv.apply(input, self.bias, window, *self.frozen)
+        with functional.below_autograd():
+            return _convolve(input, self.frozen, self.bias, window)
 
 
 class Conv2d(Module):
     """A `torch.nn.Conv2d` with one group. Its output is channels-last in memory, which a following
-    1x1 convolution reads with no copy."""
+    convolution reads with no copy."""
 
     groups, transposed, output_padding = 1, False, (0, 0)
     _padding_name: str | None = None
-    _scales_patches = True  # So that a layer that an earlier release pickled keeps its results.
 
     def __init__(
         self,
@@ -96,10 +116,10 @@ class Conv2d(Module):
         self._padding_mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
         weight = layer.weight.permute(0, 2, 3, 1).flatten(1)
         bias: Any = layer.bias
-        self.linear = Linear.from_weight(weight, bias, scaling, weight_only, training)
-        self._scales_patches = (
-            scaling not in CONV_SCALINGS or training or weight.shape[1] == layer.in_channels
-        )
+        # Patches that do not overlap are no larger than the image.
+        overlap = any(map(operator.gt, self.kernel_size, self.stride))
+        kind = Filters if overlap and scaling in CONV_SCALINGS and not training else Linear
+        self.linear = kind.from_weight(weight, bias, scaling, weight_only, training)
         self.train(layer.training)
 
     @property
@@ -130,27 +150,18 @@ class Conv2d(Module):
         return "zeros" if self._padding_mode == "constant" else self._padding_mode
 
     def forward(self, input: Tensor) -> Tensor:
-        linear: Any = self.linear
-        # Adapters, offloading and calibration all work on the linear layer's own call.
-        is_watched = (
-            type(linear) is not Linear or linear._forward_pre_hooks or linear._forward_hooks
-        )
-        if self._scales_patches or is_watched or "forward" in vars(linear):
+        is_transformed = not torch.compiler.is_compiling() and functional.is_transformed()
+        if not isinstance(self.linear, Filters) or is_transformed or input.dim() not in (3, 4):
             return self._on_patches(input)
-        if not torch.compiler.is_compiling() and functional.is_transformed():
-            return self._on_patches(input)
-        if input.dim() == 3:
-            return self.forward(input[None])[0]
-        if functional.is_autocast(input):
-            input = input.to(torch.get_autocast_dtype(input.device.type))
         left, right, top, bottom = self._padding
         if self._padding_mode != "constant" or (left, top) != (right, bottom):
             input, top, left = F.pad(input, self._padding, self._padding_mode), 0, 0
-        window = {"stride": self.stride, "padding": (top, left), "dilation": self.dilation}
-        return _FrozenConv.apply(input, linear.bias, self.kernel_size, window, *linear.frozen)
+        window = (self.kernel_size, self.stride, (top, left), self.dilation)
+        return (
+            self.linear(input, window) if input.dim() == 4 else self.linear(input[None], window)[0]
+        )
 
     def _on_patches(self, input: Tensor) -> Tensor:
-        """Writes the patches to memory, unless they are the pixels themselves."""
         if any(self._padding):
             input = F.pad(input, self._padding, self._padding_mode)
         patches = input.movedim(-3, -1)

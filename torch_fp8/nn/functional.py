@@ -99,6 +99,12 @@ def is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
+def wants_gradient(x: Tensor, bias: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (
+        x.requires_grad or (bias is not None and bias.requires_grad)
+    )
+
+
 def below_autograd() -> AbstractContextManager[Any]:
     """For calls that want no gradient, whose time on the host the autograd layer would double."""
     if torch.compiler.is_compiling() or is_transformed():
@@ -110,7 +116,7 @@ def linear(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | Non
     """x @ (weight * scale).T + bias for a 2-D x. With `offsets`, each group has its own weight."""
     if offsets is None and not torch.compiler.is_compiling() and is_transformed():
         return product(x, frozen, bias, None)  # `torch.func` can run the operator's own gradient.
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+    if wants_gradient(x, bias):
         return _FrozenWeight.apply(x, bias, offsets, *frozen)
     with below_autograd():
         return product(x, frozen, bias, offsets)

@@ -22,6 +22,7 @@ MULTICASTS = ("none", "a", "b")
 MAX_EXTENT = 2_000_000_000
 MAX_GROUPS = 1 << 20
 MAX_LIST = 32
+MAX_TAPS = 1 << 20
 _RARE_FIELDS = ("row_major_b", "listed", "gated", "out_scaling", "taps")
 
 
@@ -148,7 +149,7 @@ def _checked_kind(*fields: Any, **named: Any) -> tuple[Any, ...]:
         flag: dict[str, Any] = {name: bool(getattr(kind, name))}  # A file may have 1 or 1.0.
         kind = kind._replace(**flag)
     _check_types(kind)
-    check_count("taps", kind.taps, 0)
+    check_count("taps", kind.taps, 0, MAX_TAPS)
     if kind.taps:
         _check_convolution(kind)
     if kind.groups and kind.batch > 1:
