@@ -318,6 +318,16 @@ def test_a_small_product_with_a_row_major_b_needs_no_packing(device, types):
         assert "row_major_b" in kernel.required
 
 
+@pytest.mark.parametrize("types", [(E4M3, E4M3), (BF16, BF16), (INT8, INT8)], ids=str)
+def test_a_row_major_b_of_many_panels(real_device, types):
+    """The CPU turns 64 columns at a time, in squares of 16."""
+    for m, covers in itertools.product([1, 20], [COVERS["outer"], COVERS["block"]]):
+        operands = make_operands(real_device, types, covers, (m, 2 * 107, 1070), row_major=True)
+        both = oracle.product(*operands[:4])[0] + oracle.exact(operands[4])
+        oracle.assert_equal(gemm(*operands, FP32), both)
+        oracle.assert_equal(gated_gemm(*operands, "relu", FP32), oracle.gated(both, "relu"))
+
+
 def test_many_tiles_for_each_block(gpu):
     """Persistent kernels go round their pipelines, and their epilogues overlap the next tile."""
     for covers in (COVERS["outer"], COVERS["block"]):

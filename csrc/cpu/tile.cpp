@@ -6,6 +6,7 @@
 #include "cpu/epilogue.h"
 #include "cpu/four_bit.h"
 #include "cpu/microkernel.h"
+#include "cpu/panel.h"
 #include "cpu/patches.h"
 
 namespace fp8::cpu {
@@ -50,11 +51,14 @@ class TileWorker {
         sum_integers(k, depth);
         continue;
       }
-      for (int i = 0; i < rows_; ++i) read_scaled(problem_.a, a_row(i), k, depth, a_ + i * stride_);
+      for (int i = 0; i < rows_; ++i) {
+        read(problem_.a.values, a_row(i), k, depth, a_ + i * stride_);
+        apply(problem_.a.scale, a_row(i), k, depth, a_ + i * stride_);
+      }
       // Both ways add in the same order, so a row's bits do not depend on the tile's height.
-      const bool streams = rows_ <= kStreamingRows && problem_.b.values.column_stride == 1 &&
-                           !is_four_bit(problem_.b.values.type) && depth % kRun == 0 &&
-                           k % kScaleBlock == 0;
+      const bool streams =
+          rows_ <= kStreamingRows && (problem_.b.values.column_stride == 1 || turns_b_) &&
+          !is_four_bit(problem_.b.values.type) && depth % kRun == 0 && k % kScaleBlock == 0;
       streams ? stream(k, depth) : multiply(k, depth);
     }
     if (problem_.epilogue.out.type == Type::int32) return store_integers();
@@ -88,14 +92,28 @@ class TileWorker {
                              : read_row(matrix, tile_.batch, row, k, depth, values);
   }
 
-  void read_scaled(const Operand& operand, int row, int k, int depth, float* values) {
-    const auto& [matrix, scale] = operand;
-    read(matrix, row, k, depth, values);
+  void apply(const Matrix& scale, int row, int k, int depth, float* values) {
     if (!scale.column_stride) return;
     for_each_scale(scale, tile_.batch, row, k, depth, [&](int first, int end, float factor) {
       noted(factor);
       for (int i = first; i < end; ++i) values[i] *= factor;
     });
+  }
+
+  // The codes of column j from k on, as a row. The columns must be asked for in order.
+  Matrix codes_of_b(int j, int k, int depth) const {
+    const Matrix& b = problem_.b.values;
+    if (!turns_b_) {
+      return {.data = b.address(tile_.batch, b_row(j), k),
+              .column_stride = b.column_stride,
+              .type = b.type};
+    }
+    thread_local Panel panel;
+    if (j % Panel::kRows == 0) {
+      const auto row_of = [&](int i) { return b_row(j + i); };
+      panel.fill(b, tile_.batch, lesser(Panel::kRows, columns_ - j), row_of, k, depth);
+    }
+    return panel.row(j % Panel::kRows);
   }
 
   void prefetch_b(int j, int k, int depth) const {
@@ -111,7 +129,7 @@ class TileWorker {
       read_row(problem_.a.values, tile_.batch, a_row(i), k, depth, a + i * stride_);
     for (int j = 0; j < columns_; j += kTileColumns) {
       for (int c = 0; c < kTileColumns; ++c) {
-        read_row(problem_.b.values, tile_.batch, b_row(j + c), k, depth, b + c * stride_);
+        read_row(codes_of_b(j + c, k, depth), {}, 0, 0, depth, b + c * stride_);
         prefetch_b(j + c + kTileColumns, k, depth);
       }
       for (int i = 0; i < rows_; i += kTileRows) {
@@ -135,7 +153,10 @@ class TileWorker {
   void multiply(int k, int depth) {
     for (int j = 0; j < columns_; j += kTileColumns) {
       for (int c = 0; c < kTileColumns; ++c) {
-        read_scaled(problem_.b, b_row(j + c), k, depth, b_ + c * stride_);
+        float* values = b_ + c * stride_;
+        turns_b_ ? read_row(codes_of_b(j + c, k, depth), {}, 0, 0, depth, values)
+                 : read(problem_.b.values, b_row(j + c), k, depth, values);
+        apply(problem_.b.scale, b_row(j + c), k, depth, values);
         prefetch_b(j + c + kTileColumns, k, depth);
       }
       for (int i = 0; i < rows_; i += kTileRows) {
@@ -155,7 +176,7 @@ class TileWorker {
     for (int j = 0; j < columns_; j += kTileColumns) {
       const char* rows[kTileColumns];
       for (int c = 0; c < kTileColumns; ++c)
-        rows[c] = problem_.b.values.address(tile_.batch, b_row(j + c), k);
+        rows[c] = static_cast<const char*>(codes_of_b(j + c, k, depth).data);
       const auto scale = [&](int c, int first) {
         const float factor = problem_.b.scale.factor(tile_.batch, b_row(j + c), k + first, 1);
         if (std::abs(factor) > kLargestPlainScale) [[unlikely]]
@@ -227,6 +248,7 @@ class TileWorker {
   const int first_k_, end_k_, tile_k_, stride_;
   float *const b_, *const a_, *const acc_;
   const bool sums_integers_ = problem_.sums_integers();
+  const bool turns_b_ = Panel::suits(problem_.b.values);
   bool has_large_scale_ = false;
 };
 
