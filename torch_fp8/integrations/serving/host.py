@@ -73,22 +73,27 @@ class Host:
                 )
 
     def wrap(self, original: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
-        """Replaces a function in each of the host's modules that has imported it. `wrapper` takes
-        the original before the call's own arguments."""
-
-        @functools.wraps(original)
-        def wrapped(*arguments: Any, **keywords: Any) -> Any:
-            return wrapper(original, *arguments, **keywords)
-
+        """Replaces a function in each of the host's modules that has imported it."""
+        replacement = wrapped(original, wrapper)
         for name, module in list(sys.modules.items()):
             is_hosts = name.partition(".")[0] == self.package
             if is_hosts and getattr(module, "__dict__", {}).get(original.__name__) is original:
-                setattr(module, original.__name__, wrapped)
+                setattr(module, original.__name__, replacement)
 
     def say_once(self, line: str) -> None:
         if line not in self._said:
             self._said.add(line)
             self._logger.info(f"torch_fp8 {line}")
+
+
+def wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """`wrapper` takes the original before the call's own arguments."""
+
+    @functools.wraps(original)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return wrapper(original, *arguments, **keywords)
+
+    return call
 
 
 def parameters_of(function: Callable[..., Any]) -> list[str]:

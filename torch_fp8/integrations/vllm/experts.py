@@ -38,17 +38,13 @@ def _activation(
     raise Unsupported(f"the activation {name} with limit={limit}, alpha={alpha} and beta={beta}")
 
 
-def always(*_: Any) -> bool:
-    return True
-
-
 class Experts(modular_kernel.FusedMoEExpertsModular):
     expects_unquantized_inputs = True
 
     # `require` checks these itself, so that it can name what it refuses.
-    _supports_current_device = _supports_batch_invariance = staticmethod(always)
-    _supports_activation = _supports_parallel_config = staticmethod(always)
-    _supports_no_act_and_mul = _supports_expert_bias = staticmethod(always)
+    _supports_current_device = _supports_batch_invariance = staticmethod(schemes.always)
+    _supports_activation = _supports_parallel_config = staticmethod(schemes.always)
+    _supports_no_act_and_mul = _supports_expert_bias = staticmethod(schemes.always)
 
     @abstractmethod
     def operands(self, w1: Tensor, w2: Tensor, a2_scale: Tensor | None) -> dict[str, Any]:

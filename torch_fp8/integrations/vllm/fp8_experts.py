@@ -16,7 +16,7 @@ _BLOCKS = {(128, 128): ("128x128", "1x128"), (1, 32): ("mx", "mx")}
 
 class TorchFp8Experts(experts.Experts):
     # `choose_fp8` checks this itself, so that it can name what it refuses.
-    _supports_quant_scheme = staticmethod(experts.always)
+    _supports_quant_scheme = staticmethod(schemes.always)
 
     def __init__(self, moe_config: Any, quant_config: Any) -> None:
         super().__init__(moe_config, quant_config)

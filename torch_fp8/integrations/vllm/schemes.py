@@ -79,9 +79,17 @@ def goes_first() -> bool:
     return HOST.mode == "all"
 
 
-def take(layers: str, weights: str, inputs: str | None) -> None:
+def always(*_: Any) -> bool:
+    return True
+
+
+def announce(what: str) -> None:
     """Called for each layer that comes to us."""
     if envs.VLLM_BATCH_INVARIANT:
         torch_fp8.batch_invariant()
+    HOST.say_once(f"runs the {what}")
+
+
+def take(layers: str, weights: str, inputs: str | None) -> None:
     described = f"{inputs} input scales" if inputs else "16-bit inputs"
-    HOST.say_once(f"runs the {layers} with {weights} weight scales and {described}")
+    announce(f"{layers} with {weights} weight scales and {described}")
