@@ -31,6 +31,14 @@ def _hook_experts(oracle: ModuleType) -> None:
     importlib.import_module(f"{__name__}.expert_selection").install(oracle)
 
 
+def _name_attention(registry: ModuleType) -> None:
+    importlib.import_module(f"{__name__}.attention_name").install(registry)
+
+
+def _hook_attention(layers: ModuleType) -> None:
+    importlib.import_module(f"{__name__}.attention_selection").install(layers)
+
+
 def register() -> None:
     """vLLM calls this in each of its processes, through the `vllm.general_plugins` entry point."""
     HOST.enter(
@@ -42,5 +50,7 @@ def register() -> None:
             "vllm.model_executor.layers.fused_moe.oracle.mxfp8": _hook_experts,
             "vllm.model_executor.layers.fused_moe.oracle.mxfp4": _hook_experts,
             "vllm.model_executor.layers.fused_moe.oracle.nvfp4": _hook_experts,
+            "vllm.v1.attention.backends.registry": _name_attention,
+            "vllm.model_executor.layers.attention": _hook_attention,
         }
     )
