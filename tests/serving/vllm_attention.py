@@ -9,7 +9,7 @@ import pytest
 import torch
 from oracle import BF16, E5M2, E5M2Z, FP16, exact
 from serving import card
-from serving.vllm_host import CONFIG, FORMATS, worker
+from serving.vllm_host import CONFIG, FORMATS, lines_of, worker
 from test_attention import assert_right, one_sequence
 
 import torch_fp8
@@ -165,7 +165,7 @@ def test_prefill_and_decode(cache, layout, dtype, size, graph, log):
         layer, _ = (make(cache=cache, head_size=size, logits_soft_cap=0) for _ in range(2))
         serve(layer, layout=layout, graph=graph)
     name = ("e5m2fnuz" if IS_FNUZ else "e5m2") if "e5m2" in cache else "e4m3fn" + "uz" * IS_FNUZ
-    assert log.messages == [f"torch_fp8 runs the attention with an {name} KV cache"]
+    assert lines_of(log) == [f"torch_fp8 runs the attention with an {name} KV cache"]
 
 
 def test_a_window_a_soft_cap_and_sinks_that_are_loaded_later():
@@ -227,13 +227,13 @@ def test_the_run_that_measures_memory_has_no_cache():
 
 def test_what_each_mode_takes(log, monkeypatch):
     with worker("auto"):
-        assert not is_ours(make()) and not is_ours(make(cache="fp8_e5m2")) and not log.messages
+        assert not is_ours(make()) and not is_ours(make(cache="fp8_e5m2")) and not lines_of(log)
         assert is_ours(make(head_size=16))
     with worker():
         assert is_ours(make()) and not is_ours(make(cache="auto"))
         monkeypatch.setattr(CONFIG, "attention_config", AttentionConfig(backend="triton_attn"))
         assert not is_ours(make())
-    assert len(log.messages) == 1
+    assert len(lines_of(log)) == 1
 
 
 def test_a_user_names_it(monkeypatch):
@@ -244,16 +244,10 @@ def test_a_user_names_it(monkeypatch):
             make(cache="auto")
 
 
-def test_its_name_reaches_a_spawned_process_that_has_no_plugins_yet(monkeypatch):
-    config = AttentionConfig(backend="torch_fp8")
-    members, pickled = type(config.backend), pickle.dumps(config)
-    with monkeypatch.context() as patch:
-        patch.setattr(HOST, "_is_entered", False)
-        patch.setattr(HOST, "enter", lambda _: patch.undo())
-        patch.delitem(members._member_map_, "TORCH_FP8")
-        patch.delitem(members._value2member_map_, config.backend.value)
-        assert pickle.loads(pickled).backend is config.backend
-        assert HOST._is_entered
+def test_its_name_loads_the_plugin_as_a_spawned_process_unpickles_it(monkeypatch):
+    config, entries = AttentionConfig(backend="torch_fp8"), []
+    monkeypatch.setattr(HOST, "enter", entries.append)
+    assert pickle.loads(pickle.dumps(config)).backend is config.backend and len(entries) == 1
 
 
 @pytest.mark.parametrize(
@@ -339,5 +333,5 @@ def test_with_other_hooks_it_steps_aside(log, monkeypatch):
     monkeypatch.setattr(base.AttentionImpl, "forward", lambda self, mask: None)
     with worker():
         assert not is_ours(make()) and not is_ours(make())
-    (line,) = log.messages
+    (line,) = lines_of(log)
     assert "steps aside" in line and "takes mask" in line

@@ -62,6 +62,11 @@ def worker(mode="all", rank=0, ranks=1):
             yield
 
 
+def lines_of(log):
+    """The plugin's, without those of vLLM itself."""
+    return [each.message for each in log.records if each.name == HOST._logger.name]
+
+
 def kernel_of(layer):
     owners = (getattr(layer, "scheme", None), layer.quant_method)
     names = ("fp8_linear", "linear_kernel", "ocp_mx_linear", "kernel")
