@@ -57,7 +57,7 @@ def assert_all_pass(run, card, *names):
 @pytest.mark.slow
 @pytest.mark.parametrize("card", CARDS)
 def test_vllm(run, card):
-    names = ("linear", "experts", "narrow_linear", "fp4_experts", "attention")
+    names = ("linear", "experts", "narrow_linear", "fp4_experts", "integer_experts", "attention")
     assert_all_pass(run, card, *(f"vllm_{name}" for name in names))
 
 

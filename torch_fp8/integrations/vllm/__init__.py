@@ -50,6 +50,7 @@ def register() -> None:
             "vllm.model_executor.layers.fused_moe.oracle.mxfp8": _hook_experts,
             "vllm.model_executor.layers.fused_moe.oracle.mxfp4": _hook_experts,
             "vllm.model_executor.layers.fused_moe.oracle.nvfp4": _hook_experts,
+            "vllm.model_executor.layers.fused_moe.oracle.int_wna16": _hook_experts,
             "vllm.v1.attention.backends.registry": _name_attention,
             "vllm.model_executor.layers.attention": _hook_attention,
         }

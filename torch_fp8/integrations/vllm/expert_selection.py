@@ -18,7 +18,7 @@ Choice = tuple[Any, Any]  # A member of the selector's back ends, and a class of
 
 _KEYS = ("weight_key", "activation_key")
 # These only choose among vLLM's own kernels.
-_PREFERENCES = ("allow_vllm_cutlass", "prefer_native_bf16")
+_PREFERENCES = ("allow_vllm_cutlass", "prefer_native_bf16", "allow_tile_padding")
 # For each of vLLM's modules: its selectors, and the keys that each takes after the configuration.
 _SELECTORS: dict[str, dict[str, tuple[str, ...]]] = {
     "fp8": {"select_fp8_moe_backend": _KEYS},
@@ -28,7 +28,11 @@ _SELECTORS: dict[str, dict[str, tuple[str, ...]]] = {
         "select_mxfp4_moe_backend": ("activation_key",),
         "select_deepseek_v4_mxfp4_moe_backend": (),
     },
+    "int_wna16": {
+        "select_wna16_moe_backend": ("weight_key", "quant_config", "may_have_zp", "may_have_bias")
+    },
 }
+_FAMILIES = {"fp8": "fp8", "mxfp8": "fp8", "nvfp4": "fp4", "mxfp4": "fp4", "int_wna16": "integer"}
 
 
 def _yields_to_ours(choice: Choice) -> bool:
@@ -45,8 +49,7 @@ def _our_choice(kind: str, given: dict[str, Any], theirs: Choice | None) -> Choi
         if given["config"].moe_backend != "auto" or (theirs and not _yields_to_ours(theirs)):
             return None
         # The selectors' modules are imported while vLLM's own experts are still incomplete.
-        family = "fp4" if kind.endswith("fp4") else "fp8"
-        ours = importlib.import_module(f"{__package__}.{family}_experts")
+        ours = importlib.import_module(f"{__package__}.{_FAMILIES[kind]}_experts")
         choose: Callable[..., Choice] = getattr(ours, f"choose_{kind}")
         try:
             return choose(**{name: given[name] for name in given if name not in _PREFERENCES})
