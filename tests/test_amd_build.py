@@ -43,6 +43,7 @@ INSTRUCTIONS = {
         "int8": "v_mfma_i32_16x16x64_i8",
         "bf16": "v_mfma_f32_16x16x32_bf16",
         "fp16": "v_mfma_f32_16x16x32_f16",
+        "e2m1": "v_mfma_scale_f32_16x16x128_f8f6f4",
         "_mx": "v_mfma_scale_f32_16x16x128_f8f6f4",
         "mfma32": "v_mfma_f32_32x32x64_f8f6f4",
         "": "v_mfma_f32_16x16x128_f8f6f4",
@@ -97,6 +98,18 @@ def test_the_disassembly(target):
 
     shipped = database.read(database.SHIPPED / f"{target}.json")
     assert {entry.config.kernel for entry in shipped} <= compiled(target).keys()
+
+
+@pytest.mark.parametrize("target", [target for target in BUILT if target == "gfx950"])
+def test_fp4_operands_have_their_format_and_scales_in_vector_registers(target):
+    """The card reads a scale from other bits of a scalar register or a constant."""
+    names = [name for name in compiled(target) if "e2m1" in name]
+    assert names
+    for name in names:
+        formats = "cbsz:4 blgp:4" if "e2m1_e2m1" in name else "cbsz:4"
+        found = [each.operands for each in compiled(target)[name].program if "mfma" in each.name]
+        ending = rf", v\d+, v\d+ op_sel_hi:\[0,0,0\] {formats}$"
+        assert found and all(re.search(ending, each) for each in found), name
 
 
 def test_the_library_uses_the_runtime_that_is_already_loaded():

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import pytest
 from test_amd_build import BUILT, compiled
@@ -73,6 +74,14 @@ def test_the_ping_pong_loop_with_mx_scales(target):
     assert_lean(found, name)
 
 
+@pytest.mark.parametrize("target", [target for target in BUILT if target == "gfx950"])
+@pytest.mark.parametrize(("a", "least"), [("e4m3fn", 0.86), ("e2m1", 0.66)])
+def test_the_large_tiles_on_the_fp4_instruction(target, a, least):
+    name = f"tiled_256x256x128_w8_mfma16_{a}_e2m1_mx"
+    assert measured(target, name).busy >= least
+    assert_lean(measured(target, name), name)
+
+
 # For MX on both operands, MX on the weight alone, and 1x128 on both, with the best tile of each.
 FINER_SCALES = ("mxbf16_mxbf16_outer", "_bf16_mxbf16_outer", "_1x128")
 FINER_BUSY = {
@@ -112,12 +121,12 @@ def test_the_kernels_for_convolutions(target):
 
 @pytest.mark.parametrize("target", BUILT)
 def test_small_m_starts_loading_after_one_scalar_trip(target):
-    """The kernels that choose their types at run time take up to four, and those for MX two."""
+    """Kernels that choose types at run time take up to four, and widened MX and FP4 ones two."""
     names = [name for name in table(target) if name.startswith("skinny")]
     assert names
     for name in names:
         found = measured(target, name)
-        most = 4 if "any" in name or "4bit" in name else 2 if "mxbf16" in name else 1
+        most = 4 if "any" in name or "4bit" in name else 2 if re.search("mxbf16|e2m1", name) else 1
         assert found.scalar_trips <= most and found.vector_trips == 0, name
 
 

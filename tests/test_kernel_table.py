@@ -81,7 +81,7 @@ def kinds_by_kernel(device):
 
 def kernels_of(device):
     kernels = target_of(device).kernels
-    return [each for each in kernels if "4bit" not in each.name and "im2col" not in each.required]
+    return [k for k in kernels if "4bit" not in k.name and not k.required & {"im2col", "mxfp4_b"}]
 
 
 def linear_kernels(device):

@@ -43,8 +43,8 @@ inline float model_us(const Kernel& kernel, const Problem& problem, const Config
   constexpr float kLaunchUs = 1.5f;
   const float groups = active_groups(problem), batches = problem.batch.count();
   const float m = problem.m, n = problem.n, k = problem.mean_k(), splits = config.split_k;
-  const float a_size = size_of(problem.a.values.type),
-              b_size = kTypes[int(problem.b.values.type)].bits / 8.f;
+  const float a_size = width_of(problem.a.values.type) / 8.f,
+              b_size = width_of(problem.b.values.type) / 8.f;
   const float rows = std::min<float>(kernel.tile_m, m / groups),
               outputs = kernel.tile_m * kernel.tile_n;
   const float steps = ceil_div(ceil_div(problem.mean_k(), config.split_k), kernel.tile_k);

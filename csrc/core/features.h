@@ -32,15 +32,16 @@ enum class Feature : uint8_t {
   // a has 16 bits, and scales that change along K. A weight-only MX kernel cannot apply them.
   scaled_half_a,
   im2col,
+  mxfp4_b,  // In whole blocks, each of which is an aligned vector.
 };
 
 // In the order of Feature.
 inline constexpr const char* kFeatureNames[] = {
-    "batch",         "groups",       "list",         "alpha",      "bias",
-    "addend",        "activation",   "scale_out",    "gated",      "out_scales_1x128",
-    "out_scales_mx", "block_scales", "fine_scales",  "mx_scales",  "row_major_b",
-    "ragged_k",      "fast_accum",   "k_groups",     "gathered_a", "interleaved",
-    "gate_clamp",    "integer_sums", "scaled_half_a", "im2col"};
+    "batch",         "groups",       "list",          "alpha",      "bias",
+    "addend",        "activation",   "scale_out",     "gated",      "out_scales_1x128",
+    "out_scales_mx", "block_scales", "fine_scales",   "mx_scales",  "row_major_b",
+    "ragged_k",      "fast_accum",   "k_groups",      "gathered_a", "interleaved",
+    "gate_clamp",    "integer_sums", "scaled_half_a", "im2col",     "mxfp4_b"};
 
 using Features = EnumSet<Feature>;
 using Types = EnumSet<Type>;
@@ -77,6 +78,8 @@ inline Features features_of(const Problem& problem) {
   features.add(integer_sums, problem.sums_integers());
   features.add(scaled_half_a, is_half(problem.a.values.type) && problem.a.scale.column_stride);
   features.add(im2col, bool(problem.im2col));
+  features.add(mxfp4_b, problem.has_mxfp4_b() && problem.k % kMxBlock == 0 &&
+                            problem.b.values.rows_aligned(kMxBlock / 2));
   return features;
 }
 
@@ -86,10 +89,10 @@ struct Capabilities {
   Features supported;
   Features required;  // A problem must have these. They count as supported.
 
-  // No kernel has to declare these: full precision is always allowed, and a row-major b or a
-  // gathered a is packed.
+  // No kernel has to declare these: full precision is always allowed, a row-major b or a gathered
+  // a is packed, and a kernel for e2m1 can dequantise MXFP4.
   static constexpr Features kOptional = {Feature::fast_accum, Feature::row_major_b,
-                                         Feature::gathered_a};
+                                         Feature::gathered_a, Feature::mxfp4_b};
 
   constexpr Features accepted() const { return supported | required | kOptional; }
 

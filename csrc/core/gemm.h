@@ -13,6 +13,9 @@ namespace fp8 {
 constexpr int kKPack = 16;
 static_assert(kLeastGroup % kKPack == 0);
 
+// 4-bit data that reach the matrix unit as they are have twice as many, which fill a vector.
+FP8_INLINE constexpr int kpack_of(Type type) { return kKPack << is_four_bit(type); }
+
 // The longest sum of int8 products, in whole kpacks, that cannot overflow int32.
 constexpr int kMaxIntegerK = (1 << 17) - kKPack;
 
@@ -77,7 +80,7 @@ struct Problem {
   // If given, matrix i of the batch sums only the i-th group of K.
   Offsets k_offsets;
 
-  Operand a;  // [m, k]
+  Operand a;  // [m, k]. If it has 4 bits, both operands are MXFP4 and K is whole blocks.
   Operand b;  // [n, k]
   Epilogue epilogue;
   bool fast_accum = false;
@@ -93,6 +96,10 @@ struct Problem {
   bool has_mx_blocks() const {
     return (a.scale.column_stride && a.scale.column_shift == kMxBlockShift) ||
            (b.scale.column_stride && b.scale.column_shift == kMxBlockShift);
+  }
+
+  bool has_mxfp4_b() const {
+    return b.values.type == Type::e2m1 && group_scales.type == Type::e8m0;
   }
 
   // A main loop for `block` has a scale of b for every 128 columns of a tile. The second half of a

@@ -15,6 +15,13 @@ std::atomic<uint64_t> generation = 1;
 using Position = std::tuple<std::string_view, ProblemKey>;
 Position position_of(const Entry& entry) { return {entry.target, entry.key}; }
 
+// For e2m1, row scaling stands for NVFP4, which has fewer kernels than MXFP4.
+Scaling scaling_of(const Problem& problem) {
+  if (is_four_bit(problem.a.values.type)) return Scaling::mx;
+  const Scaling scaling = problem.scaling();
+  return scaling == Scaling::row && problem.has_mxfp4_b() ? Scaling::tensor : scaling;
+}
+
 }  // namespace
 
 ProblemKey ProblemKey::of(const Problem& problem) {
@@ -25,7 +32,7 @@ ProblemKey ProblemKey::of(const Problem& problem) {
           .a = problem.a.values.type,
           .b = problem.b.values.type,
           .out = problem.epilogue.out.type,
-          .scaling = problem.scaling(),
+          .scaling = scaling_of(problem),
           .fast_accum = problem.fast_accum,
           .row_major_b = problem.has_row_major_b(),
           .listed = false,
@@ -43,6 +50,12 @@ Problem ProblemKey::example() const {
                           .type = layout.type,
                           .row_shift = layout.row_shift,
                           .column_shift = layout.column_shift};
+  const auto values = [&](Type type) -> Matrix {
+    const int shift = is_four_bit(type);
+    return {
+        .row_stride = padded_k >> shift, .column_stride = 1, .type = type, .column_shift = shift};
+  };
+  const bool is_mxfp4 = b == Type::e2m1 && (scaling != Scaling::row || is_four_bit(a));
   Im2col im2col;
   if (taps) im2col.window.images = 1, im2col.window.axes[0].taps = FastDivisor(taps);
   return {.m = m,
@@ -50,15 +63,12 @@ Problem ProblemKey::example() const {
           .k = padded_k,
           .batch = {1, batch},
           .groups = groups,
-          .a = {{.row_stride = padded_k, .column_stride = 1, .type = a}},
-          .b = {{.row_stride = padded_k >> is_four_bit(b),
-                 .column_stride = 1,
-                 .type = b,
-                 .column_shift = is_four_bit(b)},
-                scale_b},
+          .a = {values(a)},
+          .b = {values(b), scale_b},
           .epilogue = {.out = {.type = out}, .gated = gated, .out_scaling = out_scaling},
           .fast_accum = fast_accum,
- .im2col = im2col};
+          .group_scales = {.type = is_mxfp4 ? Type::e8m0 : Type::fp32},
+          .im2col = im2col};
 }
 
 void set_tuning_entries(std::vector<Entry> entries) {

@@ -83,6 +83,7 @@ inline Problem outline(Type a, Type b, Scaling scaling, bool weight_only = false
   problem.b.scale.row_shift = layout.row_shift;
   if (weight_only) problem.a.scale = {.row_stride = 1};
   if (is_four_bit(b)) problem.b = {{.type = b, .column_shift = 1}, {.row_stride = 1}};
+  if (is_four_bit(a)) problem.a.values.column_shift = 1;
   return problem;
 }
 
@@ -90,7 +91,7 @@ inline Problem outline(Type a, Type b, Scaling scaling, bool weight_only = false
 inline std::optional<Problem> outline_for(const Capabilities& capabilities) {
   using enum Type;
   for (Scaling scaling : {Scaling::fine, Scaling::mx, Scaling::block, Scaling::row}) {
-    for (Type a : {e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, fp16, bf16, int8}) {
+    for (Type a : {e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, fp16, bf16, int8, e2m1}) {
       for (Type b : {e5m2fnuz, e4m3fnuz, e5m2, e4m3fn, int8, fp16, bf16, e2m1}) {
         for (bool weight_only : {false, is_half(a)}) {
           const Problem problem = outline(a, b, scaling, weight_only);

@@ -44,7 +44,8 @@ class Product {
         problem_(sized(outline, test)),
         rows_(test.batch * problem_.m),
         weights_(std::max(test.batch, test.groups)),
-        a_(problem_.a.values, test.batch * rows_of_a(), problem_.im2col ? problem_.im2col.channels.value : problem_.k),
+        a_(problem_.a.values, test.batch * rows_of_a(),
+           problem_.im2col ? problem_.im2col.channels.value : problem_.k),
         b_(problem_.b.values, weights_ * problem_.n, problem_.k),
         scale_a_(problem_.a.scale, rows_, problem_.k),
         scale_b_(problem_.b.scale, weights_ * problem_.n, problem_.k),
@@ -122,9 +123,10 @@ class Product {
     const bool is_plain = test.is_large && !test.is_fused;
     problem.m = test.is_large ? kernel_.tile_m + 3 : test.whole_tile ? kernel_.tile_m : kFewRows;
     problem.n = kernel_.tile_n - (!is_plain ? 0 : reads_row_major_b(kernel_) ? 4 : 3);
-    problem.k = !test.is_large ? kScaleBlock
-                               : 2 * std::max(kernel_.tile_k, kScaleBlock) +
-                                     (features.has(Feature::ragged_k) ? 48 : kScaleBlock);
+    const int tail = !features.has(Feature::ragged_k)                      ? kScaleBlock
+                     : kernel_.capabilities.required.has(Feature::mxfp4_b) ? 3 * kMxBlock
+                                                                           : 3 * kKPack;
+    problem.k = test.is_large ? 2 * std::max(kernel_.tile_k, kScaleBlock) + tail : kScaleBlock;
     if (test.whole_tile && !test.is_fused) problem.k = 5 * kScaleBlock;  // Every ring wraps round.
     if (test.batch > 1 || test.groups) problem.n = kScaleBlock;
     if (epilogue.gated)
@@ -172,7 +174,9 @@ class Product {
       for (int column = 0; column < problem_.k; ++column) {
         const int pixel = pixel_under(window, row % problem_.m, column / channels.value);
         const int first = row / problem_.m * window.pixels();
-        values.push_back(pixel < 0 ? 0 : a_.value(first + pixel, column % channels.value) * scale_a_.value(row, 0));
+        values.push_back(pixel < 0 ? 0
+                                   : a_.value(first + pixel, column % channels.value) *
+                                         scale_a_.value(row, 0));
       }
     }
     return values;

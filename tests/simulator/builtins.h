@@ -43,6 +43,12 @@ int scale_code(std::integral_constant<int, kConstant>) {
   return kConstant == 0 ? 127 : kConstant >> 23 & 255;
 }
 
+// The scaled instructions' formats. The two of 6 bits are not modelled.
+inline Element element_of(int format) {
+  if (format != 0 && format != 1 && format != 4) fault("only FP8 and FP4 formats are modelled");
+  return format == 4 ? Element::e2m1 : format == 1 ? Element::e5m2 : Element::e4m3fn;
+}
+
 template <class Halves>
 Halves add_saturating(Halves x, Halves y, int sign) {
   using Limits = std::numeric_limits<std::remove_reference_t<decltype(x[0])>>;
@@ -144,7 +150,7 @@ inline uint32_t pack_stochastic(float x, uint32_t random, uint32_t old, int byte
   template <class A, class Acc, class Scale> \
   [[gnu::__always_inline__]] inline Acc __builtin_amdgcn_mfma_scale_f32_##tile##x##tile##x##depth##_f8f6f4(A a, A b, Acc acc, int a_format, int b_format, int, Scale scale_a, int, Scale scale_b) { \
     using namespace simulator; \
-    return multiply({Layout::scaled_mfma, tile, depth, Element(a_format), Element(b_format)}, a, b, acc, scale_code(scale_a), scale_code(scale_b)); \
+    return multiply({Layout::scaled_mfma, tile, depth, element_of(a_format), element_of(b_format)}, a, b, acc, scale_code(scale_a), scale_code(scale_b)); \
   }
 
 // Every matrix instruction that is modelled.

@@ -41,6 +41,11 @@ struct Tables {
 
 float operand(const void* registers, int index, Element element) {
   if (element == Element::int8) return static_cast<const int8_t*>(registers)[index];
+  if (element == Element::e2m1) {
+    constexpr float kMagnitudes[] = {0, .5, 1, 1.5, 2, 3, 4, 6};
+    const int code = static_cast<const uint8_t*>(registers)[index / 2] >> index % 2 * 4;
+    return code & 8 ? -kMagnitudes[code & 7] : kMagnitudes[code & 7];
+  }
   if (element < Element::fp16)
     return value_of(static_cast<const uint8_t*>(registers)[index], element);
   uint16_t code;
@@ -54,7 +59,10 @@ float operand(const void* registers, int index, Element element) {
   return value_of(code, element);
 }
 
-int k_of(const MatrixInstruction& instruction, int group, int j, int count) {
+// Each operand's own type decides its order, also where the other has another width. The sources
+// for e2m1 are AMD's rocjitsu emulator and the register maps in Composable Kernel's MFMA tests.
+int k_of(const MatrixInstruction& instruction, Element element, int group, int j, int count) {
+  if (element == Element::e2m1) return count * group + j;
   switch (instruction.layout) {
     case Layout::scaled_mfma:
       return 16 * group + j % 16 + instruction.depth / 2 * (j / 16);
@@ -130,9 +138,11 @@ static void multiply_tiles(void* const* data) {
       fault("the halves of a wave give WMMA different operands");
     }
     for (int j = 0; j < count; ++j) {
-      const int k = k_of(instruction, l / kTile, j, count);
-      a[k][l % kTile] = operand(lane(l).a, j, instruction.a);
-      b[k][l % kTile] = operand(lane(l).b, j, instruction.b);
+      const auto k = [&](Element element) {
+        return k_of(instruction, element, l / kTile, j, count);
+      };
+      a[k(instruction.a)][l % kTile] = operand(lane(l).a, j, instruction.a);
+      b[k(instruction.b)][l % kTile] = operand(lane(l).b, j, instruction.b);
     }
   }
 

@@ -5,7 +5,7 @@
 
 namespace simulator {
 
-enum class Element { e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, fp16, bf16, int8 };
+enum class Element { e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, fp16, bf16, int8, e2m1 };
 enum class Layout { mfma, scaled_mfma, wmma_rdna3, wmma_rdna4 };
 
 // What this family's instructions mean by fp8 and bf8.

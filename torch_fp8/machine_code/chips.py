@@ -29,6 +29,8 @@ class Chip:
         macs = math.prod(map(int, re.findall(r"(\d+)x(\d+)x(\d+)", each.name)[0]))
         if "x8bf16" in each.name:  # gfx908's runs at half the rate.
             return 2 * macs // self.half_macs
+        if "cbsz:4 blgp:4" in each.operands:  # Both operands are FP4.
+            return macs // (4 * self.half_macs)
         # Before CDNA3 and RDNA4, int8 runs at the rate of fp16.
         doubles = re.search("fp8|bf8|f8f6f4|iu?8", each.name) and self.half_macs >= 256
         return macs // (self.half_macs * (2 if doubles else 1))

@@ -7,7 +7,7 @@ import torch
 
 from torch_fp8 import _C
 from torch_fp8.devices import index_of, target_of
-from torch_fp8.formats import DTYPES, FOUR_BIT_DTYPES, FP8_DTYPES, HALF_DTYPES
+from torch_fp8.formats import DTYPES, FOUR_BIT_DTYPES, HALF_DTYPES
 from torch_fp8.tuning.problem import Config, Problem
 
 # The cost model cannot be trusted with a smaller difference.
@@ -30,8 +30,8 @@ def on_copies(causes: Mapping[str, str]) -> Iterator[str]:
 def _changes(problem: Problem, native: str) -> dict[str, dict[str, Any]]:
     """Each piece of advice that could apply, and the fields that it would change."""
     if DTYPES[problem.b] in FOUR_BIT_DTYPES:
-        text = "4-bit weights run on the 16-bit instruction. Pass a in 16 bits, with no scale."
-        return {text: {"a": "bf16", "scaling": "row"}} if DTYPES[problem.a] in FP8_DTYPES else {}
+        text = "A narrow a is slower against these 4-bit weights. Pass it in 16 bits, unscaled."
+        return {} if DTYPES[problem.a] in HALF_DTYPES else {text: {"a": "bf16", "scaling": "row"}}
     changes: dict[str, dict[str, Any]] = {}
     if problem.row_major_b:
         changes["b is row-major. Pass w.t() of a contiguous w[N, K]."] = {"row_major_b": False}

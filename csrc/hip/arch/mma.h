@@ -12,17 +12,21 @@ struct Fragment {
   Vec128 vec[kLaneRows][kLaneVecs];
 };
 
+// The vectors that a lane holds of a row of the operand that has this type.
+template <class Mma, Type kType>
+constexpr int kLaneVecsOf = Mma::kLaneVecs * width_of(kType) / width_of(Mma::kTypeA);
+
 template <class Mma>
 using FragmentA = Fragment<Mma::kLaneRowsA, Mma::kLaneVecs>;
 template <class Mma>
-using FragmentB = Fragment<Mma::kLaneRowsB, Mma::kLaneVecs>;
+using FragmentB = Fragment<Mma::kLaneRowsB, kLaneVecsOf<Mma, Mma::kTypeB>>;
 
 namespace concepts {
 
 // An Mma multiplies kM rows of a by kN rows of b. Its lanes form kGroups groups along K. For each
-// of its rows a lane holds kLaneVecs vectors, and vector v of group g is vector v * kGroups + g of
-// that row. This is seldom the instruction's own K order, but any order that a and b share gives
-// the same product.
+// of its rows of a, a lane holds kLaneVecs vectors, and as many elements of b. Vector v of group g
+// is vector v * kGroups + g of that row. This is seldom the instruction's own K order, but any
+// order that a and b share gives the same product.
 //
 // b is the instruction's first operand, so a lane's kResults results lie along N, which is
 // contiguous in the output. Result r is in the same row as result r % kLaneRowsOut. Each row is
@@ -45,7 +49,7 @@ concept Mma = requires(const FragmentA<T>& a, const FragmentB<T>& b,
 
 // The elements of K that one `multiply` covers.
 template <class Mma>
-constexpr int kDepth = Mma::kGroups * Mma::kLaneVecs * sizeof(Vec128) / size_of(Mma::kTypeA);
+constexpr int kDepth = Mma::kGroups * Mma::kLaneVecs * sizeof(Vec128) * 8 / width_of(Mma::kTypeA);
 
 // Which of the kColumnLanes lanes of its rows a lane is.
 template <class Mma>

@@ -46,7 +46,7 @@ struct NoGroupScales {
   FP8_DEVICE void load(Raw&, int, int) const {}
 };
 
-// Handles a kpack, which is kKPack consecutive elements of one row.
+// Handles a kpack, which is kpack_of(kTo) consecutive elements of one row.
 template <class Arch, Type kFrom, Type kTo>
 struct Conversion {
   static constexpr bool kIsAny = kFrom == kAnyType;
@@ -59,7 +59,8 @@ struct Conversion {
   static constexpr float kInstructions = kIsAny ? 5 : kFrom == kTo ? 0 : 2.5f;
   static constexpr int kLoads = kIsAny ? 2 : size_of(kFrom);
   static constexpr int kVecs = size_of(kTo);
-  static constexpr int kColumnShift = 0;
+  static constexpr int kColumnShift = is_four_bit(kFrom);
+  static constexpr Type kTarget = kTo;
   static constexpr const char* kName = !kIsAny             ? name_of(kFrom)
                                        : kTo == Type::fp16 ? "anyfp16"
                                                            : "anybf16";

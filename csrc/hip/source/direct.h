@@ -11,17 +11,19 @@ template <class Mma, class Convert, class Rows, bool kIsA, int kStepK>
 class DirectSource {
   static constexpr int kTileRows = kIsA ? Mma::kM : Mma::kN, kTiles = Rows::kCount / kTileRows;
   static constexpr int kLaneRows = kIsA ? Mma::kLaneRowsA : Mma::kLaneRowsB;
-  static constexpr int kKPackStride = Mma::kGroups * kKPack, kKPacks = kStepK / kKPackStride;
+  static constexpr int kLaneVecs = kLaneVecsOf<Mma, Convert::kTarget>;
+  static constexpr int kElements = kpack_of(Convert::kTarget);
+  static constexpr int kKPackStride = Mma::kGroups * kElements, kKPacks = kStepK / kKPackStride;
   static constexpr int kShift = Convert::kColumnShift;
   // b bypasses the cache if a load takes at least 64 bytes of each row.
   static constexpr bool kNontemporal = !kIsA && Mma::kGroups >= 4;
 
  public:
   // A round converts whole kpacks into the fragments of whole multiplies.
-  static constexpr int kRoundKPacks = ceil_div(Mma::kLaneVecs, Convert::kVecs);
+  static constexpr int kRoundKPacks = ceil_div(kLaneVecs, Convert::kVecs);
   static constexpr int kRounds = kKPacks / kRoundKPacks;
-  static constexpr int kRoundSlices = kRoundKPacks * Convert::kVecs / Mma::kLaneVecs;
-  using Fragments = Fragment<kLaneRows, Mma::kLaneVecs>[kTiles];
+  static constexpr int kRoundSlices = kRoundKPacks * Convert::kVecs / kLaneVecs;
+  using Fragments = Fragment<kLaneRows, kLaneVecs>[kTiles];
 
   struct Step {
     typename Convert::Raw raw[kTiles][kLaneRows][kKPacks];
@@ -30,7 +32,7 @@ class DirectSource {
   FP8_DEVICE DirectSource(const typename Convert::Operand& matrix, BatchIndex batch,
                           const Rows& rows, int lane)
       : convert_(Convert::of(matrix)),
-        column_(Mma::group(lane) * kKPack),
+        column_(Mma::group(lane) * kElements),
         group_scales_(matrix, batch, rows.first, column_) {
     const char* origin = row_address(matrix, batch, rows.first, convert_.element_bytes());
 #pragma unroll
@@ -81,7 +83,7 @@ class DirectSource {
 #pragma unroll
           for (int c = 0; c < Convert::kVecs; ++c) {
             const int vec = kpack * Convert::kVecs + c;
-            of_slice(vec / Mma::kLaneVecs)[tile].vec[i][vec % Mma::kLaneVecs] = converted.vec[c];
+            of_slice(vec / kLaneVecs)[tile].vec[i][vec % kLaneVecs] = converted.vec[c];
           }
         }
       }

@@ -42,6 +42,7 @@ template <class Arch, Type kTo>
 struct FourBitConversion {
   static constexpr float kCorrection = 1, kInstructions = 5;
   static constexpr int kLoads = 2, kVecs = 2, kColumnShift = 1;
+  static constexpr Type kTarget = kTo;
   static constexpr const char* kName = "4bit";
 
   using Operand = BlockScaledOperand;

@@ -43,6 +43,7 @@ struct MxConversion {
   static constexpr Type kFrom = kRecodes ? Type::e4m3fnuz : Type::e4m3fn;
   static constexpr float kCorrection = 1, kInstructions = 5;
   static constexpr int kLoads = 2, kVecs = 2, kColumnShift = 0;
+  static constexpr Type kTarget = Type::bf16;
   static constexpr const char* kName = "mxbf16";
 
   using Operand = BlockScaledOperand;

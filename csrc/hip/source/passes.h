@@ -9,7 +9,7 @@ namespace fp8 {
 // first halves of the groups and the second.
 template <class Mma, class Convert, int kRows, int kTileK, int kThreads, int kHalves = kThreads>
 class TilePasses {
-  static constexpr int kRowKPacks = kTileK / kKPack;
+  static constexpr int kRowKPacks = kTileK / kpack_of(Convert::kTarget);
 
  public:
   static constexpr int kPassRows = kThreads / kRowKPacks;
@@ -18,7 +18,7 @@ class TilePasses {
   static_assert(kThreads % kRowKPacks == 0 && kRun % Mma::Arch::kSwizzlePeriod == 0);
   static_assert(kRun == kPassRows || (kPassRows % kRun == 0 && kRows % (2 * kPassRows) == 0));
 
-  using Shared = SharedTile<Mma, kPasses * kPassRows, kTileK>;
+  using Shared = SharedTile<Mma, kPasses * kPassRows, kTileK, Convert::kTarget>;
   static constexpr int kLoads = kPasses * Convert::kLoads, kStores = kPasses * Convert::kVecs;
 
  protected:

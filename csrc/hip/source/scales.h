@@ -12,7 +12,9 @@ template <Scaling kScaling>
 constexpr int kScaleSpan = kScaling == Scaling::fine ? kMxBlock : kScaleBlock;
 
 // One operand's scale. If it does not change along K it reads as 1, since the epilogue applies it.
-template <Scaling kScaling, class Rows>
+// No epilogue applies the scales of a 4-bit b's groups, so kAlways reads those whatever their
+// stride.
+template <Scaling kScaling, class Rows, bool kAlways = false>
 class ScaleReader {
  public:
   // Offsets between a tile's rows, and between the scales of one step, have 32 bits.
@@ -26,9 +28,9 @@ class ScaleReader {
       : scale_(scale),
         rows_(rows),
         // Any readable address keeps a branch out of the loop.
-        origin_(scale.column_stride ? scale.address(batch, rows.first, 0)
-                                    : static_cast<char*>(operand.data)),
-        row_stride_(scale.column_stride ? scale.row_stride : 0),
+        origin_(kAlways || scale.column_stride ? scale.address(batch, rows.first, 0)
+                                               : static_cast<char*>(operand.data)),
+        row_stride_(kAlways || scale.column_stride ? scale.row_stride : 0),
         column_bytes_(scale.column_stride * size_of(type())) {}
 
   // Where the tile's scales for element `k` start.
@@ -53,7 +55,7 @@ class ScaleReader {
   // The instruction takes an MX scale as its code, in which 127 stands for 1.
   template <class Value>
   FP8_DEVICE Value or_one(Value loaded) const {
-    return column_bytes_ ? loaded : kScaling == Scaling::mx ? 127 : 1;
+    return kAlways || column_bytes_ ? loaded : kScaling == Scaling::mx ? 127 : 1;
   }
 
   FP8_DEVICE auto read(int row, int k) const {
@@ -85,11 +87,13 @@ class ScaleReader {
 // Both operands' scales, for the wave whose accumulators start at `row` and `column` of the tile.
 template <class Mma, Scaling kScaling, class RowsA, class RowsB>
 class LoopScales {
+  static constexpr bool kIsMxfp4 = Mma::kTypeB == Type::e2m1;
   using ReaderA = ScaleReader<kScaling, RowsA>;
-  using ReaderB = ScaleReader<kScaling, RowsB>;
+  using ReaderB = ScaleReader<kScaling, RowsB, kIsMxfp4>;
 
  public:
-  static constexpr Capabilities kCapabilities = loop_capabilities(kScaling);
+  static constexpr Capabilities kCapabilities =
+      kIsMxfp4 ? Capabilities{.supported = {Feature::mx_scales}} : loop_capabilities(kScaling);
 
   static bool reaches(const Problem& problem) {
     return ReaderA::reaches(problem.a.scale, problem.m) &&
@@ -100,7 +104,7 @@ class LoopScales {
   FP8_DEVICE LoopScales(const Arguments& arguments, BatchIndex batch, const RowsA& rows_a,
                         const RowsB& rows_b, int row, int column)
       : a_(arguments.scale_a, arguments.a, batch, rows_a),
-        b_(arguments.scale_b, arguments.b, batch, rows_b),
+        b_(scale_of_b(arguments), arguments.b, batch, rows_b),
         row_(row),
         column_(column),
         last_k_(arguments.k - 1) {}
@@ -117,6 +121,15 @@ class LoopScales {
   }
 
  protected:
+  template <class Arguments>
+  static FP8_DEVICE const Matrix& scale_of_b(const Arguments& arguments) {
+    if constexpr (kIsMxfp4) {
+      return arguments.b.group_scales;
+    } else {
+      return arguments.scale_b;
+    }
+  }
+
   // An MX instruction takes the scale of its g-th 32 elements from the lanes of group g.
   FP8_DEVICE int own_k(int k, int lane) const {
     return lesser(k + (kScaling == Scaling::mx ? Mma::group(lane) * kMxBlock : 0), last_k_);

@@ -9,6 +9,7 @@ template <class Mma, class Convert, class Rows, int kTileK, int kThreads, int kH
 class StridedSource : public TilePasses<Mma, Convert, Rows::kCount, kTileK, kThreads, kHalves> {
   using Base = TilePasses<Mma, Convert, Rows::kCount, kTileK, kThreads, kHalves>;
   using Base::kpack;
+  static constexpr int kElements = kpack_of(Convert::kTarget);
 
  public:
   using Base::kPasses;
@@ -50,7 +51,7 @@ class StridedSource : public TilePasses<Mma, Convert, Rows::kCount, kTileK, kThr
   FP8_DEVICE void load_ragged(int step, int k) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) raw_[pass] = {};
-    if (step * kTileK + kpack() * kKPack < k) load(step);
+    if (step * kTileK + kpack() * kElements < k) load(step);
   }
 
   FP8_DEVICE void store_pass(Shared& tile, int pass) const {
@@ -63,7 +64,7 @@ class StridedSource : public TilePasses<Mma, Convert, Rows::kCount, kTileK, kThr
   }
 
  private:
-  static FP8_DEVICE int column(int k) { return kpack() * kKPack < k ? kpack() * kKPack : 0; }
+  static FP8_DEVICE int column(int k) { return kpack() * kElements < k ? kpack() * kElements : 0; }
 
   Convert convert_;
   const char* origin_;
@@ -78,6 +79,7 @@ using PlainStridedSource = StridedSource<Mma, Convert, Rows, kTileK, kThreads>;
 // The source of a in the tiled loops. A Math that has another specialises this.
 template <class Math, class Rows, int kTileK, int kThreads>
 struct SourceOfA
-    : std::type_identity<StridedSource<typename Math::Mma, typename Math::A, Rows, kTileK, kThreads>> {};
+    : std::type_identity<
+          StridedSource<typename Math::Mma, typename Math::A, Rows, kTileK, kThreads>> {};
 
 }  // namespace fp8

@@ -3,6 +3,7 @@
 
 #include "hip/arch/cdna4.h"
 #include "hip/gemm/ping_pong.h"
+#include "hip/source/mxfp4.h"
 #include "hip/targets/cdna_shapes.h"
 
 namespace fp8::cdna4 {
@@ -16,6 +17,8 @@ template <Type kType>
 using Half = MfmaHalfWide<kType>;
 
 using Native = Math<MfmaScaled<16>>;
+template <Type kA>
+using Fp4 = Mxfp4Math<MfmaFp4<kA>>;
 
 template <Scaling kScaling, int kRows, class Epilogue = LinearEpilogue>
 constexpr auto ping_pong =
@@ -40,6 +43,10 @@ constexpr auto kKernels =
     gated<Native, block, LargeGated, MediumGated, FlatGated> +
     gated<Native, mx, LargeGated, FlatGated> +
     skinny_gated<Native, block, SkinnyGated> +
+    tiled<Fp4<e4m3fn>, mx, Largest, Medium> +
+    skinny<Fp4<e4m3fn>, mx, SkinnyGated> +
+    gated<Fp4<e4m3fn>, mx, MediumGated> +
+    tiled<Fp4<e2m1>, mx, Largest> +
     e5m2_pairs<Square, Skinny, MfmaScaled<16, e5m2, e4m3fn>, MfmaScaled<16, e4m3fn, e5m2>,
                MfmaScaled<16, e5m2, e5m2>> +
     sixteen_bit<MfmaHalfWide<fp16>, CdnaHalfShapes>() +
