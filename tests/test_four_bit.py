@@ -182,7 +182,10 @@ def test_inductor_compiles_quantising_and_the_backward_pass():
     oracle.assert_same_bits(*(torch.autograd.grad(y, x, eager)[0] for y in (compiled, eager)))
 
 
-@pytest.mark.parametrize("types", ["int4", "e2m1 --input-dtype e4m3fn", "int8 --out-dtype int32"])
+@pytest.mark.parametrize(
+    "types",
+    ["int4", "e2m1 --input-dtype e4m3fn", "e2m1 --input-dtype e2m1", "int8 --out-dtype int32"],
+)
 def test_the_tuner_and_the_profiler_take_the_type(tuning_folder, types):
     arguments = ["4x64x256", "--dtype", *types.split(), "--device", "cpu"]
     assert tune.main([*arguments, "--trials", "2"]) == 0 and bench.main(arguments) == 0
@@ -213,7 +216,7 @@ def test_errors_name_the_cause():
         (lambda: gemm(a[:, :8], b[:4], None, scale_b[:1]), "multiple of 16"),
         (lambda: gemm(a.char(), b, None, scale_b), "may also have 4 bits"),
         (lambda: gemm(data, a.t(), scale), "may also have 4 bits"),
-        (lambda: gemm(a, b, scale_for((2, 128), "mx", "cpu"), scale_b), "only an FP8 operand"),
+        (lambda: gemm(a, b, scale_for((2, 128), "mx", "cpu"), scale_b), "only an FP8 or MXFP4"),
         (lambda: gemm(a, fp8, global_scale_b=torch.ones(1)), "is for 4-bit data"),
         (lambda: grouped_gemm(a, b, offsets, None, scale_b), "no 4-bit data"),
     ]:

@@ -14,7 +14,7 @@ from torch_fp8.window_reference import pooled_axes
 
 def _product(a: Tensor, b: Tensor, leading: Any, out_dtype: torch.dtype | None) -> Tensor:
     torch._check(
-        a.shape[-1] == b.shape[-2] * packing(b.dtype),
+        a.shape[-1] * packing(a.dtype) == b.shape[-2] * packing(b.dtype),
         lambda: f"a is {list(a.shape)} and b is {list(b.shape)}, but b needs {a.shape[-1]} rows.",
     )
     dtype = out_dtype or default_out_dtype(a.dtype, b.dtype)

@@ -50,6 +50,11 @@ def decode_e2m1(codes: Tensor) -> Tensor:
     return torch.where(codes < 8, size, -size)
 
 
+def bare_values(data: Tensor) -> Tensor:
+    """Packed e2m1 as fp32, before any scale. Other data stay as they are."""
+    return decode_e2m1(unpack(data)) if data.dtype == E2M1 else data
+
+
 def with_zero_points(scale: Tensor, zero_points: Tensor) -> Tensor:
     """Joins int4's scales and their zero points, from 0 to 15, into one int32 for each group.
 

@@ -148,6 +148,7 @@ def norm_quantize(
 
 def _operand(x: Tensor, scale: Tensor | None, vector_dim: int = -1) -> Tensor:
     """float64 holds an operand whatever its scale, but on most GPUs it is too slow."""
+    x = four_bit.bare_values(x)
     return x.to(torch.float64 if x.is_cpu else torch.float32) * expand_scale(scale, x, vector_dim)
 
 

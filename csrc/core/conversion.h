@@ -122,6 +122,9 @@ struct Pack {
   int column_shift = 0;
   Offsets offsets;
 
+  // Then `in` keeps its column shift, and the columns count elements. Other copies count bytes.
+  bool widens() const { return in.type == Type::e2m1 && out.type == Type::e4m3fn; }
+
   FP8_INLINE int source_row(int row) const { return row_map ? row_map[row] : row; }
   // -1 stands for a zero.
   FP8_INLINE int source_column(int column) const {

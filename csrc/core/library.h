@@ -72,6 +72,11 @@ inline bool gathers_a(const Kernel& kernel) {
   return kernel.capabilities.supported.has(Feature::gathered_a);
 }
 
+// Packing widens a 4-bit a for a kernel that does not take it.
+inline Type type_of_a_for(const Kernel& kernel, Type a) {
+  return a == Type::e2m1 && !kernel.capabilities.a.has(a) ? Type::e4m3fn : a;
+}
+
 struct Device {
   char target[32];    // Names the tuning file: gfx942, sm_90, avx2.
   int compute_units;  // 0 for the CPU, where the thread count decides.

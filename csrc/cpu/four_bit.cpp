@@ -8,6 +8,13 @@ namespace {
 using Integers = int32_t __attribute__((vector_size(sizeof(Floats))));
 using Words = uint32_t __attribute__((vector_size(sizeof(Floats))));
 
+FP8_INLINE uint64_t sixteen_codes(const char* row, int64_t stride, int first) {
+  uint64_t packed = stride == 1 ? load<uint64_t>(row + first / 2) : 0;
+  for (int i = 0; i < (stride == 1 ? 0 : 8); ++i)
+    packed |= uint64_t(uint8_t(row[(first / 2 + i) * stride])) << 8 * i;
+  return packed;
+}
+
 // The codes from number `first` on, out of sixteen.
 FP8_INLINE Integers codes_of(uint64_t packed, int first) {
   Words words, shifts;
@@ -53,9 +60,7 @@ void read_as(const Problem& problem, BatchIndex batch, int row, int column, int 
             is_word ? load<uint32_t>(address) : bits_of(load_factor(address, 0, type)), type);
       }
     }
-    uint64_t packed = stride == 1 ? load<uint64_t>(source + first / 2) : 0;
-    for (int i = 0; i < (stride == 1 ? 0 : 8); ++i)
-      packed |= uint64_t(uint8_t(source[(first / 2 + i) * stride])) << 8 * i;
+    const uint64_t packed = sixteen_codes(source, stride, first);
 #pragma GCC unroll 4
     for (int i = 0; i < kLeastGroup; i += kLanes) {
       const Integers each = codes_of(packed, i);
@@ -77,6 +82,16 @@ void read_four_bit_row(const Problem& problem, BatchIndex batch, int row, int co
                         ? (is_fp16 ? read_as<e2m1, fp16> : read_as<e2m1, bf16>)
                         : (is_fp16 ? read_as<int4, fp16> : read_as<int4, bf16>);
   read(problem, batch, row, column, count, values);
+}
+
+void read_e2m1_row(const Matrix& codes, BatchIndex batch, int row, int column, int count,
+                   float* values) {
+  const char* source = codes.address(batch, row, column);
+  for (int first = 0; first < count; first += kLeastGroup) {
+    const uint64_t packed = sixteen_codes(source, codes.column_stride, first);
+    for (int i = 0; i < kLeastGroup; i += kLanes)
+      store(values + first + i, decode_e2m1(codes_of(packed, i)));
+  }
 }
 
 }  // namespace fp8::cpu

@@ -85,7 +85,7 @@ float estimate_us(const Kernel& kernel, const Problem& problem, const Config&, c
 constexpr Types kOperandTypes = kEveryFp8 | Types{Type::int8, Type::fp16, Type::bf16};
 constexpr Capabilities kCapabilities =
     TileScheduler::kCapabilities | loop_capabilities(Scaling::fine) | kEpilogueCapabilities |
-    Capabilities{kOperandTypes,
+    Capabilities{kOperandTypes | Types{Type::e2m1},
                  kOperandTypes | kEveryFourBit,
                  {Feature::list, Feature::ragged_k, Feature::k_groups, Feature::gathered_a,
                   Feature::interleaved, Feature::integer_sums, Feature::im2col}};

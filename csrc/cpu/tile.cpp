@@ -84,8 +84,9 @@ class TileWorker {
   void read(const Matrix& matrix, int row, int k, int depth, float* values) const {
     if (problem_.im2col && &matrix == &problem_.a.values)
       return read_patch(problem_, tile_.batch, row, k, depth, values);
-    is_four_bit(matrix.type) ? read_four_bit_row(problem_, tile_.batch, row, k, depth, values)
-                             : read_row(matrix, tile_.batch, row, k, depth, values);
+    if (!is_four_bit(matrix.type)) return read_row(matrix, tile_.batch, row, k, depth, values);
+    &matrix == &problem_.a.values ? read_e2m1_row(matrix, tile_.batch, row, k, depth, values)
+                                  : read_four_bit_row(problem_, tile_.batch, row, k, depth, values);
   }
 
   void read_scaled(const Operand& operand, int row, int k, int depth, float* values) {

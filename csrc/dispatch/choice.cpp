@@ -14,6 +14,15 @@ namespace {
 
 std::atomic<bool> batch_invariant;
 
+// The rows of a widened a lie further apart, perhaps beyond the kernel's reach.
+bool supports_once_packed(const Kernel& kernel, const Problem& problem, const Config& config) {
+  const Type type = type_of_a_for(kernel, problem.a.values.type);
+  if (type == problem.a.values.type) return kernel.supports(kernel, problem, config);
+  Problem widened = problem;
+  widened.a.values = {.row_stride = problem.k, .column_stride = 1, .type = type};
+  return kernel.supports(kernel, widened, config);
+}
+
 std::optional<Config> modelled_best(const Request& request) {
   std::optional<Config> best;
   float best_us = 0;
@@ -126,14 +135,14 @@ Features Request::features_asked() const {
 }
 
 bool Request::admits(const Kernel& kernel) const {
-  return kernel.capabilities.admit(key.a, key.b, features);
+  return kernel.capabilities.admit(type_of_a_for(kernel, key.a), key.b, features);
 }
 
 bool Request::supports(const Config& config) const {
   const Kernel& kernel = device.kernels[config.kernel];
   if (!summation.empty() && (kernel.summation != summation || config.split_k != 1)) return false;
   return admits(kernel) && config.split_k >= 1 && config.split_k <= kMaxSplit &&
-         config.tile_order >= 1 && kernel.supports(kernel, problem, config) &&
+         config.tile_order >= 1 && supports_once_packed(kernel, problem, config) &&
          std::ranges::all_of(list, [&](const Problem& p) { return takes_in_list(kernel, p); });
 }
 
@@ -142,10 +151,12 @@ float Request::estimate_us(const Config& config) const {
   constexpr float kPackLaunchUs = 8, kPackShareOfBandwidth = .5f;
   const Kernel& kernel = device.kernels[config.kernel];
   const float us = kernel.estimate_us(kernel, problem, config, device.rates, compute_units);
+  const auto pack_us = [&](float bytes) {
+    return kPackLaunchUs + 2 * bytes / (kPackShareOfBandwidth * device.rates.memory_bytes_per_us);
+  };
+  if (type_of_a_for(kernel, key.a) != key.a) return us + pack_us(float(key.m) * key.k * key.batch);
   if (!key.row_major_b || reads_row_major_b(kernel) || !device.pack) return us;
-  const float bytes = float(key.n) * key.k * size_of(key.b) * std::max(key.groups, key.batch);
-  return us + kPackLaunchUs +
-         2 * bytes / (kPackShareOfBandwidth * device.rates.memory_bytes_per_us);
+  return us + pack_us(float(key.n) * key.k * size_of(key.b) * std::max(key.groups, key.batch));
 }
 
 std::optional<Config> Request::resolve(std::string_view kernel, Config config) const {

@@ -9,8 +9,8 @@ namespace fp8 {
 namespace {
 
 // Tiles are addressed with 32-bit offsets, which rows far apart would overflow.
-bool is_readable(const Matrix& values, int k) {
-  return k % kKPack == 0 && values.rows_aligned(16 >> values.column_shift) &&
+bool is_readable(const Matrix& values, int k, int alignment = 16) {
+  return k % kKPack == 0 && values.rows_aligned(alignment) &&
          values.row_stride <= std::max(k, 1 << 23);
 }
 
@@ -65,8 +65,16 @@ void Packing::plan_operand(Operand& operand, int rows, int packed_k, const int32
   const bool widens = needs_fp32(problem_, scale);
   if (widens || (has_gaps && scale.column_stride) || (row_map && scale.row_stride))
     copy(scale, widens ? Type::fp32 : scale.type);
-  if (!is_readable(values, problem_.k) || has_gaps || (row_map && values.row_stride))
+  // Every GPU has kernels that read a 4-bit b in half vectors.
+  const int alignment = &operand == &problem_.b ? 16 >> values.column_shift : 16;
+  if (!is_readable(values, problem_.k, alignment) || has_gaps || (row_map && values.row_stride))
     copy(values, values.type);
+}
+
+void Packing::plan_widening() {
+  Matrix& values = problem_.a.values;
+  Pack& job = plan(values, problem_.m, problem_.k, problem_.k, Type::e4m3fn);
+  job.in.column_shift = std::exchange(values.column_shift, 0);
 }
 
 // The copy has contiguous rows of `stride` elements.
@@ -94,10 +102,15 @@ bool Packing::is_needed(const Copy& copy, const Kernel& kernel) const {
   return copy.target != &problem_.b.values || !reads_row_major_b(kernel);
 }
 
+bool Packing::widens_a(const Kernel& kernel) const {
+  return problem_.k && type_of_a_for(kernel, problem_.a.values.type) != problem_.a.values.type;
+}
+
 std::vector<CopyReport> Packing::report(const Kernel& kernel) const {
   using enum CopyCause;
   std::vector<CopyReport> reports;
   if (problem_.gather.rows && !gathers_a(kernel)) reports.push_back({"a", gather});
+  if (widens_a(kernel)) reports.push_back({"a", four_bit});
   for (const Copy& copy : copies_) {
     if (!is_needed(copy, kernel)) continue;
     const auto& [target, original, job] = copy;
@@ -118,16 +131,21 @@ std::vector<CopyReport> Packing::report(const Kernel& kernel) const {
 void Packing::run(const Kernel& kernel, Executor& executor) {
   if (problem_.gather.rows && !gathers_a(kernel))
     plan_operand(problem_.a, problem_.m, problem_.k, std::exchange(problem_.gather, {}).rows);
-  for (Copy& copy : copies_) {
+  const auto make = [&](Copy& copy) {
     auto& [target, original, job] = copy;
-    if (!is_needed(copy, kernel)) {
-      *target = original;
-      continue;
-    }
     const int64_t elements = job.batch.count() * job.rows * job.out.row_stride;
     target->data = job.out.data = executor.allocate(elements * size_of(job.out.type));
     check(executor.device.pack(job, executor.context));
+  };
+  for (Copy& copy : copies_) {
+    if (is_needed(copy, kernel)) {
+      make(copy);
+    } else {
+      *copy.target = copy.original;
+    }
   }
+  // Last, as it may read a copy that has just been made.
+  if (widens_a(kernel)) plan_widening(), make(copies_.back());
 }
 
 }  // namespace fp8

@@ -8,7 +8,15 @@
 namespace fp8 {
 
 // Why a kernel reads a copy of a tensor.
-enum class CopyCause : uint8_t { ragged_k, layout, alignment, scale_type, gather, k_groups };
+enum class CopyCause : uint8_t {
+  ragged_k,
+  layout,
+  alignment,
+  scale_type,
+  gather,
+  k_groups,
+  four_bit
+};
 
 struct CopyReport {
   const char* tensor;
@@ -34,7 +42,9 @@ class Packing {
   };
 
   bool is_needed(const Copy& copy, const Kernel& kernel) const;
+  bool widens_a(const Kernel& kernel) const;
   Pack& plan(Matrix& matrix, int rows, int columns, int stride, Type type);
+  void plan_widening();
   void plan_operand(Operand& operand, int rows, int packed_k, const int32_t* row_map);
 
   Problem& problem_;

@@ -17,10 +17,13 @@ void check_operand_types(Named a, Named b) {
   if ((is_fp8(x) && is_fp8(y)) || widens(x, y) || widens(y, x)) return;
   if (x == Type::int8 && y == x) return;
   if (is_four_bit(y) && (is_half(x) || is_fp8(x))) return;
+  if (x == Type::e2m1 && y == x) return;
   fail(a.name, " is ", a->type_name(), " and ", b.name, " is ", b->type_name(),
        ", but both must be FP8, both int8, or one float16 or bfloat16 and the other FP8, int8 or "
        "the same type. Against FP8, float16 or bfloat16, ",
        b.name, " may also have 4 bits.",
+       is_four_bit(x) ? " The first may have 4 bits only if both are MXFP4, in float4_e2m1fn_x2."
+                      : "",
        x == Type::fp32 || y == Type::fp32 ? " Pass float32 data through quantize first." : "");
 }
 

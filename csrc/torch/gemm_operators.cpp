@@ -14,25 +14,50 @@ Weight as_weight(const Tensor& b, const Tensor& scale_b, const Tensor& global_sc
   return {{"b", b}, {"scale_b", scale_b}, {"global_scale_b", global_scale_b}, Depth::rows};
 }
 
+Operand mxfp4_input(Named a, Named scale, Sizes leading) {
+  const int64_t k = 2 * a->size(1);
+  if (!scale.tensor || scale->type() != Type::e8m0) {
+    fail(scale.name, " is ", scale.tensor ? scale->type_name() : "None", ", but ", a.name,
+         " has 4 bits, so it must be MXFP4, which has float8_e8m0fnu scales.");
+  }
+  if (k % kMxBlock) {
+    fail(a.name, " is ", a->sizes(), ", so K is ", k, ", but for a 4-bit ", a.name,
+         " it must be a multiple of ", kMxBlock, ".");
+  }
+  const std::array sizes = {a->size(2), k / kMxBlock};
+  if (scale->dim() < 2 || scale->size(2) != sizes[0] || scale->size(1) != sizes[1] ||
+      !broadcasts_to(scale->leading(), leading)) {
+    fail(scale.name, " is ", scale->sizes(), ", but ", a.name, " has K = ", k,
+         ", so it must end in ", Sizes(sizes), ", and its leading dimensions must broadcast to ",
+         leading, ".");
+  }
+  Operand operand = {a->matrix(),
+                     scale->numel() ? scale_matrix(scale.tensor, Scaling::mx) : Matrix()};
+  operand.values.column_shift = 1;
+  return operand;
+}
+
 // The sizes, and a with its scale. `leading` is what that scale's leading dimensions broadcast to.
 Problem with_first_operand(Named a, Named scale_a, const Weight& weight, Sizes leading) {
   const Named& b = weight.values;
   check_operand_types(a, b);
-  if (a->size(1) != weight.k()) {
-    fail(
-        a.name, " is ", a->sizes(), " and ", b.name, " is ", b->sizes(), ", but ", b.name,
-        " needs ", a->size(1), " rows.",
-        weight.is_packed() ? " It holds two rows of 4 bits in each of its own." : "",
-        a->size(1) == b->size(1) << weight.is_packed() ? " For a weight w[N, K], pass w.t()." : "");
+  const bool is_packed = is_four_bit(a->type());
+  const int64_t k = a->size(1) << is_packed;
+  if (k != weight.k()) {
+    fail(a.name, " is ", a->sizes(), " and ", b.name, " is ", b->sizes(), ", but ", b.name,
+         " needs ", a->size(1), " rows.",
+         weight.is_packed() && !is_packed ? " It holds two rows of 4 bits in each of its own." : "",
+         k == b->size(1) << weight.is_packed() ? " For a weight w[N, K], pass w.t()." : "");
   }
-  if (std::max({a->size(2), a->size(1), b->size(1)}) > kMaxExtent) {
+  if (std::max({a->size(2), k, b->size(1)}) > kMaxExtent) {
     fail(a.name, " is ", a->sizes(), " and ", b.name, " is ", b->sizes(),
          ", but M, N and K may be at most ", kMaxExtent, ".");
   }
   return {.m = int(a->size(2)),
           .n = int(b->size(1)),
-          .k = int(a->size(1)),
-          .a = {a->matrix(), scale_matrix(scale_a, a, Depth::columns, leading)}};
+          .k = int(k),
+          .a = is_packed ? mxfp4_input(a, scale_a, leading)
+                         : Operand{a->matrix(), scale_matrix(scale_a, a, Depth::columns, leading)}};
 }
 
 Problem product(const Tensor& a, const Tensor& scale_a, const Weight& weight, Sizes leading = {}) {
@@ -143,7 +168,8 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& scale_a,
   const Sizes leading = Sizes(sizes).first(sizes.size() - 2);
   const Weight weight = as_weight(b, scale_b, global_scale_b);
   Problem problem = product(a, scale_a, weight, leading);
-  problem.epilogue = linear_epilogue({bias, activation, addend, alpha, beta, scale_out}, sizes, problem.n);
+  problem.epilogue =
+      linear_epilogue({bias, activation, addend, alpha, beta, scale_out}, sizes, problem.n);
   problem.fast_accum = fast_accum;
 
   Call call(a.device());

@@ -19,8 +19,8 @@ constexpr const char* kMulticasts[] = {"none", "a", "b"};
 constexpr const char* kOrigins[] = {"user", "shipped", "estimated"};
 constexpr const char* kVendorUses[] = {"never", "if_faster", "always"};
 constexpr const char* kSources[] = {"measured", "nearest", "estimated", "default", "forced"};
-constexpr const char* kCopyCauses[] = {"ragged_k",   "layout", "alignment",
-                                       "scale_type", "gather", "k_groups"};
+constexpr const char* kCopyCauses[] = {"ragged_k", "layout",   "alignment", "scale_type",
+                                       "gather",   "k_groups", "four_bit"};
 
 // `table` is in the order of the enum.
 template <class Enum, class Table, class NameOf = std::identity>
@@ -73,7 +73,7 @@ ProblemTuple tuple_of(const ProblemKey& key) {
           key.listed,
           key.gated,
           key.out_scaling == Scaling::tensor ? "none" : layout_of(key.out_scaling).block_name,
- key.taps};
+          key.taps};
 }
 
 Config config_from(const ConfigTuple& tuple) {

@@ -71,8 +71,13 @@ void bind_with(const Weight& weight, Problem& problem, const Matrix& plain_scale
   }
   problem.b.values.column_shift = 1;
   problem.group_scales = group_scale_matrix(weight, leading);
-  if (problem.a.scale.column_stride && !is_fp8(problem.a.values.type))
-    fail("against 4-bit data, only an FP8 operand may have scales that change along K.");
+  if (problem.a.scale.column_stride && is_half(problem.a.values.type))
+    fail("against 4-bit data, only an FP8 or MXFP4 operand may have scales that change along K.");
+  if (is_four_bit(problem.a.values.type) && !problem.has_mxfp4_b()) {
+    fail(scale.name, " is ", scale->type_name(),
+         ", but against a 4-bit a it must be float8_e8m0fnu (MXFP4). NVFP4 weights take FP8, "
+         "float16 or bfloat16 inputs.");
+  }
 }
 
 }  // namespace

@@ -82,6 +82,22 @@ inline void check_pack(const Device& device, Tally& tally) {
   tally.report("pack", error, wrong);
 }
 
+inline void check_widening_pack(const Device& device, Tally& tally) {
+  constexpr int kRows = 70, kColumns = 96;
+  Pack job = {.rows = kRows,
+              .columns = kColumns,
+              .in = {.type = Type::e2m1, .column_shift = 1},
+              .out = {.type = Type::e4m3fn}};
+  Buffer in(job.in, kRows, kColumns), out(job.out, kRows, kColumns);
+  in.fill([] { return rand() % 5 - 2; }), out.fill([] { return NAN; });
+  const char* error = device.pack(job, {});
+  out.download();
+  int64_t wrong = 0;
+  for (int i = 0; i < kRows * kColumns; ++i)
+    wrong += out.value(i / kColumns, i % kColumns) != in.value(i / kColumns, i % kColumns);
+  tally.report("widening pack", error, wrong);
+}
+
 struct NormCase {
   Type in, weight, out;
   int columns;
@@ -203,6 +219,7 @@ inline void check_all_conversions(const Device& device, Tally& tally) {
     check_norm_quantize(device, test, tally);
   }
   check_pack(device, tally);
+  check_widening_pack(device, tally);
 }
 
 }  // namespace conformance

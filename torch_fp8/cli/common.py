@@ -81,7 +81,7 @@ def template_of(options: argparse.Namespace, native_type: str) -> Problem:
     half = "fp16" if "fp16" in (a, b) else "bf16"
     out = short_name(options.out_dtype or (native_type if options.out_scaling else half))
     # Bare sums have no scale, and int4 layers have no global scale, which is what `row` would mean.
-    usual_scaling = "tensor" if out == "int32" or b == "int4" else "row"
+    usual_scaling = "tensor" if out == "int32" or b == "int4" else "mx" if a == "e2m1" else "row"
     kind = (
         options.scaling or usual_scaling,
         options.fast_accum,
@@ -89,7 +89,7 @@ def template_of(options: argparse.Namespace, native_type: str) -> Problem:
         options.groups,
     )
     gate = {"gated": options.gated, "out_scaling": options.out_scaling or "none"}
-    k = 16 * max(options.taps, 1)
+    k = 32 * max(options.taps, 1)
     return Problem(
         1, 2, k, a, b, out, *kind, listed=options.as_list, taps=options.taps, **gate
     ).check()

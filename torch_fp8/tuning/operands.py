@@ -39,6 +39,11 @@ def _first_alone(scale: Tensor | None) -> Tensor | None:
     return None if scale is None else scale.flatten()[:1, None]
 
 
+def _before_packing(problem: Problem) -> Problem:
+    """An e4m3 a has the MX scales that a 4-bit one needs."""
+    return problem._replace(a="e4m3fn" if problem.a == "e2m1" else problem.a, b="bf16")
+
+
 @dataclass(frozen=True)
 class Operands:
     problem: Problem
@@ -55,7 +60,7 @@ class Operands:
     def make(cls, problem: Problem, device: torch.device, fill: str = "normal") -> "Operands":
         """Groups are uneven. Scales are powers of two, and only narrow operands have them."""
         if DTYPES[problem.b] in FOUR_BIT_DTYPES:
-            return cls.make(problem._replace(b="bf16"), device, fill)._packed(problem)
+            return cls.make(_before_packing(problem), device, fill)._packed(problem)
         generator = torch.Generator(device).manual_seed(0)
         batch = (problem.batch,) * (problem.batch > 1 or problem.listed)
 
@@ -96,7 +101,7 @@ class Operands:
         the operands are 0 or 1. `b` is sparse, or the sums would outgrow a narrow output.
         """
         if DTYPES[problem.b] in FOUR_BIT_DTYPES:
-            return cls.exact(problem._replace(b="bf16"), device)._packed(problem)
+            return cls.exact(_before_packing(problem), device)._packed(problem)
         operands = cls.make(problem, device, "integers")
         if target_of(device).name.startswith("gfx11"):
             generator = torch.Generator(device).manual_seed(1)
@@ -111,7 +116,7 @@ class Operands:
 
     def _packed(self, problem: Problem) -> "Operands":
         """Rounds b to 4 bits. With row scaling it has a global scale for each row and is NVFP4, or
-        int4 with zero points. Otherwise it is MXFP4, or int4 with none."""
+        int4 with zero points. Otherwise it is MXFP4, or int4 with none. A 4-bit a is MXFP4."""
         values, by_row = self.b.mT, problem.scaling == "row"
         generator = torch.Generator(values.device).manual_seed(2)
 
@@ -131,12 +136,17 @@ class Operands:
             scale = four_bit.with_zero_points(scale, zeros) if by_row else scale
         outer = drawn(-1, 2, 1).float().exp2().mT if by_row and not problem.listed else None
         b = four_bit.pack(codes, DTYPES[problem.b]).mT
-        return replace(self, problem=problem, b=b, scale_b=scale.mT, global_scale_b=outer)
+        a = self.a
+        if problem.a == "e2m1":
+            a = four_bit.pack(four_bit.encode_e2m1(a.float()), DTYPES[problem.a])
+        return replace(self, problem=problem, a=a, b=b, scale_b=scale.mT, global_scale_b=outer)
 
     def unpacked(self) -> "Operands":
-        """The same product, with a 4-bit b in 16 bits."""
+        """The same product, with no operand in 4 bits."""
         b, scale = reference.unpacked(self.b, self.scale_b, self.global_scale_b, self.a.dtype)
-        return replace(self, b=b, scale_b=scale, global_scale_b=None)
+        return replace(
+            self, a=four_bit.bare_values(self.a), b=b, scale_b=scale, global_scale_b=None
+        )
 
     def with_own_weights(self) -> "Operands":
         """The same values, with b elsewhere in memory."""

@@ -12,7 +12,7 @@ from torch_fp8.formats import (
     NAMES,
     packing,
 )
-from torch_fp8.four_bit import LEAST_GROUP
+from torch_fp8.four_bit import GROUPS, LEAST_GROUP
 from torch_fp8.recipes import EPILOGUE_LAYOUTS, RECIPES
 
 SCALINGS = tuple(RECIPES)
@@ -71,9 +71,15 @@ class Problem(NamedTuple):
     @property
     def nbytes(self) -> int:
         """Of the operands and the output. A group must have a row for its weight to count."""
-        a, b, out = (DTYPES[name].itemsize for name in (self.a, self.b, self.out))
-        weights = max(min(self.groups, self.m), 1) * self.n * self.k * b // packing(DTYPES[self.b])
-        return self.batch * (self.m * (self.tap_columns * a + self.out_columns * out) + weights)
+        a, b, out = (
+            columns * DTYPES[name].itemsize // packing(DTYPES[name])
+            for name, columns in zip(
+                (self.a, self.b, self.out),
+                (self.tap_columns, self.k, self.out_columns),
+                strict=True,
+            )
+        )
+        return self.batch * (self.m * (a + out) + max(min(self.groups, self.m), 1) * self.n * b)
 
     def fields(self) -> dict[str, Any]:
         """As files hold it: without the rare fields, unless they are set."""
@@ -100,8 +106,9 @@ def checked_problem(m: int, n: int, k: int, *kind: Any, **named: Any) -> Problem
             f"n is {n}, but it must be even in a gated problem: it counts the gate's columns and "
             "the up columns together"
         )
-    if k % LEAST_GROUP and DTYPES[problem.b] in FOUR_BIT_DTYPES:
-        raise ValueError(f"k is {k}, but for {problem.b} it must be a multiple of {LEAST_GROUP}")
+    for name, multiple in ((problem.a, GROUPS["mxfp4"]), (problem.b, LEAST_GROUP)):
+        if k % multiple and DTYPES[name] in FOUR_BIT_DTYPES:
+            raise ValueError(f"k is {k}, but for {name} it must be a multiple of {multiple}")
     if problem.taps and k % problem.taps:
         raise ValueError(
             f"k is {k}, but it must be a multiple of taps, which is {problem.taps}: it counts "
@@ -115,9 +122,12 @@ def _check_types(kind: Problem) -> None:
     narrow, wide = sorted((a, b), key=lambda dtype: dtype.itemsize)
     widens = wide in HALF_DTYPES and narrow in (*FP8_DTYPES, DTYPES["int8"], wide)
     unpacks = b in FOUR_BIT_DTYPES and a in (*FP8_DTYPES, *HALF_DTYPES)
+    unpacks |= kind.a == kind.b == "e2m1"
     is_integer = kind.a == kind.b == "int8"
     if not (widens or unpacks or is_integer or (a in FP8_DTYPES and b in FP8_DTYPES)):
         raise ValueError(f"{kind.a} cannot be multiplied by {kind.b}")
+    if kind.a == "e2m1" and kind.scaling != "mx":
+        raise ValueError(f"scaling is {kind.scaling}, but e2m1 inputs are MXFP4, so it must be mx")
     if unpacks and kind.row_major_b:
         raise ValueError(f"{kind.b} cannot be row-major")
     gives_sums = kind.out == "int32" and is_integer and kind.scaling == "tensor" and not kind.gated

@@ -20,6 +20,7 @@ _FP8, _HALVES = [NAMES[dtype] for dtype in FP8_DTYPES], ["fp16", "bf16"]
 _FOUR_BIT = ["e2m1", "int4"]
 # The types of a and b that can be multiplied.
 PAIRS = [
+    ("e2m1", "e2m1"),
     *itertools.product([*_FP8, *_HALVES], _FOUR_BIT),
     ("int8", "int8"),
     *zip(_HALVES, _HALVES, strict=True),
@@ -63,6 +64,8 @@ def kinds_taken(target: Target, device: torch.device) -> dict[str, list[Problem]
     for required, scaling, (a, b) in itertools.product(set(requirements.values()), RECIPES, PAIRS):
         if b in _FOUR_BIT and required & {"list", "row_major_b"}:
             continue
+        if a in _FOUR_BIT and scaling != "mx":
+            continue
         if "im2col" in required and not (scaling in CONV_SCALINGS and {a, b} <= {*CONV_TYPES}):
             continue
         kind = Problem(2, 256, 256, a, b, "fp32", scaling)
@@ -86,7 +89,7 @@ def _cases(kernel: Kernel, kinds: list[Problem]) -> Iterator[_Case]:
         return list(dict.fromkeys(kernel.required | (usable & each) for each in wanted))
 
     m, n, k = kernel.tile
-    tail = 48 if "ragged_k" in kernel.features else 0
+    tail = (96 if "mxfp4_b" in kernel.required else 48) if "ragged_k" in kernel.features else 0
     ragged = kinds[-1]._replace(m=m + 3, n=n + 8, k=2 * max(k, 128) + tail)
     whole = ragged._replace(n=128 * ceil_div(n, 128), k=4 * max(k, 128), out="bf16")
     small = ragged._replace(m=5, n=24, k=max(2 * min(k, 128), 128) + tail)
@@ -119,9 +122,11 @@ def _cases(kernel: Kernel, kinds: list[Problem]) -> Iterator[_Case]:
 
 
 def _prepare(kernel: Kernel, case: _Case, device: torch.device) -> tuple[Operands, list[Config]]:
-    """A kernel may need whole blocks of scales along N, as a gated one does for each half."""
+    """A kernel may need whole blocks of scales along N, as a gated one does for each half. A
+    4-bit a needs them along K."""
+    k = case.kind.k + (case.kind.k % 32 if case.kind.a in _FOUR_BIT else 0)
     for n in (case.kind.n, 128 * ceil_div(case.kind.n, 128)):
-        kind = case.kind._replace(n=n)
+        kind = case.kind._replace(n=n, k=k)
         if case.is_random:
             operands = Operands.make(samples.problem_with(case.features, kind, device), device)
         else:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "hip/cast/grid.h"
+#include "hip/cast/unpack_kernel.h"
 
 namespace fp8 {
 
@@ -103,6 +104,7 @@ struct PackKernel {
   }
 
   static const char* start(const Pack& job, const Context& context) {
+    if (job.widens()) return UnpackKernel<Arch>::start(job, context);
     if (GatherKernel<Arch>::takes(job)) return GatherKernel<Arch>::start(job, context);
     const Arguments arguments = {job, uint32_t(ceil_div(job.out.row_stride, kTile)),
                                  uint32_t(ceil_div(job.rows, kTile))};
