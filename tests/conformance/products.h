@@ -123,9 +123,10 @@ class Product {
     const bool is_plain = test.is_large && !test.is_fused;
     problem.m = test.is_large ? kernel_.tile_m + 3 : test.whole_tile ? kernel_.tile_m : kFewRows;
     problem.n = kernel_.tile_n - (!is_plain ? 0 : reads_row_major_b(kernel_) ? 4 : 3);
-    problem.k = !test.is_large ? kScaleBlock
-                               : 2 * std::max(kernel_.tile_k, kScaleBlock) +
-                                     (features.has(Feature::ragged_k) ? 48 : kScaleBlock);
+    const int tail = !features.has(Feature::ragged_k)                      ? kScaleBlock
+                     : kernel_.capabilities.required.has(Feature::mxfp4_b) ? 3 * kMxBlock
+                                                                           : 3 * kKPack;
+    problem.k = test.is_large ? 2 * std::max(kernel_.tile_k, kScaleBlock) + tail : kScaleBlock;
     if (test.whole_tile && !test.is_fused) problem.k = 5 * kScaleBlock;  // Every ring wraps round.
     if (test.batch > 1 || test.groups) problem.n = kScaleBlock;
     if (epilogue.gated)

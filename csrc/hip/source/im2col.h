@@ -38,7 +38,8 @@ class Im2colSource : public TilePasses<Mma, Convert, Rows::kCount, kTileK, kThre
   FP8_DEVICE void load_pass(int step, int pass) {
     const uint32_t column = step * kTileK + Base::kpack() * kKPack;
     const uint32_t tap = im2col_.channels.divide(column);
-    const char* channel = origin_ + (column - tap * im2col_.channels.value) * convert_.element_bytes();
+    const char* channel =
+        origin_ + (column - tap * im2col_.channels.value) * convert_.element_bytes();
     const Place place = corners_[pass] + im2col_.window.offset(tap);
     exists_[pass] = im2col_.window.is_inside(place) & (column < k_);
     raw_[pass] = convert_.load(channel + uint64_t(exists_[pass] ? place.pixel : 0) * pixel_bytes_);
@@ -91,6 +92,7 @@ struct Im2colMath : Plain {
 
 template <class Plain, class Rows, int kTileK, int kThreads>
 struct SourceOfA<Im2colMath<Plain>, Rows, kTileK, kThreads>
-    : std::type_identity<Im2colSource<typename Plain::Mma, typename Plain::A, Rows, kTileK, kThreads>> {};
+    : std::type_identity<
+          Im2colSource<typename Plain::Mma, typename Plain::A, Rows, kTileK, kThreads>> {};
 
 }  // namespace fp8

@@ -136,8 +136,7 @@ constexpr auto sixteen_bit() {
          skinny<SkinnyAny, fine, typename Shapes::SkinnyAny> +
          list<Any, fine, typename Shapes::Small> +
          transposing<Any, fine, typename Shapes::Transposing> +
-         im2col<Any, typename Shapes::Medium> +
-         gated<Weights, block, typename Shapes::Gated> +
+         im2col<Any, typename Shapes::Medium> + gated<Weights, block, typename Shapes::Gated> +
          skinny_gated<SkinnyWeights, block, typename Shapes::SkinnyGated> +
          gated<Any, fine, typename Shapes::SmallGated> + four_bit<Mma, Shapes, SkinnyMma>();
 }

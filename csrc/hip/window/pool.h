@@ -93,7 +93,8 @@ struct PoolKernel {
 template <class Arch>
 const char* start_pool(const Pool& job, const Context& context) {
   const bool by_vectors = has_aligned_vectors(job.in) && has_aligned_vectors(job.out);
-  return (by_vectors ? PoolKernel<Arch, true>::start : PoolKernel<Arch, false>::start)(job, context);
+  return (by_vectors ? PoolKernel<Arch, true>::start : PoolKernel<Arch, false>::start)(job,
+                                                                                       context);
 }
 
 }  // namespace fp8
