@@ -1,6 +1,7 @@
 """Tuning with candidates that misbehave, workers that die, and several tuners at once."""
 
 import ctypes
+import itertools
 import os
 import signal
 import subprocess
@@ -75,6 +76,21 @@ def test_workers_and_hosts_share_studies(tmp_path, tuning_folder, location):
     adopted = list(session.tune_all(problems, [CPU], settings, tmp_path / "other"))
     assert len(database.read(next((tmp_path / "other").glob("*.json")))) == len(adopted) == 6
     assert trials() == counts
+
+
+@pytest.mark.parametrize("location", ["{}/studies.log", "sqlite:///{}/studies.db"])
+def test_a_queued_trial_goes_to_one_worker(tmp_path, location):
+    storages = [studies.connect(location.format(tmp_path)) for _ in range(3)]
+    study = optuna.create_study(storage=storages[0], study_name="shared")
+    for index in range(30):
+        study.enqueue_trial({"index": index})
+
+    def take_ten(storage):
+        own = optuna.load_study(study_name="shared", storage=storage)
+        return [own.ask().number for _ in range(10)]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert sorted(itertools.chain(*pool.map(take_ten, storages))) == list(range(30))
 
 
 def test_a_worker_that_starts_after_a_result_is_saved_joins_the_same_study(

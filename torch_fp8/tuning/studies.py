@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import optuna
 from filelock import FileLock
@@ -16,6 +17,8 @@ from torch_fp8.tuning import files
 
 # How optuna begins every line of a journal.
 _RECORD_START = b'{"op_code":'
+# How long a worker waits for the others' writes to SQLite.
+_BUSY_SECONDS = 60
 
 
 def _is_record(line: bytes) -> bool:
@@ -85,8 +88,22 @@ def _journal(location: str) -> BaseJournalBackend:
     return JournalFileBackend(str(path), lock_obj=lock)  # type: ignore[arg-type]
 
 
+class _SqliteStorage(optuna.storages.RDBStorage):
+    """optuna gives a queued trial to one worker by locking its row, which SQLite cannot do."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__(url, engine_kwargs={"connect_args": {"timeout": _BUSY_SECONDS}})
+        self._lock = FileLock(f"{self.engine.url.database}.lock")
+
+    def set_trial_state_values(self, *arguments: Any, **keywords: Any) -> bool:
+        with self._lock:
+            return super().set_trial_state_values(*arguments, **keywords)
+
+
 def connect(location: str) -> optuna.storages.BaseStorage:
     try:
+        if location.startswith("sqlite") and "://" in location:
+            return _SqliteStorage(location)
         if "://" in location:
             return optuna.storages.RDBStorage(location)
         return optuna.storages.JournalStorage(_journal(location))
