@@ -136,7 +136,8 @@ def test_the_check_of_a_list_takes_linear_time():
             times.append(time.process_time() - began)
         return min(times)
 
-    assert seconds(10_000) < 30 * seconds(1_000)
+    # Some containers count a process's time in ticks of 10 ms.
+    assert seconds(10_000) < 30 * max(seconds(1_000), 0.01)
 
 
 def test_a_gpus_lack_of_memory_has_torchs_class():

@@ -29,6 +29,7 @@ def test_a_sound_device_passes(real_device, capsys):
 
 
 @pytest.mark.simulated
+@pytest.mark.exhaustive
 def test_it_reaches_every_kernel_of_an_amd_card(capsys):
     from conftest import serve_cpu_tensors_with
 

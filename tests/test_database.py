@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import statistics
 import threading
 import time
 from pathlib import Path
@@ -151,14 +152,27 @@ def test_a_large_database_loads_quickly_and_costs_nothing_in_a_call(tuning_folde
         action()
         return time.process_time() - began
 
+    def share(action, floor):
+        """A busy neighbour can halve a core's speed for a while, so a floor is timed beside."""
+        return seconds(action) / seconds(floor)
+
+    def call_cost():
+        def repeated(call, count):
+            return lambda: [call() for _ in range(count)]
+
+        calls, floor = repeated(operands.run, 3000), repeated(operands.out.zero_, 30000)
+        return statistics.median(share(calls, floor) for _ in range(5))
+
     operands = Operands.make(Problem(1, 8, 16), torch.device("cpu"))
-    calls = [min(seconds(lambda: [operands.run() for _ in range(500)]) for _ in range(5))]
-    entries = [entry(m=m, n=n) for m in range(1, 1001) for n in range(1, 101)]
+    before = call_cost()
+    units = cpu().compute_units
+    entries = [entry(units=units, m=m, n=n) for m in range(1, 1001) for n in range(1, 101)]
     path = database.update(tuning_folder, cpu().name, entries)
     # Parsing the JSON is the floor, and takes about half a second.
-    assert seconds(database.activate) < 3 * seconds(lambda: json.loads(path.read_bytes()))
-    calls += [min(seconds(lambda: [operands.run() for _ in range(500)]) for _ in range(5))]
-    assert choice() == ("measured", FIRST) and calls[1] < 2 * calls[0]
+    assert any(
+        share(database.activate, lambda: json.loads(path.read_bytes())) < 3 for _ in range(5)
+    )
+    assert choice() == ("measured", FIRST) and call_cost() < 2 * before
 
 
 def test_version_1_still_opens():

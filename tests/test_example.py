@@ -46,6 +46,7 @@ def test_training_in_fp8_ends_within_a_percent_of_bf16():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_model_benchmark_flags_a_regression(tmp_path):
     command = ["benchmarks/models.py", "--models=distilgpt2", "--scaling=row", "--iterations=1"]
     output_of(*command, "--json", path := tmp_path / "earlier.json")

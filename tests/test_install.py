@@ -60,6 +60,7 @@ def repository(tmp_path):
     return folder
 
 
+@pytest.mark.exhaustive
 def test_from_a_git_url_without_isolation(repository, tmp_path):
     install_and_use(tmp_path / "env", "--no-build-isolation", f"git+{repository.as_uri()}")
 

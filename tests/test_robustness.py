@@ -95,6 +95,7 @@ with torch.inference_mode():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_hosts_code_is_clean_under_asan_and_ubsan(tmp_path):
     sanitize = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     module = f"_C{sysconfig.get_config_var('EXT_SUFFIX')}"
@@ -116,6 +117,7 @@ def test_the_hosts_code_is_clean_under_asan_and_ubsan(tmp_path):
         for name in ("libasan.so", "libstdc++.so")
     ]
     names = ["properties", "errors", "arguments", "grouped", "gemm", "kernel_table", "vendor"]
+    names += ["conv", "pool", "mxfp4"]
     script = f"""
 import sys
 sys.path.insert(0, {str(tmp_path)!r})

@@ -144,8 +144,8 @@ class Fault(NamedTuple):
 FAULTS = {
     "read": Fault(
         "source/strided.h",
-        "rows.offset(lesser(first_row(pass) + pass_row(), kRows - 1))",
-        "first_row(pass) + pass_row()",
+        "rows.offset(Base::own_row(pass))",
+        "Base::own_row(pass)",
         lambda _: product(),
         "global read is out of bounds",
     ),
