@@ -12,6 +12,7 @@ from torch_fp8 import libraries, ops, verification
 from torch_fp8.cli import check
 from torch_fp8.devices import target_of
 from torch_fp8.formats import FOUR_BIT_DTYPES
+from torch_fp8.four_bit import bare_values
 from torch_fp8.tuning import operands as operands_module
 from torch_fp8.tuning.candidates import Candidates
 from torch_fp8.tuning.operands import Operands
@@ -199,7 +200,7 @@ def test_it_fails_when_nothing_ran(monkeypatch, kernel, capsys):
 
 def as_on_gfx11(sound, x):
     """Any negative operand makes the result a little smaller, as gfx11's WMMA may."""
-    if all((x[name].float() >= 0).all() for name in "ab"):
+    if all((bare_values(x[name]).float() >= 0).all() for name in "ab"):
         return sound(**x)
     return sound(**x | {"alpha": x.get("alpha", 1) * (1 - 2.0**-20)})
 
