@@ -52,7 +52,7 @@ class TileWorker {
         continue;
       }
       for (int i = 0; i < rows_; ++i) {
-        read(problem_.a.values, a_row(i), k, depth, a_ + i * stride_);
+        read_a(a_row(i), k, depth, a_ + i * stride_);
         apply(problem_.a.scale, a_row(i), k, depth, a_ + i * stride_);
       }
       // Both ways add in the same order, so a row's bits do not depend on the tile's height.
@@ -85,12 +85,17 @@ class TileWorker {
     return scale;
   }
 
-  void read(const Matrix& matrix, int row, int k, int depth, float* values) const {
-    if (problem_.im2col && &matrix == &problem_.a.values)
-      return read_patch(problem_, tile_.batch, row, k, depth, values);
-    if (!is_four_bit(matrix.type)) return read_row(matrix, tile_.batch, row, k, depth, values);
-    &matrix == &problem_.a.values ? read_e2m1_row(matrix, tile_.batch, row, k, depth, values)
-                                  : read_four_bit_row(problem_, tile_.batch, row, k, depth, values);
+  void read_a(int row, int k, int depth, float* values) const {
+    const Matrix& a = problem_.a.values;
+    if (problem_.im2col) return read_patch(problem_, tile_.batch, row, k, depth, values);
+    is_four_bit(a.type) ? read_e2m1_row(a, tile_.batch, row, k, depth, values)
+                        : read_row(a, tile_.batch, row, k, depth, values);
+  }
+
+  void read_b(int row, int k, int depth, float* values) const {
+    const Matrix& b = problem_.b.values;
+    is_four_bit(b.type) ? read_four_bit_row(problem_, tile_.batch, row, k, depth, values)
+                        : read_row(b, tile_.batch, row, k, depth, values);
   }
 
   void apply(const Matrix& scale, int row, int k, int depth, float* values) {
@@ -156,7 +161,7 @@ class TileWorker {
       for (int c = 0; c < kTileColumns; ++c) {
         float* values = b_ + c * stride_;
         turns_b_ ? read_row(codes_of_b(j + c, k, depth), {}, 0, 0, depth, values)
-                 : read(problem_.b.values, b_row(j + c), k, depth, values);
+                 : read_b(b_row(j + c), k, depth, values);
         apply(problem_.b.scale, b_row(j + c), k, depth, values);
         prefetch_b(j + c + kTileColumns, k, depth);
       }
@@ -201,14 +206,13 @@ class TileWorker {
 
   // One element of the product, with all its scales.
   double product_in_double(int row, int column) const {
-    const auto& [a, scale_a] = problem_.a;
-    const auto& [b, scale_b] = problem_.b;
+    const Matrix &scale_a = problem_.a.scale, &scale_b = problem_.b.scale;
     double total = 0;
     for (int k = first_k_, depth; k < end_k_; k += depth) {
       depth = lesser(kMxBlock - k % kMxBlock, end_k_ - k);
       alignas(Floats) float of_a[kMxBlock], of_b[kMxBlock];
-      read(a, row, k, depth, of_a);
-      read(b, column, k, depth, of_b);
+      read_a(row, k, depth, of_a);
+      read_b(column, k, depth, of_b);
       double sum = 0;
       for (int i = 0; i < depth; ++i) sum += double(of_a[i]) * of_b[i];
       total +=

@@ -91,9 +91,8 @@ void run_depthwise(Depthwise job, const Operands& operands, Call& call) {
   check(call.device.depthwise(job, call.context));
 }
 
-Tensor pool(Pool job, const Tensor& x, const WindowOptions& given, Type out_type) {
+Tensor pool(Pool job, const Tensor& x, WindowOptions options, Type out_type) {
   if (!is_fp8(x.type())) fail("x is ", x.type_name(), ", but it must have an FP8 type.");
-  WindowOptions options = given;
   if (options.stride.empty()) options.stride = options.taps;
   const int axes = options.taps.size() > 1 ? options.taps.size() : greater(x.dim() - 2, 1);
   if (axes > kWindowAxes) {

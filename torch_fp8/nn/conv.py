@@ -42,13 +42,13 @@ def _quantized(x: Tensor, frozen: functional.Frozen) -> tuple[Tensor, Tensor | N
     return data.unflatten(1, x.shape[2:]).movedim(-1, 1), scale.reshape(-1, 1, 1, 1)
 
 
-def _as_filters(rows: Tensor, taps: tuple[int, ...]) -> Tensor:
+def as_filters(rows: Tensor, taps: tuple[int, ...]) -> Tensor:
     return rows.unflatten(1, (*taps, -1)).permute(0, 3, 1, 2)
 
 
 def _convolve(x: Tensor, frozen: functional.Frozen, bias: Tensor | None, window: Window) -> Tensor:
     (data, scale), (taps, stride, padding, dilation) = _quantized(x, frozen), window
-    weight = _as_filters(frozen.weight, taps)
+    weight = as_filters(frozen.weight, taps)
     return conv(data, weight, scale, frozen.scale, bias, stride, padding, dilation, 1, x.dtype)
 
 
@@ -67,7 +67,7 @@ class _FrozenConv(torch.autograd.Function):
         (weight, scale), (taps, *options) = ctx.saved_tensors, ctx.window
         grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         if ctx.needs_input_grad[0]:
-            filters = _as_filters(ops.cast(weight, grad.dtype, scale), taps)
+            filters = as_filters(ops.cast(weight, grad.dtype, scale), taps)
             grads[0] = conv2d_input(ctx.shape, filters, grad, *options)
         if ctx.needs_input_grad[1]:
             grads[1] = grad.sum((0, 2, 3))
@@ -81,8 +81,7 @@ class Filters(Linear):
     def forward(self, input: Tensor, window: Window | None = None) -> Tensor:
         if window is None:
             return super().forward(input)
-        if functional.is_autocast(input):
-            input = input.to(torch.get_autocast_dtype(input.device.type))
+        input = functional.autocast(input)
         if functional.wants_gradient(input, self.bias):
             return _FrozenConv.apply(input, self.bias, window, *self.frozen)
         with functional.below_autograd():
@@ -125,7 +124,7 @@ class Conv2d(Module):
     @property
     def weight(self) -> Tensor:
         """As [out, in, height, width]."""
-        return _as_filters(self.linear.weight, self.kernel_size)
+        return as_filters(self.linear.weight, self.kernel_size)
 
     @property
     def bias(self) -> Tensor | None:

@@ -70,11 +70,13 @@ def is_autocast(input: Tensor) -> bool:
     return input.device.type != "meta" and torch.is_autocast_enabled(input.device.type)
 
 
+def autocast(input: Tensor) -> Tensor:
+    return input.to(torch.get_autocast_dtype(input.device.type)) if is_autocast(input) else input
+
+
 def as_rows(input: Tensor) -> Tensor:
     """The input as a matrix, in autocast's type if that is on."""
-    if is_autocast(input):
-        input = input.to(torch.get_autocast_dtype(input.device.type))
-    return input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
+    return autocast(input).reshape(math.prod(input.shape[:-1]), input.shape[-1])
 
 
 def product(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from torch_fp8.nn.conv import Conv2d
+from torch_fp8.nn.conv import Conv2d, as_filters
 from torch_fp8.nn.experts import Experts, GroupedLinear
 from torch_fp8.nn.gated_mlp import GatedMLP
 from torch_fp8.nn.linear import Linear
@@ -45,7 +45,7 @@ def own_tensors(layer: Any) -> dict[str, Tensor]:
     elif isinstance(layer, Conv2d):
         rows = layer.linear.scaled_weight()
         rows = rows.dequantize() if isinstance(rows, ScaledTensor) else rows
-        weight = rows.unflatten(1, (*layer.kernel_size, -1)).permute(0, 3, 1, 2).contiguous()
+        weight = as_filters(rows, layer.kernel_size).contiguous()
         tensors = {"weight": weight, "bias": layer.bias}
     else:
         tensors = {"weight": layer.scaled_weight(layer.replaces_conv1d), "bias": layer.bias}

@@ -9,10 +9,7 @@ from torch_fp8 import ops, reference
 from torch_fp8.bench import measure
 from torch_fp8.formats import FLOAT_DTYPES, NAMES
 from torch_fp8.recipes import LAYOUTS, NORM_LAYOUTS
-
-
-def _same(result: Tensor, expected: Tensor) -> bool:
-    return torch.allclose(result.cpu().float(), expected.float(), 0, 0, equal_nan=True)
+from torch_fp8.verification.samples import is_same
 
 
 def _every_code(dtype: torch.dtype) -> Tensor:
@@ -28,7 +25,7 @@ def check_special_values(narrow: torch.dtype, device: torch.device) -> str | Non
     casts = [(codes, each) for each in FLOAT_DTYPES]
     for (x, dtype), saturate in itertools.product([*casts, (values, narrow)], [True, False]):
         expected = reference.cast(x, dtype, None, saturate)
-        if not _same(ops.cast(x.to(device), dtype, None, saturate), expected):
+        if not is_same(ops.cast(x.to(device), dtype, None, saturate), expected):
             return f"wrong from {NAMES[x.dtype]} to {NAMES[dtype]} with saturate={saturate}"
     return None
 
@@ -52,7 +49,7 @@ def check_seeds(narrow: torch.dtype, device: torch.device) -> str | None:
         if not torch.equal(first, again) or torch.equal(first, other):
             return f"the bits of {name} do not follow from the seed"
     huge = torch.tensor([1e9, -1e9], device=device)
-    if not _same(ops.cast(huge, narrow, seed=torch.tensor(5, device=device)), ending.cpu()):
+    if not is_same(ops.cast(huge, narrow, seed=torch.tensor(5, device=device)), ending.cpu()):
         return "cast does not saturate"
     return None
 
@@ -69,7 +66,7 @@ def check_scalings(wide: torch.dtype, narrow: torch.dtype, device: torch.device)
         for result, right in zip(
             results, (*expected, reference.cast(expected[0], wide, expected[1])), strict=True
         ):
-            if not _same(result, right):
+            if not is_same(result, right):
                 return f"wrong with {scaling} scaling of a {layout} input"
     return None
 

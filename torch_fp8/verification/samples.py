@@ -67,6 +67,10 @@ def _activation_error(operands: Operands) -> Tensor | float:
     return 2.0**-20 * linear.expected().abs()
 
 
+def is_same(result: Tensor, expected: Tensor) -> bool:
+    return torch.allclose(result.cpu().float(), expected.float(), 0, 0, equal_nan=True)
+
+
 def fault_in(result: Tensor, operands: Operands) -> str | None:
     result, expected = result.float(), operands.expected().float()
     right = (result == expected) | ((result - expected).abs() <= _activation_error(operands))

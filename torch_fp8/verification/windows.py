@@ -4,11 +4,11 @@ import itertools
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from torch_fp8 import window_operators, window_reference
 from torch_fp8.devices import native_dtype
 from torch_fp8.formats import FP8_DTYPES, NAMES
+from torch_fp8.verification.samples import is_same
 
 # The sizes of x and of the weight, and the options.
 CONVOLUTIONS: dict[str, tuple[tuple[int, ...], tuple[int, ...], dict[str, Any]]] = {
@@ -17,10 +17,6 @@ CONVOLUTIONS: dict[str, tuple[tuple[int, ...], tuple[int, ...], dict[str, Any]]]
     "depthwise": ((2, 72, 9, 8), (72, 1, 3, 3), {"padding": [1], "groups": 72}),
     "3-D": ((2, 40, 4, 5, 6), (16, 20, 2, 3, 2), {"padding": [1, 1, 0], "groups": 2}),
 }
-
-
-def _differs(result: Tensor, expected: Tensor) -> bool:
-    return not torch.allclose(result.cpu().float(), expected.float(), 0, 0, equal_nan=True)
 
 
 def check_conv(name: str, device: torch.device) -> str | None:
@@ -35,9 +31,7 @@ def check_conv(name: str, device: torch.device) -> str | None:
         operands.append(torch.randint(3, sizes, generator=generator).float().exp2())
     options = options | {"out_dtype": torch.float32}
     result = window_operators.conv(*[each.to(device) for each in operands], **options)
-    return (
-        "wrong results" if _differs(result, window_reference.conv(*operands, **options)) else None
-    )
+    return None if is_same(result, window_reference.conv(*operands, **options)) else "wrong results"
 
 
 def check_pool(name: str, device: torch.device) -> str | None:
@@ -47,6 +41,6 @@ def check_pool(name: str, device: torch.device) -> str | None:
         x[0, 0, 1, 1] = torch.nan
         x, window = x.to(dtype), ([3, 4], [2], [1])
         result = getattr(window_operators, name)(x.to(device), *window)
-        if _differs(result, getattr(window_reference, name)(x, *window)):
+        if not is_same(result, getattr(window_reference, name)(x, *window)):
             return f"wrong for {channels} channels of {NAMES[dtype]}"
     return None
