@@ -72,8 +72,9 @@ def scale_like(x, device):
     ],
     ids=str,
 )
-def test_causal_prefill_with_a_scale_for_each_token(device, size, types):
-    q, k, v = operands(device, (2, 1), 35, 77, size, types)
+@pytest.mark.parametrize("tokens", [35, 5], ids=["prefill", "decode"])
+def test_causal_with_a_scale_for_each_token(device, tokens, size, types):
+    q, k, v = operands(device, (2, 1), tokens, 77 if tokens > 5 else 150, size, types)
     check(q, k, v, *(scale_like(x, device) for x in (q, k, v)), causal=True)
 
 
@@ -94,7 +95,8 @@ def test_causal_prefill_with_a_scale_for_each_token(device, size, types):
 def test_options(device, options):
     if "sinks" in options:
         options = options | {"sinks": torch.tensor(options["sinks"], device=device)}
-    check(*operands(device, (4, 2), 9, 70, 32), **options)
+    for tokens in (9, 2):  # A few have a kernel of their own.
+        check(*operands(device, (4, 2), tokens, 70, 32), **options)
 
 
 @pytest.mark.parametrize("out_dtype", [FP32, BF16], ids=oracle.name)
@@ -106,9 +108,10 @@ def test_decoding_splits_the_keys(device, out_dtype):
     check(q, k, v, None, scale_like(k[:, :, :1], device), causal=True, sinks=sinks, **options)
 
 
-def test_ragged_batches_never_read_the_other_slots(device):
+@pytest.mark.parametrize("tokens", [6, 17])
+def test_ragged_batches_never_read_the_other_slots(device, tokens):
     """Some queries stand before their sequence's first key, and give zeros."""
-    q, k, v = operands(device, (2, 2), 6, 80, 16, batch=4)
+    q, k, v = operands(device, (2, 2), tokens, 80, 16, batch=4)
     starts, lengths = [0, 67, -5, 30], [3, 71, 1000, 20]
     scale = scale_like(k, device)
     for i, (start, length) in enumerate(zip(starts, lengths, strict=True)):
@@ -123,8 +126,9 @@ def test_ragged_batches_never_read_the_other_slots(device):
     check(q, k, v, None, scale, scale, causal=True, **bounds)
 
 
-def test_extreme_scales_and_scores(device):
-    q, k, v = operands(device, (1, 1), 3, 70, 16)
+@pytest.mark.parametrize("tokens", [3, 17])
+def test_extreme_scales_and_scores(device, tokens):
+    q, k, v = operands(device, (1, 1), tokens, 70, 16)
     scale_v = torch.logspace(-30, 30, 70, device=device).view(70, 1)
     scales = [torch.tensor(x, device=device) for x in (2.0**-70, 2.0**72)]
     check(q, k, v, *scales, scale_v.flip(0))

@@ -67,15 +67,18 @@ inline void check_attention(const Device& device, Type type, int size, int token
                  (0x1p-8 + 0x1p-14) * magnitudes[i]);
   }
   tally.report("attention " + std::string(name_of(type)) + " size=" + std::to_string(size) +
-                   " keys=" + std::to_string(keys),
+                   " tokens=" + std::to_string(tokens) + " keys=" + std::to_string(keys),
                error, wrong);
 }
 
 inline void check_all_attention(const Device& device, Tally& tally) {
   for (Type type : {Type::fp16, Type::bf16}) {
-    for (int size : {64, 128, 256}) check_attention(device, type, size, 9, 5, tally);
+    for (int size : {64, 128, 256}) {
+      for (int tokens : {9, 2}) check_attention(device, type, size, tokens, 5, tally);
+    }
   }
-  check_attention(device, Type::bf16, 48, 1, 33, tally);  // This splits the keys.
+  // These split the keys.
+  for (int tokens : {9, 1}) check_attention(device, Type::bf16, 48, tokens, 33, tally);
 }
 
 }  // namespace conformance

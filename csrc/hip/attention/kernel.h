@@ -1,30 +1,10 @@
 // Attention. Each wave has 16 rows of a block's queries, and the block walks through their keys.
-// To decode, the keys are split among blocks, and a second kernel joins the parts in their order.
 #pragma once
 
+#include "hip/attention/parts.h"
 #include "hip/attention/softmax.h"
 
 namespace fp8 {
-
-// The workspace of a split. Each part has every row's sums, and after them its largest score and
-// the total of its weights.
-struct AttentionParts {
-  static constexpr int kMore = 2;
-
-  Matrix first;  // Like the output. Its data is null without a split.
-  int64_t stride;
-  int count;
-
-  FP8_DEVICE float* row(BatchIndex batch, int token, int part) const {
-    return reinterpret_cast<float*>(first.address(batch, token, 0)) + part * stride;
-  }
-};
-
-struct AttentionArguments {
-  Attention job;
-  AttentionParts parts;
-  uint32_t tiles;
-};
 
 // Heads of up to kSize columns. `Half<type>` is the family's 16-bit instruction.
 template <class Family, template <Type> class Half, Type kTypeQ, int kSize>
@@ -95,9 +75,13 @@ struct AttentionKernel {
     Keys keys;
     Values values;
     typename KeyFactors<kKeys>::Source factors;
-    keys.load(visible, first_key), factors.load(visible, first_key);
+    const auto load_factors = [&](int first) {
+      const int key = first + threadIdx.x;
+      factors.load(visible, key, threadIdx.x < kKeys ? visible.locate(key) : KeySlot());
+    };
+    keys.load(visible, first_key), load_factors(first_key);
     if (!kTakesTurns) values.load(visible, first_key);
-    load_queries<ScoreMma, kRows, kSize, kThreads>(queries, job, tile);
+    load_queries<ScoreMma, kRows, kSize, kThreads>(queries, job, tile, [](int vec) { return vec; });
     barrier();
 
     QueryFragments held;
@@ -118,13 +102,13 @@ struct AttentionKernel {
       shared.weights.template read<true>(fragments, first_row, slice, lane);
     };
 
-    // A wave that has no rows still loads and converts, which is most of the work of decoding.
+    // A wave that has no rows still loads and converts.
     const bool has_rows = first_row < tile.rows;
 #pragma unroll 1
     for (int key = first_key; key < visible.range.end; key += kKeys) {
-      keys.store(shared.keys, job.k.values.type), factors.store(shared.factors);
+      keys.store(shared.keys, job.k.values.type), factors.store(shared.factors, threadIdx.x);
       kTakesTurns ? values.load(visible, key) : keys.load(visible, key + kKeys);
-      factors.load(visible, key + kKeys);
+      load_factors(key + kKeys);
       barrier();
       if (has_rows) {
         Scores scores;
@@ -180,25 +164,13 @@ struct AttentionKernel {
   }
 
   static FP8_DEVICE void run(const Arguments& arguments) {
-    const auto& [job, parts, tiles] = arguments;
+    const Attention& job = arguments.job;
     wait_for_previous_kernel();
     launch_dependents();
-    // The last queries see the most keys, so they start first.
-    const uint32_t part = blockIdx.x % parts.count, index = blockIdx.x / parts.count;
-    const QueryTile tile = job.tile(tiles - 1 - index / job.kv_heads, index % job.kv_heads, kRows);
-    if (tile.rows == 0) return;
-
-    // Steps start on multiples of kKeys, so a row's sum does not depend on the tile's other rows.
-    const KeyRange all = job.visible(tile);
-    const int first_step = all.first / kKeys, steps = ceil_div(all.end, kKeys) - first_step;
-    const int share = ceil_div(steps, parts.count) * kKeys;
-    const int first_key = first_step * kKeys + part * share;
-    const VisibleKeys visible = {
-        job,
-        tile.sequence,
-        tile.kv_head,
-        {greater(first_key, all.first), lesser(first_key + share, all.end)}};
-
+    AttentionWork work;
+    if (!arguments.template find<kRows, kKeys>(work)) return;
+    const auto& [tile, part, first_key, range] = work;
+    const VisibleKeys visible = {job, tile.sequence, tile.kv_head, range};
     const int first_row = uniform(threadIdx.x / Arch::kWave) * kWaveRows;
     const int lane = threadIdx.x % Arch::kWave;
     Softmax softmax(job, tile, first_row, lane, part == 0);
@@ -206,36 +178,6 @@ struct AttentionKernel {
     if (visible.range.first < visible.range.end)
       main_loop(job, tile, visible, first_key, first_row, lane, softmax, sums);
     finish(arguments, tile, part, softmax, sums);
-  }
-};
-
-// A block has one row of the output, and a thread one column.
-template <class Family>
-struct JoinPartsKernel {
-  using Arch = Family;
-  using Arguments = AttentionArguments;
-  static constexpr int kThreads = kMaxHeadSize, kResident = 2, kSharedBytes = 0;
-
-  static FP8_DEVICE void run(const Arguments& arguments) {
-    const auto& [job, parts, tiles] = arguments;
-    const uint32_t heads = job.heads(), token = blockIdx.x / heads % job.tokens,
-                   column = threadIdx.x;
-    const BatchIndex batch = {int(blockIdx.x / heads / job.tokens), int(blockIdx.x % heads)};
-    wait_for_previous_kernel();
-    launch_dependents();
-    if (column >= job.size) return;
-    float largest = -__builtin_inff(), total = 0, sum = 0;
-#pragma unroll 8
-    for (int part = 0; part < parts.count; ++part)
-      largest = fmaxf(largest, parts.row(batch, token, part)[job.size]);
-#pragma unroll 8
-    for (int part = 0; part < parts.count; ++part) {
-      const float* row = parts.row(batch, token, part);
-      const float weight = FastMath::exp2((row[job.size] - softmax_shift(largest)) * kLog2E);
-      total += weight * row[job.size + 1], sum += weight * row[column];
-    }
-    store_value(job.out.data, job.out.index(batch, token, column), job.out.type,
-                total == 0 ? 0 : sum / total, false);
   }
 };
 

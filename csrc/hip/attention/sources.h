@@ -31,9 +31,10 @@ struct VisibleKeys {
   }
 };
 
-template <class Mma, int kRows, int kSize, int kThreads>
+// `place_of` says where each vector of a row goes.
+template <class Mma, int kRows, int kSize, int kThreads, class PlaceOf>
 FP8_DEVICE void load_queries(SharedTile<Mma, kRows, kSize>& shared, const Attention& job,
-                             const QueryTile& tile) {
+                             const QueryTile& tile, PlaceOf place_of) {
   constexpr int kRowVecs = kSize / 8;
 #pragma unroll 4
   for (int index = threadIdx.x; index < kRows * kRowVecs; index += kThreads) {
@@ -41,19 +42,36 @@ FP8_DEVICE void load_queries(SharedTile<Mma, kRows, kSize>& shared, const Attent
     const char* from =
         row_address(job.q.values, job.batch_of(tile, row), job.matrix_row(tile, row), 2);
     const bool exists = row < tile.rows && vec * 8 < job.size;
-    store128(shared.at(0, row, vec), exists ? load128(from + vec * sizeof(Vec128)) : Vec128());
+    store128(shared.at(0, row, place_of(vec)),
+             exists ? load128(from + vec * sizeof(Vec128)) : Vec128());
   }
 }
 
-// A step's keys, with a row for each. Their order is such that a lane's scores are those of
-// consecutive keys. A thread takes a kpack in each pass.
+// The order of a step's keys, which is such that a lane's scores are those of consecutive keys.
+template <class Mma, int kKeys, int kLaneKeys = kKeys / Mma::kColumnLanes>
+using KeyOrder = WaveLayout<Mma, Mma::kM, kKeys, 1, 1, kLaneKeys, kLaneKeys>;
+
+// Widens one column of a run of keys. `four_columns(key)` gives the codes that hold it.
+template <class Mma, Type kType, int kColumn, class FourColumns>
+FP8_DEVICE Vec128 widen_column(FourColumns four_columns) {
+  static_assert(kPageRun * size_of(Mma::kTypeB) == sizeof(Vec128));
+  Vec128 wide;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    // Two columns of two keys, of which the conversion takes one.
+    const uint32_t codes =
+        permute_bytes<kColumn / 2 ? 0x7362 : 0x5140>(four_columns(2 * i), four_columns(2 * i + 1));
+    wide.word[i] = widen_pair<typename Mma::Arch, kType, Mma::kTypeB, kColumn % 2>(codes);
+  }
+  return wide;
+}
+
+// A step's keys, with a row for each. A thread takes a kpack in each pass.
 template <class Mma, int kKeys, int kSize, int kThreads>
 class KeySource {
   static constexpr int kRowKPacks = kSize / kKPack, kPassRows = kThreads / kRowKPacks;
   static constexpr int kPasses = kKeys / kPassRows;
   static_assert(kKeys % kPassRows == 0);
-  static constexpr int kLaneKeys = kKeys / Mma::kColumnLanes;
-  using Order = WaveLayout<Mma, Mma::kM, kKeys, 1, 1, kLaneKeys, kLaneKeys>;
 
  public:
   using Shared = SharedTile<Mma, kKeys, kSize>;
@@ -62,7 +80,7 @@ class KeySource {
     KeySlot slots[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass)
-      slots[pass] = keys.locate(first + Order::position(row(pass)));
+      slots[pass] = keys.locate(first + KeyOrder<Mma, kKeys>::position(row(pass)));
     // No load needs a branch. The score of a key that is not seen will be masked, and past a head's
     // size the queries are zeros.
     const int column = kpack() * kKPack < keys.job.size ? kpack() * kKPack : 0;
@@ -95,7 +113,6 @@ class KeySource {
 // In a pass, a thread transposes four columns of one run of keys.
 template <class Mma, int kKeys, int kSize, int kThreads>
 class ValueSource {
-  static_assert(kPageRun * size_of(Mma::kTypeB) == sizeof(Vec128));
   // Neighbouring lanes take different runs, which spreads their stores over the banks.
   static constexpr int kLaneRuns = 4, kColumnsX4 = kSize / 4;
   static constexpr int kUnits = kKeys / kPageRun * kColumnsX4, kPasses = ceil_div(kUnits, kThreads);
@@ -125,14 +142,8 @@ class ValueSource {
     with_fp8_type(type, [&]<Type kType>() {
       unrolled<kPasses * 4>([&](auto index) {
         constexpr int kPass = index / 4, kColumn = index % 4;
-        Vec128 wide;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          // Two columns of two keys, of which the conversion takes one.
-          const uint32_t codes = permute_bytes<kColumn / 2 ? 0x7362 : 0x5140>(
-              raw_[kPass][2 * i], raw_[kPass][2 * i + 1]);
-          wide.word[i] = widen_pair<typename Mma::Arch, kType, Mma::kTypeB, kColumn % 2>(codes);
-        }
+        const Vec128 wide =
+            widen_column<Mma, kType, kColumn>([&](int key) { return raw_[kPass][key]; });
         if (unit(kPass) < kUnits) store128(tile.at(0, column(kPass) + kColumn, run(kPass)), wide);
       });
     });
@@ -156,17 +167,18 @@ struct alignas(16) KeyFactors {
 
   class Source {
    public:
-    FP8_DEVICE void load(const VisibleKeys& keys, int first) {
-      const KeySlot slot = threadIdx.x < kKeys ? keys.locate(first + threadIdx.x) : KeySlot();
+    FP8_DEVICE void load(const VisibleKeys& keys, int key, KeySlot slot) {
       position_ = -1, of_key_ = of_value_ = 0;
-      if (!slot.exists()) return;
-      position_ = first + threadIdx.x;
+      if (!slot.exists() || !keys.range.has(key)) return;
+      position_ = key;
       of_key_ = keys.job.k.scale.factor({slot.page, keys.head}, slot.row, 0, 1);
       of_value_ = keys.job.v.scale.factor({slot.page, keys.head}, slot.row, 0, 1);
     }
 
-    FP8_DEVICE void store(KeyFactors& factors) const {
-      if (const uint32_t key = threadIdx.x; key < kKeys)
+    FP8_DEVICE bool is_seen() const { return position_ >= 0; }
+
+    FP8_DEVICE void store(KeyFactors& factors, uint32_t key) const {
+      if (key < kKeys)
         factors.position[key] = position_, factors.of_key[key] = of_key_,
         factors.of_value[key] = of_value_;
     }
