@@ -126,11 +126,12 @@ struct Pack {
   bool widens() const { return in.type == Type::e2m1 && out.type == Type::e4m3fn; }
 
   FP8_INLINE int source_row(int row) const { return row_map ? row_map[row] : row; }
-  // -1 stands for a zero.
-  FP8_INLINE int source_column(int column) const {
-    if (groups) return column_before_gaps(offsets, groups, column, column_shift);
-    return column < columns ? column : -1;
+  // For a column of `out`.
+  FP8_INLINE ColumnSpan span_at(int column) const {
+    return groups ? span_among_gaps(offsets, groups, column, column_shift) : ColumnSpan{0, columns};
   }
+  // The nearest column that `in` has.
+  FP8_INLINE int clamped(int column) const { return lesser(greater(column, 0), columns - 1); }
 };
 
 }  // namespace fp8

@@ -22,8 +22,16 @@ struct Offsets {
 // that length then holds two groups, and every element keeps its place in its scale's block.
 constexpr int kGroupGap = kScaleBlock;
 
-// Where packing takes a column from, or -1 for a zero. Columns count blocks of 2^shift elements.
-FP8_INLINE int column_before_gaps(const Offsets& offsets, int groups, int column, int shift) {
+// Columns that packing moves by `shift`. Those around them become zeros.
+struct ColumnSpan {
+  int first, end, shift = 0;
+
+  FP8_INLINE bool has(int column) const { return column >= first && column < end; }
+};
+
+// The group that a packed column belongs to or lies beside. Columns count blocks of 2^shift
+// elements.
+FP8_INLINE ColumnSpan span_among_gaps(const Offsets& offsets, int groups, int column, int shift) {
   const int block = (column << shift) / kGroupGap;
   int group = 0;
   for (int last = groups - 1; group < last;) {
@@ -34,9 +42,8 @@ FP8_INLINE int column_before_gaps(const Offsets& offsets, int groups, int column
       last = middle - 1;
     }
   }
-  column -= group * (kGroupGap >> shift);
-  return column >= offsets.start(group) >> shift && column << shift < offsets.end(group) ? column
-                                                                                         : -1;
+  return {offsets.start(group) >> shift, ceil_div(offsets.end(group), 1 << shift),
+          group * (kGroupGap >> shift)};
 }
 
 }  // namespace fp8

@@ -68,18 +68,17 @@ inline void check_conversions(const Device& device, Type wide, Type narrow, int 
   }
 }
 
-inline void check_pack(const Device& device, Tally& tally) {
-  using enum Type;
-  Pack job = {.rows = 70, .columns = 75, .in = {.type = e4m3fn}, .out = {.type = e4m3fn}};
-  Buffer in(job.in, 75, 70), out(job.out, 70, 80);
+inline void check_pack(const Device& device, Type type, int rows, Tally& tally) {
+  Pack job = {.rows = rows, .columns = 75, .in = {.type = type}, .out = {.type = type}};
+  Buffer in(job.in, 75, rows), out(job.out, rows, 80);
   in.fill([] { return rand() % 9; }), out.fill([] { return NAN; });
   std::swap(job.in.row_stride, job.in.column_stride);
   const char* error = device.pack(job, {});
   out.download();
   int64_t wrong = 0;
-  for (int i = 0; i < 70 * 80; ++i)
+  for (int i = 0; i < rows * 80; ++i)
     wrong += out.value(i / 80, i % 80) != (i % 80 < 75 ? in.value(i % 80, i / 80) : 0);
-  tally.report("pack", error, wrong);
+  tally.report("pack of " + std::to_string(rows) + " rows of " + name_of(type), error, wrong);
 }
 
 inline void check_widening_pack(const Device& device, Tally& tally) {
@@ -218,7 +217,9 @@ inline void check_all_conversions(const Device& device, Tally& tally) {
                                {fp16, bf16, e5m2fnuz, 131, Norm::layer, true, true}}) {
     check_norm_quantize(device, test, tally);
   }
-  check_pack(device, tally);
+  for (Type type : {Type::e4m3fn, Type::bf16}) {
+    for (int rows : {70, 136}) check_pack(device, type, rows, tally);  // Eight go at once.
+  }
   check_widening_pack(device, tally);
 }
 

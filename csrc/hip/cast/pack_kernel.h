@@ -3,44 +3,9 @@
 
 #include "hip/cast/grid.h"
 #include "hip/cast/unpack_kernel.h"
+#include "hip/cast/vector_pack_kernels.h"
 
 namespace fp8 {
-
-// For rows that only have to be gathered. A thread copies one vector.
-template <class Family>
-struct GatherKernel {
-  using Arch = Family;
-  static constexpr int kThreads = kSmallBlock, kResident = 4, kSharedBytes = 0;
-
-  struct Arguments {
-    Pack job;
-    FastDivisor row_vectors;
-  };
-
-  static bool takes(const Pack& job) {
-    return job.row_map && job.batch.count() == 1 && job.in.type == job.out.type &&
-           job.columns == job.out.row_stride && job.in.rows_aligned(sizeof(Vec128)) &&
-           job.out.rows_aligned(sizeof(Vec128));
-  }
-
-  static FP8_DEVICE void run(const Arguments& arguments) {
-    const auto& [job, row_vectors] = arguments;
-    const uint32_t index = blockIdx.x * kThreads + threadIdx.x, row = row_vectors.divide(index);
-    const uint64_t byte = (index - row * row_vectors.value) * sizeof(Vec128);
-    wait_for_previous_kernel();
-    launch_dependents();
-    if (row < job.rows)
-      store128(job.out.address({}, row, 0) + byte,
-               load128(job.in.address({}, job.source_row(row), 0) + byte));
-  }
-
-  static const char* start(const Pack& job, const Context& context) {
-    const int64_t row_vectors = int64_t(job.columns) * size_of(job.in.type) / sizeof(Vec128);
-    const int64_t blocks = ceil_div(job.rows * row_vectors, kThreads);
-    if (blocks > max_blocks(kThreads)) return kTooManyElements;
-    return launch<GatherKernel>({job, FastDivisor(row_vectors)}, blocks, context);
-  }
-};
 
 // The copy goes through shared memory, so that loads and stores are both coalesced whatever the
 // layout of the input.
@@ -70,9 +35,11 @@ struct PackKernel {
     auto& [tile, source_rows, source_columns] = *reinterpret_cast<Shared*>(shared_memory);
     const int fast = threadIdx.x % kTile, slow = threadIdx.x / kTile;
     if (slow == 0) source_rows[fast] = job.source_row(lesser(first_row + fast, job.rows - 1));
-    if (slow == 1)
-      source_columns[fast] =
-          job.source_column(lesser<int>(first_column + fast, job.out.row_stride - 1));
+    if (slow == 1) {
+      const int column = lesser<int>(first_column + fast, job.out.row_stride - 1);
+      const ColumnSpan span = job.span_at(column);
+      source_columns[fast] = span.has(column - span.shift) ? column - span.shift : -1;
+    }
     barrier();
 
     const bool by_column = job.in.row_stride == 1;
@@ -105,7 +72,21 @@ struct PackKernel {
 
   static const char* start(const Pack& job, const Context& context) {
     if (job.widens()) return UnpackKernel<Arch>::start(job, context);
-    if (GatherKernel<Arch>::takes(job)) return GatherKernel<Arch>::start(job, context);
+    const int bytes = size_of(job.out.type);
+    return bytes == 1   ? start_as<uint8_t>(job, context)
+           : bytes == 2 ? start_as<uint16_t>(job, context)
+                        : start_as<uint32_t>(job, context);
+  }
+
+ private:
+  template <class Element>
+  static const char* start_as(const Pack& job, const Context& context) {
+    using Rows = RowPackKernel<Arch, Element>;
+    if (Rows::takes(job)) return Rows::start(job, context);
+    if constexpr (sizeof(Element) < 4) {
+      using Columns = ColumnPackKernel<Arch, Element>;
+      if (Columns::takes(job)) return Columns::start(job, context);
+    }
     const Arguments arguments = {job, uint32_t(ceil_div(job.out.row_stride, kTile)),
                                  uint32_t(ceil_div(job.rows, kTile))};
     const int64_t blocks = job.batch.count() * arguments.across * arguments.down;
