@@ -9,4 +9,6 @@ MODELS = {
     "Phi-4": (5120, 17920),
     "Gemma-3-27B": (5376, 21504),
 }
+# N and K of their up and down projections, with the largest last.
+WEIGHTS = [each for sizes in MODELS.values() for each in (sizes[::-1], sizes)]
 ROWS = {"decode": (1, 13, 47), "middle": (111, 333), "prefill": (1111, 3001)}
