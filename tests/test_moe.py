@@ -165,6 +165,28 @@ def test_weight_only(device, dtype, weight_dtype, cover):
     )
 
 
+@pytest.mark.parametrize("is_static", [False, True])
+def test_int8_inputs(device, is_static):
+    """Every row of x has a scale of 1, and the hidden rows are quantised from bf16."""
+    call = layer(device, 1, 1, weight_dtype=torch.int8)
+    call["x"][:, ::32] = 127
+    if is_static:
+        call["input_scale_up"], call["input_scale_down"] = torch.tensor([1.0, 4.0], device=device)
+    assert [each.problem.a for each in observe(lambda: moe(**call))] == ["int8"] * 2
+    expert = int(call["expert_ids"])
+    up, down = (
+        oracle.exact(call[f"w_{name}"][expert]) * oracle.exact(call[f"scale_{name}"][expert])
+        for name in ("up", "down")
+    )
+    hidden = oracle.gated(oracle.exact(call["x"]) @ up.t(), "relu").bfloat16().float()
+    scale = 4.0 if is_static else hidden.abs().max() / torch.tensor(127.0)
+    hidden = (hidden / scale).round().clamp(-128, 127).double() * scale
+    weight = oracle.exact(call["expert_weights"])
+    error = oracle.sum_error(136, hidden.abs() @ down.abs().t() * weight, device)
+    for function in (moe, reference.moe):
+        oracle.assert_within(function(**call), hidden @ down.t() * weight, error)
+
+
 @pytest.mark.parametrize("cover", ["row", "128x128"])
 def test_a_clamped_interleaved_gate_with_biases(device, cover):
     call = layer(device, cover=cover, width=144)

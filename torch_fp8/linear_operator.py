@@ -10,8 +10,7 @@ from torch import Tensor
 from torch_fp8 import backend, fakes, ops, reference
 from torch_fp8.autograd import _refuse, _wants
 from torch_fp8.autograd_kernels import register_formula
-from torch_fp8.devices import native_dtype
-from torch_fp8.formats import e4m3_like, half_like, packing
+from torch_fp8.formats import half_like, packing
 from torch_fp8.input_gradient import input_gradient
 
 
@@ -41,13 +40,6 @@ def linear(
     return ops._call(torch.ops.fp8.linear.default, *arguments)
 
 
-def input_dtype(weight: Tensor, is_static: bool) -> torch.dtype:
-    """What a layer quantises its input to. A static scale is for the weight's own encoding."""
-    if weight.dtype == torch.int8:
-        return torch.int8
-    return e4m3_like(weight.dtype) if is_static else native_dtype(weight.device)
-
-
 def _rows(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
@@ -66,11 +58,11 @@ def _reference(
     if x.itemsize == 1:
         scale_a = _rows(scale_a) if scale_a is not None and scale_a.dim() else scale_a
     elif scale_a is not None:
-        a = reference.cast(a, input_dtype(weight, True), scale_a)
+        a = reference.cast(a, reference.input_dtype(weight, True), scale_a)
     elif input_scaling is None:
         a = a.to(half_like(x.dtype))
     else:
-        a, scale_a = reference.quantize(a, input_dtype(weight, False), input_scaling)
+        a, scale_a = reference.quantize(a, reference.input_dtype(weight, False), input_scaling)
     outer = None if global_scale is None else global_scale.t()
     y = reference.gemm(
         a, weight.t(), scale_a, scale.t(), bias, out_dtype or x.dtype, global_scale_b=outer

@@ -270,11 +270,19 @@ def grouped_gemm(
     return round_to(y, out_dtype or default_out_dtype(a.dtype, b.dtype))
 
 
+def input_dtype(weight: Tensor, is_static: bool) -> torch.dtype:
+    """What a layer quantises its input to. A static scale is for the weight's own encoding."""
+    if weight.dtype == torch.int8:
+        return torch.int8
+    return e4m3_like(weight.dtype) if is_static else native_dtype(weight.device)
+
+
 def _expert_input(x: Tensor, weight: Tensor, scaling: str | None, static: Tensor | None) -> Tensor:
     """The values that a product of experts multiplies."""
+    dtype = input_dtype(weight, static is not None)
     if static is not None:
-        return dequantize(cast(x, e4m3_like(weight.dtype), static), static)
-    return x if scaling is None else dequantize(*quantize(x, native_dtype(x.device), scaling))
+        return dequantize(cast(x, dtype, static), static)
+    return x if scaling is None else dequantize(*quantize(x, dtype, scaling))
 
 
 def moe(
@@ -323,9 +331,12 @@ def moe(
         if is_gated
         else ACTIVATIONS[activation](rows)
     )
-    if not (is_gated and input_scaling and input_scale_down is None):  # Else it is never stored.
-        rows = rows.to(wide(input_scale_down))
-    hidden_scaling = input_scaling and hidden_layout(input_scaling).name
+    is_fp8 = w_down.dtype != torch.int8
+    if not (is_gated and input_scaling and is_fp8 and input_scale_down is None):
+        rows = rows.to(wide(input_scale_down))  # Otherwise it is never stored.
+    hidden_scaling = (
+        hidden_layout(input_scaling).name if input_scaling and is_fp8 else input_scaling
+    )
     rows = _expert_input(rows, w_down, hidden_scaling, input_scale_down)
     rows = product(rows, w_down, bias_down, scale_down, global_scale_down).to(out_dtype or x.dtype)
     weights = torch.ones_like(expert_weights) if weights_first else expert_weights

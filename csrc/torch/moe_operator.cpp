@@ -35,10 +35,10 @@ struct Projection {
       : scaling(input_scaling), static_scale(input_scale) {
     const Named& values = weight.values;
     const Type type = values->type();
-    if (!is_fp8(type) && !is_four_bit(type) &&
-        (scaling || static_scale || (type != Type::int8 && type != half))) {
+    if (!is_fp8(type) && !is_four_bit(type) && type != Type::int8 &&
+        (quantizes() || type != half)) {
       fail(values.name, " is ", values->type_name(),
-           ", but it must be FP8 or have 4 bits. With input_scaling=None it may also be int8 or ",
+           ", but it must be FP8 or int8, or have 4 bits. With input_scaling=None it may also be ",
            Dtype::of(half).name(), ".");
     }
     if (static_scale && static_scale.numel() != 1)
@@ -52,19 +52,22 @@ struct Projection {
   }
 
   bool quantizes() const { return scaling || static_scale; }
+  bool has_integers() const { return problem.b.values.type == Type::int8; }
 
   // `wide` must outlive the result.
   Input prepare(const Tensor& wide, Type native) const {
     if (static_scale) {
       // A static scale is for the e4m3 type of the weight's encoding.
-      const Type type = format_of(problem.b.values.type).is_fnuz() ? Type::e4m3fnuz : Type::e4m3fn;
+      const Type type = has_integers()                               ? Type::int8
+                        : format_of(problem.b.values.type).is_fnuz() ? Type::e4m3fnuz
+                                                                     : Type::e4m3fn;
       Input input = Input::of(cast(wide, Dtype::of(type), static_scale, true, {}));
       input.operand.scale = static_scale.matrix();
       return input;
     }
     if (!scaling) return {.operand = {wide.matrix()}};
-    auto [values, scale] =
-        quantize(wide, Dtype::of(native), layout_of(*scaling).block_name, false, {}, {});
+    auto [values, scale] = quantize(wide, Dtype::of(has_integers() ? Type::int8 : native),
+                                    layout_of(*scaling).block_name, false, {}, {});
     return Input::of(std::move(values), std::move(scale));
   }
 
@@ -138,12 +141,12 @@ Tensor combined(const Tensor& in, int64_t rows, int terms, const int32_t* source
   return out;
 }
 
-// A gate's epilogue quantises its result, unless the scale is static.
+// A gate's epilogue quantises its result to FP8, unless the scale is static.
 Input hidden_rows(Projection& up, const Projection& down, const Operand& input, Type wide,
                   Call& call) {
   const Type native = call.device.native_type;
   Epilogue& epilogue = up.problem.epilogue;
-  if (epilogue.gated && down.scaling && !down.static_scale) {
+  if (epilogue.gated && down.scaling && !down.static_scale && !down.has_integers()) {
     Tensor scale = empty_scale(std::array<int64_t, 2>{up.problem.m, down.problem.k}, *down.scaling,
                                call.index);
     epilogue.out_scaling = *down.scaling, epilogue.out_scales = scale_matrix(scale, *down.scaling);
@@ -182,11 +185,12 @@ Tensor moe(const Tensor& x, const Tensor& w_up, const Tensor& w_down, const Tens
   if (!is_wide(out_type))
     fail("out_dtype is ", out_dtype->name(), ", but it must be float32, bfloat16 or float16.");
 
-  // An epilogue has no whole rows, so the hidden rows get scales for blocks.
+  // An epilogue has no whole rows, so FP8 hidden rows get scales for blocks. Those would end an
+  // integer sum.
   std::optional<Scaling> of_x, of_hidden;
   if (input_scaling) {
     of_x = parse_scaling("input_scaling", *input_scaling, {tensor, row, fine, mx});
-    of_hidden = of_x == mx ? mx : fine;
+    of_hidden = of_x == mx || w_down.type() == Type::int8 ? *of_x : fine;
   }
   const Type half = x.type() == Type::fp16 ? Type::fp16 : Type::bf16;
   Projection up(of_up, {"bias_up", bias_up}, "input_scale_up", input_scale_up, of_x, half);

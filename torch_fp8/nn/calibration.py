@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torch_fp8.linear_operator import input_dtype
 from torch_fp8.nn import selection
 from torch_fp8.nn.linear import Linear
 from torch_fp8.nn.quantization import Model
 from torch_fp8.nn.scaled_tensor import ScaledTensor
+from torch_fp8.reference import input_dtype
 
 
 def _run(model: Module, batch: Any) -> None:

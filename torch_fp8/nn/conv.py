@@ -11,9 +11,9 @@ from torch.nn.grad import conv2d_input
 
 from torch_fp8 import ops
 from torch_fp8.formats import half_like
-from torch_fp8.linear_operator import input_dtype
 from torch_fp8.nn import functional
 from torch_fp8.nn.linear import Linear
+from torch_fp8.reference import input_dtype
 from torch_fp8.tuning.problem import CONV_SCALINGS
 from torch_fp8.window_operators import conv
 

@@ -92,9 +92,7 @@ def by_projections(
 def can_fuse(up: Frozen, down: Frozen, *others: Tensor | None) -> bool:
     """`others` are the tensors that might want a gradient."""
     wants = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in others)
-    # `moe` quantises inputs only to FP8.
-    has_int8_inputs = any(x.weight.dtype == torch.int8 and x.input_scaling for x in (up, down))
-    return not wants and not has_int8_inputs and up.input_scaling == down.input_scaling
+    return not wants and up.input_scaling == down.input_scaling
 
 
 def fused(

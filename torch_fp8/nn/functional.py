@@ -14,6 +14,7 @@ from torch_fp8.autograd import sum_by_group
 from torch_fp8.formats import E2M1, FOUR_BIT_DTYPES, half_like, packing
 from torch_fp8.input_gradient import input_gradient
 from torch_fp8.recipes import RECIPES, Recipe, ScaleLayout
+from torch_fp8.reference import input_dtype
 
 
 class Frozen(NamedTuple):
@@ -85,11 +86,11 @@ def product(x: Tensor, frozen: Frozen, bias: Tensor | None, offsets: Tensor | No
     if weight.dim() == 2:
         return linear_operator.linear(x, weight, scale, input_scaling, x_scale, bias, None, outer)
     if x_scale is not None:
-        data = ops.cast(x, linear_operator.input_dtype(weight, True), x_scale)
+        data = ops.cast(x, input_dtype(weight, True), x_scale)
     elif input_scaling is None:
         data = x.to(half_like(x.dtype))
     else:
-        data, x_scale = ops.quantize(x, linear_operator.input_dtype(weight, False), input_scaling)
+        data, x_scale = ops.quantize(x, input_dtype(weight, False), input_scaling)
     rest, outer = (x_scale, scale.mT, bias, x.dtype), None if outer is None else outer.mT
     if offsets is None:
         return ops.gemm(data, weight.mT, *rest, global_scale_b=outer)

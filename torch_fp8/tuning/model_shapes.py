@@ -119,11 +119,10 @@ def as_served(config: Any, template: Problem) -> Problem:
 
 
 def _as_moe_runs(problem: Problem, part: str) -> Problem:
-    """The first product quantises the hidden rows, in blocks that the second then has to scale."""
+    """With FP8 inputs, the first product quantises the hidden rows, in blocks that the second then
+    has to scale."""
     gated = part == "gate_up_proj"
-    if problem.a == "int8":  # `moe` has no int8 inputs, so these are plain grouped products.
-        return problem
-    if DTYPES[problem.a].itemsize > 1:
+    if problem.a == "int8" or DTYPES[problem.a].itemsize > 1:
         return problem._replace(gated=gated)
     hidden = hidden_layout(RECIPES[problem.scaling].input.name)
     if gated:
