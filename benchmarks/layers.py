@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from gemm import ROWS, WEIGHTS
+from gemm import TUNED_ROWS, TUNED_WEIGHTS
 from torch import Tensor
 
 import torch_fp8
@@ -91,14 +91,14 @@ def norms() -> Iterator[Row]:
 
 
 def linear_layers() -> Iterator[Row]:
-    ratios: dict[str, list[float]] = {size: [] for size in ROWS}
-    for n, k in WEIGHTS:
+    ratios: dict[str, list[float]] = {size: [] for size in TUNED_ROWS}
+    for n, k in TUNED_WEIGHTS:
         wide = [
             torch.nn.Linear(k, n, False, GPU, torch.bfloat16)
             for _ in range(timing.copies_to_leave_cache(n * k, GPU))
         ]
         ours = [torch_fp8.nn.Linear.from_float(layer) for layer in wide]
-        for size, rows in ROWS.items():
+        for size, rows in TUNED_ROWS.items():
             for x in (random(m, k) for m in rows):
                 repeats = 4 if size == "decode" else 1
                 peer = [partial(F.linear, x, layer.weight) for layer in wide] * repeats

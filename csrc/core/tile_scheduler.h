@@ -131,7 +131,7 @@ struct TileScheduler {
     while (!in_group(group, index, tile)) {
       if (group.index == groups) return false;
       group = {group.index + 1, group.row_end, greater(group_end(group.index + 1), group.row_end),
-               group.first_tile + tiles_m_of(group) * tiles_n};
+               group.first_tile + tiles_of(group)};
     }
     return true;
   }
@@ -154,14 +154,7 @@ struct TileScheduler {
     return in_group(group, index, tile);
   }
 
- private:
-  FP8_INLINE int group_end(int group) const {
-    return group == groups ? padding_end : offsets.end(group);
-  }
-
-  FP8_INLINE uint32_t tiles_m_of(const Group& group) const {
-    return tile_m.divide(group.row_end - group.row + tile_m.value - 1);
-  }
+  FP8_INLINE uint32_t tiles_of(const Group& group) const { return tiles_m_of(group) * tiles_n; }
 
   FP8_INLINE bool in_batch(uint32_t index, Tile& tile) const {
     BatchIndex at;
@@ -187,6 +180,15 @@ struct TileScheduler {
             int(position.n * tile_n),
             group.index == groups};
     return true;
+  }
+
+ private:
+  FP8_INLINE int group_end(int group) const {
+    return group == groups ? padding_end : offsets.end(group);
+  }
+
+  FP8_INLINE uint32_t tiles_m_of(const Group& group) const {
+    return tile_m.divide(group.row_end - group.row + tile_m.value - 1);
   }
 };
 

@@ -14,8 +14,10 @@ __global__ void probe() {}
 const FamilyTable& hopper_table() {
   static const FamilyTable table = [] {
     FamilyTable all = family_tables().at("nvidia");
-    if (const auto own = family_tables().find("hopper"); own != family_tables().end())
+    if (const auto own = family_tables().find("hopper"); own != family_tables().end()) {
       all.kernels.insert(all.kernels.end(), own->second.kernels.begin(), own->second.kernels.end());
+      all.add_attention = own->second.add_attention;
+    }
     return all;
   }();
   return table;

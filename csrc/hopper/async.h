@@ -36,10 +36,11 @@ FP8_DEVICE void cluster_barrier() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-// For the first kThreads threads of a block.
-template <int kThreads>
-FP8_DEVICE void consumer_barrier() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+// For kThreads threads of a block. Number 0 is the whole block's.
+constexpr int kConsumerBarrier = 1, kLoaderBarrier = 2;
+template <int kNumber, int kThreads>
+FP8_DEVICE void named_barrier() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
 }
 
 class Mbarrier {
@@ -124,6 +125,13 @@ FP8_DEVICE void copy128(void* shared, const void* global) {
                "l"(global)
                : "memory");
 }
+// Zeros follow the first `bytes`.
+FP8_DEVICE void copy128_or_less(void* shared, const void* global, int bytes) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(bytes)
+      : "memory");
+}
 FP8_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // A CUtensorMap, with the alignment that the hardware needs. The toolkit's type asks for twice
@@ -158,6 +166,31 @@ FP8_DEVICE void tma_load(uint32_t shared, const TensorMap& map, Coordinates at, 
       : "memory")
   if (blocks) {
     FP8_TMA_LOAD(".multicast::cluster", ", %7");
+  } else {
+    FP8_TMA_LOAD("", "");
+  }
+#undef FP8_TMA_LOAD
+}
+
+// Where the first window of a box starts, in the map of a convolution's images.
+struct PixelCoordinates {
+  int channel, x, y, z, image;
+};
+
+// Each row of the box is the pixel at `tap` of one more window. That counts z, y and x.
+FP8_DEVICE void tma_load_im2col(uint32_t shared, const TensorMap& map, PixelCoordinates at,
+                                const uint32_t (&tap)[3], Mbarrier& landed, uint16_t blocks) {
+#define FP8_TMA_LOAD(multicast, mask)                                                             \
+  asm volatile(                                                                                   \
+      "cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::"             \
+      "bytes" multicast " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], {%8, %9, %10}" mask             \
+      ";" ::"r"(shared),                                                                          \
+      "l"(&map), "r"(at.channel), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.image),                 \
+      "r"(landed.address()), "h"(uint16_t(tap[2])), "h"(uint16_t(tap[1])), "h"(uint16_t(tap[0])), \
+      "h"(blocks)                                                                                 \
+      : "memory")
+  if (blocks) {
+    FP8_TMA_LOAD(".multicast::cluster", ", %11");
   } else {
     FP8_TMA_LOAD("", "");
   }

@@ -23,22 +23,25 @@ class EpilogueLoader {
     bool found = cursor.next(tile);
     if (!L::kSwapped && params.stages_out && is_elected()) prefetch_map(maps.out);
     wait_for_previous_kernel();
-    for (uint32_t parity = 0; found; parity ^= 1) {
-      if (params.stages_addend) copy_addend(params, tile, cursor.split(), warp, lane);
+    // A tile's factors are on their way while the one before it is multiplied.
+    bool is_first = true;
+    for (uint32_t parity = 1; found; parity ^= 1, is_first = false) {
       typename L::Factors::template Loader<kThreads> loader;
       loader.load(params, tile, thread);
-      loader.store(metadata.factors, params.epilogue, thread);
       const Tile current = tile;
       found = cursor.next(tile);
-      if (thread == 0) {
-        metadata.tile = current;
-        metadata.next_steps = found ? cursor.steps(tile).count() : -1;
+      const int next_steps = found ? cursor.steps(tile).count() : -1;
+      if (!is_first) {
+        metadata.empty.wait(parity);
+        if (!L::kSwapped) store_staged(params, maps, metadata.tile, warp);
       }
-      if (params.stages_addend) wait_for_copies();
+      const bool copies = L::kPieces == 1 && params.stages_addend;
+      if (copies) copy_addend(params, current, cursor.split(), warp, lane);
+      loader.store(metadata.factors, params.epilogue, thread);
+      if (thread == 0) metadata.tile = current, metadata.next_steps = next_steps;
+      if (copies) wait_for_copies();
       metadata.full.arrive();
       if (params.k_split.splits > 1) cluster_barrier();  // The one in which the splits meet.
-      metadata.empty.wait(parity);
-      if (!L::kSwapped && found) store_staged(params, maps, current, warp);
     }
   }
 
@@ -65,7 +68,8 @@ class EpilogueLoader {
         Staging<L>::store_boxes(params, maps, tile, warp);
       wait_for_tma_stores();
     }
-    wave_barrier();  // The other lanes may now copy an addend into those buffers.
+    // The buffers may now take an addend, and the metadata another tile.
+    named_barrier<kLoaderBarrier, kThreads>();
   }
 };
 

@@ -6,14 +6,21 @@
 #include "hopper/epilogue_loader.h"
 #include "hopper/producer.h"
 #include "hopper/scale_loader.h"
+#include "hopper/skinny_consumer.h"
 #include "hopper/split_k.h"
 #include "hopper/warp_tile.h"
+#include "hopper/widening_consumer.h"
 
 namespace fp8::hopper {
 
 template <class L>
 struct Gemm : L {
   using Params = typename L::Params;
+  using MainLoop =
+      std::conditional_t<L::kIsSkinny, SkinnyConsumer<L>,
+                         std::conditional_t<L::Math::kWidens, WideningConsumer<L>, Consumer<L>>>;
+  using Scales = std::conditional_t<L::Math::kHasGroupScales, GroupScaleLoader<L>, ScaleLoader<L>>;
+  static constexpr bool kLoadsScales = L::kScales || L::Math::kHasGroupScales;
 
   struct Arguments {
     Params params;
@@ -21,23 +28,25 @@ struct Gemm : L {
   };
 
   // With one block on an SM, the loading warpgroup hands most of its registers to the others.
-  static constexpr bool kMovesRegisters = L::kWarpgroups == 2 && L::kResident == 1;
+  static constexpr bool kMovesRegisters = L::kWarpgroups > 1 && L::kResident == 1;
 
   // A block that leaves a quarter of the registers free starts while the kernel that quantises its
   // input runs, and lets the next such kernel in early. The launch bound is what limits them.
   static constexpr bool kLean =
-      kMovesRegisters && L::kAcc <= 64 && Consumer<L>::kAccRegisters <= 144;
+      kMovesRegisters && L::kWarpgroups == 2 && L::kAcc <= 64 && MainLoop::kAccRegisters <= 144;
+  static constexpr int kConsumerRegisters = L::kWarpgroups == 3 ? 152 : kLean ? 168 : 232;
   static constexpr int kThreads = kLean ? 512 : L::kBlockThreads;
 
-  // These warps touch global memory only after their metadata has come, which follows the previous
+  // The epilogue touches global memory only after its metadata has come, which follows the previous
   // kernel.
   static FP8_DEVICE void consume(const Params& params, const Maps& maps, int warp, int lane) {
     auto& metadata = L::shared().metadata;
     typename L::Cursor cursor(params);
-    Consumer<L> consumer(warp, lane, params.multicast(), cursor.rank());
     Tile first;
     const bool has_tiles = cursor.next(first);
-    int steps = has_tiles ? cursor.steps(first).count() : -1;
+    const StepRange first_steps = has_tiles ? cursor.steps(first) : StepRange{0, -1};
+    MainLoop consumer(params, warp, lane, cursor.rank(), first_steps.first);
+    int steps = first_steps.count();
     const ClusterReduction<L> reduction(params, cursor, warp, lane);
     for (uint32_t parity = 0; steps >= 0; parity ^= 1) {
       typename L::Accumulators acc;
@@ -59,9 +68,9 @@ struct Gemm : L {
 
   static FP8_DEVICE void produce(const Params& params, const Maps& maps, int warp, int lane) {
     if (warp == 0) {
-      if (is_elected()) Producer<L>::run(params, maps);
+      Producer<L>::run(params, maps, lane);
     } else if (warp == 1) {
-      if constexpr (L::kPromotion == Promotion::scale) ScaleLoader<L>::run(params, lane);
+      if constexpr (kLoadsScales) Scales::run(params, lane);
     } else {
       EpilogueLoader<L>::run(params, maps, warp - 2, lane);
     }
@@ -74,7 +83,7 @@ struct Gemm : L {
 #pragma unroll
     for (int i = 0; i < L::kStages; i += kAllWarps) {
       if (const int stage = i + warp; stage < L::kStages) {
-        shared.full[stage].init(1);
+        shared.full[stage].init(Producer<L>::arrivals(params));
         shared.empty[stage].init(L::kWarps * params.multicast());
       }
     }
@@ -83,9 +92,9 @@ struct Gemm : L {
       shared.metadata.full.init(EpilogueLoader<L>::kThreads);
       shared.metadata.empty.init(L::kWarps);
     }
-    if constexpr (L::kPromotion == Promotion::scale) {
+    if constexpr (kLoadsScales) {
       if (const unsigned i = warp - (kAllWarps - 3); i < 2)
-        shared.scales.full[i].init(32), shared.scales.empty[i].init(L::kWarps);
+        shared.scales.full[i].init(Scales::kArrivals), shared.scales.empty[i].init(L::kWarps);
     }
     Mbarrier::publish_inits();
   }
@@ -104,7 +113,7 @@ struct Gemm : L {
       produce(params, maps, warp - L::kWarps, lane);
     } else {
       if constexpr (kMovesRegisters)
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kLean ? 168 : 232));
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
       consume(params, maps, warp, lane);
     }
   }

@@ -5,18 +5,21 @@
 
 namespace fp8::hopper {
 
-template <class L>
+// Without kScalesY, those of y are taken to be 1.
+template <class L, bool kScalesY = true>
 class LaneScales {
-  static constexpr int kRun = L::kScaleColumns / 2;  // The accumulators that share a scale of b.
-  // A lane has two rows of x, which if swapped share their part's scale.
-  static constexpr int kCountX = L::kSwapped ? L::kParts : 2;
+  static constexpr bool kIsFine = L::kPromotion == Promotion::fine;
+  // The accumulators that share a scale of b.
+  static constexpr int kRun = ceil_div(L::kScaleColumns, 2);
+  // A lane has two rows of x in each part. Those of b share a block's scale.
+  static constexpr int kCountX = L::kSwapped ? L::kParts << kIsFine : 2;
   static constexpr int kCountY = L::kSwapped ? L::kPartAcc / 2 : L::kAcc / kRun;
 
-  static_assert(!L::kSwapped || L::kScaleColumns == L::kPartN);
+  static_assert(!L::kSwapped || kIsFine || L::kScaleColumns == L::kPartN);
 
  public:
   // Reads of shared memory queue behind wgmma's. Where registers allow, one serves four steps.
-  static constexpr int kSteps = kCountY <= 4 && L::kResident == 1 ? 4 : 1;
+  static constexpr int kSteps = kCountY <= 4 && L::kResident == 1 && !kIsFine ? 4 : 1;
 
   // A step past the end of the buffer reads its start.
   FP8_DEVICE void read(const typename L::ScalesX4* x4, unsigned step, int warp, int lane) {
@@ -29,17 +32,22 @@ class LaneScales {
       }
     };
 #pragma unroll
-    for (int h = 0; h < kCountX; ++h)
-      x_[h] = of_steps(L::kSwapped ? scales.b[h] : scales.a[warp * 16 + lane / 4 + 8 * h]);
+    for (int h = 0; h < kCountX; ++h) {
+      const int row = h / 2 * L::kPartN + warp * 16 + lane / 4 + h % 2 * 8;
+      x_[h] = of_steps(L::kSwapped ? scales.b[kIsFine ? row : h] : scales.a[row]);
+    }
 #pragma unroll
-    for (int j = 0; j < kCountY; ++j) {
+    for (int j = 0; j < kScalesY * kCountY; ++j) {
       y_[j] = of_steps(L::kSwapped ? scales.a[j / 2 * 8 + lane % 4 * 2 + j % 2] : scales.b[j]);
     }
   }
 
   // For accumulator i of a part.
   FP8_DEVICE float of(int step, int part, int i) const {
-    if constexpr (L::kSwapped) return x_[part].value[step] * y_[i / 4 * 2 + i % 2].value[step];
+    if constexpr (L::kSwapped) {
+      const float of_x = x_[kIsFine ? 2 * part + i / 2 % 2 : part].value[step];
+      return kScalesY ? of_x * y_[i / 4 * 2 + i % 2].value[step] : of_x;
+    }
     return x_[i / 2 % 2].value[step] * y_[(part * L::kPartAcc + i) / kRun].value[step];
   }
 

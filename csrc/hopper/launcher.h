@@ -15,41 +15,50 @@ struct Launcher : Gemm<L> {
   using Entry = Gemm<L>;
   using Epilogue = typename L::Epilogue;
   using Params = typename L::Params;
-  static constexpr const char* kName = L::kSwapped ? "swapped" : "hopper";
+  using Math = typename L::Math;
+  static constexpr const char* kName = L::kIm2col    ? "hopper_im2col"
+                                       : L::kSwapped ? "swapped"
+                                                     : "hopper";
   static constexpr int kMaxCluster = 8;
-  static constexpr Scaling kScaling =
-      L::kPromotion == Promotion::scale ? Scaling::block : Scaling::row;
+  static constexpr Scaling kScaling = L::kPromotion == Promotion::fine ? Scaling::fine128
+                                      : L::kScales                     ? Scaling::block
+                                                                       : Scaling::row;
   // 16-bit wgmma accumulates in full fp32, so it needs no promotion.
   static constexpr bool kLossy = L::kPromotion == Promotion::none && is_fp8(L::kTypeY);
   static constexpr Capabilities kCapabilities =
       loop_capabilities(kScaling) | Epilogue::kCapabilities | TileScheduler::kCapabilities |
-      Capabilities{{L::kTypeA},
-                   {L::kTypeB},
-                   {Feature::ragged_k},
-                   kLossy ? Features{Feature::fast_accum} : Features()};
+      Math::kCapabilities | Addressing<Epilogue::kParts>::kCapabilities | [] {
+        Capabilities own = {.supported = {Feature::ragged_k}};
+        own.supported.add(Feature::k_groups, L::kTakesKGroups);
+        own.supported.add(Feature::scaled_half_a, L::kScalesA);
+        own.required.add(Feature::fast_accum, kLossy);
+        own.required.add(Feature::im2col, L::kIm2col);
+        return own;
+      }();
 
   static void write_name(std::span<char> name, const char* kind) {
     snprintf(name.data(), name.size(), "%s_%dx%dx%d_n%ds%d_%s_%s_%s%s", kind, L::kTileM, L::kTileN,
-             kStepK, L::kWidth, L::kStages, name_of(L::kTypeA), name_of(L::kTypeB),
+             L::kTileK, L::kWidth, L::kStages, name_of(L::kTypeA), Math::kNameB,
              kLossy ? "fast" : loop_name(kScaling), Epilogue::kSuffix);
   }
 
   static void write_summation(std::span<char> name) {
-    snprintf(name.data(), name.size(), "%s_%s_%s_%s", kName, name_of(L::kTypeA), name_of(L::kTypeB),
+    snprintf(name.data(), name.size(), "%s_%s_%s_%s", L::kIsSkinny ? "swapped_mma" : kName,
+             name_of(L::kTypeA), name_of(L::kTypeB),
              L::kPromotion == Promotion::none ? "whole" : loop_name(kScaling));
   }
 
   // A step takes the longer of its multiplies and its shared-memory traffic.
   static float macs_per_cycle() {
-    const float macs = L::kTileM * L::kTileN * kStepK, y_bytes = size_of(L::kTypeY);
-    const float traffic = L::kWarpgroups * L::kParts * kStepK * (64 + L::kWidth * y_bytes) +
+    const float macs = L::kTileM * L::kTileN * L::kTileK, y_bytes = size_of(L::kTypeY);
+    const float traffic = L::kWarpgroups * L::kParts * L::kTileK * (64 + L::kWidth * y_bytes) +
                           sizeof(typename L::Stage);
     const float cycles = greater(macs * y_bytes / 4096, traffic / 144) *
                          (kLossy                             ? .87f
                           : L::kPromotion == Promotion::none ? 1.35f
                           : L::kPromotion == Promotion::add  ? .93f
                                                              : 1.19f) *
-                         (is_half(L::kTypeY) && L::kPromotion == Promotion::scale ? 1.3f : 1);
+                         (is_half(L::kTypeY) && L::kScales ? 1.3f : 1);
     return macs / cycles;
   }
 
@@ -59,15 +68,41 @@ struct Launcher : Gemm<L> {
     return config.split_k * blocks_m(config) * blocks_n(config);
   }
   static int64_t cluster_tiles(const Problem& problem, const Config& config) {
-    return TileScheduler::count(problem, L::kTileM * blocks_m(config),
-                                L::kTileN * blocks_n(config));
+    Problem bound = problem;
+    bound.groups = lesser(problem.groups, problem.m);  // The cursor leaves no gaps for empty ones.
+    return TileScheduler::count(bound, L::kTileM * blocks_m(config), L::kTileN * blocks_n(config));
+  }
+
+  static int tap_steps(const Problem& problem) {
+    return ceil_div(problem.im2col.channels.value, L::kTileK);
+  }
+  static int steps_of(const Problem& problem) {
+    return L::kIm2col ? problem.im2col.window.taps() * tap_steps(problem)
+                      : ceil_div(problem.k, L::kTileK);
+  }
+
+  static bool reaches_operands(const Problem& problem, const Config& config) {
+    if constexpr (Math::kHasGroupScales) {
+      // Packing leaves a 4-bit b in rows that start on 8 bytes.
+      if (!problem.b.values.rows_aligned(16)) return false;
+      const Matrix scales = Math::group_scales(problem);
+      const int64_t held = L::GroupScaleBuffers::kRowBytes / size_of(scales.type);
+      if (scales.column_stride && held << scales.column_shift < L::kTileK) return false;
+    }
+    if constexpr (L::kIm2col) {
+      // A group's last step would take the next group's channels.
+      return has_im2col_map(problem.im2col.window) &&
+             (problem.batch.inner == 1 || problem.im2col.channels.value % L::kTileK == 0);
+    }
+    return !problem.gather.rows || config.multicast != Multicast::a;
   }
 
   static size_t workspace_bytes(const Kernel&, const Problem&, const Config&, int) { return 0; }
 
   static bool supports(const Kernel&, const Problem& problem, const Config& config) {
     return problem.k > 0 && cluster_of(config) <= kMaxCluster && L::has_slots_for(config.split_k) &&
-           config.split_k <= ceil_div(problem.k, kStepK) &&
+           config.split_k <= (problem.k_offsets.data ? 1 : steps_of(problem)) &&
+           reaches_operands(problem, config) &&
            (config.multicast != Multicast::b || problem.m > L::kTileM) &&
            (config.multicast != Multicast::a || problem.n > L::kTileN) &&
            cluster_tiles(problem, config) * cluster_of(config) < TileScheduler::kMaxTiles / 2;
@@ -75,9 +110,8 @@ struct Launcher : Gemm<L> {
 
   static float estimate_us(const Kernel& kernel, const Problem& problem, const Config& config,
                            const Rates& rates, int units) {
-    constexpr bool kScales = L::kPromotion == Promotion::scale;
     constexpr Overheads kOverheads = {
-        .step = 110 + 2 * L::kAcc * (kScales ? 2.4f : .7f) + 160 * is_half(L::kTypeY),
+        .step = 110 + 2 * L::kAcc * (L::kScales ? 2.4f : .7f) + 160 * is_half(L::kTypeY),
         .tile = 1400,
         .per_output = L::kSwapped || L::kTileN % 32 == 0 ? .16f : .22f,
         .exchange = .23f,
@@ -102,7 +136,7 @@ struct Launcher : Gemm<L> {
     const auto has_whole_vecs = [&](const Matrix& matrix) {
       return matrix.rows_aligned(16) && problem.out_columns() * size_of(matrix.type) % 16 == 0;
     };
-    const int steps = ceil_div(problem.k, kStepK);
+    const int steps = steps_of(problem);
     params = {TileArguments<Epilogue>::of(problem, L::kTileM * blocks_m(config),
                                           L::kTileN * blocks_n(config), config.tile_order)};
     params.k_split = KSplit::of(steps, config.split_k);
@@ -116,20 +150,48 @@ struct Launcher : Gemm<L> {
     params.mask_out = BatchMask::of(out);
     params.copies_scales_x4 =
         problem.a.scale.rows_aligned(16) && !problem.a.scale.row_shift && steps % 4 == 0;
+    params.copies_scales_b_x4 = problem.b.scale.rows_aligned(16) && steps % 4 == 0;
     params.stages_out = Staging<L>::takes(out.type) && has_whole_vecs(out);
     params.stages_addend = addend.data && is_half(addend.type) && has_whole_vecs(addend);
     params.only_rounds = params.epilogue.only_rounds();
+    if constexpr (L::kTakesKGroups) params.k_offsets = problem.k_offsets;
+    if constexpr (L::kWidensAny) params.widening.type = b.type;
+    if constexpr (Math::kHasGroupScales) {
+      Matrix& scales = params.widening.group_scales = Math::group_scales(problem);
+      if (!scales.column_stride) scales.column_shift = 31;
+      params.widening.groups = ceil_div(int64_t(problem.k), int64_t(1) << scales.column_shift);
+    }
+    if constexpr (L::kGathersA) {
+      params.gather = {static_cast<const char*>(a.data), uint32_t(a.row_stride * size_of(a.type)),
+                       uint32_t(problem.k * size_of(a.type))};
+    }
+    if constexpr (L::kIm2col) {
+      const auto& [window, channels, added] = problem.im2col;
+      params.im2col = {window, FastDivisor(problem.m / window.images),
+                       FastDivisor(tap_steps(problem)), int(channels.value)};
+    }
+    return make_maps(params, maps, problem, context);
+  }
 
+  static const char* make_maps(Params& params, Maps& maps, const Problem& problem,
+                               const Context& context) {
+    const Matrix &a = problem.a.values, &b = problem.b.values, &out = problem.epilogue.out;
     const int rows_a =
         params.blocks_n == 1 ? lesser(problem.m, L::kTileM) : Producer<L>::SourceA::box_rows(true);
     const int rows_b = Producer<L>::SourceB::box_rows(params.blocks_m > 1);
     params.step_bytes =
-        kStepK * (rows_a * params.blocks_n * size_of(L::kTypeA) + L::kTileN * size_of(L::kTypeB));
+        L::kTileK * rows_a * params.blocks_n * size_of(L::kTypeA) + sizeof(typename L::BoxesB);
     const Batch batch = problem.groups ? Batch{1, problem.groups} : problem.batch;
     // Encoding a map needs a current context, which a new thread does not have yet.
     if (auto error = describe(cudaSetDevice(context.device_index))) return error;
-    if (auto error = make_map(maps.a, a, problem.m, problem.k, batch, rows_a, 128)) return error;
-    if (auto error = make_map(maps.b, b, problem.n, problem.k, batch, rows_b, 128)) return error;
+    const int channels = problem.batch.inner * problem.im2col.channels.value;
+    if (auto error = L::kIm2col
+                         ? make_im2col_map(maps.a, a, problem.im2col.window, channels, rows_a)
+                         : make_map(maps.a, a, problem.m, problem.k, batch, rows_a, 128))
+      return error;
+    if (auto error = make_map(maps.b, b, problem.n, problem.k, batch, rows_b, L::BoxesB::kRowBytes,
+                              problem.epilogue.interleaved ? 2 : 1))
+      return error;
     if (L::kSwapped || !params.stages_out) return nullptr;
     return make_map(maps.out, out, problem.m, problem.out_columns(), batch, 16,
                     Staging<L>::box_bytes(size_of(out.type)));
@@ -137,9 +199,16 @@ struct Launcher : Gemm<L> {
 
   static const char* start(const Kernel&, const Problem& problem, const Config& config,
                            const Context& context) {
+    return start_after(0, problem, config, context);
+  }
+
+  // For a part of a product, whose offsets count from so many rows before its first.
+  static const char* start_after(int rows_before, const Problem& problem, const Config& config,
+                                 const Context& context) {
     typename Entry::Arguments arguments;
     if (auto error = prepare(arguments.params, arguments.maps, problem, config, context))
       return error;
+    arguments.params.rows_before = rows_before;
     const int cluster = arguments.params.cluster();
     return launch<Entry>(arguments, arguments.params.clusters * cluster, context, L::kBlockThreads,
                          cluster);

@@ -5,45 +5,83 @@
 #include <type_traits>
 
 #include "hip/epilogue/gated.h"
-#include "hopper/arguments.h"
+#include "hopper/math.h"
+#include "hopper/tile_cursor.h"
 
 namespace fp8::hopper {
 
 // wgmma keeps about 14 bits of an FP8 sum, so by default each step's sum is added to fp32 apart.
-enum class Promotion { none, add, scale };
+// That is also when scales along K are applied: `scale` has one of b for each block of 128 rows,
+// and `fine` one for each row.
+enum class Promotion { none, add, scale, fine };
+
+// Of a widened x. So much of K is a box of the 16-bit y.
+constexpr int kChunkShift = 6, kChunkK = 1 << kChunkShift;
 
 // One wgmma multiplies 64 rows of x by kWidth rows of y. x is a, unless kSwapped: for small M, b
 // takes the 64-row side and a the narrow one. The warpgroups lie along x. Each issues kParts wgmma
 // for each slice of K, and those lie along N.
-template <int kWarpgroupCount, int kPartWidth, int kPartCount, bool kSwap, int kBlocks = 1>
+template <int kWarpgroupCount, int kPartWidth, int kPartCount, bool kSwap, int kBlocks = 1,
+          int kStepK = kScaleBlock>
 struct Shape {
   static constexpr int kWarpgroups = kWarpgroupCount, kWidth = kPartWidth, kParts = kPartCount;
   static constexpr bool kSwapped = kSwap;
-  static constexpr int kResident = kBlocks;
+  static constexpr int kResident = kBlocks, kTileK = kStepK;
 };
 
-template <class Shape, Promotion kPromotionKind, Type kA, Type kB, concepts::Epilogue EpilogueType>
+// One step of an operand, in TMA's boxes. Their rows are swizzled over their own length.
+template <int kRows, int kTileK, int kElementBits>
+struct Boxes {
+  static constexpr int kBits = kElementBits, kRowBytes = lesser(kTileK * kBits / 8, 128);
+  static constexpr int kDepth = kRowBytes * 8 / kBits, kCount = kTileK / kDepth;
+
+  char box[kCount][kRows * kRowBytes];
+
+  // Of 16 bytes of a row, in a box.
+  static FP8_DEVICE uint32_t offset(uint32_t row, uint32_t vec) {
+    constexpr uint32_t kVecs = kRowBytes / sizeof(Vec128);
+    return row * kRowBytes + (vec ^ row * kRowBytes / 128 % kVecs) * sizeof(Vec128);
+  }
+};
+
+template <class Shape, Promotion kPromotionKind, class MathType, concepts::Epilogue EpilogueType,
+          bool kIsConvolution = false>
 struct Layout : Shape {
+  using Shape::kTileK;
   using Shape::kWarpgroups, Shape::kWidth, Shape::kParts, Shape::kSwapped, Shape::kResident;
+  using Math = MathType;
   using Epilogue = EpilogueType;
   static constexpr Promotion kPromotion = kPromotionKind;
-  static constexpr Type kTypeA = kA, kTypeB = kB;
-  static constexpr Type kTypeX = kSwapped ? kB : kA, kTypeY = kSwapped ? kA : kB;
-  static_assert(size_of(kTypeX) == 1, "Only y may have 16 bits: x is then widened in registers.");
+  static constexpr bool kScales = kPromotion >= Promotion::scale;
+  static constexpr Type kTypeA = Math::kTypeA, kTypeB = Math::kTypeB;
+  static constexpr Type kTypeX = kSwapped ? kTypeB : kTypeA, kTypeY = kSwapped ? kTypeA : kTypeB;
+  static_assert(kSwapped || !Math::kWidens, "Only x can come from registers.");
+  static_assert(kSwapped || kPromotion != Promotion::fine);
+  static_assert(kTileK == kScaleBlock || kPromotion == Promotion::none);
   static_assert(Epilogue::kParts == 1 || Epilogue::kParts == kParts,
                 "A lane must hold each gate and its up projection.");
 
-  static constexpr int kTileM = kSwapped ? kWidth : 64 * kWarpgroups, kTileK = kStepK;
+  static constexpr int kTileM = kSwapped ? kWidth : 64 * kWarpgroups;
+  static constexpr int kChunks = kTileK / kChunkK;
   static constexpr int kPartN = kSwapped ? 64 * kWarpgroups : kWidth, kTileN = kParts * kPartN;
   static constexpr int kOutColumns = kTileN / Epilogue::kParts;
   static constexpr int kWarps = 4 * kWarpgroups;  // That multiply. One more warpgroup loads.
   static constexpr int kBlockThreads = 32 * (kWarps + 4);
-  using Params = Arguments<Epilogue>;
-  using Cursor = TileCursor<kTileM, kTileN, Epilogue>;
+  static constexpr bool kIm2col = kIsConvolution, kGathersA = Epilogue::kParts > 1;
+  static constexpr bool kTakesKGroups =
+      supports<Epilogue>(Feature::addend) && !kIm2col && !Math::kWidens;
+  static constexpr bool kWidensAny = requires { requires Math::kFrom == kAnyType; };
+  static constexpr bool kIsSkinny = Math::kBitsB == 4 && kWidth <= 32;
+  // A 16-bit a seldom has scales along K, so only the kernels that widen it have room for them.
+  static constexpr bool kScalesA =
+      kPromotion == Promotion::scale || (kScales && (!Math::kWidens || kWidensAny));
+  using Params = Arguments<Layout>;
+  using Cursor = TileCursor<Layout>;
   using RowsB = TileRows<kTileN, Epilogue::kParts>;
 
-  // A warp's share of the output.
-  static constexpr int kWarpRows = kSwapped ? kWidth : 16;
+  // A warp's share of the output. The tallest pass through their staging buffers in pieces.
+  static constexpr int kWarpRows = !kSwapped ? 16 : kWidth > 128 ? std::gcd(kWidth, 64) : kWidth;
+  static constexpr int kPieces = kSwapped ? kWidth / kWarpRows : 1;
   static constexpr int kWarpColumns = kSwapped ? 16 : kOutColumns;
   static_assert(!kSwapped || kOutColumns == kPartN);
   // Then a row lies across the warps, which must pass it through shared memory to reduce it.
@@ -51,16 +89,21 @@ struct Layout : Shape {
   // With two blocks on an SM, only the stages have room for that. A block then has just one tile.
   static constexpr bool kGathersInStages = kGathersRows && kResident > 1;
 
-  // A step of a 16-bit operand is two boxes of 128 bytes a row.
+  using BoxesA = Boxes<kTileM, kTileK, width_of(kTypeA)>;
+  using BoxesB = Boxes<kTileN, kTileK, Math::kBitsB>;
+  static_assert(BoxesA::kRowBytes == 128 && BoxesB::kCount == 1);
   struct Stage {
-    char a[size_of(kA)][kTileM * 128];
-    char b[size_of(kB)][kTileN * 128];
+    BoxesA a;
+    BoxesB b;
   };
 
   // Block scales come eight steps at a time, which is one sector of a row-major scale. They lie in
   // runs of four steps, whose padding keeps the two of a buffer out of each other's banks.
   static constexpr int kScaleSteps = 8;
-  static constexpr int kScaleColumns = std::gcd(kOutColumns, kScaleBlock);  // Share a scale of b.
+  // So many share a scale of b.
+  static constexpr int kScaleColumns =
+      kPromotion == Promotion::fine ? 1 : std::gcd(kOutColumns, kScaleBlock);
+  static_assert(kScaleColumns > 1 || !kGathersInStages);
   struct alignas(16) ScalesX4 {
     float a[kTileM][4];
     float b[kGathersInStages ? 4 : round_up(kTileN / kScaleColumns, 8) + 4][4];
@@ -69,8 +112,18 @@ struct Layout : Shape {
     ScalesX4 x4[2][kScaleSteps / 4];
     Mbarrier full[2], empty[2];
   };
-  struct NoScales {};
-  using Scales = std::conditional_t<kPromotion == Promotion::scale, ScaleBuffers, NoScales>;
+  // A row's scales begin at its `start`, which keeps their alignment in memory.
+  struct GroupScaleBuffers {
+    static constexpr int kRowBytes = 32;
+    struct alignas(16) {
+      char row[kTileN][kRowBytes + sizeof(Vec128)];
+      uint8_t start[kTileN];
+    } buffer[2];
+    Mbarrier full[2], empty[2];
+  };
+  static_assert(!kScales || !Math::kHasGroupScales, "One warp loads either kind.");
+  using Scales =
+      std::conditional_t<kScales, ScaleBuffers, Optional<Math::kHasGroupScales, GroupScaleBuffers>>;
 
   // All that the multiplying warps need to know of their tile, so that they run no scheduler.
   using Factors = TileFactors<kTileM, kTileN, Epilogue>;
@@ -117,9 +170,11 @@ struct Layout : Shape {
   // A thread's accumulators. Number 4j + 2h + i of a part is at x row lane / 4 + 8h of the warp's
   // 16, and at y row 8j + 2 (lane % 4) + i.
   static constexpr int kPartAcc = kWidth / 2, kAcc = kParts * kPartAcc;
+  using Accumulator = typename Math::Accumulator;
+  static_assert(Epilogue::kSumsIntegers == std::is_integral_v<Accumulator>);
   struct Accumulators {
-    float part[kParts][kPartAcc];
-    FP8_DEVICE float& operator[](int i) { return part[i / kPartAcc][i % kPartAcc]; }
+    Accumulator part[kParts][kPartAcc];
+    FP8_DEVICE Accumulator& operator[](int i) { return part[i / kPartAcc][i % kPartAcc]; }
   };
 
   // With split-K, each warp's results belong to one split, its owner. Owners take turns, unless the

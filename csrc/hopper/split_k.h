@@ -34,8 +34,8 @@ class ClusterReduction {
     if (!is_owner_) {
 #pragma unroll
       for (int i = 0; i < kVecs; ++i) {
-        send128(slot_ + i * kVecStride, acc[4 * i], acc[4 * i + 1], acc[4 * i + 2], acc[4 * i + 3],
-                landed_);
+        const auto bits = [&](int j) { return bit_cast<float>(acc[4 * i + j]); };
+        send128(slot_ + i * kVecStride, bits(0), bits(1), bits(2), bits(3), landed_);
       }
       return;
     }
@@ -47,7 +47,8 @@ class ClusterReduction {
         const auto more = bit_cast<Float4>(
             load128(shared_memory + slot_ + other * L::kSlotBytes + i * kVecStride));
 #pragma unroll
-        for (int j = 0; j < 4; ++j) acc[4 * i + j] += more.value[j];
+        for (int j = 0; j < 4; ++j)
+          acc[4 * i + j] += bit_cast<typename L::Accumulator>(more.value[j]);
       }
     }
   }

@@ -37,10 +37,11 @@ struct Staging {
     }
   }
 
-  static FP8_DEVICE bool holds_out(const Params& params, const Tile& tile, int warp) {
-    // TMA clips at the matrix's edges, but not at a group's.
-    return params.stages_out && (L::kSwapped || tile.row + first_row(warp) + 16 <= tile.row_end ||
-                                 tile.row_end == params.scheduler.m);
+  // A swapped tile's rows are too short to be worth TMA's latency. TMA clips at the matrix's edges,
+  // but not at a group's.
+  static FP8_DEVICE bool stores_by_tma(const Params& params, const Tile& tile, int warp) {
+    return !L::kSwapped && params.stages_out &&
+           (tile.row + first_row(warp) + 16 <= tile.row_end || tile.row_end == params.scheduler.m);
   }
 
   // Calls `body(staged, in_memory)` for the lane's share of the vectors that lie within `matrix`.
@@ -69,7 +70,7 @@ struct Staging {
   static FP8_DEVICE void store_boxes(const Params& params, const Maps& maps, const Tile& tile,
                                      int warp) {
     const int row = tile.row + first_row(warp);
-    if (row >= tile.row_end || !holds_out(params, tile, warp)) return;
+    if (row >= tile.row_end || !stores_by_tma(params, tile, warp)) return;
     const bool is_wide = is_half(params.epilogue.out.type);
     const int bytes = is_wide ? box_bytes(2) : box_bytes(1), columns = is_wide ? bytes / 2 : bytes;
     const int left = uint32_t(tile.column) / L::Epilogue::kParts;

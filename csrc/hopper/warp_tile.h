@@ -29,7 +29,7 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
   using Base = RegisterTile<WgmmaLayout<L>>;
   using Buffer = Staging<L>;
   // One stmatrix moves a fragment of 16x16, which is eight values of each lane.
-  static constexpr int kFragments = Base::kOutputs / 8;
+  static constexpr int kFragments = Base::kOutputs / 8, kStaged = kFragments / L::kPieces;
 
  public:
   using Base::value, Base::tile, Base::row, Base::column, Base::out_columns;
@@ -41,15 +41,22 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
     tile = own, out_columns = uint32_t(params.scheduler.n) / L::Epilogue::kParts;
     row = L::kSwapped ? y : x, column = L::kSwapped ? x : y;
 #pragma unroll
-    for (int i = 0; i < L::kAcc; ++i) value[i] = acc[i];
+    for (int i = 0; i < L::kAcc; ++i) value[i] = bit_cast<float>(acc[i]);
   }
 
   FP8_DEVICE void finish(const typename L::Factors& factors) {
     if (tile.row + Buffer::first_row(warp_) >= tile.row_end) return;
+    if constexpr (L::Epilogue::kSumsIntegers) {
+      if (params_.epilogue.keeps_sums) return store_general(params_.epilogue.out);
+#pragma unroll
+      for (float& each : value) each = bit_cast<int>(each);
+    }
     // Reading a scale for each column takes longer than the arithmetic, so it is done only if
-    // needed.
+    // needed. A pass that always ran would write to other registers, which a large tile lacks.
     const Matrix& scale_b = params_.scale_b;
-    const bool per_column = L::kSwapped || (scale_b.row_stride && !scale_b.column_stride);
+    const bool per_column = !L::kSwapped    ? scale_b.row_stride && !scale_b.column_stride
+                            : L::kAcc <= 64 ? true
+                                            : !L::Factors::are_ones(params_);
     if (per_column) factors.scale_floats(*this);
     if constexpr (!L::kSwapped) {
       // Not an else: the compiler would merge the two, and hold a factor for every value.
@@ -65,7 +72,7 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
     // The usual case has its own copy of the store. Where it joins the other passes, the compiler
     // moves every value to other registers, and puts the store far away in the code.
     if constexpr (supports<typename L::Epilogue>(Feature::addend)) {
-      if (__builtin_expect(params_.only_rounds && Buffer::holds_out(params_, tile, warp_), true))
+      if (__builtin_expect(params_.only_rounds && params_.stages_out, true))
         return store_half(params_.epilogue.out);
     }
     params_.epilogue.finish(*this, factors.constant);
@@ -73,12 +80,13 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
 
   FP8_DEVICE void add(const Matrix& addend, float beta) {
     if (!params_.stages_addend) return add_general(addend, beta);
-    addend.type == Type::bf16 ? add_staged<Type::bf16>(beta) : add_staged<Type::fp16>(beta);
+    addend.type == Type::bf16 ? add_staged<Type::bf16>(addend, beta)
+                              : add_staged<Type::fp16>(addend, beta);
     wave_barrier();
   }
 
   FP8_DEVICE void store(const Matrix& out) const {
-    if (!Buffer::holds_out(params_, tile, warp_)) return store_general(out);
+    if (!params_.stages_out) return store_general(out);
     if (is_half(out.type)) return store_half(out);
     out.type == Type::e4m3fn ? store_fp8<Type::e4m3fn>(out) : store_fp8<Type::e5m2>(out);
   }
@@ -97,14 +105,30 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
   FP8_DEVICE uint32_t fragment_address(int fragment) const {
     const uint32_t lane = lane_;
     return shared_address(Buffer::of(warp_)) +
-           (L::kSwapped ? (fragment * 32 + lane) * uint32_t(sizeof(Vec128))
+           (L::kSwapped ? (fragment % kStaged * 32 + lane) * uint32_t(sizeof(Vec128))
                         : Buffer::template offset<2>(lane % 16, fragment * 2 + lane / 16));
   }
 
+  // The rows whose fragments start with this one.
+  FP8_DEVICE Tile piece_at(int fragment) const {
+    Tile piece = tile;
+    piece.row += L::kSwapped ? fragment * 16 : 0;
+    return piece;
+  }
+
+  // An addend of one piece was staged during the main loop.
   template <Type kType>
-  FP8_DEVICE void add_staged(float beta) {
+  FP8_DEVICE void add_staged(const Matrix& addend, float beta) {
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
+      if (L::kPieces > 1 && fragment % kStaged == 0) {
+        wave_barrier();
+        Buffer::template for_each_vec<2, kStaged>(
+            addend, piece_at(fragment), out_columns, warp_, lane_,
+            [](char* staged, const char* address) { copy128(staged, address); });
+        wait_for_copies();
+        wave_barrier();
+      }
       const auto packed =
           bit_cast<Packed<kType, 8>>(load_matrices<L::kSwapped>(fragment_address(fragment)));
 #pragma unroll
@@ -116,9 +140,9 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
   }
 
   // Any type and strides. A rolled loop cannot index registers, so it loads into the staging
-  // buffer, which holds half of the values in fp32.
+  // buffer, which holds half of a piece in fp32.
   FP8_DEVICE void add_general(const Matrix& addend, float beta) {
-    constexpr int kHalf = Base::kOutputs / 2, kAtOnce = std::gcd(kHalf, 8);
+    constexpr int kHalf = 4 * kStaged, kAtOnce = std::gcd(kHalf, 8);
     static_assert(kHalf * 32 * sizeof(float) <= L::kStagingBytes);
     float* staged = reinterpret_cast<float*>(Buffer::of(warp_)) + lane_;
 #pragma unroll
@@ -137,17 +161,20 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
   }
 
   template <Type kType>
-  FP8_DEVICE void stage_half() const {
+  FP8_DEVICE void stage_half(int first) const {
 #pragma unroll
-    for (int fragment = 0; fragment < kFragments; ++fragment) {
+    for (int fragment = first; fragment < first + kStaged; ++fragment) {
       const auto packed = Packed<kType, 8>::template round<Nvidia>(value + fragment * 8);
       store_matrices<L::kSwapped>(fragment_address(fragment), bit_cast<Vec128>(packed));
     }
   }
 
   FP8_DEVICE void store_half(const Matrix& out) const {
-    out.type == Type::bf16 ? stage_half<Type::bf16>() : stage_half<Type::fp16>();
-    release<2>(out);
+#pragma unroll
+    for (int first = 0; first < kFragments; first += kStaged) {
+      out.type == Type::bf16 ? stage_half<Type::bf16>(first) : stage_half<Type::fp16>(first);
+      release<2>(out, first);
+    }
   }
 
   template <Type kType>
@@ -156,31 +183,33 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
     char* buffer = Buffer::of(warp_);
     const uint32_t x = uint32_t(lane_) / 4, y = uint32_t(lane_) % 4 * 2;
 #pragma unroll
-    for (int i = 0; i < Base::kOutputs; i += 2) {
-      const uint16_t pair = Nvidia::pair_from_fp32<kType>(value[i], value[i + 1]);
-      const int down = Layout::row_offset(Layout::row_index(i)), across = Layout::column_offset(i);
-      if constexpr (L::kSwapped) {
-        char* first = buffer + Buffer::template offset<1>(y + down, 0) + x + across;
-        first[0] = pair, first[sizeof(Vec128)] = pair >> 8;
-      } else {
-        char* vec = buffer + Buffer::template offset<1>(x + down, across / 16);
-        *reinterpret_cast<uint16_t*>(vec + across % 16 + y) = pair;
+    for (int fragment = 0; fragment < kFragments; fragment += kStaged) {
+#pragma unroll
+      for (int i = 0; i < 8 * kStaged; i += 2) {
+        const float* own = value + fragment * 8 + i;
+        const uint16_t pair = Nvidia::pair_from_fp32<kType>(own[0], own[1]);
+        const int down = Layout::row_offset(Layout::row_index(i)),
+                  across = Layout::column_offset(i);
+        if constexpr (L::kSwapped) {
+          char* first = buffer + Buffer::template offset<1>(y + down, 0) + x + across;
+          first[0] = pair, first[sizeof(Vec128)] = pair >> 8;
+        } else {
+          char* vec = buffer + Buffer::template offset<1>(x + down, across / 16);
+          *reinterpret_cast<uint16_t*>(vec + across % 16 + y) = pair;
+        }
       }
+      release<1>(out, fragment);
     }
-    release<1>(out);
   }
 
-  // A swapped tile's rows are too short to be worth TMA's latency.
   template <int kElementBytes>
-  FP8_DEVICE void release(const Matrix& out) const {
-    if constexpr (L::kSwapped) {
-      wave_barrier();
-      Buffer::template for_each_vec<kElementBytes, kFragments>(
-          out, tile, out_columns, warp_, lane_,
-          [](const char* staged, char* address) { store128(address, load128(staged)); });
-    } else {
-      fence_for_tma();
-    }
+  FP8_DEVICE void release(const Matrix& out, int fragment) const {
+    if (__builtin_expect(Buffer::stores_by_tma(params_, tile, warp_), true)) return fence_for_tma();
+    wave_barrier();
+    Buffer::template for_each_vec<kElementBytes, L::kSwapped ? kStaged : 2>(
+        out, piece_at(fragment), out_columns, warp_, lane_,
+        [](const char* staged, char* address) { store128(address, load128(staged)); });
+    if (L::kPieces > 1) wave_barrier();
   }
 
   // Transposes a fragment at a time, so that each lane has four columns of a row.
@@ -214,10 +243,10 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
     using Layout = RowLayout<Nvidia, 1, L::kTileM, L::kOutColumns, 32 * L::kWarps>;
     char* buffer = L::kGathersInStages ? shared_memory : Buffer::of(0);
     auto& rows = *reinterpret_cast<typename L::GatheredRows*>(buffer);
-    if constexpr (L::kGathersInStages) consumer_barrier<32 * L::kWarps>();
+    if constexpr (L::kGathersInStages) named_barrier<kConsumerBarrier, 32 * L::kWarps>();
 #pragma unroll
     for (int i = 0; i < Base::kOutputs; ++i) rows[this->row_of(i)][this->column_of(i)] = value[i];
-    consumer_barrier<32 * L::kWarps>();
+    named_barrier<kConsumerBarrier, 32 * L::kWarps>();
 
     const int thread = warp_ * 32 + lane_;
     VectorTile<Layout> gathered = {

@@ -73,7 +73,24 @@ struct Nvidia {
   }
 };
 
-// m16n8k16. FP8 fragments are widened to fp16 first, as sm_90 does for its own FP8 mma.sync, so
+// m16n8k16, on four accumulators.
+template <Type kType>
+FP8_DEVICE void mma_sync(float* acc, const Vec128& x, const Vec64& y) {
+#define FP8_MMA_SYNC(type)                                                              \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                            \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])                          \
+      : "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3]), "r"(y.word[0]), \
+        "r"(y.word[1]))
+  if constexpr (kType == Type::bf16) {
+    FP8_MMA_SYNC("bf16");
+  } else {
+    FP8_MMA_SYNC("f16");
+  }
+#undef FP8_MMA_SYNC
+}
+
+// FP8 fragments are widened to fp16 first, as sm_90 does for its own FP8 mma.sync, so
 // accumulators keep fp32's precision on every card.
 template <Type kA, Type kB = kA>
 struct MmaSync {
@@ -97,18 +114,8 @@ struct MmaSync {
     for (int i = 0; i < 4 / size_of(kA); ++i) {
       const Vec64 x = four<kA>(a.vec[0][0], i);
       const Vec64 top = four<kB>(b.vec[0][0], i), bottom = four<kB>(b.vec[1][0], i);
-#define FP8_MMA_SYNC(type)                                                            \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                          \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"          \
-      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])                        \
-      : "r"(top.word[0]), "r"(bottom.word[0]), "r"(top.word[1]), "r"(bottom.word[1]), \
-        "r"(x.word[0]), "r"(x.word[1]))
-      if constexpr (kA == Type::bf16) {
-        FP8_MMA_SYNC("bf16");
-      } else {
-        FP8_MMA_SYNC("f16");
-      }
-#undef FP8_MMA_SYNC
+      mma_sync<kA == Type::bf16 ? kA : Type::fp16>(
+          acc, {top.word[0], bottom.word[0], top.word[1], bottom.word[1]}, x);
     }
   }
 

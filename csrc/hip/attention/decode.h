@@ -123,21 +123,11 @@ struct DecodeKernel {
     const Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 #pragma unroll 1
     for (int row = wave; row < work.tile.rows; row += kWaves) {
-      const BatchIndex batch = job.batch_of(work.tile, row);
-      const int token = job.matrix_row(work.tile, row);
-      const float total = shared.total[row], factor = total == 0 ? 0 : 1 / total;
-      float* part =
-          arguments.parts.first.data ? arguments.parts.row(batch, token, work.part) : nullptr;
-      if (part && lane == 0) part[job.size] = largest_of(shared, row), part[job.size + 1] = total;
+      const RowDestination to(arguments, work, row, shared.total[row]);
+      if (lane == 0) to.store_more(largest_of(shared, row));
 #pragma unroll 1
-      for (int column = lane; column < job.size; column += Arch::kWave) {
-        if (part) {
-          part[column] = shared.sums[row][column];
-        } else {
-          store_value(job.out.data, job.out.index(batch, token, column), job.out.type,
-                      shared.sums[row][column] * factor, false);
-        }
-      }
+      for (int column = lane; column < job.size; column += Arch::kWave)
+        to.store(column, shared.sums[row][column]);
     }
   }
 

@@ -33,7 +33,7 @@ class DirectKeys {
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {
         const int column = (round * Mma::kGroups + Mma::group(lane)) * kKPack;
-        raw_[round][kTile][kRow] = load128(row + (column < keys.job.size ? column : 0));
+        raw_[round][kTile][kRow] = load128_nontemporal(row + (column < keys.job.size ? column : 0));
       }
     });
   }
@@ -101,7 +101,7 @@ class DirectValues {
 #pragma unroll
         for (int load = 0; load < kLoads; ++load) {
           const int column = (load * kRowLanes + Mma::b_row(lane, 0)) * kLoadColumns;
-          raw_[load][run][i] = Codes::load(row + (column < keys.job.size ? column : 0));
+          raw_[load][run][i] = load_codes(row + (column < keys.job.size ? column : 0));
         }
       }
     });
@@ -139,6 +139,12 @@ class DirectValues {
   }
 
  private:
+  static FP8_DEVICE Codes load_codes(const char* address) {
+    if constexpr (kLoadColumns == sizeof(Vec128))
+      return bit_cast<Codes>(load128_nontemporal(address));
+    return Codes::load(address);
+  }
+
   static FP8_DEVICE int first_key(int run, int lane) {
     return (run * Mma::kGroups + Mma::group(lane)) * kPageRun;
   }

@@ -128,37 +128,16 @@ struct AttentionKernel {
     }
   }
 
-  static FP8_DEVICE void finish(const Arguments& arguments, const QueryTile& tile, int part,
+  static FP8_DEVICE void finish(const Arguments& arguments, const AttentionWork& work,
                                 const Softmax& softmax, const Sums& sums) {
     const Attention& job = arguments.job;
-    const AttentionParts& parts = arguments.parts;
     unrolled<Softmax::kLaneRows>([&](auto r) {
-      const float total = softmax.total(r);
-      const int row = softmax.tile_row(r), token = job.matrix_row(tile, row);
-      if (row >= tile.rows) return;
-      const BatchIndex batch = job.batch_of(tile, row);
-      const bool is_part = parts.first.data;
-      char* out = is_part ? reinterpret_cast<char*>(parts.row(batch, token, part))
-                          : job.out.address(batch, token, 0);
-      if (is_part && softmax.column(0) == 0) {
-        float* more = reinterpret_cast<float*>(out) + job.size;
-        more[0] = softmax.rows[r].largest, more[1] = total;
-      }
-      const float factor = is_part ? 1 : total == 0 ? 0 : 1 / total;
-      const auto store = [&]<class Element>(auto round) {
+      const RowDestination to(arguments, work, softmax.tile_row(r), softmax.total(r));
+      if (softmax.tile_row(r) >= work.tile.rows) return;
+      if (softmax.column(0) == 0) to.store_more(softmax.rows[r].largest);
 #pragma unroll
-        for (int i = 0; i < kSize / ValueMma::kColumnLanes; ++i) {
-          if (softmax.column(i) < job.size)
-            reinterpret_cast<Element*>(out)[softmax.column(i)] =
-                round(Softmax::value(sums, r, i) * factor);
-        }
-      };
-      if (is_part || job.out.type == Type::fp32) {
-        store.template operator()<float>([](float x) { return x; });
-      } else {
-        store.template operator()<uint16_t>([&](float x) {
-          return job.out.type == Type::bf16 ? pack_bf16(x, 0) : pack_fp16(x, 0);
-        });
+      for (int i = 0; i < kSize / ValueMma::kColumnLanes; ++i) {
+        if (softmax.column(i) < job.size) to.store(softmax.column(i), Softmax::value(sums, r, i));
       }
     });
   }
@@ -177,7 +156,7 @@ struct AttentionKernel {
     Sums sums;
     if (visible.range.first < visible.range.end)
       main_loop(job, tile, visible, first_key, first_row, lane, softmax, sums);
-    finish(arguments, tile, part, softmax, sums);
+    finish(arguments, work, softmax, sums);
   }
 };
 

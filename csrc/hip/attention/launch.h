@@ -11,7 +11,8 @@ namespace fp8 {
 
 template <class K>
 struct AttentionLauncher {
-  using Join = JoinPartsKernel<typename K::Arch>;
+  using Join = JoinPartsKernel<typename K::Arch, 8>;
+  using JoinFew = JoinPartsKernel<typename K::Arch, 1>;
 
   static int64_t rows(const Attention& job) {
     return int64_t(job.query_offsets.data ? 1 : job.sequences) * job.tokens * job.heads();
@@ -28,7 +29,7 @@ struct AttentionLauncher {
         (job.tiles_for_each_head(K::kRows) - bool(job.query_offsets.data)) * job.kv_heads;
     const int64_t keys = job.window ? lesser(job.keys, job.window) : job.keys;
     const int64_t most =
-        std::min({greater(K::kResident, 2) * units / blocks, keys / kLeastKeys,
+        std::min({K::kResident * units / blocks, keys / kLeastKeys,
                   kMaxWorkspaceFloats / part_floats(job), int64_t(Join::kMaxParts)});
     return job.may_split_keys ? greater<int64_t>(most, 1) : 1;
   }
@@ -50,48 +51,57 @@ struct AttentionLauncher {
                           .inner_stride = width};
     const AttentionArguments arguments = {job, {first, part_floats(job), count}, uint32_t(tiles)};
     if (auto error = launch<K>(arguments, blocks, context)) return error;
-    return count > 1 ? launch<Join>(arguments, rows(job), context) : nullptr;
+    if (count == 1) return nullptr;
+    return count <= JoinFew::kMaxParts
+               ? launch<JoinFew>(arguments, JoinFew::blocks(job, rows(job)), context)
+               : launch<Join>(arguments, Join::blocks(job, rows(job)), context);
   }
 };
 
-// Calls `body(launcher)` for the kernel that suits a job.
-template <class Arch, template <Type> class Half, Type kTypeQ, int kSize, class Body>
-auto with_kernel_for_size(const Attention& job, Body body) {
-  if constexpr (Half<kTypeQ>::kInstructions != 0) {
-    // A sequence's queries for one head of keys, on average. The waves' sums are a split too.
-    constexpr int kMostDecodedRows = 16;
-    using Decode = DecodeKernel<Arch, Half, kTypeQ, kSize>;
-    if constexpr (Decode::kFits) {
-      const int64_t sequences = job.query_offsets.data ? job.sequences : 1;
-      if (job.may_split_keys &&
-          int64_t(job.tokens) * job.group.value <= sequences * kMostDecodedRows)
-        return body(AttentionLauncher<Decode>());
-    }
+template <class Arch, template <Type> class Half,
+          template <class, template <Type> class, Type, int> class Prefill = AttentionKernel>
+class AttentionKernels {
+ public:
+  static void add_to(Device& device) {
+    device.attention_workspace_bytes = [](const Attention& job, int units) {
+      return with_launcher(job, [&](auto each) { return each.workspace_bytes(job, units); });
+    };
+    device.attend = [](const Attention& job, const Context& context) {
+      return with_launcher(job, [&](auto each) { return each.start(job, context); });
+    };
+    device.append = AppendKernel<Arch>::start;
   }
-  return body(AttentionLauncher<AttentionKernel<Arch, Half, kTypeQ, kSize>>());
-}
 
-template <class Arch, template <Type> class Half, class Body>
-auto with_kernel(const Attention& job, Body body) {
-  const auto for_type = [&]<Type kTypeQ>() {
-    if (job.size <= 64) return with_kernel_for_size<Arch, Half, kTypeQ, 64>(job, body);
-    if (job.size <= 128) return with_kernel_for_size<Arch, Half, kTypeQ, 128>(job, body);
-    return with_kernel_for_size<Arch, Half, kTypeQ, kMaxHeadSize>(job, body);
-  };
-  return job.q.values.type == Type::fp16 ? for_type.template operator()<Type::fp16>()
-                                         : for_type.template operator()<Type::bf16>();
-}
+ private:
+  // Calls `body(launcher)` for the kernel that suits a job.
+  template <class Body>
+  static auto with_launcher(const Attention& job, Body body) {
+    const auto for_type = [&]<Type kTypeQ>() {
+      if (job.size <= 64) return with_launcher<kTypeQ, 64>(job, body);
+      if (job.size <= 128) return with_launcher<kTypeQ, 128>(job, body);
+      return with_launcher<kTypeQ, kMaxHeadSize>(job, body);
+    };
+    return job.q.values.type == Type::fp16 ? for_type.template operator()<Type::fp16>()
+                                           : for_type.template operator()<Type::bf16>();
+  }
 
-template <class Arch, template <Type> class Half>
-void add_attention(Device& device) {
-  device.attention_workspace_bytes = [](const Attention& job, int units) {
-    return with_kernel<Arch, Half>(job,
-                                   [&](auto each) { return each.workspace_bytes(job, units); });
-  };
-  device.attend = [](const Attention& job, const Context& context) {
-    return with_kernel<Arch, Half>(job, [&](auto each) { return each.start(job, context); });
-  };
-  device.append = AppendKernel<Arch>::start;
-}
+  template <Type kTypeQ, int kSize, class Body>
+  static auto with_launcher(const Attention& job, Body body) {
+    if constexpr (Half<kTypeQ>::kInstructions != 0) {
+      using Decode = DecodeKernel<Arch, Half, kTypeQ, kSize>;
+      if constexpr (Decode::kFits) {
+        if (is_decoding(job)) return body(AttentionLauncher<Decode>());
+      }
+    }
+    return body(AttentionLauncher<Prefill<Arch, Half, kTypeQ, kSize>>());
+  }
+
+  // The waves of that kernel split the keys too.
+  static bool is_decoding(const Attention& job) {
+    constexpr int kMostRows = 16;  // Of a sequence for one head of keys, on average.
+    const int64_t sequences = job.query_offsets.data ? job.sequences : 1;
+    return job.may_split_keys && int64_t(job.tokens) * job.group.value <= sequences * kMostRows;
+  }
+};
 
 }  // namespace fp8

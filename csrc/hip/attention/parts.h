@@ -51,50 +51,115 @@ struct AttentionArguments {
   }
 };
 
-// A block has one row of the output, and a thread one column.
-template <class Family>
+// Where a block puts a row's sums, and what it multiplies them by.
+struct RowDestination {
+  char* address;
+  Type type;
+  float factor;
+
+  FP8_DEVICE RowDestination(const AttentionArguments& arguments, const AttentionWork& work, int row,
+                            float total)
+      : total_(total) {
+    const auto& [job, parts, tiles] = arguments;
+    const BatchIndex batch = job.batch_of(work.tile, row);
+    const int token = job.matrix_row(work.tile, row);
+    if (float* part = parts.first.data ? parts.row(batch, token, work.part) : nullptr) {
+      address = reinterpret_cast<char*>(part), type = Type::fp32, factor = 1,
+      more_ = part + job.size;
+    } else {
+      address = job.out.address(batch, token, 0), type = job.out.type;
+      factor = total == 0 ? 0 : 1 / total;
+    }
+  }
+
+  FP8_DEVICE void store(int column, float sum) const {
+    const float x = sum * factor;
+    if (type == Type::fp32) {
+      reinterpret_cast<float*>(address)[column] = x;
+    } else {
+      reinterpret_cast<uint16_t*>(address)[column] =
+          type == Type::bf16 ? pack_bf16(x, 0) : pack_fp16(x, 0);
+    }
+  }
+
+  // For one of the row's lanes.
+  FP8_DEVICE void store_more(float largest) const {
+    if (more_) more_[0] = largest, more_[1] = total_;
+  }
+
+ private:
+  float total_;
+  float* more_ = nullptr;
+};
+
+// A block has a few columns of one row of the output. If there are many parts, its threads take
+// turns with them, so all loads are in flight at once.
+template <class Family, int kTurns>
 struct JoinPartsKernel {
   using Arch = Family;
   using Arguments = AttentionArguments;
-  static constexpr int kThreads = kMaxHeadSize, kResident = 2, kMaxParts = 128, kAtOnce = 16;
+  static constexpr int kColumns = kTurns > 1 ? 32 : 128, kThreads = kColumns * kTurns,
+                       kResident = 4;
+  static constexpr int kThreadParts = 8, kMaxParts = kTurns * kThreadParts;
 
   struct Shared {
-    float largest[kMaxParts], total[kMaxParts];
+    float largest[kTurns], total[kTurns], sum[kTurns][kColumns];
   };
   static constexpr int kSharedBytes = sizeof(Shared);
 
+  static int64_t blocks(const Attention& job, int64_t rows) {
+    return rows * ceil_div(job.size, kColumns);
+  }
+
+  struct Sum {
+    float largest = -__builtin_inff(), total = 0, sum = 0;
+  };
+
+  template <int kCount>
+  static FP8_DEVICE Sum join(const Sum (&terms)[kCount]) {
+    Sum all;
+    for (const Sum& term : terms) all.largest = fmaxf(all.largest, term.largest);
+    for (const Sum& term : terms) {
+      const float weight = FastMath::exp2((term.largest - softmax_shift(all.largest)) * kLog2E);
+      all.total += weight * term.total, all.sum += weight * term.sum;
+    }
+    return all;
+  }
+
   static FP8_DEVICE void run(const Arguments& arguments) {
     const auto& [job, parts, tiles] = arguments;
-    const uint32_t heads = job.heads(), token = blockIdx.x / heads % job.tokens,
-                   column = threadIdx.x;
-    const BatchIndex batch = {int(blockIdx.x / heads / job.tokens), int(blockIdx.x % heads)};
+    const uint32_t across = ceil_div(job.size, kColumns), row = blockIdx.x / across;
+    const uint32_t heads = job.heads(), token = row / heads % job.tokens;
+    const uint32_t own = threadIdx.x % kColumns, turn = threadIdx.x / kColumns;
+    const int column = blockIdx.x % across * kColumns + own;
+    const BatchIndex batch = {int(row / heads / job.tokens), int(row % heads)};
+    const float* first = parts.row(batch, token, 0);
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
     wait_for_previous_kernel();
     launch_dependents();
-    if (const int part = threadIdx.x; part < parts.count) {
-      const float* more = parts.row(batch, token, part) + job.size;
-      shared.largest[part] = more[0], shared.total[part] = more[1];
-    }
-    barrier();
-    if (column >= job.size) return;
-    float largest = -__builtin_inff(), total = 0, sum = 0;
-    for (int part = 0; part < parts.count; ++part) largest = fmaxf(largest, shared.largest[part]);
-#pragma unroll 1
-    for (int first = 0; first < parts.count; first += kAtOnce) {
-      float sums[kAtOnce];
+
+    Sum terms[kThreadParts];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i)
-        sums[i] = parts.row(batch, token, lesser(first + i, parts.count - 1))[column];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i >= parts.count) continue;
-        const float weight =
-            FastMath::exp2((shared.largest[first + i] - softmax_shift(largest)) * kLog2E);
-        total += weight * shared.total[first + i], sum += weight * sums[i];
-      }
+    for (int i = 0; i < kThreadParts; ++i) {
+      const int part = i * kTurns + turn;
+      const float* sums = first + lesser(part, parts.count - 1) * parts.stride;
+      const Sum term = {sums[job.size], sums[job.size + 1], sums[lesser(column, job.size - 1)]};
+      terms[i] = part < parts.count ? term : Sum();
     }
+    Sum all = join(terms);
+    if constexpr (kTurns > 1) {
+      shared.sum[turn][own] = all.sum;
+      if (own == 0) shared.largest[turn] = all.largest, shared.total[turn] = all.total;
+      barrier();
+      Sum of_turns[kTurns];
+#pragma unroll
+      for (int i = 0; i < kTurns; ++i)
+        of_turns[i] = {shared.largest[i], shared.total[i], shared.sum[i][own]};
+      all = join(of_turns);
+    }
+    if (turn > 0 || column >= job.size) return;
     store_value(job.out.data, job.out.index(batch, token, column), job.out.type,
-                total == 0 ? 0 : sum / total, false);
+                all.total == 0 ? 0 : all.sum / all.total, false);
   }
 };
 

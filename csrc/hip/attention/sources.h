@@ -175,6 +175,7 @@ struct alignas(16) KeyFactors {
       of_value_ = keys.job.v.scale.factor({slot.page, keys.head}, slot.row, 0, 1);
     }
 
+    FP8_DEVICE void scale_keys(float factor) { of_key_ *= factor; }
     FP8_DEVICE bool is_seen() const { return position_ >= 0; }
 
     FP8_DEVICE void store(KeyFactors& factors, uint32_t key) const {

@@ -29,7 +29,7 @@ struct Registration {
     FP8_FAMILY::kKernels.add_to<FP8_UNIT, FP8_UNITS>(table);
 #else
     table.add_conversions = add_conversions<FP8_FAMILY::Arch>;
-    table.add_attention = add_attention<FP8_FAMILY::Arch, FP8_FAMILY::Half>;
+    table.add_attention = AttentionKernels<FP8_FAMILY::Arch, FP8_FAMILY::Half>::add_to;
 #endif
   }
 } const registration;

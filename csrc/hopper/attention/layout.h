@@ -1,0 +1,42 @@
+// The shape of the Hopper attention kernel, and its shared memory.
+#pragma once
+
+#include "hip/attention/parts.h"
+#include "hip/attention/sources.h"
+#include "hopper/layout.h"
+
+namespace fp8::hopper {
+
+// Heads of up to kHeadSize columns.
+template <Type kQueryType, int kHeadSize>
+struct AttentionLayout {
+  static constexpr Type kTypeQ = kQueryType;
+  static constexpr int kSize = kHeadSize, kWarpgroups = 2, kRows = 64 * kWarpgroups;
+  static constexpr int kKeys = kSize > 128 ? 64 : 128, kStages = 2;
+  // Where the sums need the registers, the producer's keys and values take turns in the same ones.
+  static constexpr bool kTakesTurns = kSize > 128;
+  static constexpr int kConsumerRegisters = kTakesTurns ? 216 : 192;
+
+  using Queries = Boxes<kRows, kSize, 16>;
+  using Keys = Boxes<kKeys, kSize, 16>;  // Values too, which wgmma transposes.
+
+  // A key's factor includes the softmax's scale.
+  struct Factors : KeyFactors<kKeys> {
+    Vec128 unseen;  // A bit for each key.
+  };
+
+  struct Stages {
+    Mbarrier full[kStages], empty[kStages];
+  };
+
+  struct Shared {
+    Queries queries;
+    Keys keys[kStages], values[kStages];
+    Factors factors[kStages + 1];  // They come with their keys, and are used for one step more.
+    Stages of_keys, of_values;
+  };
+
+  static FP8_DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory); }
+};
+
+}  // namespace fp8::hopper

@@ -1,0 +1,112 @@
+// The warpgroup that widens keys and values into the layout that wgmma reads.
+#pragma once
+
+#include "hip/arch/nvidia.h"
+#include "hopper/attention/layout.h"
+
+namespace fp8::hopper {
+
+// A thread's share of a step: eight columns of each box, for a few keys of one page. A key that no
+// query sees gets zeros.
+template <class L>
+class WideningSource {
+  using Boxes = typename L::Keys;
+  static constexpr int kRun = L::kKeys / 16;
+  static_assert(kPageRun % kRun == 0);
+
+ public:
+  static FP8_DEVICE int first_key(uint32_t thread) { return thread / 8 * kRun; }
+
+  FP8_DEVICE void load(const VisibleKeys& keys, const Matrix& matrix, int key, KeySlot slot,
+                       uint32_t thread) {
+    const char* row = keys.row(matrix, slot) + thread % 8 * sizeof(Vec64);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i, row += matrix.row_stride) {
+      const bool is_seen = slot.exists() & keys.range.has(key + i);
+#pragma unroll
+      for (int box = 0; box < Boxes::kCount; ++box) {
+        const int column = box * Boxes::kDepth;
+        raw_[i][box] =
+            load_or_zeros(row + column, is_seen & (column + thread % 8 * 8 < keys.job.size));
+      }
+    }
+  }
+
+  template <Type kTo>
+  FP8_DEVICE void store(Boxes& boxes, Type type, uint32_t thread) const {
+    with_fp8_type(type, [&]<Type kFrom>() {
+      unrolled<kRun * Boxes::kCount>([&](auto index) {
+        constexpr int kKey = index / Boxes::kCount, kBox = index % Boxes::kCount;
+        const auto [low, high] = raw_[kKey][kBox].word;
+        store128(
+            boxes.box[kBox] + Boxes::offset(first_key(thread) + kKey, thread % 8),
+            {widen_pair<Nvidia, kFrom, kTo, false>(low), widen_pair<Nvidia, kFrom, kTo, true>(low),
+             widen_pair<Nvidia, kFrom, kTo, false>(high),
+             widen_pair<Nvidia, kFrom, kTo, true>(high)});
+      });
+    });
+    fence_for_tma();
+  }
+
+ private:
+  // The compiler would make a branch for each.
+  static FP8_DEVICE Vec64 load_or_zeros(const char* address, bool exists) {
+    Vec64 vec = {};
+    asm volatile(
+        "{.reg .pred exists; setp.ne.b32 exists, %3, 0; @exists ld.global.v2.u32 {%0, %1}, [%2];}"
+        : "+r"(vec.word[0]), "+r"(vec.word[1])
+        : "l"(address), "r"(int(exists)));
+    return vec;
+  }
+
+  Vec64 raw_[kRun][Boxes::kCount];
+};
+
+// Each load starts as soon as its registers are free, and the block table is read before that.
+template <class L>
+FP8_DEVICE void produce_keys(const Attention& job, const AttentionWork& work, uint32_t thread) {
+  auto& shared = L::shared();
+  const VisibleKeys visible = {job, work.tile.sequence, work.tile.kv_head, work.range};
+  const int own = WideningSource<L>::first_key(thread);
+  const auto locate = [&](int key) {
+    return key < work.range.end ? job.locate(work.tile.sequence, key) : KeySlot();
+  };
+  WideningSource<L> keys, values;
+  typename KeyFactors<L::kKeys>::Source factors;
+  // The threads that share a run each take the factors of one of its keys.
+  const int in_run = thread % 8;
+  const bool has_factors = in_run < L::kKeys / 16;
+  const auto load_keys = [&](int first, KeySlot slot) {
+    keys.load(visible, job.k.values, first + own, slot, thread);
+    factors.load(visible, first + own + in_run, {has_factors ? slot.page : -1, slot.row + in_run});
+  };
+  KeySlot slot = locate(work.first_key + own);
+  const auto load_values = [&](int first, KeySlot slot) {
+    values.load(visible, job.v.values, first + own, slot, thread);
+  };
+  load_keys(work.first_key, slot);
+  if (!L::kTakesTurns) load_values(work.first_key, slot);
+  Ring<L::kStages> ring;
+  Ring<L::kStages + 1> factor_ring;
+#pragma unroll 1
+  for (int key = work.first_key; key < work.range.end; ring.advance(), factor_ring.advance()) {
+    const KeySlot next = locate(key + L::kKeys + own);
+    shared.of_keys.empty[ring.stage].wait(ring.parity ^ 1);
+    auto& of_step = shared.factors[factor_ring.stage];
+    const uint32_t unseen = ballot(has_factors && !factors.is_seen());
+    if (thread % 32 == 0) of_step.unseen.word[thread / 32] = unseen;
+    factors.scale_keys(job.softmax_scale * kLog2E);
+    if (has_factors) factors.store(of_step, own + in_run);
+    keys.template store<L::kTypeQ>(shared.keys[ring.stage], job.k.values.type, thread);
+    shared.of_keys.full[ring.stage].arrive();
+    L::kTakesTurns ? load_values(key, slot) : load_keys(key + L::kKeys, next);
+
+    shared.of_values.empty[ring.stage].wait(ring.parity ^ 1);
+    values.template store<Type::bf16>(shared.values[ring.stage], job.v.values.type, thread);
+    shared.of_values.full[ring.stage].arrive();
+    key += L::kKeys, slot = next;
+    L::kTakesTurns ? load_keys(key, slot) : load_values(key, slot);
+  }
+}
+
+}  // namespace fp8::hopper

@@ -1,0 +1,143 @@
+// The scales of b's groups along K. One warp copies them into shared memory as they are stored, and
+// the warps that widen b read them there.
+#pragma once
+
+#include "hopper/layout.h"
+
+namespace fp8::hopper {
+
+template <class L>
+class GroupScaleLoader {
+  using Buffers = typename L::GroupScaleBuffers;
+
+ public:
+  // Each lane arrives once for its stores, and once when its copies have landed.
+  static constexpr int kArrivals = 64;
+
+  static FP8_DEVICE void run(const typename L::Params& params, int lane) {
+    const Matrix& scales = params.widening.group_scales;
+    if (!scales.data) return;
+    Buffers& buffers = L::shared().scales;
+    typename L::Cursor cursor(params);
+    Ring<2> ring;
+    for (Tile tile; cursor.next(tile);) {
+      const StepRange steps = cursor.steps(tile);
+      if (steps.count() == 0) continue;
+      const auto rows = params.template rows_b<typename L::RowsB>(tile);
+      const uint32_t last = (steps.end * L::kTileK - 1) >> scales.column_shift;
+      wait_for_previous_kernel();
+#pragma unroll 1
+      for (uint32_t first = steps.first * L::kTileK >> scales.column_shift; first <= last;
+           first += Buffers::kRowBytes / size_of(scales.type), ring.advance()) {
+        auto& buffer = buffers.buffer[ring.stage];
+        buffers.empty[ring.stage].wait(ring.parity ^ 1);
+#pragma unroll 1
+        for (int position = lane; position < L::kTileN; position += 32) {
+          const char* row = scales.address(tile.batch, rows.first + rows.offset_at(position), 0);
+          buffer.start[position] = copy_row(buffer.row[position], row, first, params.widening);
+        }
+        buffers.full[ring.stage].arrive();
+        buffers.full[ring.stage].arrive_after_copies();
+      }
+    }
+    wait_for_copies();
+  }
+
+ private:
+  // Returns where the first lies. A row may have any alignment, so whole vectors around it are
+  // copied. Groups past the last get zeros.
+  static FP8_DEVICE int copy_row(char* to, const char* row, uint32_t first,
+                                 const WideningArguments& b) {
+    const int size = size_of(b.group_scales.type);
+    const int bytes = lesser<uint32_t>((b.groups - first) * size, Buffers::kRowBytes);
+    const char* from = row + first * b.group_scales.column_stride * size;
+    if (b.group_scales.column_stride > 1) {
+#pragma unroll 4
+      for (int i = 0; i < Buffers::kRowBytes; ++i) {
+        const int byte = i & (size - 1);
+        to[i] = i < bytes ? from[(i - byte) * b.group_scales.column_stride + byte] : 0;
+      }
+      return 0;
+    }
+    const int start = reinterpret_cast<uintptr_t>(from) % sizeof(Vec128);
+#pragma unroll
+    for (int i = 0; i <= Buffers::kRowBytes; i += sizeof(Vec128)) {
+      const int own = lesser<int>(greater(start + bytes - i, 0), sizeof(Vec128));
+      copy128_or_less(to + i, from - start + (own ? i : 0), own);
+    }
+    return start;
+  }
+};
+
+// Those of a lane's two rows in one chunk.
+struct ChunkScales {
+  const char* buffer;
+  uint32_t rows[2];  // Where group 0 would lie.
+  uint32_t k, shift;
+
+  template <class Stored>
+  FP8_DEVICE uint32_t of(int fragment, int h) const {
+    const uint32_t offset = rows[h] + ((k + fragment * kKPack) >> shift) * uint32_t(sizeof(Stored));
+    return *reinterpret_cast<const Stored*>(buffer + offset);
+  }
+};
+
+template <class L>
+class GroupScaleReader {
+  using Buffers = typename L::GroupScaleBuffers;
+
+ public:
+  FP8_DEVICE GroupScaleReader(const Matrix& scales, Buffers& buffers, int first_step)
+      : scales_(scales), buffers_(buffers), first_k_(first_step * L::kTileK) {}
+
+  FP8_DEVICE void start_tile(int warp, int lane) {
+    k_ = first_k_, end_ = k_ >> scales_.column_shift;
+    if (scales_.data) acquire(warp, lane);
+  }
+
+  // A buffer holds the scales of whole steps.
+  FP8_DEVICE void next_step(int warp, int lane) {
+    k_ += L::kTileK;
+    if (scales_.data && k_ >> scales_.column_shift >= end_) release(lane), acquire(warp, lane);
+  }
+
+  FP8_DEVICE void end_tile(int lane) {
+    if (scales_.data) release(lane);
+  }
+
+  FP8_DEVICE ChunkScales of(int part, int chunk) const {
+    return {reinterpret_cast<const char*>(&buffers_),
+            {rows_[part][0], rows_[part][1]},
+            k_ + chunk * kChunkK,
+            uint32_t(scales_.column_shift)};
+  }
+
+ private:
+  FP8_DEVICE void acquire(int warp, int lane) {
+    const auto& buffer = buffers_.buffer[ring_.stage];
+    const uint32_t size = size_of(scales_.type);
+    buffers_.full[ring_.stage].wait(ring_.parity);
+#pragma unroll
+    for (int i = 0; i < 2 * L::kParts; ++i) {
+      const int position = i / 2 * L::kPartN + warp * 16 + lane / 4 + i % 2 * 8;
+      rows_[i / 2][i % 2] = ring_.stage * sizeof(buffer) + position * sizeof(buffer.row[0]) +
+                            buffer.start[position] - end_ * size;
+    }
+    end_ += size == 1 ? Buffers::kRowBytes : Buffers::kRowBytes / 4;
+  }
+
+  FP8_DEVICE void release(int lane) {
+    wave_barrier();
+    if (lane == 0) buffers_.empty[ring_.stage].arrive();
+    ring_.advance();
+  }
+
+  const Matrix& scales_;
+  Buffers& buffers_;
+  uint32_t first_k_, k_;
+  uint32_t end_;  // The first group that the buffer lacks.
+  uint32_t rows_[L::kParts][2];
+  Ring<2> ring_;
+};
+
+}  // namespace fp8::hopper

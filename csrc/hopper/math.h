@@ -1,0 +1,61 @@
+// What a Hopper kernel multiplies: the types that wgmma takes, and those of b in memory.
+#pragma once
+
+#include <type_traits>
+
+#include "core/features.h"
+
+namespace fp8::hopper {
+
+// wgmma reads both operands from shared memory.
+template <Type kA, Type kB = kA>
+struct Direct {
+  static constexpr Type kTypeA = kA, kTypeB = kB;
+  static constexpr int kBitsB = width_of(kB);
+  static constexpr bool kWidens = false, kHasGroupScales = false;
+  static constexpr const char* kNameB = name_of(kB);
+  static constexpr Capabilities kCapabilities = {{kA}, {kB}};
+  using Accumulator = std::conditional_t<kA == Type::int8, int, float>;
+};
+
+// The others widen b in registers, to the 16 bits of a.
+template <Type kHalf>
+struct WidenedE4m3 : Direct<kHalf> {
+  static constexpr int kBitsB = 8;
+  static constexpr bool kWidens = true;
+  static constexpr Type kFrom = Type::e4m3fn;
+  static constexpr const char* kNameB = name_of(kFrom);
+  static constexpr Capabilities kCapabilities = {{kHalf}, {kFrom}};
+};
+
+inline constexpr Types kEveryByte = kEveryFp8 | Types{Type::int8};
+
+template <Type kHalf>
+struct WidenedAny : WidenedE4m3<kHalf> {
+  static constexpr Type kFrom = kAnyType;
+  static constexpr const char* kNameB = "any";
+  static constexpr Capabilities kCapabilities = {{kHalf}, kEveryByte};
+};
+
+// It also applies MX scales, if b has them. fp16 lacks their range.
+struct WidenedMx : WidenedAny<Type::bf16> {
+  static constexpr bool kHasGroupScales = true;
+  static constexpr const char* kNameB = "anymx";
+  static constexpr Capabilities kCapabilities = {{Type::bf16}, kEveryByte, {Feature::mx_scales}};
+
+  static Matrix group_scales(const Problem& problem) {
+    return problem.b.scale.column_stride ? problem.b.scale : Matrix();
+  }
+};
+
+template <Type kHalf>
+struct WidenedFourBit : WidenedAny<kHalf> {
+  static constexpr int kBitsB = 4;
+  static constexpr bool kHasGroupScales = true;
+  static constexpr const char* kNameB = "4bit";
+  static constexpr Capabilities kCapabilities = {{kHalf}, kEveryFourBit};
+
+  static Matrix group_scales(const Problem& problem) { return problem.group_scales; }
+};
+
+}  // namespace fp8::hopper

@@ -1,0 +1,53 @@
+// What the main loops share: a multiplying warp's place in the rings of stages and of scales.
+#pragma once
+
+#include "hopper/layout.h"
+#include "hopper/wgmma.h"
+
+namespace fp8::hopper {
+
+template <class L>
+class StageReader {
+ protected:
+  FP8_DEVICE StageReader(const typename L::Params& params, int warp, int lane, int rank)
+      : shared_(L::shared_once()),
+        warp_(warp),
+        lane_(L::kScales || L::Math::kWidens ? kept_in_register(lane) % 32 : lane),
+        release_to_(kept_in_register(lane < params.multicast() ? rank ^ lane : -1)) {}
+
+  // Four multiplies, which take 128 bytes of each row of y.
+  template <class X>
+  static FP8_DEVICE void issue(typename L::Accumulator (&acc)[L::kPartAcc], const X& x,
+                               Descriptors y, bool add) {
+    pin(acc);
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      Wgmma<L::kWidth>::template multiply<L::kTypeX, L::kTypeY>(acc, x[i], y[i], add || i > 0);
+    wgmma_commit();
+  }
+
+  // Both blocks of a multicast group write to this stage, so both are told.
+  FP8_DEVICE void release(int stage) const {
+    if (release_to_ >= 0) shared_.empty[stage].arrive_in_block(release_to_);
+  }
+
+  FP8_DEVICE const typename L::ScalesX4* acquire_scales() const {
+    shared_.scales.full[scale_ring_.stage].wait(scale_ring_.parity);
+    return shared_.scales.x4[scale_ring_.stage];
+  }
+
+  FP8_DEVICE void release_scales() {
+    wave_barrier();
+    if (lane_ == 0) shared_.scales.empty[scale_ring_.stage].arrive();
+    scale_ring_.advance();
+  }
+
+  typename L::Shared& shared_;
+  int warp_, lane_;
+  int release_to_;  // The block that this lane tells of a free stage, or -1.
+  Ring<L::kStages> ring_;
+  Ring<2> scale_ring_;
+};
+
+}  // namespace fp8::hopper

@@ -1,0 +1,86 @@
+// The tiles that each persistent block of the Hopper kernel computes.
+#pragma once
+
+#include "hip/gemm/arguments.h"
+#include "hopper/arguments.h"
+
+namespace fp8::hopper {
+
+// Clusters take turns through the tiles. In a cluster, rank = split * multicast + multicast rank.
+// Every warp has its own cursor, so they need not pass tiles to each other.
+template <class L>
+class TileCursor {
+ public:
+  FP8_DEVICE explicit TileCursor(const Arguments<L>& arguments)
+      : arguments_(arguments), index_(__clusterIdx().x - arguments.first_block) {}
+
+  FP8_DEVICE int rank() const { return __clusterRelativeBlockRank(); }
+  FP8_DEVICE int multicast_rank() const { return rank() & (arguments_.multicast() - 1); }
+  FP8_DEVICE int split() const { return rank() >> (arguments_.multicast() - 1); }
+
+  FP8_DEVICE StepRange steps(const Tile& tile) const {
+    if constexpr (L::kTakesKGroups) {
+      if (__builtin_expect(arguments_.k_offsets.data != nullptr, false)) {
+        wait_for_previous_kernel();
+        return steps_of_group<L::kTileK>(arguments_.k_offsets, tile.batch.inner);
+      }
+    }
+    return arguments_.k_split.range(tile, split());
+  }
+
+  // For a whole warp. One block of a multicast group may get a tile past the edge: it still loads
+  // for the other.
+  FP8_DEVICE bool next(Tile& tile) {
+    const TileScheduler& scheduler = arguments_.scheduler;
+    if (__builtin_expect(scheduler.groups == 0, true) ? !scheduler.in_batch(index_, tile)
+                                                      : !in_groups(tile))
+      return false;
+    tile.row += (multicast_rank() & (arguments_.blocks_m - 1)) * L::kTileM;
+    tile.column += (multicast_rank() & (arguments_.blocks_n - 1)) * L::kTileN;
+    index_ += arguments_.clusters;
+    return true;
+  }
+
+ private:
+  // Groups past the last have no rows, but for the first, which is the padding.
+  FP8_DEVICE int group_end(int group) const {
+    const TileScheduler& scheduler = arguments_.scheduler;
+    const int end = scheduler.offsets.end(lesser<uint32_t>(group, scheduler.groups - 1));
+    if (group >= scheduler.groups) return scheduler.padding_end;
+    return group < 0 ? 0 : lesser(greater(end - arguments_.rows_before, 0), scheduler.m);
+  }
+
+  // Each lane counts the tiles of one group, as a few tokens leave most experts empty.
+  FP8_DEVICE bool in_groups(Tile& tile) {
+    const TileScheduler& scheduler = arguments_.scheduler;
+    const int lane = threadIdx.x % 32;
+    wait_for_previous_kernel();  // It may be writing the offsets.
+#pragma unroll 1
+    for (; first_group_ <= scheduler.groups; first_group_ += 32) {
+      const int row = group_end(first_group_ + lane - 1);
+      const int row_end = greater(group_end(first_group_ + lane), row);
+      const uint32_t own = scheduler.tiles_of({0, row, row_end});
+      uint32_t end = own;
+#pragma unroll
+      for (int lanes = 1; lanes < 32; lanes *= 2) {
+        const uint32_t earlier = shuffle(end, lane - lanes);
+        end += lane >= lanes ? earlier : 0;
+      }
+      if (const uint32_t later = ballot(index_ < end)) {
+        const int owner = __ffs(later) - 1;
+        const TileScheduler::Group group = {first_group_ + owner, int(shuffle(row, owner)),
+                                            int(shuffle(row_end, owner)),
+                                            shuffle(end - own, owner)};
+        return scheduler.in_group(group, index_, tile);
+      }
+      index_ -= shuffle(end, 31);
+    }
+    return false;
+  }
+
+  const Arguments<L>& arguments_;
+  uint32_t index_;  // With groups, it counts from the first tile of `first_group_`.
+  int first_group_ = 0;
+};
+
+}  // namespace fp8::hopper

@@ -1,0 +1,147 @@
+"""What only the Hopper kernels do, which no simulator runs: gathering, TMA's im2col, and widening a
+in slabs. test_kernel_table.py forces them with the others."""
+
+from functools import partial
+
+import oracle
+import pytest
+import torch
+from oracle import BF16, E4M3, E4M3Z, E5M2, FP16, FP32
+from samples import four_bit, integers, scale_for
+from test_conv import WINDOWS, convolved
+from test_moe import layer
+
+from torch_fp8 import conv, gated_gemm, gemm, grouped_gemm, moe, reference
+from torch_fp8.devices import target_of
+from torch_fp8.tuning import database
+from torch_fp8.tuning.operands import Operands
+from torch_fp8.tuning.problem import Problem
+from torch_fp8.tuning.steering import forced, observe
+
+
+@pytest.fixture
+def hopper(gpu):
+    if target_of(gpu).name != "sm_90":
+        pytest.skip("the GPU is not sm_90")
+    return gpu
+
+
+def own_configs(call):
+    configs = observe(call)[0].candidates
+    own = [c for c in configs if c.kernel.startswith(("hopper", "swapped")) and c.split_k <= 2]
+    assert own
+    return own
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(
+    ("weights", "dtype", "input_scaling"),
+    [
+        ("row", BF16, "row"),
+        ("128x128", BF16, "1x128"),
+        ("mx", BF16, "mx"),
+        ("row", FP16, None),
+        ("128x128", BF16, None),
+        ("mxfp4", BF16, None),
+        ("int4-zero-points", FP16, None),
+    ],
+    ids=str,
+)
+def test_every_first_product_of_experts(
+    hopper, tuning_folder, weights, dtype, input_scaling, interleaved
+):
+    """It is exact, so all kernels agree. Forcing one would reach the second product too."""
+    is_packed = weights in ("mxfp4", "int4-zero-points")
+    call = layer(hopper, 150, 4, 5, 1184, 256, "row" if is_packed else weights, dtype)
+    if is_packed:
+        call["w_up"], call["scale_up"], _ = four_bit((5, 512, 1184), weights, dtype, hopper)
+    call |= {"input_scaling": input_scaling, "interleaved": interleaved, "limit": 100.0}
+    run, target = partial(moe, **call), target_of(hopper)
+    first = observe(run)[0]
+    results = []
+    for config in [next(iter(first.candidates)), *own_configs(run)]:
+        entry = database.Entry(first.problem, target.compute_units, config, 1.0)
+        database.update(tuning_folder, target.name, [entry])
+        database.activate()
+        assert observe(run)[0].config == config
+        results.append(run())
+        assert torch.equal(results[-1], results[0]), config
+    expected = reference.moe(**call)
+    assert (results[0] - expected).norm() <= 1e-3 * expected.norm()
+
+
+def test_more_groups_than_a_warp_has_lanes(hopper):
+    ends = torch.randint(900, (100,)).sort().values
+    ends[20:70] = ends[20]
+    a, b = integers((930, 128), E4M3, hopper), integers((100, 300, 128), E4M3, hopper).mT
+    arguments = (a, b, ends.to(hopper))
+    call = partial(grouped_gemm, *arguments, out_dtype=FP32)
+    expected = reference.grouped_gemm(*arguments, out_dtype=FP32)
+    for config in own_configs(call):
+        assert torch.equal(forced(config)(call)(), expected), config
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cover"), [(E4M3, "row"), (E4M3, "1x128"), (BF16, None), (FP16, None)], ids=str
+)
+def test_every_kernel_with_groups_along_k(hopper, dtype, cover):
+    a, b = (integers((700, size), dtype, hopper, 2) for size in (136, 264))
+    scales = scale_for(a.t().shape, cover, hopper), scale_for(b.t().shape, cover, hopper)
+    a[690:] = b[690:] = torch.nan
+    ends = torch.tensor([3, 3, 128, 129, 690], device=hopper)
+    arguments = (a.t(), b, ends, scales[0], cover and scales[1].t())
+    call = partial(grouped_gemm, *arguments, out_dtype=FP32)
+    expected = reference.grouped_gemm(*arguments, out_dtype=FP32)
+    for config in own_configs(call):
+        assert torch.equal(forced(config)(call)(), expected), config
+
+
+@pytest.mark.parametrize(
+    ("of_x", "of_weight", "options"),
+    [
+        *(WINDOWS[name] for name in ("stem", "uneven", "shortcut", "padding alone", "1-D")),
+        ((3, 320, 13, 11), (330, 320, 3, 3), {"padding": 1}),
+        ((2, 256, 4, 5, 9), (48, 128, 3, 2, 3), {"padding": (1, 0, 2), "groups": 2}),
+    ],
+    ids=str,
+)
+def test_every_kernel_of_convolutions(hopper, of_x, of_weight, options):
+    x, weight = (integers(shape, E4M3, hopper, 2) for shape in (of_x, of_weight))
+    call = partial(conv, x, weight, out_dtype=FP32, **options)
+    expected = convolved(x, weight, **options)[0]
+    for config in own_configs(call):
+        oracle.assert_equal(forced(config)(call)(), expected)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(9001, 136, 8192, scaling="mx"),
+        Problem(4200, 136, 8192, "e4m3fnuz", "e4m3fnuz", scaling="block"),
+        Problem(9001, 136, 8192, "e5m2", "e5m2", groups=7),
+        Problem(300, 136, 8192, scaling="mx", batch=29),
+        Problem(4200, 256, 8192, out="e4m3fn", scaling="mx", gated=True, out_scaling="mx"),
+    ],
+    ids=str,
+)
+def test_a_large_a_is_widened_in_slabs(hopper, problem):
+    operands = Operands.exact(problem, hopper)
+    expected = operands.expected().float()
+    for config in own_configs(operands.run):
+        assert torch.equal(forced(config)(operands.run_poisoned)().float(), expected), config
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        forced(config)(operands.run)()
+        allowed = (64 << 20) + 2 * operands.out.nbytes * problem.gated
+        assert torch.cuda.max_memory_allocated() - before <= allowed
+
+
+def test_slabs_keep_a_broadcast_a_and_their_own_addend(hopper):
+    a, b = integers((2, 1, 2100, 8192), E5M2, hopper, 1), integers((3, 40, 8192), E4M3Z, hopper, 1)
+    scale_a, addend = scale_for(a.shape, "row", hopper), integers((2, 3, 2100, 40), BF16, hopper)
+    for operator, options in [(gemm, {"addend": addend}), (gated_gemm, {"activation": "relu"})]:
+        arguments = (a, b.mT, scale_a, None, integers((40,), FP32, hopper))
+        call = partial(operator, *arguments, out_dtype=FP32, **options)
+        expected = getattr(reference, operator.__name__)(*arguments, out_dtype=FP32, **options)
+        expected = expected[0] if operator is gated_gemm else expected
+        assert torch.equal(forced(own_configs(call)[0])(call)(), expected)
