@@ -100,8 +100,10 @@ def nvidia_library(targets: list[str]) -> Library:
         return [f"-gencode=arch=compute_{version},code=sm_{version}" for version in versions]
 
     every = code(*(target.removeprefix("sm_") for target in targets))
-    attention = Unit(CSRC / "hopper/attention/unit.cu", code("90a"))
-    units = [*table_units("hopper", code("90a")), attention] if "sm_90" in targets else []
+    others = [
+        Unit(CSRC / "hopper" / name, code("90a")) for name in ("attention/unit.cu", "cost.cpp")
+    ]
+    units = [*table_units("hopper", code("90a")), *others] if "sm_90" in targets else []
     units += [*table_units("nvidia", every), cast_unit("nvidia", every)]
     units.append(Unit(CSRC / "hip/nvidia_library.cu", every))
     nvcc = compilers.nvcc(targets)

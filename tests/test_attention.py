@@ -141,6 +141,15 @@ def test_a_nan_key_spoils_only_the_queries_that_see_it(device):
     assert result[0, 0, :2].isfinite().all() and result[0, 0, 2:].isnan().all()
 
 
+@pytest.mark.parametrize("tokens", [4, 20])
+def test_a_values_infinite_scale_spoils_only_the_queries_that_see_it(device, tokens):
+    q, k, v = operands(device, (1, 1), tokens, tokens, 16)
+    scale = scale_like(v, device)
+    scale[..., 2, :] = torch.inf
+    result = attention(q, k, v, None, None, scale, causal=True)
+    assert result[0, 0, :2].isfinite().all() and not result[0, 0, 2:].isfinite().any()
+
+
 def test_any_strides(real_device):
     q, k, v = operands(real_device, (4, 2), 5, 20, 32, batch=2)
     expected = attention(q, k, v)

@@ -81,6 +81,21 @@ def test_more_groups_than_a_warp_has_lanes(hopper):
         assert torch.equal(forced(config)(call)(), expected), config
 
 
+def test_falling_offsets_make_no_more_tiles_than_a_split_has_blocks(hopper):
+    a, b = integers((64, 512), E4M3, hopper), integers((8, 40, 512), E4M3, hopper).mT
+    call = partial(grouped_gemm, a, b, torch.tensor([64, 0] * 4, device=hopper), out_dtype=FP32)
+    for config in own_configs(call):
+        oracle.assert_equal(forced(config)(call)(), oracle.product(a, b[0])[0])
+
+
+def test_the_tail_of_k_cannot_overflow_fp16(hopper):
+    a, scale = torch.ones(1, 144, dtype=FP16, device=hopper), torch.tensor(8192.0, device=hopper)
+    b = torch.full((8, 72), 0x79, dtype=torch.uint8, device=hopper)
+    call = partial(gemm, a, b.t(), None, scale)
+    for config in observe(call)[0].candidates:
+        oracle.assert_equal(forced(config)(call)(), torch.zeros(1, 8))
+
+
 @pytest.mark.parametrize(
     ("dtype", "cover"), [(E4M3, "row"), (E4M3, "1x128"), (BF16, None), (FP16, None)], ids=str
 )

@@ -79,7 +79,9 @@ class RoundingCache(DynamicCache):
 
     def update(self, keys, values, layer, *_, **__):
         def rounded(x, name):
-            scale = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-30) / 448
+            # A GPU multiplies by the reciprocal of a number, but divides by a tensor.
+            largest = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-30)
+            scale = largest / torch.full_like(largest, 448)
             if self.scales:
                 scale = self.scales[f"model.layers.{layer}.self_attn.{name}_scale"].float()
             return ((x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale).to(x)

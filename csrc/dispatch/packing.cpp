@@ -19,10 +19,11 @@ bool needs_fp32(const Problem& problem, const Matrix& scale) {
          scale.type != Type::fp32;
 }
 
-// The rows of a gathered tile may lie anywhere in a.
+// The rows of a gathered tile may lie anywhere in a, which a kernel may first widen to 16 bits.
 bool can_gather_in_place(const Problem& problem) {
   const auto reaches = [&](const Matrix& matrix) {
-    return problem.gather.source_rows * matrix.row_stride * size_of(matrix.type) < INT32_MAX;
+    return problem.gather.source_rows * matrix.row_stride * greater(size_of(matrix.type), 2) <
+           INT32_MAX;
   };
   const auto& [values, scale] = problem.a;
   return is_readable(values, problem.k) && !needs_fp32(problem, scale) && reaches(values) &&

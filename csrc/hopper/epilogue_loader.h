@@ -35,7 +35,7 @@ class EpilogueLoader {
         metadata.empty.wait(parity);
         if (!L::kSwapped) store_staged(params, maps, metadata.tile, warp);
       }
-      const bool copies = L::kPieces == 1 && params.stages_addend;
+      const bool copies = L::kStrips == 1 && params.stages_addend;
       if (copies) copy_addend(params, current, cursor.split(), warp, lane);
       loader.store(metadata.factors, params.epilogue, thread);
       if (thread == 0) metadata.tile = current, metadata.next_steps = next_steps;

@@ -1,4 +1,4 @@
-// A chunk of x in registers, on its way from 8 or 4 bits to the 16 that wgmma takes. Each pass is
+// A slice of x in registers, on its way from 8 or 4 bits to the 16 that wgmma takes. Each pass is
 // unrolled, and is chosen by one uniform branch.
 #pragma once
 
@@ -15,15 +15,15 @@ template <class Boxes, Type kTo, bool kByKPacks = false>
 class Fragments {
   using Pair = Pairs<kTo>;
   static constexpr bool kIsBf16 = kTo == Type::bf16;
-  static constexpr int kCount = kChunkK / kKPack, kPairBytes = Boxes::kBits / 4;
-  static constexpr int kMxBlocks = kByKPacks ? 1 : kChunkK / kMxBlock;
+  static constexpr int kCount = kSliceK / kKPack, kPairBytes = Boxes::kBits / 4;
+  static constexpr int kMxBlocks = kByKPacks ? 1 : kSliceK / kMxBlock;
 
  public:
   // Each word gets its two codes.
-  FP8_DEVICE void read(const Boxes& boxes, int first_row, int chunk, uint32_t lane) {
+  FP8_DEVICE void read(const Boxes& boxes, int first_row, int slice, uint32_t lane) {
     const char* rows = boxes.box[0] + first_row * Boxes::kRowBytes;
     const auto address = [&](int h, int k, uint32_t own_bytes) {
-      const int byte = (chunk * kChunkK + k) / 2 * kPairBytes;
+      const int byte = (slice * kSliceK + k) / 2 * kPairBytes;
       return rows + h * 8 * Boxes::kRowBytes + Boxes::offset(lane / 4, byte / 16 + own_bytes / 16) +
              byte % 16 + own_bytes % 16;
     };
@@ -67,11 +67,11 @@ class Fragments {
     type == Type::e4m3fnuz ? widen<Type::e4m3fnuz>() : widen<Type::e5m2fnuz>();
   }
 
-  // The two exponents of each of the chunk's MX blocks.
+  // The two exponents of each of the slice's MX blocks.
   struct Exponents {
     uint32_t pair[kMxBlocks];
 
-    FP8_DEVICE explicit Exponents(const ChunkScales& scales) {
+    FP8_DEVICE explicit Exponents(const SliceScales& scales) {
 #pragma unroll
       for (int i = 0; i < kMxBlocks; ++i)
         pair[i] = scales.of<uint8_t>(2 * i, 0) | scales.of<uint8_t>(2 * i, 1) << 16;
@@ -83,7 +83,7 @@ class Fragments {
     by_group({Pair::from_e8m0(first), Pair::from_e8m0(second)}, Pair::multiply);
   }
 
-  FP8_DEVICE void dequantize_mxfp4(const ChunkScales& scales) {
+  FP8_DEVICE void dequantize_mxfp4(const SliceScales& scales) {
     const Exponents exponents(scales);
     map([](uint32_t codes, int, int) { return Pair::tiny_from_e2m1(apart(codes)); });
     if constexpr (kIsBf16) {
@@ -105,7 +105,7 @@ class Fragments {
     scale(each);
   }
 
-  FP8_DEVICE void dequantize_nvfp4(const ChunkScales& scales) {
+  FP8_DEVICE void dequantize_nvfp4(const SliceScales& scales) {
     uint32_t pairs[kByKPacks ? 1 : kCount];
 #pragma unroll
     for (int i = 0; i < (kByKPacks ? 1 : kCount); ++i)
@@ -118,7 +118,7 @@ class Fragments {
   }
 
   template <int kGroups>
-  FP8_DEVICE void dequantize_int4(const ChunkScales& scales, Type type) {
+  FP8_DEVICE void dequantize_int4(const SliceScales& scales, Type type) {
     Float2 each[kGroups];
     uint32_t zeros[kGroups];
 #pragma unroll

@@ -69,8 +69,8 @@ class GroupScaleLoader {
   }
 };
 
-// Those of a lane's two rows in one chunk.
-struct ChunkScales {
+// Those of a lane's two rows in one slice.
+struct SliceScales {
   const char* buffer;
   uint32_t rows[2];  // Where group 0 would lie.
   uint32_t k, shift;
@@ -83,11 +83,11 @@ struct ChunkScales {
 };
 
 template <class L>
-class GroupScaleReader {
+class StagedGroupScales {
   using Buffers = typename L::GroupScaleBuffers;
 
  public:
-  FP8_DEVICE GroupScaleReader(const Matrix& scales, Buffers& buffers, int first_step)
+  FP8_DEVICE StagedGroupScales(const Matrix& scales, Buffers& buffers, int first_step)
       : scales_(scales), buffers_(buffers), first_k_(first_step * L::kTileK) {}
 
   FP8_DEVICE void start_tile(int warp, int lane) {
@@ -105,10 +105,10 @@ class GroupScaleReader {
     if (scales_.data) release(lane);
   }
 
-  FP8_DEVICE ChunkScales of(int part, int chunk) const {
+  FP8_DEVICE SliceScales of(int part, int slice) const {
     return {reinterpret_cast<const char*>(&buffers_),
             {rows_[part][0], rows_[part][1]},
-            k_ + chunk * kChunkK,
+            k_ + slice * kSliceK,
             uint32_t(scales_.column_shift)};
   }
 

@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <span>
 
-#include "core/cost.h"
+#include "hopper/cost.h"
 #include "hopper/gemm.h"
 #include "hopper/tensor_map.h"
 
@@ -48,19 +48,24 @@ struct Launcher : Gemm<L> {
              L::kPromotion == Promotion::none ? "whole" : loop_name(kScaling));
   }
 
-  // A step takes the longer of its multiplies and its shared-memory traffic.
-  static float macs_per_cycle() {
-    const float macs = L::kTileM * L::kTileN * L::kTileK, y_bytes = size_of(L::kTypeY);
-    const float traffic = L::kWarpgroups * L::kParts * L::kTileK * (64 + L::kWidth * y_bytes) +
-                          sizeof(typename L::Stage);
-    const float cycles = greater(macs * y_bytes / 4096, traffic / 144) *
-                         (kLossy                             ? .87f
-                          : L::kPromotion == Promotion::none ? 1.35f
-                          : L::kPromotion == Promotion::add  ? .93f
-                                                             : 1.19f) *
-                         (is_half(L::kTypeY) && L::kScales ? 1.3f : 1);
-    return macs / cycles;
-  }
+  static constexpr Traits kTraits = {.tile_m = L::kTileM,
+                                     .tile_n = L::kTileN,
+                                     .tile_k = L::kTileK,
+                                     .warpgroups = L::kWarpgroups,
+                                     .parts = L::kParts,
+                                     .width = L::kWidth,
+                                     .resident = L::kResident,
+                                     .stages = L::kStages,
+                                     .a_bits = width_of(L::kTypeA),
+                                     .b_bits = Math::kBitsB,
+                                     .promotion = L::kPromotion,
+                                     .is_swapped = L::kSwapped,
+                                     .widens_any = L::kWidensAny,
+                                     .is_skinny = L::kIsSkinny,
+                                     .pairs_steps = Consumer<L>::kPairsSteps,
+                                     .quantizes = ReducesRows<Epilogue>};
+
+  static float macs_per_cycle() { return 4096 / size_of(L::kTypeA); }
 
   static int blocks_m(const Config& config) { return config.multicast == Multicast::b ? 2 : 1; }
   static int blocks_n(const Config& config) { return config.multicast == Multicast::a ? 2 : 1; }
@@ -88,6 +93,11 @@ struct Launcher : Gemm<L> {
       const Matrix scales = Math::group_scales(problem);
       const int64_t held = L::GroupScaleBuffers::kRowBytes / size_of(scales.type);
       if (scales.column_stride && held << scales.column_shift < L::kTileK) return false;
+      // TMA fills in codes of 0, which the last group's scale could take beyond fp16's range.
+      const bool scales_tail = !scales.column_stride || problem.k % (1 << scales.column_shift);
+      if (L::kTypeA == Type::fp16 && problem.b.values.type == Type::int4 && problem.k % L::kTileK &&
+          scales_tail)
+        return false;
     }
     if constexpr (L::kIm2col) {
       // A group's last step would take the next group's channels.
@@ -108,25 +118,9 @@ struct Launcher : Gemm<L> {
            cluster_tiles(problem, config) * cluster_of(config) < TileScheduler::kMaxTiles / 2;
   }
 
-  static float estimate_us(const Kernel& kernel, const Problem& problem, const Config& config,
+  static float estimate_us(const Kernel&, const Problem& problem, const Config& config,
                            const Rates& rates, int units) {
-    constexpr Overheads kOverheads = {
-        .step = 110 + 2 * L::kAcc * (L::kScales ? 2.4f : .7f) + 160 * is_half(L::kTypeY),
-        .tile = 1400,
-        .per_output = L::kSwapped || L::kTileN % 32 == 0 ? .16f : .22f,
-        .exchange = .23f,
-        .per_split = 320};
-    // A cluster lies within one of eight groups of about 16 SMs, so large ones leave some idle.
-    const int cluster = cluster_of(config);
-    const int usable = cluster <= 2 ? units : units - units / 9 - 1;
-    const int in_groups = 8 * (units / 8 * L::kResident / cluster) * cluster;
-    const int slots =
-        cluster <= 2 ? units * L::kResident : lesser(in_groups, usable * L::kResident);
-    const float multicast = config.multicast == Multicast::a   ? 400
-                            : config.multicast == Multicast::b ? 200
-                                                               : 0;
-    return model_us(kernel, problem, config, rates, usable, greater(slots, cluster), kOverheads) +
-           multicast / rates.cycles_per_us;
+    return modelled_us(kTraits, problem, config, steps_of(problem), rates, units);
   }
 
   static const char* prepare(Params& params, Maps& maps, const Problem& problem,

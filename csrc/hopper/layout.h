@@ -10,13 +10,8 @@
 
 namespace fp8::hopper {
 
-// wgmma keeps about 14 bits of an FP8 sum, so by default each step's sum is added to fp32 apart.
-// That is also when scales along K are applied: `scale` has one of b for each block of 128 rows,
-// and `fine` one for each row.
-enum class Promotion { none, add, scale, fine };
-
 // Of a widened x. So much of K is a box of the 16-bit y.
-constexpr int kChunkShift = 6, kChunkK = 1 << kChunkShift;
+constexpr int kSliceShift = 6, kSliceK = 1 << kSliceShift;
 
 // One wgmma multiplies 64 rows of x by kWidth rows of y. x is a, unless kSwapped: for small M, b
 // takes the 64-row side and a the narrow one. The warpgroups lie along x. Each issues kParts wgmma
@@ -62,7 +57,7 @@ struct Layout : Shape {
                 "A lane must hold each gate and its up projection.");
 
   static constexpr int kTileM = kSwapped ? kWidth : 64 * kWarpgroups;
-  static constexpr int kChunks = kTileK / kChunkK;
+  static constexpr int kSlices = kTileK / kSliceK;
   static constexpr int kPartN = kSwapped ? 64 * kWarpgroups : kWidth, kTileN = kParts * kPartN;
   static constexpr int kOutColumns = kTileN / Epilogue::kParts;
   static constexpr int kWarps = 4 * kWarpgroups;  // That multiply. One more warpgroup loads.
@@ -79,9 +74,9 @@ struct Layout : Shape {
   using Cursor = TileCursor<Layout>;
   using RowsB = TileRows<kTileN, Epilogue::kParts>;
 
-  // A warp's share of the output. The tallest pass through their staging buffers in pieces.
+  // A warp's share of the output. The tallest pass through their staging buffers in strips.
   static constexpr int kWarpRows = !kSwapped ? 16 : kWidth > 128 ? std::gcd(kWidth, 64) : kWidth;
-  static constexpr int kPieces = kSwapped ? kWidth / kWarpRows : 1;
+  static constexpr int kStrips = kSwapped ? kWidth / kWarpRows : 1;
   static constexpr int kWarpColumns = kSwapped ? 16 : kOutColumns;
   static_assert(!kSwapped || kOutColumns == kPartN);
   // Then a row lies across the warps, which must pass it through shared memory to reduce it.

@@ -7,6 +7,11 @@
 
 namespace fp8::hopper {
 
+// wgmma keeps about 14 bits of an FP8 sum, so by default each step's sum is added to fp32 apart.
+// That is also when scales along K are applied: `scale` has one of b for each block of 128 rows,
+// and `fine` one for each row.
+enum class Promotion { none, add, scale, fine };
+
 // wgmma reads both operands from shared memory.
 template <Type kA, Type kB = kA>
 struct Direct {

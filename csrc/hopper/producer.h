@@ -91,6 +91,7 @@ class Producer {
           b.load(stage.b, step * L::kTileK, full);
         }
         a.load(stage.a, step);
+        // As in CUTLASS, no proxy fence lies between this arrival and wgmma.
         full.arrive_after_copies();
       });
     }

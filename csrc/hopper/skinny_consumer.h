@@ -1,7 +1,7 @@
 // The Hopper main loop for a 4-bit b and a few rows of a, on mma.sync.
 //
 // A narrow wgmma takes as long as one of 64 rows, and fixes the order of K. Here a lane takes one
-// kpack of each chunk as it lies, and brings a into the order in which those codes unpack cheaply.
+// kpack of each slice as it lies, and brings a into the order in which those codes unpack cheaply.
 // The accumulators have wgmma's layout.
 #pragma once
 
@@ -15,7 +15,7 @@ class SkinnyConsumer : StageReader<L> {
   using Base = StageReader<L>;
   using Base::shared_, Base::warp_, Base::lane_, Base::ring_;
   using Accumulators = typename L::Accumulators;
-  using Chunk = Fragments<typename L::BoxesB, L::kTypeX, true>;
+  using Slice = Fragments<typename L::BoxesB, L::kTypeX, true>;
   static_assert(L::kPromotion == Promotion::none);
 
  public:
@@ -35,11 +35,11 @@ class SkinnyConsumer : StageReader<L> {
     group_scales_.start_tile(warp_, lane_);
     if (params_.widening.type == Type::int4) {
       run(steps, acc,
-          [&](Chunk& x, ChunkScales scales) { x.template dequantize_int4<1>(scales, type); });
+          [&](Slice& x, SliceScales scales) { x.template dequantize_int4<1>(scales, type); });
     } else if (type == Type::e8m0) {
-      run(steps, acc, [](Chunk& x, ChunkScales scales) { x.dequantize_mxfp4(scales); });
+      run(steps, acc, [](Slice& x, SliceScales scales) { x.dequantize_mxfp4(scales); });
     } else {
-      run(steps, acc, [](Chunk& x, ChunkScales scales) { x.dequantize_nvfp4(scales); });
+      run(steps, acc, [](Slice& x, SliceScales scales) { x.dequantize_nvfp4(scales); });
     }
     group_scales_.end_tile(lane_);
   }
@@ -52,18 +52,18 @@ class SkinnyConsumer : StageReader<L> {
       const auto& stage = shared_.stages[ring_.stage];
       shared_.full[ring_.stage].wait(ring_.parity);
 #pragma unroll
-      for (int chunk = 0; chunk < L::kChunks; ++chunk) {
-        Chunk x[L::kParts];
+      for (int slice = 0; slice < L::kSlices; ++slice) {
+        Slice x[L::kParts];
 #pragma unroll
         for (int part = 0; part < L::kParts; ++part) {
-          ChunkScales scales = group_scales_.of(part, chunk);
+          SliceScales scales = group_scales_.of(part, slice);
           scales.k += uint32_t(lane_) % 4 * kKPack;
-          x[part].read(stage.b, part * L::kPartN + warp_ * 16, chunk, lane_);
+          x[part].read(stage.b, part * L::kPartN + warp_ * 16, slice, lane_);
           dequantize(x[part], scales);
         }
 #pragma unroll
         for (int row = 0; row < L::kWidth; row += 8) {
-          if (row == 0 || row < params_.scheduler.m) multiply(acc, x, stage.a.box[chunk], row);
+          if (row == 0 || row < params_.scheduler.m) multiply(acc, x, stage.a.box[slice], row);
         }
       }
       wave_barrier();
@@ -73,7 +73,7 @@ class SkinnyConsumer : StageReader<L> {
   }
 
   // For eight rows of a. A pair of x has elements j and j + 4 of a vector.
-  FP8_DEVICE void multiply(Accumulators& acc, const Chunk (&x)[L::kParts], const char* a,
+  FP8_DEVICE void multiply(Accumulators& acc, const Slice (&x)[L::kParts], const char* a,
                            int row) const {
     const uint32_t lane = lane_;
 #pragma unroll
@@ -91,7 +91,7 @@ class SkinnyConsumer : StageReader<L> {
   }
 
   const typename L::Params& params_;
-  GroupScaleReader<L> group_scales_;
+  StagedGroupScales<L> group_scales_;
 };
 
 }  // namespace fp8::hopper

@@ -45,9 +45,19 @@ class TileCursor {
   // Groups past the last have no rows, but for the first, which is the padding.
   FP8_DEVICE int group_end(int group) const {
     const TileScheduler& scheduler = arguments_.scheduler;
-    const int end = scheduler.offsets.end(lesser<uint32_t>(group, scheduler.groups - 1));
     if (group >= scheduler.groups) return scheduler.padding_end;
-    return group < 0 ? 0 : lesser(greater(end - arguments_.rows_before, 0), scheduler.m);
+    return lesser(scheduler.offsets.end(group) - arguments_.rows_before, scheduler.m);
+  }
+
+  // Combines each lane's value with those of the lanes before it.
+  template <class Combine>
+  static FP8_DEVICE int scan(int value, int lane, Combine combine) {
+#pragma unroll
+    for (int lanes = 1; lanes < 32; lanes *= 2) {
+      const int earlier = shuffle(value, lane - lanes);
+      value = lane >= lanes ? combine(value, earlier) : value;
+    }
+    return value;
   }
 
   // Each lane counts the tiles of one group, as a few tokens leave most experts empty.
@@ -57,15 +67,12 @@ class TileCursor {
     wait_for_previous_kernel();  // It may be writing the offsets.
 #pragma unroll 1
     for (; first_group_ <= scheduler.groups; first_group_ += 32) {
-      const int row = group_end(first_group_ + lane - 1);
-      const int row_end = greater(group_end(first_group_ + lane), row);
+      // A group ends no earlier than the one before, or there could be more tiles than blocks.
+      const int row_end = scan(greater(group_end(first_group_ + lane), first_row_), lane,
+                               [](int x, int y) { return greater(x, y); });
+      const int before = shuffle(row_end, lane - 1), row = lane ? before : first_row_;
       const uint32_t own = scheduler.tiles_of({0, row, row_end});
-      uint32_t end = own;
-#pragma unroll
-      for (int lanes = 1; lanes < 32; lanes *= 2) {
-        const uint32_t earlier = shuffle(end, lane - lanes);
-        end += lane >= lanes ? earlier : 0;
-      }
+      const uint32_t end = scan(own, lane, [](int x, int y) { return x + y; });
       if (const uint32_t later = ballot(index_ < end)) {
         const int owner = __ffs(later) - 1;
         const TileScheduler::Group group = {first_group_ + owner, int(shuffle(row, owner)),
@@ -73,14 +80,14 @@ class TileCursor {
                                             shuffle(end - own, owner)};
         return scheduler.in_group(group, index_, tile);
       }
-      index_ -= shuffle(end, 31);
+      index_ -= shuffle(end, 31), first_row_ = shuffle(row_end, 31);
     }
     return false;
   }
 
   const Arguments<L>& arguments_;
   uint32_t index_;  // With groups, it counts from the first tile of `first_group_`.
-  int first_group_ = 0;
+  int first_group_ = 0, first_row_ = 0;
 };
 
 }  // namespace fp8::hopper

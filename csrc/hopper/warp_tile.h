@@ -29,7 +29,7 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
   using Base = RegisterTile<WgmmaLayout<L>>;
   using Buffer = Staging<L>;
   // One stmatrix moves a fragment of 16x16, which is eight values of each lane.
-  static constexpr int kFragments = Base::kOutputs / 8, kStaged = kFragments / L::kPieces;
+  static constexpr int kFragments = Base::kOutputs / 8, kStaged = kFragments / L::kStrips;
 
  public:
   using Base::value, Base::tile, Base::row, Base::column, Base::out_columns;
@@ -110,21 +110,21 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
   }
 
   // The rows whose fragments start with this one.
-  FP8_DEVICE Tile piece_at(int fragment) const {
-    Tile piece = tile;
-    piece.row += L::kSwapped ? fragment * 16 : 0;
-    return piece;
+  FP8_DEVICE Tile strip_at(int fragment) const {
+    Tile strip = tile;
+    strip.row += L::kSwapped ? fragment * 16 : 0;
+    return strip;
   }
 
-  // An addend of one piece was staged during the main loop.
+  // An addend of one strip was staged during the main loop.
   template <Type kType>
   FP8_DEVICE void add_staged(const Matrix& addend, float beta) {
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
-      if (L::kPieces > 1 && fragment % kStaged == 0) {
+      if (L::kStrips > 1 && fragment % kStaged == 0) {
         wave_barrier();
         Buffer::template for_each_vec<2, kStaged>(
-            addend, piece_at(fragment), out_columns, warp_, lane_,
+            addend, strip_at(fragment), out_columns, warp_, lane_,
             [](char* staged, const char* address) { copy128(staged, address); });
         wait_for_copies();
         wave_barrier();
@@ -140,7 +140,7 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
   }
 
   // Any type and strides. A rolled loop cannot index registers, so it loads into the staging
-  // buffer, which holds half of a piece in fp32.
+  // buffer, which holds half of a strip in fp32.
   FP8_DEVICE void add_general(const Matrix& addend, float beta) {
     constexpr int kHalf = 4 * kStaged, kAtOnce = std::gcd(kHalf, 8);
     static_assert(kHalf * 32 * sizeof(float) <= L::kStagingBytes);
@@ -204,12 +204,13 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
 
   template <int kElementBytes>
   FP8_DEVICE void release(const Matrix& out, int fragment) const {
-    if (__builtin_expect(Buffer::stores_by_tma(params_, tile, warp_), true)) return fence_for_tma();
+    if (__builtin_expect(Buffer::stores_by_tma(params_, tile, warp_), true))
+      return fence_async_proxy();
     wave_barrier();
     Buffer::template for_each_vec<kElementBytes, L::kSwapped ? kStaged : 2>(
-        out, piece_at(fragment), out_columns, warp_, lane_,
+        out, strip_at(fragment), out_columns, warp_, lane_,
         [](const char* staged, char* address) { store128(address, load128(staged)); });
-    if (L::kPieces > 1) wave_barrier();
+    if (L::kStrips > 1) wave_barrier();
   }
 
   // Transposes a fragment at a time, so that each lane has four columns of a row.

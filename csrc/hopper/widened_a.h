@@ -27,7 +27,7 @@ struct WideningKernel {
     const uint32_t row = line - matrix * rows.value;
     const uint32_t column = (index - line * row_kpacks.value) * kKPack;
     const BatchIndex batch = batches.locate(matrix);
-    launch_dependents();
+    launch_dependents();  // Early, so that the product can start to prefetch b.
     wait_for_previous_kernel();
     if (index >= kpacks) return;
     const Vec128 codes = load128(row_address(in.values, batch, row, 1) + column);
@@ -137,19 +137,8 @@ struct WidensA : Launcher<L> {
   }
 
   static bool supports(const Kernel& kernel, const Problem& problem, const Config& config) {
-    const bool fits = problem.gather.rows
-                          ? Slab{problem}.bytes() < INT32_MAX
-                          : problem.k <= Slab::kMaxBytes / size_of(Type::bf16) / Slab::kRowMultiple;
+    const bool fits = problem.k <= Slab::kMaxBytes / size_of(Type::bf16) / Slab::kRowMultiple;
     return (!is_narrow(problem) || fits) && Base::supports(kernel, problem, config);
-  }
-
-  static float estimate_us(const Kernel& kernel, const Problem& problem, const Config& config,
-                           const Rates& rates, int units) {
-    if (!is_narrow(problem)) return Base::estimate_us(kernel, problem, config, rates, units);
-    constexpr float kLaunchUs = 1.5f;
-    const Slab whole = {problem};
-    return kLaunchUs + 1.5f * whole.bytes() / rates.memory_bytes_per_us +
-           Base::estimate_us(kernel, whole.widened(nullptr), config, rates, units);
   }
 
   static const char* start(const Kernel& kernel, const Problem& problem, const Config& config,

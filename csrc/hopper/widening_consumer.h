@@ -1,7 +1,7 @@
 // The Hopper main loop for a b that is widened in registers.
 //
 // A wgmma that reads registers holds up its warp until it starts, so a warp widens mostly while
-// another warpgroup multiplies. To keep that short, two chunks take turns: the codes of one are on
+// another warpgroup multiplies. To keep that short, two slices take turns: the codes of one are on
 // their way from shared memory while the other is multiplied.
 #pragma once
 
@@ -16,21 +16,21 @@ class WideningConsumer : StageReader<L> {
   using Base = StageReader<L>;
   using Base::shared_, Base::warp_, Base::lane_, Base::ring_;
   using Accumulators = typename L::Accumulators;
-  using Chunk = Fragments<typename L::BoxesB, L::kTypeX>;
+  using Slice = Fragments<typename L::BoxesB, L::kTypeX>;
   static constexpr bool kHasGroupScales = L::Math::kHasGroupScales;
-  static constexpr int kTurns = L::kParts * L::kChunks;  // In a step.
+  static constexpr int kTurns = L::kParts * L::kSlices;  // In a step.
 
  public:
   static constexpr int kAccRegisters =
-      L::kAcc + 2 * sizeof(Chunk) / sizeof(float) + L::kScales * L::kPartAcc * 3 / 2;
+      L::kAcc + 2 * sizeof(Slice) / sizeof(float) + L::kScales * L::kPartAcc * 3 / 2;
 
   FP8_DEVICE WideningConsumer(const typename L::Params& params, int warp, int lane, int rank,
                               int first_step)
       : Base(params, warp, lane, rank), params_(params), group_scales_([&] {
           if constexpr (kHasGroupScales) {
-            return GroupScaleReader<L>(params.widening.group_scales, shared_.scales, first_step);
+            return StagedGroupScales<L>(params.widening.group_scales, shared_.scales, first_step);
           } else {
-            return Absent<GroupScaleReader<L>>();
+            return Absent<StagedGroupScales<L>>();
           }
         }()) {}
 
@@ -48,32 +48,32 @@ class WideningConsumer : StageReader<L> {
   }
 
  private:
-  FP8_DEVICE void read(Chunk& x, int turn) {
+  FP8_DEVICE void read(Slice& x, int turn) {
     if (turn == 0) shared_.full[ring_.stage].wait(ring_.parity);
-    x.read(shared_.stages[ring_.stage].b, turn / L::kChunks * L::kPartN + warp_ * 16,
-           turn % L::kChunks, lane_);
+    x.read(shared_.stages[ring_.stage].b, turn / L::kSlices * L::kPartN + warp_ * 16,
+           turn % L::kSlices, lane_);
   }
 
-  FP8_DEVICE void widen(Chunk& x, int turn) const {
+  FP8_DEVICE void widen(Slice& x, int turn) const {
     const auto& b = params_.widening;
     if constexpr (!L::kWidensAny) {
       x.template widen<L::Math::kFrom>();
     } else if constexpr (!kHasGroupScales) {
       x.widen(b.type);
     } else {
-      const ChunkScales scales = group_scales_.of(turn / L::kChunks, turn % L::kChunks);
+      const SliceScales scales = group_scales_.of(turn / L::kSlices, turn % L::kSlices);
       const Type type = b.group_scales.type;
       if constexpr (L::Math::kBitsB == 8) {
         if (!b.group_scales.data) return x.widen(b.type);
-        const typename Chunk::Exponents exponents(scales);
+        const typename Slice::Exponents exponents(scales);
         x.widen(b.type);
         x.scale_mx(exponents);
       } else if (b.type == Type::e2m1) {
         type == Type::e8m0 ? x.dequantize_mxfp4(scales) : x.dequantize_nvfp4(scales);
-      } else if (scales.shift >= kChunkShift) {
+      } else if (scales.shift >= kSliceShift) {
         x.template dequantize_int4<1>(scales, type);
       } else {
-        x.template dequantize_int4<kChunkK / kLeastGroup>(scales, type);
+        x.template dequantize_int4<kSliceK / kLeastGroup>(scales, type);
       }
     }
   }
@@ -89,7 +89,7 @@ class WideningConsumer : StageReader<L> {
   // A part is promoted in the turn after its last, when its multiplies have surely ended.
   template <bool kScalesA>
   FP8_DEVICE void run(int steps, Accumulators& acc) {
-    Chunk x[2];
+    Slice x[2];
     float fresh[L::kPartAcc] = {};
     std::conditional_t<L::kScales, LaneScales<L, kScalesA>, Absent<void>> scales = {};
     const auto promote = [&](int part) {
@@ -105,17 +105,17 @@ class WideningConsumer : StageReader<L> {
       const int stage = ring_.stage;
       const bool has_next = step + 1 < steps;
       unrolled<kTurns>([&](auto turn) {
-        constexpr int kPart = turn / L::kChunks, kChunk = turn % L::kChunks;
-        Chunk &own = x[(kFirst + turn) % 2], &other = x[(kFirst + turn + 1) % 2];
+        constexpr int kPart = turn / L::kSlices, kSlice = turn % L::kSlices;
+        Slice &own = x[(kFirst + turn) % 2], &other = x[(kFirst + turn + 1) % 2];
         widen(own, turn), own.pin();
         wgmma_wait<0>();
         if (turn == 0 && previous >= 0) this->release(previous);
-        if (kChunk == 0) promote((kPart + L::kParts - 1) % L::kParts);
+        if (kSlice == 0) promote((kPart + L::kParts - 1) % L::kParts);
         if (turn + 1 == kTurns) ring_.advance();
         if (turn + 1 < kTurns || has_next) read(other, (turn + 1) % kTurns);
         this->issue(L::kScales ? fresh : acc.part[kPart], own,
-                    Descriptors(shared_address(shared_.stages[stage].a.box[kChunk])),
-                    !L::kScales || kChunk > 0);
+                    Descriptors(shared_address(shared_.stages[stage].a.box[kSlice])),
+                    !L::kScales || kSlice > 0);
         if (turn == 0) read_scales(scales, step, has_next);
       });
       previous = stage, ++step;
@@ -138,7 +138,7 @@ class WideningConsumer : StageReader<L> {
   }
 
   const typename L::Params& params_;
-  Optional<kHasGroupScales, GroupScaleReader<L>> group_scales_;
+  Optional<kHasGroupScales, StagedGroupScales<L>> group_scales_;
 };
 
 }  // namespace fp8::hopper

@@ -24,7 +24,10 @@ struct RowPackKernel {
     uint32_t vectors;
   };
 
-  static bool takes(const Pack& job) { return packs_by_vectors(job) && job.in.column_stride == 1; }
+  static bool takes(const Pack& job) {
+    return packs_by_vectors(job) && job.in.column_stride == 1 &&
+           job.batch.count() * job.rows * (job.out.row_stride / kWidth) <= INT32_MAX;
+  }
 
   static FP8_DEVICE void run(const Arguments& arguments) {
     const auto& [job, row_vectors, rows, vectors] = arguments;
@@ -57,7 +60,6 @@ struct RowPackKernel {
   static const char* start(const Pack& job, const Context& context) {
     const int64_t row_vectors = job.out.row_stride / kWidth;
     const int64_t vectors = job.batch.count() * job.rows * row_vectors;
-    if (vectors > INT32_MAX) return kTooManyElements;
     return launch<RowPackKernel>(
         {job, FastDivisor(row_vectors), FastDivisor(job.rows), uint32_t(vectors)},
         ceil_div(vectors, kThreads), context);

@@ -10,9 +10,9 @@
 
 namespace fp8::hopper {
 
-template <class L>
+template <class Family, class L>
 struct AttentionKernel : L {
-  using Arch = Nvidia;
+  using Arch = Family;
   using Arguments = AttentionArguments;
   using L::kKeys, L::kRows, L::kSize;
   using Softmax = LaneSoftmax<L>;
@@ -150,8 +150,8 @@ struct AttentionKernel : L {
     Softmax softmax(job, work, first_row, lane);
     Sums sums = {};
     wait_for_copies();
-    fence_for_tma();
-    warp < 4 ? named_barrier<1, 128>() : named_barrier<2, 128>();
+    fence_async_proxy();
+    warp < 4 ? named_barrier<1, 128>() : named_barrier<2, 128>();  // One for each warpgroup.
     if (work.range.first < work.range.end) main_loop(job, work, warp, lane, softmax, sums);
     finish(arguments, work, first_row, lane, softmax, sums);
   }
@@ -169,7 +169,7 @@ struct AttentionKernel : L {
     }
     barrier();
     if (warp >= 4 * L::kWarpgroups) {
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(504 - 2 * L::kConsumerRegisters));
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(L::kProducerRegisters));
       if (work.range.first < work.range.end)
         produce_keys<L>(arguments.job, work, threadIdx.x % 128);
     } else {

@@ -16,6 +16,8 @@ struct AttentionLayout {
   // Where the sums need the registers, the producer's keys and values take turns in the same ones.
   static constexpr bool kTakesTurns = kSize > 128;
   static constexpr int kConsumerRegisters = kTakesTurns ? 216 : 192;
+  // Each warpgroup starts with 168.
+  static constexpr int kProducerRegisters = 3 * 168 - kWarpgroups * kConsumerRegisters;
 
   using Queries = Boxes<kRows, kSize, 16>;
   using Keys = Boxes<kKeys, kSize, 16>;  // Values too, which wgmma transposes.

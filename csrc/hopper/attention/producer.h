@@ -45,7 +45,7 @@ class WideningSource {
              widen_pair<Nvidia, kFrom, kTo, true>(high)});
       });
     });
-    fence_for_tma();
+    fence_async_proxy();
   }
 
  private:

@@ -46,7 +46,8 @@ class LaneSoftmax {
       map(x, [&](float score, int, int) {
         return job.capped<FastMath>(score * (1 / kLog2E)) * kLog2E;
       });
-    if (!sees_all(keys, key)) {
+    const bool is_masked = !sees_all(keys, key);
+    if (is_masked) {
       map(x, [&](float score, int h, int own) {
         return rows[h].visible.has(keys.position[own]) ? score : -__builtin_inff();
       });
@@ -62,11 +63,14 @@ class LaneSoftmax {
       row.decay = FastMath::exp2(row.largest - shift[h]), row.largest = largest[h];
       row.total *= row.decay;
     }
-    map(x, [&](float score, int h, int own) {
-      const float weight = FastMath::exp2(score - shift[h]);
-      rows[h].total += weight;
-      return weight * keys.of_value[own];
-    });
+    const auto weigh = [&]<bool kIsMasked>() {
+      map(x, [&](float score, int h, int own) {
+        const float weight = FastMath::exp2(score - shift[h]);
+        rows[h].total += weight;
+        return kIsMasked && score == -__builtin_inff() ? 0 : weight * keys.of_value[own];
+      });
+    };
+    is_masked ? weigh.template operator()<true>() : weigh.template operator()<false>();
   }
 
   FP8_DEVICE float total(int h) const {

@@ -9,12 +9,16 @@ namespace {
 template <Type kType>
 using Half = MmaSync<kType>;
 
-template <class, template <Type> class, Type kTypeQ, int kSize>
-using Prefill = AttentionKernel<AttentionLayout<kTypeQ, kSize>>;
+// This unit has code for sm_90 alone. With the shared kernels' own type, the linker could keep its
+// copies of them for other cards too.
+struct Hopper : Nvidia {};
+
+template <class Arch, template <Type> class, Type kTypeQ, int kSize>
+using Prefill = AttentionKernel<Arch, AttentionLayout<kTypeQ, kSize>>;
 
 struct Registration {
   Registration() {
-    family_tables()["hopper"].add_attention = AttentionKernels<Nvidia, Half, Prefill>::add_to;
+    family_tables()["hopper"].add_attention = AttentionKernels<Hopper, Half, Prefill>::add_to;
   }
 } const registration;
 

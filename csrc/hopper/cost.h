@@ -1,0 +1,22 @@
+// The cost model of the Hopper kernels.
+#pragma once
+
+#include "core/library.h"
+#include "hopper/math.h"
+
+namespace fp8::hopper {
+
+// What it needs to know of a Layout.
+struct Traits {
+  int tile_m, tile_n, tile_k;
+  int warpgroups, parts, width, resident, stages;
+  int a_bits, b_bits;
+  Promotion promotion;
+  bool is_swapped, widens_any, is_skinny, pairs_steps, quantizes;
+};
+
+// `steps` are those of all of K. If a is narrower than the kernel takes it, widening it counts too.
+float modelled_us(const Traits& kernel, const Problem& problem, const Config& config, int steps,
+                  const Rates& rates, int units);
+
+}  // namespace fp8::hopper
