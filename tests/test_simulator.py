@@ -256,13 +256,16 @@ FAULTS = {
         "attention/sources.h",
         "slot.exists() && keys.range.has(key + i)",
         "slot.exists()",
-        lambda _: test_attention.test_ragged_batches_never_read_the_other_slots(CPU),
+        lambda _: test_attention.test_ragged_batches_never_read_the_other_slots(CPU, 17),
         "are off",
     ),
 }
 # Takes the place of attention's kernels where no fault is in them, to save compiling them.
 NO_ATTENTION = """#include "core/library.h"
-template <class, template <fp8::Type> class> void add_attention(fp8::Device&) {}
+template <class, template <fp8::Type> class>
+struct AttentionKernels {
+  static void add_to(fp8::Device&) {}
+};
 """
 
 
