@@ -88,7 +88,7 @@ def other_classes(base: Problem) -> Iterator[Class]:
     }
     for name, kind in kinds.items():
         for size, rows in shapes.ROWS.items():
-            problems = dense(base._replace(**kind), rows, shapes.WEIGHTS)
+            problems = dense(base._replace(**kind), rows, shapes.WEIGHTS[1::3])
             yield Class(f"other {size} {name}", problems, ["bf16"])
     # For 4 bits, tensor stands for MXFP4, and row for NVFP4 and for zero points.
     kinds = {
