@@ -82,7 +82,8 @@ struct AttentionKernel : L {
     };
     const auto weigh = [&](int key) {
       pin(scores);
-      if (lane == 0) shared.of_keys.empty[keys.stage].arrive();
+      // This also frees the last step's factors, which every lane read.
+      shared.of_keys.empty[keys.stage].arrive();
       softmax.update(job, scores, shared.factors[factors.stage], key);
       keys.advance(), factors.advance();
       pin(scores);
@@ -165,7 +166,8 @@ struct AttentionKernel : L {
     const int busy_warps = 4 * ceil_div(work.tile.rows, 64);
     if (warp < 2 * L::kStages && is_elected()) {
       auto& stages = warp % 2 ? L::shared().of_values : L::shared().of_keys;
-      stages.full[warp / 2].init(128), stages.empty[warp / 2].init(busy_warps);
+      stages.full[warp / 2].init(128),
+          stages.empty[warp / 2].init(busy_warps * (warp % 2 ? 1 : 32));
     }
     barrier();
     if (warp >= 4 * L::kWarpgroups) {
