@@ -52,9 +52,10 @@ def test_every_first_product_of_experts(
 ):
     """It is exact, so all kernels agree. Forcing one would reach the second product too."""
     is_packed = weights in ("mxfp4", "int4-zero-points")
-    call = layer(hopper, 150, 4, 5, 1184, 256, "row" if is_packed else weights, dtype)
+    k = 1280 if weights == "int4-zero-points" else 1184  # In fp16, it needs whole groups.
+    call = layer(hopper, 150, 4, 5, k, 256, "row" if is_packed else weights, dtype)
     if is_packed:
-        call["w_up"], call["scale_up"], _ = four_bit((5, 512, 1184), weights, dtype, hopper)
+        call["w_up"], call["scale_up"], _ = four_bit((5, 512, k), weights, dtype, hopper)
     call |= {"input_scaling": input_scaling, "interleaved": interleaved, "limit": 100.0}
     run, target = partial(moe, **call), target_of(hopper)
     first = observe(run)[0]

@@ -49,7 +49,7 @@ def _changes(problem: Problem, native: str) -> dict[str, dict[str, Any]]:
 
 def on_kernel(problem: Problem, device: torch.device) -> Iterator[str]:
     """One change may gain nothing until another is made. So all are made, and each is then undone
-    in turn to see whether it mattered."""
+    in turn to see whether it mattered. It stays undone if not, since either of two may do."""
     changes = _changes(problem, target_of(device).native_type)
 
     def modelled_us(*undone: str) -> float:
@@ -58,8 +58,12 @@ def on_kernel(problem: Problem, device: torch.device) -> Iterator[str]:
         return min((us for _, us in candidates), default=float("inf"))
 
     noticeable_us = _LEAST_SLOWDOWN * modelled_us()
-    if modelled_us(*changes) > noticeable_us:
-        yield from (text for text in changes if modelled_us(text) > noticeable_us)
+    needless: list[str] = []
+    for text in changes if modelled_us(*changes) > noticeable_us else ():
+        if modelled_us(*needless, text) > noticeable_us:
+            yield text
+        else:
+            needless.append(text)
 
 
 def on_batch_invariance(

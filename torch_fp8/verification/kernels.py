@@ -123,9 +123,10 @@ def _cases(kernel: Kernel, kinds: list[Problem]) -> Iterator[_Case]:
 
 def _prepare(kernel: Kernel, case: _Case, device: torch.device) -> tuple[Operands, list[Config]]:
     """A kernel may need whole blocks of scales along N, as a gated one does for each half. A
-    4-bit a needs them along K."""
-    k = case.kind.k + (case.kind.k % 32 if case.kind.a in _FOUR_BIT else 0)
-    for n in (case.kind.n, 128 * ceil_div(case.kind.n, 128)):
+    4-bit a needs them along K. TMA needs rows of whole vectors, and at times whole steps."""
+    least = case.kind.k + (case.kind.k % 32 if case.kind.a in _FOUR_BIT else 0)
+    depths = [step * ceil_div(least, step) for step in (1, 32, max(kernel.tile[2], 128))]
+    for k, n in itertools.product(depths, (case.kind.n, 128 * ceil_div(case.kind.n, 128))):
         kind = case.kind._replace(n=n, k=k)
         if case.is_random:
             operands = Operands.make(samples.problem_with(case.features, kind, device), device)

@@ -19,6 +19,7 @@ SMOOTH_ACTIVATIONS = [name for name in reference.ACTIVATIONS if name not in ("no
 def problem_with(features: Set[str], kind: Problem, device: torch.device) -> Problem:
     scaling = next((name for name in EPILOGUE_LAYOUTS if f"out_scales_{name}" in features), "none")
     is_narrow = scaling != "none" or "scale_out" in features
+    channels = 128 if "batch" in features and kind.k % 128 == 0 else 16  # TMA's groups need 128.
     return kind._replace(
         m=kind.m + 5 * ("groups" in features),
         n=kind.n * (2 if "gated" in features else 1),
@@ -30,7 +31,7 @@ def problem_with(features: Set[str], kind: Problem, device: torch.device) -> Pro
         listed="list" in features,
         gated="gated" in features,
         out_scaling=scaling,
-        taps=kind.k // 16 * ("im2col" in features),
+        taps=kind.k // channels * ("im2col" in features),
     )
 
 
