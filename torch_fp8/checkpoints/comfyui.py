@@ -115,7 +115,7 @@ def load_into(
         if list(value.shape) != shape:
             raise ValueError(f"{name} is {list(value.shape)}, but the model needs {shape}")
         values[name] = weights.for_device(value.to(target, own[name].dtype))
-    restoration.restore(module, convolutions=True)
+    restoration.restore(module)
     _put(module, values)
     pairing.pair_weights(module.to(target))
     filled = freeze_layers(module)

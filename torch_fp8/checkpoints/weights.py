@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torch_fp8 import devices, ops
 from torch_fp8.nn.functional import Frozen
-from torch_fp8.nn.scaled_tensor import ScaledTensor
+from torch_fp8.nn.scaled_tensor import ScaledTensor, geometry_of
 
 
 def _scaled(frozen: Frozen, weight: Tensor, factor: float) -> Frozen:
@@ -44,10 +44,10 @@ def as_ocp(frozen: Frozen) -> Frozen:
 
 def for_device(weight: Tensor) -> Tensor:
     """With memory of its own, in the encoding that its device multiplies."""
-    if isinstance(weight, ScaledTensor) and not weight.is_whole:
+    if isinstance(weight, ScaledTensor) and not (weight.is_whole or weight.taps):
         weight = weight.clone()
     is_fnuz = devices.native_dtype(weight.device) == torch.float8_e4m3fnuz
     if not isinstance(weight, ScaledTensor) or not is_fnuz:
         return weight
-    frozen = as_fnuz(weight.frozen)
-    return ScaledTensor.from_quantized(frozen, weight.scaling, weight.dtype, weight.transposed)
+    described = (weight.scaling, weight.dtype, weight.transposed, geometry_of(weight))
+    return ScaledTensor.from_quantized(as_fnuz(weight.frozen), *described)

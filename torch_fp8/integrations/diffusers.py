@@ -1,5 +1,6 @@
 """`from_pretrained(..., quantization_config=Fp8Config())` and `save_pretrained` in diffusers."""
 
+import contextlib
 import weakref
 from typing import Any
 
@@ -12,7 +13,7 @@ from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from torch import Tensor
 
 from torch_fp8.integrations.common import Loading, Method, Options, attach_before_saving
-from torch_fp8.nn import flattening, state
+from torch_fp8.nn import filters, flattening, state
 from torch_fp8.nn.scaled_tensor import ScaledTensor
 
 
@@ -61,6 +62,7 @@ class Fp8Quantizer(Loading, DiffusersQuantizer):
     ) -> None:
         if state_dict is not None:  # from_single_file takes every file for a quantised one.
             self.pre_quantized = False
+        self.model = weakref.ref(model)
         self.choose(model)
         self.check_keys(self.keys, model.state_dict(), self.pre_quantized)
 
@@ -84,8 +86,16 @@ class Fp8Quantizer(Loading, DiffusersQuantizer):
             self.waiting.update({key: state_dict.pop(key) for key in keys & state_dict.keys()})
             if keys <= self.waiting.keys():
                 parts = {key: self.waiting.pop(key) for key in keys}
-                state_dict[name] = flattening.assemble(name, parts)
+                state_dict[name] = weight = flattening.assemble(name, parts)
+                if weight.taps:
+                    self._expect_filters(name)
         return state_dict
+
+    def _expect_filters(self, name: str) -> None:
+        """diffusers makes a tensor contiguous if its placeholder is, which would widen filters."""
+        with contextlib.suppress(AttributeError):  # diffusers reports a weight that has no place.
+            old = self.model().get_parameter(name)
+            old.data = filters.as_filters(filters.as_rows(old.data).contiguous(), old.shape[2:])
 
     def check_if_quantized_param(
         self, model: Any, param_value: Tensor, param_name: str, *_: Any, **keywords: Any

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torch_fp8.nn import selection
+from torch_fp8.nn import conv, selection
 from torch_fp8.nn.linear import Linear
 from torch_fp8.nn.quantization import Model
 from torch_fp8.nn.scaled_tensor import ScaledTensor
@@ -25,7 +25,8 @@ def _holder(layer: Module) -> Any:
     """What has the static scale, if the layer quantises its input."""
     if isinstance(layer, Linear):
         return None if layer.learns or layer.weight_only else layer
-    weight = layer._parameters.get("weight") if selection.matrices_of(layer) else None
+    multiplies = selection.matrices_of(layer) or type(layer) in conv.KINDS
+    weight = layer._parameters.get("weight") if multiplies else None
     return weight if isinstance(weight, ScaledTensor) and not weight.weight_only else None
 
 

@@ -1,77 +1,20 @@
-"""The FP8 convolution layer."""
+"""The FP8 convolution layers."""
 
-import operator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.grad import conv2d_input
 
-from torch_fp8 import ops
-from torch_fp8.formats import half_like
-from torch_fp8.nn import functional
+from torch_fp8.nn import filters, functional
+from torch_fp8.nn.filters import Window
 from torch_fp8.nn.linear import Linear
-from torch_fp8.reference import input_dtype
+from torch_fp8.nn.scaled_tensor import WIDE_DTYPES, ScaledTensor
 from torch_fp8.tuning.problem import CONV_SCALINGS
-from torch_fp8.window_operators import conv
 
-# The kernel size, stride, padding and dilation.
-Window = tuple[tuple[int, ...], ...]
-
-
-def is_plain_conv2d(layer: Module) -> bool:
-    return type(layer) is torch.nn.Conv2d and layer.groups == 1
-
-
-def _quantized(x: Tensor, frozen: functional.Frozen) -> tuple[Tensor, Tensor | None]:
-    """Makes a batch of images channels-last as it quantises them. A row's scale covers an image."""
-    if frozen.input_scaling is None:
-        return x.to(half_like(x.dtype)), None
-    pixels, scale = x.movedim(1, -1).flatten(1, 2), frozen.input_scale
-    dtype = input_dtype(frozen.weight, scale is not None)
-    if scale is None and frozen.input_scaling == "tensor":
-        data, scale = ops.quantize(pixels, dtype, "tensor")
-    else:
-        if scale is None:
-            # `quantize` gives a row to one block, and an image is too long for that.
-            amax = torch.linalg.vector_norm(pixels, torch.inf, (1, 2), keepdim=True)
-            scale = ops.quantize(amax, dtype)[1]
-        data = ops.cast(pixels, dtype, scale)
-    return data.unflatten(1, x.shape[2:]).movedim(-1, 1), scale.reshape(-1, 1, 1, 1)
-
-
-def as_filters(rows: Tensor, taps: tuple[int, ...]) -> Tensor:
-    return rows.unflatten(1, (*taps, -1)).permute(0, 3, 1, 2)
-
-
-def _convolve(x: Tensor, frozen: functional.Frozen, bias: Tensor | None, window: Window) -> Tensor:
-    (data, scale), (taps, stride, padding, dilation) = _quantized(x, frozen), window
-    weight = as_filters(frozen.weight, taps)
-    return conv(data, weight, scale, frozen.scale, bias, stride, padding, dilation, 1, x.dtype)
-
-
-class _FrozenConv(torch.autograd.Function):
-    """Gradients pass straight through the quantisation of the input."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, window: Window, *parts: Any) -> Tensor:
-        frozen = functional.Frozen(*parts)
-        ctx.save_for_backward(frozen.weight, frozen.scale)
-        ctx.shape, ctx.window = x.shape, window
-        return _convolve(x, frozen, bias, window)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (weight, scale), (taps, *options) = ctx.saved_tensors, ctx.window
-        grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-        if ctx.needs_input_grad[0]:
-            filters = as_filters(ops.cast(weight, grad.dtype, scale), taps)
-            grads[0] = conv2d_input(ctx.shape, filters, grad, *options)
-        if ctx.needs_input_grad[1]:
-            grads[1] = grad.sum((0, 2, 3))
-        return tuple(grads)
+_DEPTHWISE_MULTIPLE = 4  # Of the channels that the depthwise kernel takes.
+_LEAST_GROUP = 64  # Each group has tiles of its own, which fewer channels would leave mostly empty.
 
 
 class Filters(Linear):
@@ -81,50 +24,77 @@ class Filters(Linear):
     def forward(self, input: Tensor, window: Window | None = None) -> Tensor:
         if window is None:
             return super().forward(input)
-        input = functional.autocast(input)
-        if functional.wants_gradient(input, self.bias):
-            return _FrozenConv.apply(input, self.bias, window, *self.frozen)
-        with functional.below_autograd():
-            return _convolve(input, self.frozen, self.bias, window)
+        return filters.convolve(input, self.frozen, self.bias, window)
 
 
-class Conv2d(Module):
-    """A `torch.nn.Conv2d` with one group. Its output is channels-last in memory, which a following
-    convolution reads with no copy."""
+def _is_depthwise(layer: Any) -> bool:
+    return 1 < layer.groups == layer.in_channels == layer.out_channels
 
-    groups, transposed, output_padding = 1, False, (0, 0)
+
+class Conv(Module):
+    """One of torch's convolutions on FP8 kernels. It keeps its weight in a `Linear`.
+
+    Args:
+        layer: is left as it is. The bias is shared.
+        scaling, weight_only, training: as for `Linear`. A depthwise convolution is always
+            weight-only, because quantising its input would take longer than convolving it.
+    """
+
+    replaces: ClassVar[type[Module]]
+    transposed = False
+    groups = 1  # The first release's pickles lack this and the next.
     _padding_name: str | None = None
 
     def __init__(
-        self,
-        layer: torch.nn.Conv2d,
-        scaling: str = "row",
-        weight_only: bool = False,
-        training: bool = False,
+        self, layer: Any, scaling: str = "row", weight_only: bool = False, training: bool = False
     ) -> None:
         super().__init__()
-        if layer.groups != 1:
-            raise ValueError(f"the convolution has {layer.groups} groups, but it must have 1.")
-        self.kernel_size, self.stride, self.dilation = (
-            layer.kernel_size,
-            layer.stride,
-            layer.dilation,
+        if not isinstance(layer, self.replaces):
+            raise TypeError(
+                f"{type(self).__name__} takes a torch.nn.{self.replaces.__name__}, "
+                f"not {type(layer).__name__}."
+            )
+        self.kernel_size, self.stride, self.dilation, self.groups = (
+            getattr(layer, name) for name in ("kernel_size", "stride", "dilation", "groups")
         )
-        self._padding = tuple(layer._reversed_padding_repeated_twice)
-        self._padding_name = layer.padding if isinstance(layer.padding, str) else None
-        self._padding_mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-        weight = layer.weight.permute(0, 2, 3, 1).flatten(1)
-        bias: Any = layer.bias
-        # Patches that do not overlap are no larger than the image.
-        overlap = any(map(operator.gt, self.kernel_size, self.stride))
-        kind = Filters if overlap and scaling in CONV_SCALINGS and not training else Linear
-        self.linear = kind.from_weight(weight, bias, scaling, weight_only, training)
+        source: Any = layer
+        self._padding = tuple(source._reversed_padding_repeated_twice)
+        self._padding_name = source.padding if isinstance(source.padding, str) else None
+        self._padding_mode = "constant" if source.padding_mode == "zeros" else source.padding_mode
+        has_conv = scaling in CONV_SCALINGS and not training
+        if self.groups > 1 and not has_conv:
+            raise ValueError(
+                f"the convolution has {self.groups} groups, which need tensor or row scaling and "
+                "frozen weights."
+            )
+        slides = has_conv and filters.needs_conv(self.kernel_size, self.stride, self.groups)
+        kind, weight = Filters if slides else Linear, source.weight
+        options = (scaling, weight_only, training)
+        is_quantized = isinstance(weight, ScaledTensor) and weight.taps is not None
+        if is_quantized and (weight.scaling, weight.weight_only, False) == options:
+            self.linear: Linear = kind.from_quantized(weight.frozen, source.bias, scaling)
+            self.linear.wide_dtype = weight.dtype
+        else:
+            rows, weight_only = filters.as_rows(weight), weight_only or _is_depthwise(layer)
+            self.linear = kind.from_weight(rows, source.bias, scaling, weight_only, training)
         self.train(layer.training)
+
+    def scaled_weight(self) -> Tensor:
+        """The values of the filters. Frozen ones share this layer's memory."""
+        rows = self.linear.scaled_weight()
+        if isinstance(rows, ScaledTensor):
+            return rows.as_filters(self.kernel_size)
+        return filters.as_filters(rows, self.kernel_size).contiguous()
 
     @property
     def weight(self) -> Tensor:
-        """As [out, in, height, width]."""
-        return as_filters(self.linear.weight, self.kernel_size)
+        """As [out, in / groups, ...]. A `Conv2d` with one group shows bare codes, as released."""
+        if self.linear.learns or (len(self.kernel_size), self.groups) == (2, 1):
+            return filters.as_filters(self.linear.weight, self.kernel_size)
+        if torch.compiler.is_compiling():  # A graph cannot make a ScaledTensor.
+            values = self.linear.frozen.values(self.linear.wide_dtype or torch.float32)
+            return filters.as_filters(values, self.kernel_size)
+        return self.scaled_weight()
 
     @property
     def bias(self) -> Tensor | None:
@@ -132,41 +102,87 @@ class Conv2d(Module):
 
     @property
     def in_channels(self) -> int:
-        return self.weight.shape[1]
+        return filters.as_filters(self.linear.weight, self.kernel_size).shape[1] * self.groups
 
     @property
     def out_channels(self) -> int:
         return self.linear.out_features
 
     @property
-    def padding(self) -> tuple[int, int] | str:
-        left, right, top, bottom = self._padding
-        is_even = (left, top) == (right, bottom)
-        return "same" if not is_even else self._padding_name or (top, left)
+    def padding(self) -> tuple[int, ...] | str:
+        before, after = self._padding[-2::-2], self._padding[::-2]
+        return "same" if before != after else self._padding_name or before
 
     @property
     def padding_mode(self) -> str:
         return "zeros" if self._padding_mode == "constant" else self._padding_mode
 
-    def forward(self, input: Tensor) -> Tensor:
-        is_transformed = not torch.compiler.is_compiling() and functional.is_transformed()
-        if not isinstance(self.linear, Filters) or is_transformed or input.dim() not in (3, 4):
-            return self._on_patches(input)
-        left, right, top, bottom = self._padding
-        if self._padding_mode != "constant" or (left, top) != (right, bottom):
-            input, top, left = F.pad(input, self._padding, self._padding_mode), 0, 0
-        window = (self.kernel_size, self.stride, (top, left), self.dilation)
-        return (
-            self.linear(input, window) if input.dim() == 4 else self.linear(input[None], window)[0]
-        )
+    @property
+    def output_padding(self) -> tuple[int, ...]:
+        return (0,) * len(self.kernel_size)
 
-    def _on_patches(self, input: Tensor) -> Tensor:
-        if any(self._padding):
-            input = F.pad(input, self._padding, self._padding_mode)
-        patches = input.movedim(-3, -1)
-        for axis in range(2):
-            size, dilation = self.kernel_size[axis], self.dilation[axis]
-            # Unfolding adds a last dimension, so the next axis is again third from the end.
-            patches = patches.unfold(-3, (size - 1) * dilation + 1, self.stride[axis])
-            patches = patches[..., ::dilation]
-        return self.linear(patches.movedim(-3, -1).flatten(-3)).movedim(-1, -3)
+    def forward(self, input: Tensor) -> Tensor:
+        axes, x, padding = len(self.kernel_size), input, self._padding[::-2]
+        if self._padding_mode != "constant" or padding != self._padding[-2::-2]:
+            x, padding = F.pad(x, self._padding, self._padding_mode), (0,) * axes
+        window = Window(self.kernel_size, self.stride, padding, self.dilation, self.groups)
+        is_transformed = not torch.compiler.is_compiling() and functional.is_transformed()
+        is_usual = not is_transformed and x.dim() - axes in (1, 2)
+        if not isinstance(self.linear, Filters) or (self.groups == 1 and not is_usual):
+            y = self.linear(filters.patches(x, window)).movedim(-1, -1 - axes)
+        elif x.dim() == axes + 1:
+            y = self.linear(x[None], window)[0]
+        else:
+            y = self.linear(x, window)
+        return filters.in_layout_for(input, y, window)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """Also takes the keys of torch's layer."""
+        if (weight := state.pop(f"{prefix}weight", None)) is not None:
+            shape = filters.as_filters(self.linear.weight, self.kernel_size).shape
+            if weight.shape == shape:
+                state[f"{prefix}linear.weight"] = filters.as_rows(weight)
+            else:
+                errors = arguments[-1]
+                errors.append(
+                    f"{prefix}weight is {list(weight.shape)}, but the model needs {list(shape)}."
+                )
+        if f"{prefix}bias" in state:
+            state[f"{prefix}linear.bias"] = state.pop(f"{prefix}bias")
+        super()._load_from_state_dict(state, prefix, *arguments)
+
+
+class Conv1d(Conv):
+    __doc__, replaces = Conv.__doc__, torch.nn.Conv1d
+
+
+class Conv2d(Conv):
+    __doc__, replaces = Conv.__doc__, torch.nn.Conv2d
+
+
+class Conv3d(Conv):
+    __doc__, replaces = Conv.__doc__, torch.nn.Conv3d
+
+
+# By the class of torch's that each replaces. A subclass may compute something else.
+KINDS: dict[type[Module], type[Conv]] = {kind.replaces: kind for kind in (Conv1d, Conv2d, Conv3d)}
+
+
+def obstacle(layer: Any, scaling: str, training: bool) -> str | None:
+    """Why `convert` leaves one of torch's convolutions wide."""
+    if type(layer) is torch.nn.Conv2d and layer.groups == 1:
+        return None  # As released.
+    if training:
+        return "only a Conv2d with one group trains in FP8"
+    if layer.weight.dtype not in WIDE_DTYPES:
+        return f"a convolution in {layer.weight.dtype}"
+    if layer._forward_hooks or layer._forward_pre_hooks:
+        return "a convolution with hooks"
+    needs_conv = filters.needs_conv(layer.kernel_size, layer.stride, layer.groups)
+    if needs_conv and scaling not in CONV_SCALINGS:
+        return "this convolution needs tensor or row scaling"
+    is_narrow = min(layer.in_channels, layer.out_channels) < _LEAST_GROUP * layer.groups
+    has_own_kernel = _is_depthwise(layer) and layer.groups % _DEPTHWISE_MULTIPLE == 0
+    if layer.groups > 1 and is_narrow and not has_own_kernel:
+        return "a convolution with narrow groups, which would be slow"
+    return None

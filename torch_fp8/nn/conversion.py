@@ -1,15 +1,23 @@
 """Swaps a model's layers for FP8 ones."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from torch_fp8 import integrations
-from torch_fp8.nn import experts, pairing, quantization, readers, report, restoration, selection
-from torch_fp8.nn.conv import Conv2d
+from torch_fp8.nn import (
+    conv,
+    experts,
+    pairing,
+    quantization,
+    readers,
+    report,
+    restoration,
+    selection,
+)
 from torch_fp8.nn.experts import Experts, GroupedLinear
 from torch_fp8.nn.linear import Linear, check_options, is_conv1d
 from torch_fp8.nn.quantization import Model
@@ -19,6 +27,8 @@ from torch_fp8.recipes import CODE_DTYPES
 
 def _frozen_layer(layer: Any) -> Module | None:
     """The form that `torch_fp8.nn` has of a layer with `ScaledTensor` weights. It shares them."""
+    if type(layer) in conv.KINDS and getattr(layer.weight, "taps", None):
+        return conv.KINDS[type(layer)](layer, layer.weight.scaling, layer.weight.weight_only)
     is_experts = experts.is_experts(layer)
     if not is_experts and not selection.is_linear(layer):
         return None
@@ -62,6 +72,14 @@ def _must_stay(model: Module) -> set[Module]:
     }
 
 
+def _tie(layers: list[Any]) -> None:
+    first, *others = (getattr(each, "linear", each) for each in layers)
+    for other in others:
+        other.weight = first.weight
+        if not first.learns:
+            other.weight_scale = first.weight_scale
+
+
 def _frozen_layers(model: Module, layers: Iterable[Module]) -> dict[Module, Module]:
     sharers = defaultdict(list)
     for layer in layers:
@@ -71,8 +89,7 @@ def _frozen_layers(model: Module, layers: Iterable[Module]) -> dict[Module, Modu
     for group in sharers.values():
         new: list[Any] = [_frozen_layer(layer) for layer in group]
         if staying.isdisjoint(group) and None not in new:
-            for each in new[1:]:
-                each.weight, each.weight_scale = new[0].weight, new[0].weight_scale
+            _tie(new)
             replacements.update(zip(group, new, strict=True))
     return replacements
 
@@ -91,15 +108,24 @@ def _rebuilt(
 ) -> dict[Module, Module]:
     """For convolutions, and layers that learn."""
     new: list[Any] = [
-        Conv2d(layer, scaling, weight_only, training)
-        if isinstance(layer, torch.nn.Conv2d)
-        else Linear.from_float(layer, scaling, weight_only, training)
+        conv.KINDS.get(type(layer), Linear.from_float)(layer, scaling, weight_only, training)
         for layer in layers
     ]
-    first, *others = (getattr(each, "linear", each) for each in new)
-    for other in others:
-        other.weight = first.weight
+    _tie(new)
     return dict(zip(layers, new, strict=True))
+
+
+def _without_obstacles(
+    model: Module, plan: selection.Plan, scaling: str, training: bool
+) -> Iterator[selection.Weight]:
+    """The plan gets the reason for each convolution that is left out."""
+    for weight in plan.weights:
+        layers = (layer for layer in _owners(model, [weight]) if type(layer) in conv.KINDS)
+        obstacles = (conv.obstacle(layer, scaling, training) for layer in layers)
+        if reason := next(filter(None, obstacles), None):
+            plan.reasons.update(dict.fromkeys(weight.names, reason))
+        else:
+            yield weight
 
 
 def convert(
@@ -120,17 +146,18 @@ def convert(
         scaling, weight_only, training: as for `nn.Linear`. Experts that learn keep their module.
         skip: glob patterns of module names to leave alone. By default, the output head. A layer
             whose weight is tied to one that is not converted is also left, so that they stay tied.
-        convolutions: also replace each `torch.nn.Conv2d` that has one group.
+        convolutions: also replace torch's `Conv1d`, `Conv2d` and `Conv3d`, where that pays.
         verbose: print what was done, and why any large weight stays wide.
     """
     check_options(scaling, weight_only, training)
     before, plan = report.memory_of(model), selection.plan(model, skip, convolutions)
     staying = _must_stay(model)
     swapped, rebuilt, learning = [], [], []
-    for weight in quantization.still_wide(model, plan.weights):
+    chosen = list(_without_obstacles(model, plan, scaling, training))
+    for weight in quantization.still_wide(model, chosen):
         layers = _owners(model, [weight])
         is_stack = bool(experts.stacks_of(layers[0]))
-        is_convolution = isinstance(layers[0], torch.nn.Conv2d)
+        is_convolution = type(layers[0]) in conv.KINDS
         # A layer that learns has a wide weight, but keeps it as [out, in].
         keeps_weight = training and type(layers[0]) is torch.nn.Linear
         reason = None

@@ -28,20 +28,22 @@ def flatten(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     flat, stored = {}, set()
     for name, tensor in state.items():
         if isinstance(tensor, ScaledTensor) and (
-            not tensor.is_whole or tensor.data_ptr() in stored
+            not (tensor.is_whole or tensor.taps) or tensor.data_ptr() in stored
         ):
             tensor = tensor.clone()  # safetensors refuses tensors that share memory.
         if not isinstance(tensor, ScaledTensor):
             flat[name] = tensor
             continue
         stored.add(tensor.data_ptr())
-        recipe = {
+        recipe: dict[str, object] = {
             "version": _VERSION,
             "scaling": tensor.scaling,
             "input_scaling": tensor.input_scaling,
             "transposed": tensor.transposed,
             "dtype": NAMES.get(tensor.dtype, "fp32"),
         }
+        if tensor.taps:
+            recipe["taps"] = tensor.taps
         scale = tensor.scale.view(torch.uint8) if tensor.scale.dtype == MX.dtype else tensor.scale
         text = torch.tensor(list(json.dumps(recipe).encode()), dtype=torch.uint8, device="cpu")
         parts = (movable(tensor.codes)[None], scale, tensor.input_scale, tensor.global_scale, text)
@@ -87,8 +89,9 @@ def assemble(name: str, parts: Mapping[str, Tensor]) -> ScaledTensor:
         outer = parts[f"{name}.global_scale"] if scaling == "nvfp4" else None
         frozen = Frozen(codes, scale, inputs, parts.get(f"{name}.input_scale"), outer)
         _check_scales(frozen, scaling)
-        return ScaledTensor.from_quantized(frozen, scaling, dtype, recipe["transposed"])
-    except (KeyError, TypeError, ValueError) as error:
+        weight = ScaledTensor.from_quantized(frozen, scaling, dtype, recipe["transposed"])
+        return weight.as_filters(recipe["taps"]) if "taps" in recipe else weight
+    except (KeyError, RuntimeError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot read the quantised weight {name}: {cause}") from error
 

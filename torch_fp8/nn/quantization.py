@@ -147,13 +147,14 @@ def dequantize_model(model: Model) -> Model:
         if _is_quantized(tensor) and tensor.is_meta and owner in offloaded:
             raise _refuse_offloaded(name, "Remove its hooks first.")
     restoration.refuse_fused(model)
-    restoration.restore(model, convolutions=True)
+    restoration.restore(model)
     places: dict[Any, list[str]] = {}
     for name, tensor in model.named_parameters(remove_duplicate=False):
         if isinstance(tensor, ScaledTensor):
             places.setdefault(id(tensor), []).append(name)
     with torch.no_grad():
         for names in places.values():
-            _set(model, Weight(names, False), model.get_parameter(names[0]).dequantize(), True)
+            wide = model.get_parameter(names[0]).dequantize().contiguous()
+            _set(model, Weight(names, False), wide, True)
     integrations.detach(model)
     return model

@@ -13,8 +13,12 @@ from types import CodeType, FunctionType
 
 from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
+from torch_fp8.nn import conv
+
 _ANY = "*"  # A layer that is reached through a variable or an index.
 _FIRST = "parameters()"
+_TESTED = "isinstance()"  # Convolutions, whose converted forms are no subclasses of torch's.
+_CONVOLUTIONS = {"Conv1d", "Conv2d", "Conv3d"}
 _SETUP = re.compile(r"(^|_)(init|initialize|reset|tie|resize|prune)(_|$)|^set_|^fuse_projections$")
 _HARMLESS = ("device", "is_cuda", "shape", "size")
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
@@ -24,6 +28,8 @@ def _reads_in(code: CodeType, owner: FunctionType, seen: set[CodeType]) -> Itera
     if code in seen:
         return
     seen.add(code)
+    if "isinstance" in code.co_names and not _CONVOLUTIONS.isdisjoint(code.co_names):
+        yield _TESTED
     steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
         if step.opname == "LOAD_GLOBAL":
@@ -81,6 +87,8 @@ def read_by_others(model: Module) -> set[Module]:
         reads = _reads(kinds[0]) | _reads(kinds[1])
         if _ANY in reads:
             found.update(_own_layers(module))
+        if _TESTED in reads:
+            found.update(each for each in _own_layers(module) if type(each) in conv.KINDS)
         if reads:
             named = module.named_modules(remove_duplicate=False)
             found.update(each for name, each in named if name.rpartition(".")[2] in reads)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from torch_fp8.nn.conv import Conv2d, as_filters
+from torch_fp8.nn.conv import Conv
 from torch_fp8.nn.experts import Experts, GroupedLinear
 from torch_fp8.nn.gated_mlp import GatedMLP
 from torch_fp8.nn.linear import Linear
@@ -19,7 +19,7 @@ _MODULE_STATE = ("_parameters", "_buffers", "_modules")
 
 
 def is_converted(layer: Module) -> bool:
-    return isinstance(layer, Linear | Experts | Conv2d) and not isinstance(layer, GroupedLinear)
+    return isinstance(layer, Linear | Experts | Conv) and not isinstance(layer, GroupedLinear)
 
 
 def converted_layers(model: Module) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def converted_layers(model: Module) -> dict[str, Any]:
     parts = {
         child
         for module in model.modules()
-        if isinstance(module, Conv2d | GatedMLP)
+        if isinstance(module, Conv | GatedMLP)
         for child in module.children()
     }
     named = model.named_modules(remove_duplicate=False)
@@ -42,11 +42,8 @@ def own_tensors(layer: Any) -> dict[str, Tensor]:
         for name, part in parts:
             tensors[name] = part.scaled_weight(layer.source.is_transposed)
             tensors[f"{name}_bias"] = part.bias
-    elif isinstance(layer, Conv2d):
-        rows = layer.linear.scaled_weight()
-        rows = rows.dequantize() if isinstance(rows, ScaledTensor) else rows
-        weight = as_filters(rows, layer.kernel_size).contiguous()
-        tensors = {"weight": weight, "bias": layer.bias}
+    elif isinstance(layer, Conv):
+        tensors = {"weight": layer.scaled_weight(), "bias": layer.bias}
     else:
         tensors = {"weight": layer.scaled_weight(layer.replaces_conv1d), "bias": layer.bias}
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
@@ -63,10 +60,10 @@ def _empty_original(layer: Any) -> Module:
     if isinstance(layer, Experts):
         return shallow_copy(layer.source)
     with torch.device("meta"):
-        if isinstance(layer, Conv2d):
+        if isinstance(layer, Conv):
             names = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation")
-            options = {name: getattr(layer, name) for name in (*names, "padding_mode")}
-            return torch.nn.Conv2d(**options, bias=False)
+            options = {name: getattr(layer, name) for name in (*names, "groups", "padding_mode")}
+            return layer.replaces(**options, bias=False)
         if layer.replaces_conv1d:
             kind = importlib.import_module("transformers.pytorch_utils").Conv1D
             return kind(layer.out_features, layer.in_features)
@@ -91,16 +88,13 @@ def become_original(layer: Module) -> None:
     layer.__class__, layer.__dict__ = type(module), vars(module) | hooks
 
 
-def restore(model: Module, convolutions: bool = False) -> None:
-    """A convolution has no quantised form, so it becomes wide."""
-    layers = set(converted_layers(model).values())
+def restore(model: Module) -> None:
     shared: dict[Tensor, Any] = {}
-    for layer in layers:
-        if convolutions or not isinstance(layer, Conv2d):
-            key = next(layer.parameters())
-            become_original(layer)
-            if "weight" in layer._parameters:
-                layer._parameters["weight"] = shared.setdefault(key, layer.weight)
+    for layer in set(converted_layers(model).values()):
+        key = next(layer.parameters())
+        become_original(layer)
+        if "weight" in layer._parameters:
+            layer._parameters["weight"] = shared.setdefault(key, layer.weight)
 
 
 def refuse_fused(model: Module) -> None:

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_fp8 import four_bit
 from torch_fp8.formats import FOUR_BIT_DTYPES, FP8_DTYPES
-from torch_fp8.nn import blocks, functional, updates
+from torch_fp8.nn import blocks, filters, functional, updates
 from torch_fp8.nn.functional import Frozen
 from torch_fp8.nn.scaled_tensor import WIDE_DTYPES, ScaledTensor, geometry_of
 from torch_fp8.recipes import CODE_DTYPES, WEIGHT_LAYOUTS
@@ -70,13 +70,40 @@ def _grouped_mm(
     return _product(x, weight, None, offs)
 
 
+@_handles("aten::convolution")
+def _convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+) -> Tensor | None:
+    if not isinstance(weight, ScaledTensor) or not (taps := weight.taps) or transposed:
+        return None
+    if x.dtype != weight.dtype or x.dtype not in WIDE_DTYPES or x.dim() != weight.dim():
+        return None
+    if isinstance(x, ScaledTensor) or isinstance(bias, ScaledTensor):
+        return None
+    stride_, padding_, dilation_ = (
+        tuple(each * len(taps) if len(each) == 1 else each) for each in (stride, padding, dilation)
+    )
+    window = filters.Window(taps, stride_, padding_, dilation_, groups)
+    return filters.product(x, weight.frozen, bias, window, weight.scaling)
+
+
 def _copied(
     tensor: ScaledTensor, copy: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None
 ) -> ScaledTensor | None:
-    if (found := tensor.matrices()) is None or (dtype and not _is_wide(dtype)):
+    found = (tensor.frozen, False) if (taps := tensor.taps) else tensor.matrices()
+    if found is None or (dtype and not _is_wide(dtype)):
         return None
     frozen = _mapped(found[0], lambda part: copy(part).contiguous())
-    return ScaledTensor.from_quantized(frozen, tensor.scaling, dtype or tensor.dtype, found[1])
+    copied = ScaledTensor.from_quantized(frozen, tensor.scaling, dtype or tensor.dtype, found[1])
+    return copied.as_filters(taps) if taps else copied
 
 
 def _is_wide(dtype: torch.dtype) -> bool:
@@ -89,8 +116,12 @@ def _to_copy(
     dtype: Any = None,
     device: Any = None,
     non_blocking: bool = False,
+    memory_format: Any = None,
     **_: Any,
 ) -> ScaledTensor | None:
+    is_chosen = memory_format not in (None, torch.preserve_format)
+    if is_chosen and tensor.taps and not tensor.is_contiguous(memory_format=memory_format):
+        return None
     return _copied(tensor, lambda x: x.to(device, non_blocking=non_blocking, copy=True), dtype)
 
 
@@ -185,9 +216,11 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor 
         raise TypeError(f"a ScaledTensor cannot take {source.dtype} codes without their scale.")
     if not isinstance(target, ScaledTensor) or not isinstance(source, ScaledTensor):
         return None
-    if not target.is_whole or target.shape != source.shape or target.kind != source.kind:
+    if target.shape != source.shape or target.kind != source.kind:
         return None
-    if (found := source.matrices()) is None or found[1] != target.transposed:
+    are_filters = target.taps and source.taps
+    found = (source.frozen, False) if are_filters else source.matrices()
+    if not (target.is_whole or are_filters) or found is None or found[1] != target.transposed:
         return None
     frozen = found[0]
     scale = frozen.scale if frozen.scale.shape == target.scale.shape else blocks.row_scales(frozen)

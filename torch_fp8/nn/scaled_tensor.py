@@ -12,8 +12,8 @@ from torch.nn import Parameter
 
 from torch_fp8 import four_bit
 from torch_fp8.devices import native_dtype
-from torch_fp8.formats import HALF_DTYPES
-from torch_fp8.nn import blocks, eager, functional
+from torch_fp8.formats import FP8_DTYPES, HALF_DTYPES
+from torch_fp8.nn import blocks, eager, filters, functional
 from torch_fp8.nn.functional import Frozen
 from torch_fp8.recipes import CODE_DTYPES, WEIGHT_LAYOUTS, input_scaling_of
 
@@ -166,6 +166,27 @@ class ScaledTensor(Tensor):
             return self.frozen, self.transposed
         return blocks.seen_by(self, self.frozen, self.transposed)
 
+    @property
+    def taps(self) -> tuple[int, ...] | None:
+        """The kernel size, if it is a whole FP8 weight that is viewed as by `as_filters`."""
+        if not 3 <= self.dim() <= 5 or self.codes.dtype not in FP8_DTYPES or self.transposed:
+            return None
+        size, stride, _ = geometry_of(self)
+        if self.codes.shape != (size[0], math.prod(size[1:])):
+            return None
+        step = 1
+        for dim in (1, *range(len(size) - 1, 1, -1), 0):
+            if size[dim] != 1 and stride[dim] != step:
+                return None
+            step *= size[dim]
+        return tuple(size[2:])
+
+    def as_filters(self, taps: Sequence[int]) -> "ScaledTensor":
+        """A convolution's weight of [out, in, *taps], from a whole one with a row for each filter.
+        Unlike other such views, it stays quantised when it is copied or saved."""
+        rows = torch.empty(self.frozen.shape, dtype=torch.uint8, device="meta")
+        return self.viewed(geometry_of(filters.as_filters(rows, taps)))
+
     def viewed(self, geometry: Geometry) -> "ScaledTensor":
         return self.from_quantized(self.frozen, self.scaling, self.dtype, self.transposed, geometry)
 
@@ -230,7 +251,7 @@ class ScaledTensor(Tensor):
     def _set_data(self, value: Tensor) -> None:
         """torch's setter would change the reported type and device, and leave the codes."""
         if not isinstance(value, ScaledTensor):
-            if value.shape != self.shape or self.matrices() is None:
+            if value.shape != self.shape or (self.matrices() is None and not self.taps):
                 raise ValueError(
                     f"a quantised weight of {list(self.shape)} cannot take data of "
                     f"{list(value.shape)}. Call torch_fp8.dequantize_model first."

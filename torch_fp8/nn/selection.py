@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_fp8.four_bit import GROUPS, LEAST_GROUP
-from torch_fp8.nn import experts
-from torch_fp8.nn.conv import Conv2d, is_plain_conv2d
+from torch_fp8.nn import conv, experts
 from torch_fp8.nn.gated_mlp import GatedMLP
 from torch_fp8.nn.linear import is_conv1d
 
@@ -98,7 +97,7 @@ def _left_alone(model: Module, skip: Skip) -> dict[Module, str]:
         left = dict.fromkeys(_matching(model, patterns), "named in skip")
     for module in model.modules():
         left |= dict.fromkeys(_kept_in_fp32(module), "the model keeps it in fp32")
-        if isinstance(module, Conv2d | GatedMLP):
+        if isinstance(module, conv.Conv | GatedMLP):
             left[module] = "already converted"
         for name, child in module.named_children():
             if name in _ROUTER_NAMES and hasattr(module, "experts"):
@@ -133,7 +132,7 @@ def plan(
     parameters = dict(model.named_parameters(remove_duplicate=False))
     uses: dict[Tensor, dict[str, bool | str]] = defaultdict(dict)
     for prefix, module in model.named_modules(remove_duplicate=False):
-        is_convolution = convolutions and is_plain_conv2d(module)
+        is_convolution = convolutions and type(module) in conv.KINDS
         matrices = {"weight": False} if is_convolution else matrices_of(module)
         for name, parameter in module.named_parameters(prefix, False, remove_duplicate=False):
             use = matrices.get(name.rpartition(".")[2], _other_kind(module))
@@ -155,17 +154,14 @@ def plan(
     return result
 
 
-def layers_to_convert(model: Module, chosen: Plan | None = None) -> list[list[Module]]:
-    """The layers of a plan that `torch_fp8.nn` has a form of, grouped by their shared weight."""
+def layers_to_convert(model: Module) -> list[list[Module]]:
+    """The linear layers and experts that `convert` takes, grouped by their shared weight."""
     groups: dict[Module, list[Module]] = {}
-    weights = (chosen or plan(model)).weights
-    for weight in weights:
+    for weight in plan(model).weights:
         layers = list(dict.fromkeys(module for module, _ in weight.owners(model)))
         first = layers[0]
         if len({type(layer) for layer in layers}) == 1 and (
-            is_linear(first)
-            or is_plain_conv2d(first)
-            or (experts.is_experts(first) and not layers[1:])
+            is_linear(first) or (experts.is_experts(first) and not layers[1:])
         ):
             groups[first] = layers
     return list(groups.values())

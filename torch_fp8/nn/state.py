@@ -2,12 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
 from torch_fp8.formats import FP8_DTYPES
-from torch_fp8.nn import flattening, restoration
-from torch_fp8.nn.conv import Conv2d
+from torch_fp8.nn import conv, filters, flattening, restoration, selection
 from torch_fp8.nn.experts import Experts
 from torch_fp8.nn.functional import Frozen
 from torch_fp8.nn.scaled_tensor import ScaledTensor
@@ -40,7 +40,10 @@ def _adopt(old: ScaledTensor, new: Tensor) -> Tensor:
         return new
     if not isinstance(new, ScaledTensor):
         wide = new if old.is_meta else new.to(old.device)
-        new = ScaledTensor.from_float(wide, old.scaling, transposed=old.transposed)
+        if taps := old.taps:
+            new = ScaledTensor.from_float(filters.as_rows(wide), old.scaling).as_filters(taps)
+        else:
+            new = ScaledTensor.from_float(wide, old.scaling, transposed=old.transposed)
         new.input_scaling, new.input_scale = old.input_scaling, old.input_scale
     if old.is_meta:  # Only `assign=True` fills it, and then a static scale has no value.
         if new.input_scale is not None and new.input_scale.is_meta:
@@ -51,12 +54,13 @@ def _adopt(old: ScaledTensor, new: Tensor) -> Tensor:
     return new
 
 
-def _from_converted(old: ScaledTensor, state: dict[str, Any], name: str) -> None:
-    """Takes the keys that a layer of `torch_fp8.nn` has for this weight, if they are there."""
-    layer = f"{name}." if old.dim() == 3 else name.removesuffix("weight")
-    if f"{layer}weight" not in state or f"{layer}weight_scale" not in state:
-        return
+def _taken(old: Tensor, transposed: bool, state: dict[str, Any], layer: str) -> Tensor:
+    """The weight that a frozen layer's keys stand for. `old` is the model's, which may be wide."""
     codes, scale = state.pop(f"{layer}weight"), state.pop(f"{layer}weight_scale")
+    static = state.pop(f"{layer}input_scale", None)
+    if not isinstance(old, ScaledTensor):
+        values = Frozen(codes, scale, None, None).values(torch.float32).to(old.dtype)
+        return values.mT if transposed else values
     if old.scaling in CODE_DTYPES or codes.dtype not in FP8_DTYPES:
         raise ValueError(
             f"{layer}weight is {codes.dtype} with a weight_scale, but such keys are only for "
@@ -67,28 +71,44 @@ def _from_converted(old: ScaledTensor, state: dict[str, Any], name: str) -> None
             f"{layer}weight is {codes.dtype} with a scale of {list(scale.shape)}, but the model's "
             f"is FP8 with {old.scaling} scaling, which needs {list(old.scale.shape)}."
         )
-    frozen = Frozen(codes, scale, old.input_scaling, state.pop(f"{layer}input_scale", None))
-    state[name] = ScaledTensor.from_quantized(frozen, old.scaling, old.dtype, old.transposed)
-    if old.dim() == 3 and f"{layer}bias" in state:
-        state[f"{name}_bias"] = state.pop(f"{layer}bias")
+    frozen = Frozen(codes, scale, old.input_scaling, static)
+    return ScaledTensor.from_quantized(frozen, old.scaling, old.dtype, old.transposed)
 
 
-def _for_converted(layer: Any, state: dict[str, Any], prefix: str) -> None:
+def _from_converted(module: Any, state: dict[str, Any], prefix: str) -> None:
+    """Takes the keys that this module would have as a layer of `torch_fp8.nn`. It may be one that
+    an earlier release converted, and this one leaves wide."""
+    is_convolution = type(module) in conv.KINDS
+    matrices = {"weight": False} if is_convolution else selection.matrices_of(module)
+    for name, transposed in matrices.items():
+        old = module._parameters.get(name)
+        if old is None or old.itemsize == 1 or hasattr(module, "weight_scale"):
+            continue
+        if name == "weight":
+            layer, bias = prefix + "linear." * is_convolution, f"{prefix}bias"
+        else:
+            layer, bias = f"{prefix}{name}.", f"{prefix}{name}_bias"
+        if (found := state.get(f"{layer}weight")) is None:
+            continue
+        has_codes = found.dtype in FP8_DTYPES
+        if f"{layer}weight_scale" in state and (has_codes or isinstance(old, ScaledTensor)):
+            new = _taken(old, transposed, state, layer)
+        elif is_convolution and found.itemsize > 1:  # It learned in FP8.
+            new = state.pop(f"{layer}weight")
+        else:
+            continue
+        state[prefix + name] = filters.as_filters(new, old.shape[2:]) if is_convolution else new
+        if f"{layer}bias" in state:
+            state[bias] = state.pop(f"{layer}bias")
+
+
+def _for_converted(layer: Experts, state: dict[str, Any], prefix: str) -> None:
     """Renames and reshapes what `own_state` gave."""
-    if isinstance(layer, Experts):
-        for name, _ in layer.named_children():
-            if (weight := state.pop(prefix + name, None)) is not None:
-                state[f"{prefix}{name}.weight"] = (
-                    weight.mT if layer.source.is_transposed else weight
-                )
-            if f"{prefix}{name}_bias" in state:
-                state[f"{prefix}{name}.bias"] = state.pop(f"{prefix}{name}_bias")
-    elif isinstance(layer, Conv2d) and f"{prefix}weight" in state:
-        state[f"{prefix}linear.weight"] = (
-            state.pop(f"{prefix}weight").permute(0, 2, 3, 1).flatten(1)
-        )
-        if f"{prefix}bias" in state:
-            state[f"{prefix}linear.bias"] = state.pop(f"{prefix}bias")
+    for name, _ in layer.named_children():
+        if (weight := state.pop(prefix + name, None)) is not None:
+            state[f"{prefix}{name}.weight"] = weight.mT if layer.source.is_transposed else weight
+        if f"{prefix}{name}_bias" in state:
+            state[f"{prefix}{name}.bias"] = state.pop(f"{prefix}{name}_bias")
 
 
 def _turn_conv1d_weights(layers: dict[str, Any], state: dict[str, Any], prefix: str) -> None:
@@ -114,10 +134,9 @@ def before_loading(model: Module, state: dict[str, Any], prefix: str, *_: Any) -
         state.update(whole)
     layers = restoration.converted_layers(model)
     _turn_conv1d_weights(layers, state, prefix)
-    for name, layer in layers.items():
-        _for_converted(layer, state, f"{prefix}{name}." if name else prefix)
+    for name, layer in model.named_modules(remove_duplicate=False):
+        rename = _for_converted if isinstance(layer, Experts) else _from_converted
+        rename(layer, state, f"{prefix}{name}." if name else prefix)
     for name, parameter in model.named_parameters(prefix.rstrip("."), remove_duplicate=False):
-        if isinstance(parameter, ScaledTensor):
-            _from_converted(parameter, state, name)
-            if name in state:
-                state[name] = _adopt(parameter, state[name])
+        if isinstance(parameter, ScaledTensor) and name in state:
+            state[name] = _adopt(parameter, state[name])

@@ -1,0 +1,249 @@
+"""Converted convolutions against torch's own, and through every way to save and load them."""
+
+import copy
+import io
+
+import diffusers
+import oracle
+import peft
+import pytest
+import torch
+import transformers
+from architectures import output
+from models import FP8_ERROR, error_of, is_quantized
+from safetensors.torch import load, save
+from torch.nn import Conv1d, Conv2d, Conv3d, Sequential
+
+import torch_fp8
+from torch_fp8 import ScaledTensor, nn
+from torch_fp8.tuning.steering import observe
+
+LAYERS = {
+    "1-D": lambda: Conv1d(5, 8, 3, 2, 1),
+    "1-D circular": lambda: Conv1d(5, 1, 4, padding="same", padding_mode="circular"),
+    "1-D patches": lambda: Conv1d(1, 8, 2, 2, 1, bias=False),
+    "1-D depthwise": lambda: Conv1d(8, 8, 4, padding=3, groups=8),
+    "2-D depthwise": lambda: Conv2d(8, 8, (3, 2), 2, (2, 1), groups=8, padding_mode="reflect"),
+    "2-D groups": lambda: Conv2d(128, 192, (1, 2), (1, 2), groups=2),
+    "2-D": lambda: Conv2d(5, 8, (2, 3), padding="same", dilation=(3, 1)),
+    "3-D": lambda: Conv3d(5, 8, (1, 3, 2), (1, 2, 1), (0, 1, 2), (1, 1, 2)),
+    "3-D replicate": lambda: Conv3d(5, 8, 3, padding=(2, 1, 0), padding_mode="replicate"),
+    "3-D patches": lambda: Conv3d(5, 8, (1, 2, 3), (1, 2, 3), (1, 0, 1)),
+}
+each_layer = pytest.mark.parametrize("name", LAYERS)
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+
+
+def converted(model, *options, **keywords):
+    return torch_fp8.convert(copy.deepcopy(model), *options, convolutions=True, **keywords)
+
+
+def images_for(layer):
+    shape = (2, layer.in_channels, *(7, 6, 8)[: len(layer.kernel_size)])
+    return torch.randn(shape, device=layer.weight.device)
+
+
+@each_layer
+def test_a_layer_and_its_gradients_are_torchs_on_exact_values(real_device, name):
+    wide = LAYERS[name]().to(real_device)
+    # With a largest value of 7 in each filter, the weight is exact in FP8.
+    wide.weight.data.random_(-3, 4).flatten(1)[:, 0] = 7
+    layer = converted(wide, weight_only=True)
+    assert type(layer) is getattr(nn, type(wide).__name__)
+    names = ["in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation"]
+    for each in (*names, "groups", "padding_mode", "output_padding"):
+        assert getattr(layer, each) == getattr(wide, each)
+
+    x = images_for(wide).random_(-3, 4).requires_grad_()
+    expected = wide.double()(x.double()).float()
+    upstream = torch.empty_like(expected).random_(-3, 4)
+
+    def gradients(y, module):
+        wanted = [x] if module.bias is None else [x, module.bias]
+        return [each.float() for each in torch.autograd.grad(y, wanted, upstream)]
+
+    right = gradients(expected, wide)
+    for form in (layer, torch_fp8.quantize_model(copy.deepcopy(layer))):
+        torch.testing.assert_close(y := form(x), expected)
+        torch.testing.assert_close(gradients(y, form), right, rtol=1e-3, atol=1e-3)
+        torch.testing.assert_close(form(x[0]), expected[0])
+        assert form(x[:0]).shape == expected[:0].shape
+        if name != "2-D":
+            assert y.is_contiguous() and torch.equal(form.weight.double(), wide.weight)
+    pulled = torch.func.vjp(layer, x.detach())[1](upstream)[0]
+    torch.testing.assert_close(pulled, right[0], rtol=1e-2, atol=1e-2)
+
+
+@each_layer
+@pytest.mark.parametrize("scaling", ["tensor", "row"])
+def test_torchs_layer_with_the_same_filters_gives_the_same_bits(real_device, name, scaling):
+    wide = LAYERS[name]().to(real_device)
+    layer, x = converted(wide, scaling), images_for(wide)
+    own = torch_fp8.quantize_model(copy.deepcopy(layer))
+    assert type(own) is type(wide) and isinstance(own.weight, ScaledTensor)
+    y = layer(x)
+    assert 0 < error_of(y, wide(x)) < FP8_ERROR / 2
+    with torch.inference_mode():
+        oracle.assert_same_bits(own(x), y)
+    oracle.assert_same_bits(own.double().cpu().to(real_device, torch.float32)(x), y)
+    with torch.autocast(real_device.type, torch.bfloat16):
+        assert error_of(own(x).float(), layer(x).float()) < 2**-7
+    if "depthwise" not in name:
+        torch_fp8.calibrate(layer, [x / 2]), torch_fp8.calibrate(own, [x / 2])
+        oracle.assert_same_bits(own(x), layer(x))
+    restored = torch_fp8.dequantize_model(layer)
+    assert restored.weight.is_contiguous() and torch.equal(restored.weight, own.weight)
+
+
+@pytest.mark.parametrize("name", ["1-D", "2-D groups", "3-D"])
+def test_either_form_runs_on_conv_and_compiles(real_device, name):
+    layer = converted(LAYERS[name]().to(real_device))
+    x = images_for(layer).movedim(1, -1).contiguous().movedim(-1, 1).requires_grad_()
+    for form in (layer, torch_fp8.quantize_model(copy.deepcopy(layer))):
+        assert [each.problem.taps > 0 for each in observe(lambda f=form: f(x))] == [True]
+        torch.compiler.reset()
+        y = torch.compile(form, fullgraph=True, backend="aot_eager")(x)
+        oracle.assert_same_bits(y, form(x))
+        assert (y if name == "1-D" else y.movedim(1, -1)).is_contiguous()
+
+
+def test_what_would_be_slow_or_behave_otherwise_stays_wide(capsys):
+    class Testing(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.steps = torch.nn.ModuleList([Conv1d(8, 8, 1)])
+
+        def forward(self, x):
+            return [step(x.mT if isinstance(step, Conv1d) else x) for step in self.steps]
+
+    hooked = Conv1d(8, 8, 3)
+    hooked.register_forward_hook(lambda *_: None)
+    narrow = [Conv2d(64, 64, 3, groups=2), Conv1d(6, 6, 3, groups=6)]
+    left = [*narrow, hooked, Conv1d(8, 8, 3).double(), Testing()]
+    assert not any(map(is_quantized, converted(Sequential(*left)).parameters()))
+    assert "0.weight (72.0 KiB): a convolution with narrow groups" in capsys.readouterr().err
+
+    layers = Sequential(
+        Conv2d(8, 8, 3), Conv3d(8, 8, 3), Conv3d(8, 8, 2, 2), Conv1d(8, 8, 1, groups=8)
+    )
+    for options, expected in [({"scaling": "block"}, [0, 2]), ({"training": True}, [0])]:
+        model = converted(layers, **options)
+        assert [i for i, each in enumerate(model) if isinstance(each, nn.conv.Conv)] == expected
+    with pytest.raises(ValueError, match="8 groups, which need tensor or row scaling"):
+        nn.Conv1d(layers[3], "mx")
+    with pytest.raises(TypeError, match=r"takes a torch\.nn\.Conv1d, not Conv2d"):
+        nn.Conv1d(layers[0])
+
+
+@each_layer
+def test_each_form_takes_each_forms_state_dict(name):
+    def forms():
+        layer = converted(wide := Sequential(LAYERS[name]()))
+        return wide, layer, torch_fp8.quantize_model(copy.deepcopy(layer))
+
+    wide, layer, own = forms()
+    x = images_for(wide[0])
+    torch.save(own.state_dict(), file := io.BytesIO())
+    states = [
+        wide.state_dict(),
+        load(save(layer.state_dict())),
+        load(save(torch_fp8.flatten(own.state_dict()))),
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True),
+    ]
+    for state in states:
+        for other in forms()[1:]:
+            other.load_state_dict(state)
+            oracle.assert_same_bits(other(x), layer(x))
+
+
+def test_a_kernel_of_another_shape_is_refused():
+    with pytest.raises(RuntimeError, match=r"weight is \[8, 4, 1, 3\], but the model needs"):
+        converted(Conv2d(4, 8, (3, 1))).load_state_dict(Conv2d(4, 8, (1, 3)).state_dict())
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_state_dict_opens_though_other_layers_are_converted(training):
+    """Version 1 left a Conv1d wide, and converted layers whose weight the model reads."""
+
+    def fresh():
+        flat = torch.nn.Flatten(2)
+        return Sequential(Conv2d(4, 8, 3), flat, Conv1d(8, 8, 3), torch.nn.Linear(14, 4))
+
+    earlier, x = converted(fresh(), training=training, skip="2"), torch.randn(2, 4, 6, 6)
+    model = converted(fresh(), skip=["0", "3"])
+    model.load_state_dict(earlier.state_dict())
+    assert is_quantized(model[2].linear.weight) and error_of(model(x), earlier(x)) < FP8_ERROR
+    torch_fp8.dequantize_model(earlier)
+    assert all(torch.equal(model[i].weight, earlier[i].weight) for i in (0, 3))
+
+
+def whisper():
+    sizes = {"d_model": 32, "num_mel_bins": 16, "max_source_positions": 8, "vocab_size": 32}
+    for part in ("encoder", "decoder"):
+        sizes |= {f"{part}_layers": 1, f"{part}_attention_heads": 2, f"{part}_ffn_dim": 32}
+    config = transformers.WhisperConfig(**sizes, pad_token_id=0, bos_token_id=1, eos_token_id=1)
+    inputs = {
+        "input_features": torch.randn(2, 16, 16),
+        "decoder_input_ids": torch.ones(2, 3).long(),
+    }
+    return transformers.WhisperModel(config), inputs
+
+
+def resnet():
+    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64], depths=[1, 1])
+    return transformers.ResNetModel(config), {"pixel_values": torch.randn(2, 3, 32, 32)}
+
+
+def autoencoder():
+    model = diffusers.AutoencoderKL(block_out_channels=(16,), norm_num_groups=4)
+    return model, {"sample": torch.randn(1, 3, 8, 8)}
+
+
+def filters_of(model):
+    own = torch_fp8.quantize_model(copy.deepcopy(model))
+    return [name for name, each in own.named_parameters() if getattr(each, "taps", None)]
+
+
+@pytest.mark.parametrize("make", [whisper, resnet, autoencoder])
+def test_save_pretrained_keeps_convolutions_quantised(tmp_path, make):
+    wide, inputs = make()
+    model = converted(wide.eval())
+    result, names = output(model, inputs), filters_of(model)
+    count = sum(isinstance(each, Conv1d | Conv2d) for each in wide.modules())
+    # The first parameter gives the model its dtype, and so stays wide.
+    assert len(names) == count - 1 and error_of(result, output(wide, inputs)) < 2 * FP8_ERROR
+    model.save_pretrained(tmp_path)
+    reloaded = [type(wide).from_pretrained(tmp_path)]
+    if make is not autoencoder:
+        reloaded.append(torch_fp8.load(tmp_path, "cpu"))
+        assert isinstance(reloaded[1].get_submodule(names[0].rpartition(".")[0]), nn.conv.Conv)
+    for each in reloaded:
+        assert filters_of(each) == names and torch.equal(output(each, inputs), result)
+
+
+def test_save_writes_convolutions_wide_and_says_so(tmp_path):
+    wide, inputs = whisper()
+    model = converted(wide.eval())
+    with pytest.warns(UserWarning, match=r"such as encoder\.conv2\.weight, are saved wide"):
+        torch_fp8.save(model, tmp_path)
+    loaded = torch_fp8.load(tmp_path, "cpu")
+    assert torch.equal(loaded.encoder.conv2.weight, model.encoder.conv2.weight.dequantize())
+    assert error_of(output(loaded, inputs), output(model, inputs)) < FP8_ERROR
+    with pytest.raises(ValueError, match="Use save_pretrained"):
+        torch_fp8.save(converted(resnet()[0]), tmp_path)
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_an_adapter_on_a_convolution_merges_and_leaves_it_quantised(use_dora):
+    wide, x = Sequential(Conv2d(16, 16, 3)), torch.randn(2, 16, 6, 6)
+    config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False, use_dora=use_dora)
+    model, reference = (peft.get_peft_model(each, config) for each in (converted(wide), wide))
+    adapter = {key: value for key, value in reference.state_dict().items() if "lora" in key}
+    model.load_state_dict(adapter, strict=False)
+    before = model(x)
+    assert error_of(before, reference(x)) < FP8_ERROR
+    model.merge_adapter()
+    model.unmerge_adapter()
+    oracle.assert_same_bits(model(x), before)
+    merged = model.merge_and_unload()
+    assert merged[0].weight.taps == (3, 3) and error_of(merged(x), reference(x)) < FP8_ERROR
