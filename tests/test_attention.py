@@ -4,6 +4,7 @@ import oracle
 import pytest
 import torch
 from oracle import BF16, E4M3, E4M3Z, E5M2, E5M2Z, FP8, FP16, FP32
+from processes import output_of
 from samples import normal
 
 import torch_fp8
@@ -232,6 +233,48 @@ def test_pages_before_the_window_may_be_reused(device):
     check_paged(arguments, window=11)
 
 
+def outs_like(expected):
+    """Each is part of a buffer of NaN. The last two do not suit the kernels' stores."""
+    *rows, size = expected.shape
+    for extra, view in [
+        (0, lambda x: x.view(*reversed(rows), size).permute(*reversed(range(len(rows))), -1)),
+        (6, lambda x: x[..., 2 : 2 + size]),
+        (3, lambda x: x[..., 1 : 1 + size]),
+        (size, lambda x: x[..., ::2]),
+    ]:
+        buffer = expected.new_full((*rows, size + extra), torch.nan)
+        yield buffer, view(buffer)
+
+
+def check_out(function, *arguments, out_dtype):
+    expected = function(*arguments, out_dtype=out_dtype)
+    for buffer, out in outs_like(expected):
+        assert function(*arguments, out=out) is out
+        oracle.assert_same_bits(out, expected)
+        assert buffer.isfinite().sum() == out.numel()
+
+
+@pytest.mark.parametrize(("tokens", "keys"), [(9, 20), (1, 530), (2, 0)])
+def test_out_with_any_strides(device, tokens, keys):
+    check_out(attention, *operands(device, (2, 1), tokens, keys, 16, batch=2), out_dtype=BF16)
+
+
+@pytest.mark.parametrize(("counts", "lengths"), [([19, 1], [20, 5]), ([1], [520])], ids=str)
+def test_paged_out_with_any_strides(device, counts, lengths):
+    check_out(paged_attention, *paged(device, 8, counts, lengths, (2, 1), 16), out_dtype=FP32)
+
+
+def test_the_reference_back_end_writes_to_out():
+    script = """
+import torch, torch_fp8
+q, out = torch.ones(1, 1, 8, 16).bfloat16(), torch.zeros(2, 1, 1, 8, 16)
+k, one = q.to(torch.float8_e4m3fn), torch.ones(1, dtype=torch.int32)
+torch_fp8.attention(q, k, k, out=out[0])
+torch_fp8.paged_attention(q[0], k, k, one[None] - 1, one, one, out=out[1, 0])
+print(out.unique().tolist())"""
+    assert output_of("-c", script, TORCH_FP8_BACKEND="reference") == "[1.0]\n"
+
+
 def test_bad_offsets_and_lengths_stay_in_bounds(device):
     """The simulator checks every access."""
     q, k, v, table, _, _, _, *scales = paged(device, 8, [2, 2, 2], [16, 16, 16])
@@ -305,6 +348,11 @@ def test_errors_name_the_cause():
             "transpose",
         ),
         (lambda: paged_attention(q[0], k, v, table, one.repeat(2), one), "no leading 0"),
+        (lambda: attention(q, k, v, out=q), "out overlaps q"),
+        (lambda: attention(q, k, v, out=q[0].clone()), r"must be \[1, 4, 3, 32\]"),
+        (lambda: attention(q, k, v, out=q.to(E4M3)), "out is float8_e4m3fn"),
+        (lambda: attention(q, k, v, out=q.clone(), out_dtype=FP32), "but out_dtype is float32"),
+        (lambda: attention(q, k, v, out=q.clone().requires_grad_()), "out offers no gradients"),
         (lambda: append_to_cache(new, new, k, k, one), "overlaps"),
         (lambda: append_to_cache(new.mT, new.mT, k, v, one), r"must be \[tokens, 2, 32\]"),
         (

@@ -21,6 +21,7 @@ def examples(device):
     learned, gate_bias = bias.clone().requires_grad_(), bias[0].clone().requires_grad_()
     rows = x.detach()
     cache, table = b.mT[:, None], ends[None] // 4
+    attended = torch.zeros(5, 1, 32, device=device)
     images, filters = a.view(2, 4, 5, 4), b.mT[0].view(8, 4, 4, 2)
     written = {"k_cache": cache.clone(), "v_cache": cache.clone(), "slots": ends}
     return [
@@ -56,6 +57,16 @@ def examples(device):
         ),
         (ops.attention.default, (rows.view(1, 1, 5, 32), cache[:1], cache[1:]), {"causal": True}),
         (ops.paged_attention.default, (rows[:, None], cache, cache, table, ends[1:], ends[:1]), {}),
+        (
+            ops.attention.out,
+            (rows[None, None], cache[:1], cache[1:]),
+            {"out": attended[None].transpose(1, 2)},
+        ),
+        (
+            ops.paged_attention.out,
+            (rows[:, None], cache, cache, table, ends[1:], ends[:1]),
+            {"out": attended},
+        ),
         (ops.append_to_cache.default, (rows[:2, None], rows[2:4, None]), written),
         (ops.conv.default, (images, filters, bias[:1, :1], None, bias[0], [2], [1, 0]), {}),
         (ops.conv.default, (images[0, :, 0], filters[:, :, 0]), {"out_dtype": E5M2}),

@@ -1,9 +1,18 @@
 """Attention on FP8 keys and values, and a paged cache for them. None offers a gradient."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from torch_fp8.ops import _call, _ops
+
+
+def _into(out: Tensor | None, operator: Any, *arguments: Any) -> Tensor:
+    if out is None:
+        return _call(operator.default, *arguments)
+    _call(operator.out, *arguments, out)
+    return out
 
 
 def attention(
@@ -21,6 +30,7 @@ def attention(
     key_lengths: Tensor | None = None,
     key_starts: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """softmax(softmax_scale * q @ k.mT) @ v, with the shape of q. A query that sees no key gives
     zeros.
@@ -37,10 +47,11 @@ def attention(
         key_lengths, key_starts: [batch]. A sequence has only the keys from its start up to its
             length.
         out_dtype: bf16, fp16 or fp32. The default is the type of a 16-bit q, or else bf16.
+        out: receives the result, which is otherwise allocated.
     """
     softmax = (causal, softmax_scale, window, soft_cap, sinks)
     rest = (key_lengths, key_starts, out_dtype)
-    return _call(_ops.attention.default, q, k, v, scale_q, scale_k, scale_v, *softmax, *rest)
+    return _into(out, _ops.attention, q, k, v, scale_q, scale_k, scale_v, *softmax, *rest)
 
 
 def paged_attention(
@@ -59,6 +70,7 @@ def paged_attention(
     soft_cap: float | None = None,
     sinks: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`attention` for sequences whose queries follow each other, and whose keys lie in pages.
 
@@ -72,7 +84,7 @@ def paged_attention(
     operands = (q, k_cache, v_cache, block_table, query_offsets, key_lengths)
     softmax = (causal, softmax_scale, window, soft_cap, sinks)
     scales = (scale_q, scale_k, scale_v)
-    return _call(_ops.paged_attention.default, *operands, *scales, *softmax, out_dtype)
+    return _into(out, _ops.paged_attention, *operands, *scales, *softmax, out_dtype)
 
 
 def append_to_cache(

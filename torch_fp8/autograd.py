@@ -241,5 +241,5 @@ def register() -> None:
     register_formula("norm_quantize", _norm_quantize, saves_arguments=False)
     for operator in ("cast", "quantize", "moe", *_FOR_INFERENCE):
         register_formula(operator, _refusing(operator), saves_arguments=False)
-    for operator in ("gemm", "grouped_gemm", "gemm_list"):
+    for operator in ("gemm", "grouped_gemm", "gemm_list", "attention", "paged_attention"):
         register_out(operator)

@@ -254,5 +254,5 @@ def register() -> None:
         _norm_quantize,
     ):
         _register(getattr(torch.ops.fp8, fake.__name__[1:]).default, fake)
-    for name in ("gemm", "grouped_gemm", "gemm_list"):
+    for name in ("gemm", "grouped_gemm", "gemm_list", "attention", "paged_attention"):
         _register(getattr(torch.ops.fp8, name).out, lambda *_, **__: None)

@@ -55,6 +55,7 @@ struct Attention {
   int window = 0;  // If not 0, a query sees so many keys, its own among them.
   Matrix sinks;    // If given, [1, heads]: a score that takes a share of the softmax.
   bool may_split_keys = true;
+  int split = 0;  // The blocks that share a tile's keys, at most. 0 leaves that to the library.
 
   FP8_INLINE int heads() const { return kv_heads * group.value; }
 
@@ -146,6 +147,13 @@ struct Attention {
     const int64_t value = load_integer(bounds.data, sequence * bounds.column_stride, bounds.type);
     return lesser<int64_t>(greater<int64_t>(value, 0), keys);
   }
+};
+
+// How a library would run a job.
+struct AttentionPlan {
+  int split = 1;
+  int max_split = 1;
+  size_t workspace_bytes = 0;
 };
 
 // What a softmax subtracts. While every score is masked, that is not their maximum, or the

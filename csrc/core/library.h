@@ -90,7 +90,7 @@ struct Device {
   const char* (*norm_quantize)(const NormQuantize&, const Context&);
   const char* (*route)(const Routing&, const Context&);
   const char* (*combine)(const Combine&, const Context&);
-  size_t (*attention_workspace_bytes)(const Attention&, int units);
+  AttentionPlan (*plan_attention)(const Attention&, int units);
   const char* (*attend)(const Attention&, const Context&);
   const char* (*append)(const CacheAppend&, const Context&);
   const char* (*pool)(const Pool&, const Context&);

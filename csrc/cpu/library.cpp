@@ -15,7 +15,7 @@ const char* fp8_open_device(int, const char*, fp8::Device* device) {
              .norm_quantize = norm_quantize,
              .route = route,
              .combine = combine,
-             .attention_workspace_bytes = [](const fp8::Attention&, int) { return size_t(0); },
+             .plan_attention = [](const fp8::Attention&, int) { return fp8::AttentionPlan(); },
              .attend = attend,
              .append = append,
              .pool = pool,

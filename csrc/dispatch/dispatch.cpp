@@ -98,8 +98,8 @@ void launch_list(std::span<std::unique_ptr<Listed>> items, Executor& executor) {
   Choice choice = choose_or_obey(request);
   if (std::exchange(choice.vendor, false)) report_refusal(key);
   const Kernel& kernel = executor.device.kernels[choice.config.kernel];
-  if (steering().observer)
-    return steering().observer(request, choice, largest.packing.report(kernel));
+  if (const auto& observer = steering().observers.product)
+    return observer(request, choice, largest.packing.report(kernel));
 
   if (steering().forced_kernel.empty()) count_call(key);
   for (size_t i = 0; i < items.size(); ++i) {
@@ -128,7 +128,8 @@ void run(const Problem& original, Executor& executor, const VendorCall* vendor) 
     report_refusal(key);
   }
   const Kernel& kernel = executor.device.kernels[choice.config.kernel];
-  if (steering().observer) return steering().observer(request, choice, packing.report(kernel));
+  if (const auto& observer = steering().observers.product)
+    return observer(request, choice, packing.report(kernel));
 
   if (steering().forced_kernel.empty()) count_call(key);
   if (choice.vendor && vendor_is_ready(key, executor)) {

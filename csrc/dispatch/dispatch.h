@@ -16,8 +16,12 @@ void run_list(const std::vector<Problem>& problems, Executor& executor);
 // How the tuner, `explain` and the tests steer the calls of one thread.
 struct Steering {
   // If set, calls report what they would run and start no kernel.
-  std::function<void(const Request&, const Choice&, const std::vector<CopyReport>&)> observer;
-  // If not empty, calls use this kernel with `forced_config`, or fail. It may be "vendor".
+  struct Observers {
+    std::function<void(const Request&, const Choice&, const std::vector<CopyReport>&)> product;
+    std::function<void(const ProblemKey&, const Choice&, const std::vector<int>& splits)> attention;
+  } observers;
+  // If not empty, products use this kernel with `forced_config`, or fail. It may be "vendor".
+  // Attention obeys only kAttentionKernel.
   std::string forced_kernel;
   Config forced_config;
 };

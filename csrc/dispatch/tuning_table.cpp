@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <mutex>
 #include <tuple>
 
@@ -40,6 +41,28 @@ ProblemKey ProblemKey::of(const Problem& problem) {
           .out_scaling = problem.epilogue.out_scaling,
           .taps = problem.im2col ? problem.im2col.window.taps() : 0,
           .m = problem.m};
+}
+
+ProblemKey ProblemKey::of(const Attention& job) {
+  constexpr uint32_t kBandsPerDoubling = 4;
+  const uint32_t mean = greater((job.tokens + job.sequences / 2) / job.sequences, 1);
+  const uint32_t tokens = job.query_offsets.data ? mean : job.tokens;
+  const uint32_t keys = job.window ? lesser<uint32_t>(job.keys, job.window + tokens - 1) : job.keys;
+  const uint32_t band = greater(std::bit_floor(tokens) / kBandsPerDoubling, 1u);
+  return {.n = int(std::bit_ceil(keys)),
+          .k = job.size,
+          .batch = 1,
+          .a = job.q.values.type,
+          .b = job.k.values.type,
+          .out = job.out.type,
+          .scaling = job.k.scale.row_stride ? Scaling::row : Scaling::tensor,
+          .out_scaling = Scaling::tensor,
+          .heads = job.heads(),
+          .kv_heads = job.kv_heads,
+          .queries = int(round_up(tokens, band)),
+          .page_size = job.block_table.data ? int(job.page_size.value) : 0,
+          .causal = job.causal && tokens > 1,  // A lone query sees every key either way.
+          .m = job.sequences};
 }
 
 Problem ProblemKey::example() const {

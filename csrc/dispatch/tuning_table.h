@@ -19,10 +19,15 @@ struct ProblemKey {
   bool gated;
   Scaling out_scaling;
   int taps;  // Of a convolution's window, or 0.
+  // With heads, this is attention: m sequences of `queries` tokens, n keys each, and heads of k.
+  int heads, kv_heads, queries, page_size;
+  bool causal;
   int m;
 
   static ProblemKey of(const Problem& problem);
-  // A problem of this kind with no data, for the cost model.
+  // Lengths change with every step and prompt, so they are rounded up into bands.
+  static ProblemKey of(const Attention& job);
+  // A product of this kind with no data, for the cost model.
   Problem example() const;
   auto operator<=>(const ProblemKey&) const = default;
 };

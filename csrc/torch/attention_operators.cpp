@@ -1,6 +1,7 @@
 // fp8::attention, fp8::paged_attention and fp8::append_to_cache.
 #include <cmath>
 
+#include "dispatch/attention.h"
 #include "dispatch/choice.h"
 #include "torch/batching.h"
 #include "torch/checks.h"
@@ -75,6 +76,17 @@ struct Options {
   std::optional<double> soft_cap;
   const Tensor& sinks;
   std::optional<Dtype> out_dtype;
+  const Tensor& out;
+
+  Type out_type(const Tensor& q) const {
+    require_shape({"out", out}, q.sizes());
+    if (out && out_dtype && out_dtype->code != out.dtype().code)
+      fail("out is ", out.type_name(), ", but out_dtype is ", out_dtype->name(), ".");
+    if (out) return wide_matrix({"out", out}).type;
+    if (out_dtype && !is_wide(out_dtype->type))
+      fail("out_dtype is ", out_dtype->name(), ", but it must be float32, bfloat16 or float16.");
+    return out_dtype ? out_dtype->type : half_for(q.type());
+  }
 
   void apply(Attention& job) const {
     job.causal = causal;
@@ -109,7 +121,7 @@ struct Scaled {
   }
 };
 
-// `job` has its sequences and its keys.
+// `job` has its sequences and its keys. The result counts only if `options` has no `out`.
 Tensor attend(Attention& job, Axes axes, const Scaled& q, const Scaled& k, const Scaled& v,
               const Options& options) {
   const Tensor& queries = q.values.tensor;
@@ -123,25 +135,24 @@ Tensor attend(Attention& job, Axes axes, const Scaled& q, const Scaled& k, const
   }
   if (queries.numel() / queries.size(1) > kMaxTokens)
     fail("q is ", queries.sizes(), ", but it may have at most ", kMaxTokens, " rows.");
-  const Type type = options.out_dtype ? options.out_dtype->type : half_for(queries.type());
-  if (!is_wide(type))
-    fail("out_dtype is ", options.out_dtype->name(),
-         ", but it must be float32, bfloat16 or float16.");
+  const Type type = options.out_type(queries);
   job.tokens = queries.size(axes.token), job.size = queries.size(1);
   job.kv_heads = heads ? kv_heads : 0, job.group = FastDivisor(heads ? heads / kv_heads : 1);
   options.apply(job);
 
   Call call(queries.device());
-  Tensor copies[3], out = Tensor::empty(queries.sizes(), type, call.index);
+  // Kernels store pairs of elements. An `out` that does not suit that gets a copy.
+  const bool is_direct =
+      options.out && matrix_of(options.out, axes).rows_aligned(2 * size_of(type));
+  Tensor copies[3], fresh = is_direct ? Tensor() : Tensor::empty(queries.sizes(), type, call.index);
+  const Tensor& out = is_direct ? options.out : fresh;
   job.q = q.bind(axes, copies[0], true);
   job.k = k.bind(kByHead, copies[1]), job.v = v.bind(kByHead, copies[2]);
   job.out = matrix_of(out, axes);
-  if (!out.numel()) return out;
-  if (!job.sequences || !job.keys || !k.values->numel()) return out.fill(0), std::move(out);
-  call.context.workspace =
-      call.allocate(call.device.attention_workspace_bytes(job, call.context.compute_units));
-  check(call.device.attend(job, call.context));
-  return out;
+  if (!out.numel()) return fresh;
+  job.sequences&& job.keys&& k.values->numel() ? run(job, call) : out.fill(0);
+  if (options.out && !is_direct) options.out.copy_from(fresh);
+  return fresh;
 }
 
 CacheAppend::Part part_of(Named in, Named cache, Named scale, Named cache_scale) {
@@ -168,7 +179,7 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Option
                  std::optional<double> softmax_scale, std::optional<int64_t> window,
                  std::optional<double> soft_cap, const OptionalTensor& sinks,
                  const OptionalTensor& key_lengths, const OptionalTensor& key_starts,
-                 std::optional<Dtype> out_dtype) {
+                 std::optional<Dtype> out_dtype, const OptionalTensor& out) {
   check_keys_and_values({"k", k}, {"v", v}, "[batch, heads, keys, size]");
   if (q.dim() != 4 || q.size(4) != k.size(4)) {
     fail("q is ", q.sizes(), ", but k is ", k.sizes(), ", so it must be [", k.size(4),
@@ -180,7 +191,7 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Option
                    .key_lengths = one_for_each({"key_lengths", key_lengths}, k.size(4))};
   return attend(job, kByHead, {{"q", q}, {"scale_q", scale_q}}, {{"k", k}, {"scale_k", scale_k}},
                 {{"v", v}, {"scale_v", scale_v}},
-                {causal, softmax_scale, window, soft_cap, sinks, out_dtype});
+                {causal, softmax_scale, window, soft_cap, sinks, out_dtype, out});
 }
 
 Tensor paged_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
@@ -189,7 +200,7 @@ Tensor paged_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_c
                        const OptionalTensor& scale_k, const OptionalTensor& scale_v, bool causal,
                        std::optional<double> softmax_scale, std::optional<int64_t> window,
                        std::optional<double> soft_cap, const OptionalTensor& sinks,
-                       std::optional<Dtype> out_dtype) {
+                       std::optional<Dtype> out_dtype, const OptionalTensor& out) {
   check_cache({"k_cache", k_cache}, {"v_cache", v_cache});
   if (q.dim() != 3) fail("q is ", q.sizes(), ", but it must be [tokens, heads, size].");
   const int64_t sequences = block_table.size(2), keys = block_table.size(1) * k_cache.size(2);
@@ -214,7 +225,7 @@ Tensor paged_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_c
   return attend(job, kPacked, {{"q", q}, {"scale_q", scale_q}},
                 {{"k_cache", k_cache}, {"scale_k", scale_k}},
                 {{"v_cache", v_cache}, {"scale_v", scale_v}},
-                {causal, softmax_scale, window, soft_cap, sinks, out_dtype});
+                {causal, softmax_scale, window, soft_cap, sinks, out_dtype, out});
 }
 
 void append_to_cache(const Tensor& k, const Tensor& v, const Tensor& k_cache, const Tensor& v_cache,

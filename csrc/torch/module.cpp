@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "dispatch/attention.h"
 #include "dispatch/dispatch.h"
 #include "dispatch/recording.h"
 #include "torch/devices.h"
@@ -31,14 +32,14 @@ Enum parse(const Table& table, std::string_view name, NameOf name_of = {}) {
 }
 
 using Text = std::string_view;
-using ProblemTuple =
-    std::tuple<int, int, int, Text, Text, Text, Text, bool, int, int, bool, bool, bool, Text, int>;
+using ProblemTuple = std::tuple<int, int, int, Text, Text, Text, Text, bool, int, int, bool, bool,
+                                bool, Text, int, int, int, int, int, bool>;
 using ConfigTuple = std::tuple<Text, int, int, Text>;
 using EntryTuple = std::tuple<Text, Text, int, float, bool, ProblemTuple, ConfigTuple>;
 
 ProblemKey key_from(const ProblemTuple& tuple) {
   const auto& [m, n, k, a, b, out, scaling, fast_accum, batch, groups, row_major_b, listed, gated,
-               out_scaling, taps] = tuple;
+               out_scaling, taps, heads, kv_heads, queries, page_size, causal] = tuple;
   return {n,
           k,
           batch,
@@ -55,6 +56,11 @@ ProblemKey key_from(const ProblemTuple& tuple) {
               ? Scaling::tensor
               : parse<Scaling>(kScaleLayouts, out_scaling, &ScaleLayout::block_name),
           taps,
+          heads,
+          kv_heads,
+          queries,
+          page_size,
+          causal,
           m};
 }
 
@@ -73,7 +79,12 @@ ProblemTuple tuple_of(const ProblemKey& key) {
           key.listed,
           key.gated,
           key.out_scaling == Scaling::tensor ? "none" : layout_of(key.out_scaling).block_name,
-          key.taps};
+          key.taps,
+          key.heads,
+          key.kv_heads,
+          key.queries,
+          key.page_size,
+          key.causal};
 }
 
 Config config_from(const ConfigTuple& tuple) {
@@ -83,9 +94,12 @@ Config config_from(const ConfigTuple& tuple) {
           .multicast = parse<Multicast>(kMulticasts, multicast)};
 }
 
+ConfigTuple tuple_of(const Config& config, Text kernel) {
+  return {kernel, config.split_k, config.tile_order, kMulticasts[int(config.multicast)]};
+}
+
 ConfigTuple tuple_of(const Config& config, const Device& device) {
-  return {device.kernels[config.kernel].name, config.split_k, config.tile_order,
-          kMulticasts[int(config.multicast)]};
+  return tuple_of(config, device.kernels[config.kernel].name);
 }
 
 std::vector<Text> names_of(Features features) {
@@ -155,11 +169,13 @@ py::list model_candidates(const std::string& library, const std::string& target,
   return candidates_of({device, device.compute_units, key.example(), key});
 }
 
-// Calls `action`, in which GEMMs start no kernel, and returns what each would have done.
+// Calls `action`, in which GEMMs and attention start no kernel, and returns what each would have
+// done.
 py::list observe(const py::function& action) {
   py::list reports;
-  decltype(Steering::observer) observer = [&](const Request& request, const Choice& choice,
-                                              const std::vector<CopyReport>& copies) {
+  Steering::Observers observers;
+  observers.product = [&](const Request& request, const Choice& choice,
+                          const std::vector<CopyReport>& copies) {
     const py::gil_scoped_acquire lock;
     py::dict causes;
     for (const auto& [tensor, cause] : copies) causes[tensor] = kCopyCauses[int(cause)];
@@ -167,8 +183,18 @@ py::list observe(const py::function& action) {
                                   kSources[int(choice.source)], choice.vendor,
                                   candidates_of(request), causes));
   };
-  // Swapping again puts back the observer of an enclosing call, even if `action` throws.
-  const auto swap = [&](Steering* state) { state->observer.swap(observer); };
+  // Attention has no cost model, so its times are 0.
+  observers.attention = [&](const ProblemKey& key, const Choice& choice,
+                            const std::vector<int>& splits) {
+    const py::gil_scoped_acquire lock;
+    py::list candidates;
+    for (int split : splits)
+      candidates.append(py::make_tuple(tuple_of({.split_k = split}, kAttentionKernel), 0.));
+    reports.append(py::make_tuple(tuple_of(key), tuple_of(choice.config, kAttentionKernel),
+                                  kSources[int(choice.source)], false, candidates, py::dict()));
+  };
+  // Swapping again puts back the observers of an enclosing call, even if `action` throws.
+  const auto swap = [&](Steering* state) { std::swap(state->observers, observers); };
   swap(&steering());
   const std::unique_ptr<Steering, decltype(swap)> restore(&steering(), swap);
   action();

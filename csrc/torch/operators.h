@@ -64,7 +64,7 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Option
                  std::optional<double> softmax_scale, std::optional<int64_t> window,
                  std::optional<double> soft_cap, const OptionalTensor& sinks,
                  const OptionalTensor& key_lengths, const OptionalTensor& key_starts,
-                 std::optional<Dtype> out_dtype);
+                 std::optional<Dtype> out_dtype, const OptionalTensor& out);
 
 Tensor paged_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
                        const Tensor& block_table, const Tensor& query_offsets,
@@ -72,7 +72,7 @@ Tensor paged_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_c
                        const OptionalTensor& scale_k, const OptionalTensor& scale_v, bool causal,
                        std::optional<double> softmax_scale, std::optional<int64_t> window,
                        std::optional<double> soft_cap, const OptionalTensor& sinks,
-                       std::optional<Dtype> out_dtype);
+                       std::optional<Dtype> out_dtype, const OptionalTensor& out);
 
 void append_to_cache(const Tensor& k, const Tensor& v, const Tensor& k_cache, const Tensor& v_cache,
                      const Tensor& slots, const OptionalTensor& scale_k,

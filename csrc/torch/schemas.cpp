@@ -34,6 +34,8 @@ struct Overloads<kFunction, kOut, Result (*)(Parameters...)> {
 using Dense = Overloads<gemm, 12>;
 using Grouped = Overloads<grouped_gemm, 9>;
 using Listed = Overloads<gemm_list, 5>;
+using Attending = Overloads<attention, 14>;
+using Paged = Overloads<paged_attention, 15>;
 
 struct Operator {
   std::string name, schema;
@@ -68,6 +70,14 @@ std::vector<Operator> operators() {
   const std::string scales = "Tensor? scale_q=None, Tensor? scale_k=None, Tensor? scale_v=None, ";
   const std::string softmax =
       "float? softmax_scale=None, int? window=None, float? soft_cap=None, Tensor? sinks=None, ";
+  const std::string attending =
+      "(Tensor q, Tensor k, Tensor v, " + scales + "bool causal=False, " + softmax +
+      "Tensor? key_lengths=None, Tensor? key_starts=None, ScalarType? out_dtype=None";
+  const std::string paged =
+      "(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor query_offsets, "
+      "Tensor key_lengths, " +
+      scales + "bool causal=True, " + softmax + "ScalarType? out_dtype=None";
+  const std::string last_out = ", Tensor(a!)? out=None) -> ()";
   return {
       FP8_OPERATOR("gemm", dense + global + ") -> Tensor", Dense::allocating()),
       FP8_OPERATOR("gemm.out", dense + out, Dense::into),
@@ -92,17 +102,10 @@ std::vector<Operator> operators() {
           "float up_offset=0.0, bool interleaved=False, ScalarType? out_dtype=None, "
           "Tensor? global_scale_up=None, Tensor? global_scale_down=None) -> Tensor",
           moe),
-      FP8_OPERATOR("attention",
-                   "(Tensor q, Tensor k, Tensor v, " + scales + "bool causal=False, " + softmax +
-                       "Tensor? key_lengths=None, Tensor? key_starts=None, ScalarType? "
-                       "out_dtype=None) -> Tensor",
-                   attention),
-      FP8_OPERATOR(
-          "paged_attention",
-          "(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor query_offsets, "
-          "Tensor key_lengths, " +
-              scales + "bool causal=True, " + softmax + "ScalarType? out_dtype=None) -> Tensor",
-          paged_attention),
+      FP8_OPERATOR("attention", attending + ") -> Tensor", Attending::allocating()),
+      FP8_OPERATOR("attention.out", attending + last_out, Attending::into),
+      FP8_OPERATOR("paged_attention", paged + ") -> Tensor", Paged::allocating()),
+      FP8_OPERATOR("paged_attention.out", paged + last_out, Paged::into),
       FP8_OPERATOR("append_to_cache",
                    "(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, "
                    "Tensor? scale_k=None, Tensor? scale_v=None, Tensor(c!)? k_cache_scale=None, "

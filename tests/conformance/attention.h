@@ -35,7 +35,8 @@ inline void check_attention(const Device& device, Type type, int size, int token
   job.q.values.inner_stride = job.out.inner_stride = size;
   job.k.values.outer_stride = job.v.values.outer_stride = kPageSize * size;
   job.query_offsets = {ends.data, 1, tokens};
-  Buffer workspace(scratch, 1, device.attention_workspace_bytes(job, device.compute_units) / 4 + 1);
+  Buffer workspace(scratch, 1,
+                   device.plan_attention(job, device.compute_units).workspace_bytes / 4 + 1);
   for (Buffer* each : {&q, &k, &v}) each->fill([] { return rand() % 7 - 3; });
   for (Buffer* each : {&out, &workspace}) each->fill([] { return NAN; });
   table.fill([page = pages]() mutable { return --page; });

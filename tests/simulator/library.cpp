@@ -163,8 +163,8 @@ const char* run_attend(const Attention& job, const Context& context) {
   allow(job.query_offsets, job.sequences), allow(job.sinks, {}, 1, job.heads());
   allow(job.key_starts, {}, 1, job.sequences), allow(job.key_lengths, {}, 1, job.sequences);
   allow(job.block_table, {}, job.sequences, job.keys / job.page_size.value);
-  simulator::allow(context.workspace, amd.attention_workspace_bytes(job, context.compute_units),
-                   true);
+  simulator::allow(context.workspace,
+                   amd.plan_attention(job, context.compute_units).workspace_bytes, true);
   return amd.attend(job, context);
 }
 

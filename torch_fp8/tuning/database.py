@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch_fp8 import _C, devices
 from torch_fp8.tuning import files
-from torch_fp8.tuning.problem import Config, Problem, check_count, checked_problem
+from torch_fp8.tuning.problem import ATTENTION, Config, Problem, check_count, checked_problem
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).parent.parent / "tuning_db"
@@ -139,13 +139,18 @@ def update(folder: Path, target: str, entries: Iterable[Entry], keep_faster: boo
     return path
 
 
+def kernel_names(target: devices.Target) -> set[str]:
+    """Those that an entry may have."""
+    return {ATTENTION.kernel, *(kernel.name for kernel in target.kernels)}
+
+
 def _usable_entries(path: Path, target: devices.Target) -> list[Entry]:
     try:
         entries = read(path)
     except files.FileError as error:
         warnings.warn(f"torch_fp8 {error}. Calls run without it.", stacklevel=2)
         return []
-    names = {kernel.name for kernel in target.kernels}
+    names = kernel_names(target)
     if gone := sorted({entry.config.kernel for entry in entries} - names):
         more = f" and {len(gone) - 3} more" * (len(gone) > 3)
         warnings.warn(

@@ -23,7 +23,9 @@ MAX_EXTENT = 2_000_000_000
 MAX_GROUPS = 1 << 20
 MAX_LIST = 32
 MAX_TAPS = 1 << 20
-_RARE_FIELDS = ("row_major_b", "listed", "gated", "out_scaling", "taps")
+MAX_HEAD_SIZE = 256
+ATTENTION_FIELDS = ("heads", "kv_heads", "queries", "page_size", "causal")
+_RARE_FIELDS = ("row_major_b", "listed", "gated", "out_scaling", "taps", *ATTENTION_FIELDS)
 
 
 class Problem(NamedTuple):
@@ -42,6 +44,13 @@ class Problem(NamedTuple):
     gated: bool = False  # A `gated_gemm`, for which `n` counts the gate's and the up columns.
     out_scaling: str = "none"  # Of a gated result that the epilogue quantises.
     taps: int = 0  # If not 0, a `conv` with so many in its window, and `batch` groups.
+    # If not 0, attention: `m` sequences have `n` keys each, in heads of size `k`. `a` is the type
+    # of the queries, and `b` that of the keys and values.
+    heads: int = 0
+    kv_heads: int = 0
+    queries: int = 0  # Of each sequence.
+    page_size: int = 0  # If not 0, a `paged_attention`.
+    causal: bool = False
 
     def __str__(self) -> str:
         words = [f"{self.m}x{self.n}x{self.k}", f"{self.a}*{self.b}->{self.out}", self.scaling]
@@ -54,6 +63,9 @@ class Problem(NamedTuple):
         words += ["gated"] * self.gated
         words += [f"out_scaling={self.out_scaling}"] * (self.out_scaling != "none")
         words += [f"taps={self.taps}"] * (self.taps > 0)
+        words += [f"heads={self.heads}/{self.kv_heads} queries={self.queries}"] * (self.heads > 0)
+        words += [f"page_size={self.page_size}"] * (self.page_size > 0)
+        words += ["causal"] * self.causal
         return " ".join(words)
 
     @property
@@ -67,11 +79,18 @@ class Problem(NamedTuple):
 
     @property
     def operations(self) -> int:
+        if self.heads:
+            cut = min(self.queries, self.n)
+            seen = cut * self.n - cut * (cut - 1) // 2 if self.causal else self.queries * self.n
+            return 4 * self.m * self.heads * seen * self.k
         return 2 * self.batch * self.m * self.n * self.k
 
     @property
     def nbytes(self) -> int:
         """Of the operands and the output. A group must have a row for its weight to count."""
+        if self.heads:
+            of_query = self.heads * (DTYPES[self.a].itemsize + DTYPES[self.out].itemsize)
+            return self.m * self.k * (self.queries * of_query + 2 * self.n * self.kv_heads)
         a, b, out = (
             columns * DTYPES[name].itemsize // packing(DTYPES[name])
             for name, columns in zip(
@@ -115,6 +134,11 @@ def checked_problem(m: int, n: int, k: int, *kind: Any, **named: Any) -> Problem
             f"k is {k}, but it must be a multiple of taps, which is {problem.taps}: it counts "
             "a group's channels for each tap"
         )
+    if problem.heads and (k % 16 or k > MAX_HEAD_SIZE):
+        raise ValueError(
+            f"k is {k}, but in attention it is the size of a head, which must be a multiple of 16 "
+            f"up to {MAX_HEAD_SIZE}"
+        )
     return problem
 
 
@@ -146,6 +170,27 @@ def _check_convolution(kind: Problem) -> None:
         _check_choice("a convolution's type", name, CONV_TYPES)
 
 
+def _check_attention(kind: Problem) -> None:
+    features = (kind.groups, kind.listed, kind.gated, kind.row_major_b, kind.taps, kind.fast_accum)
+    if kind.batch > 1 or any(features):
+        raise ValueError(
+            "attention has no batch, groups, list, gate, taps, row-major b or fast accumulation. "
+            "m counts its sequences"
+        )
+    _check_choice("attention's scaling", kind.scaling, ("tensor", "row"))
+    _check_choice("the type of the queries", kind.a, ("bf16", "fp16"))
+    _check_choice("the type of the keys", kind.b, tuple(NAMES[dtype] for dtype in FP8_DTYPES))
+    _check_choice("attention's output", kind.out, ("bf16", "fp16", "fp32"))
+    check_count("kv_heads", kind.kv_heads)
+    check_count("queries", kind.queries)
+    if kind.heads % kind.kv_heads:
+        raise ValueError(
+            f"heads is {kind.heads}, but it must be a multiple of kv_heads, {kind.kv_heads}"
+        )
+    if kind.page_size % 8:
+        raise ValueError(f"page_size is {kind.page_size}, but it must be a multiple of 8")
+
+
 @functools.lru_cache(maxsize=1024, typed=True)
 def _checked_kind(*fields: Any, **named: Any) -> tuple[Any, ...]:
     kind = Problem(1, 1, 1, *fields, **named)
@@ -154,10 +199,16 @@ def _checked_kind(*fields: Any, **named: Any) -> tuple[Any, ...]:
     for name in ("a", "b", "out"):
         _check_choice(name, getattr(kind, name), tuple(DTYPES))
     _check_choice("scaling", kind.scaling, SCALINGS)
-    for name in ("fast_accum", "row_major_b", "listed", "gated"):
+    for name in ("fast_accum", "row_major_b", "listed", "gated", "causal"):
         _check_choice(name, getattr(kind, name), (False, True))
         flag: dict[str, Any] = {name: bool(getattr(kind, name))}  # A file may have 1 or 1.0.
         kind = kind._replace(**flag)
+    for name in ("heads", "kv_heads", "queries", "page_size"):
+        check_count(name, getattr(kind, name), 0)
+    if kind.heads:
+        _check_attention(kind)
+    elif given := [name for name in ATTENTION_FIELDS if getattr(kind, name)]:
+        raise ValueError(f"{given[0]} describes attention, so it needs heads")
     _check_types(kind)
     check_count("taps", kind.taps, 0, MAX_TAPS)
     if kind.taps:
@@ -189,6 +240,10 @@ class Config(NamedTuple):
     multicast: str = "none"  # The operand that TMA multicasts to the two blocks of a cluster.
 
     def __str__(self) -> str:
+        if self == POOL:
+            return self.kernel
+        if self.kernel == ATTENTION.kernel:
+            return f"{self.kernel} split_k={self.split_k}"
         shared = "" if self.multicast == "none" else f" multicast={self.multicast}"
         return f"{self.kernel} split_k={self.split_k} tile_order={self.tile_order}{shared}"
 
@@ -203,6 +258,10 @@ class Config(NamedTuple):
 
 # Forcing this sends a call to the vendor's library.
 VENDOR = Config("vendor")
+# Attention chooses its kernel itself. Only `split_k` counts, which splits the keys.
+ATTENTION = Config("attention")
+# A pool has nothing to choose.
+POOL = Config("pool")
 
 
 def check_count(name: str, value: object, least: int = 1, most: int = MAX_EXTENT) -> None:

@@ -77,7 +77,7 @@ def _counted() -> Counter[Problem]:
 
 
 class record:
-    """While this context is open, the GEMMs of all threads are added to the file at `path`.
+    """While this context is open, all threads' GEMMs and attention are added to the file at `path`.
 
     The file is brought up to date every few seconds, so a server that is killed leaves its calls
     behind. Several processes may share it. Pass it to `torch_fp8-tune`.

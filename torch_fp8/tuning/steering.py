@@ -21,6 +21,7 @@ class Explanation:
     source: str
     vendor: bool  # The vendor's library runs the call.
     # Every configuration that can run the problem, with the cost model's time in microseconds.
+    # Attention has no model, so its times are 0.
     candidates: dict[Config, float] = field(repr=False, compare=False)
     # The tensors that our kernel reads a copy of, each with the cause.
     copies: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
@@ -37,7 +38,7 @@ class Explanation:
 
 
 def observe(action: Callable[[], object]) -> list[Explanation]:
-    """Calls `action`, in which GEMMs compute nothing, and explains each of them."""
+    """Calls `action`, in which GEMMs and attention compute nothing, and explains each of them."""
     with torch.no_grad():
         reports = _C.observe(action)
     return [
@@ -51,6 +52,13 @@ def observe(action: Callable[[], object]) -> list[Explanation]:
         )
         for problem, config, source, vendor, others, copies in reports
     ]
+
+
+def observe_one(action: Callable[[], object]) -> Explanation:
+    """For the call of one problem."""
+    if not (explanations := observe(action)):
+        raise RuntimeError("a depthwise convolution has a kernel of its own, and no configurations")
+    return explanations[0]
 
 
 def explain(*arguments: Any, gated: bool = False, **keywords: Any) -> Explanation:
@@ -88,7 +96,8 @@ _forced = _Forced()
 
 @contextmanager
 def forced(config: Config) -> Iterator[None]:
-    """GEMMs on this thread use `config`, and raise if it cannot run them.
+    """GEMMs on this thread use `config`, and raise if it cannot run them. Attention does so for
+    a split of `ATTENTION`, and passes over any other.
 
     `forced(config)(call)` is `call` with the same effect whenever it runs. Uses may nest.
     """

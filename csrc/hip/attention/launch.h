@@ -21,26 +21,24 @@ struct AttentionLauncher {
     return rows(job) * (job.size + AttentionParts::kMore);
   }
 
-  // Enough parts to fill each compute unit, but none so short that joining costs more.
-  static int parts(const Attention& job, int units) {
-    constexpr int64_t kLeastKeys = 256, kMaxWorkspaceFloats = 16 << 20;
+  // Unless the job says otherwise, there are enough parts to fill each compute unit, but none so
+  // short that joining costs more.
+  static AttentionPlan plan(const Attention& job, int units) {
+    constexpr int64_t kLeastKeys = 64, kUsualLeastKeys = 256, kMaxWorkspaceFloats = 16 << 20;
+    if (!job.may_split_keys) return {};
     // The tile after packed sequences is usually empty.
     const int64_t blocks =
         (job.tiles_for_each_head(K::kRows) - bool(job.query_offsets.data)) * job.kv_heads;
     const int64_t keys = job.window ? lesser(job.keys, job.window) : job.keys;
-    const int64_t most =
-        std::min({K::kResident * units / blocks, keys / kLeastKeys,
-                  kMaxWorkspaceFloats / part_floats(job), int64_t(Join::kMaxParts)});
-    return job.may_split_keys ? greater<int64_t>(most, 1) : 1;
-  }
-
-  static size_t workspace_bytes(const Attention& job, int units) {
-    const int count = parts(job, units);
-    return count > 1 ? count * part_floats(job) * sizeof(float) : 0;
+    const int64_t usual = std::min(K::kResident * units / blocks, keys / kUsualLeastKeys);
+    const int most = std::clamp<int64_t>(
+        std::min(keys / kLeastKeys, kMaxWorkspaceFloats / part_floats(job)), 1, Join::kMaxParts);
+    const int split = std::clamp<int64_t>(job.split ? job.split : usual, 1, most);
+    return {split, most, split > 1 ? split * part_floats(job) * sizeof(float) : 0};
   }
 
   static const char* start(const Attention& job, const Context& context) {
-    const int count = parts(job, context.compute_units);
+    const int count = plan(job, context.compute_units).split;
     const int64_t tiles = job.tiles_for_each_head(K::kRows), blocks = tiles * job.kv_heads * count;
     if (blocks > max_blocks(K::kThreads)) return "there are too many queries for one launch";
     const int64_t width = job.size + AttentionParts::kMore, of_token = job.heads() * width;
@@ -63,8 +61,8 @@ template <class Arch, template <Type> class Half,
 class AttentionKernels {
  public:
   static void add_to(Device& device) {
-    device.attention_workspace_bytes = [](const Attention& job, int units) {
-      return with_launcher(job, [&](auto each) { return each.workspace_bytes(job, units); });
+    device.plan_attention = [](const Attention& job, int units) {
+      return with_launcher(job, [&](auto each) { return each.plan(job, units); });
     };
     device.attend = [](const Attention& job, const Context& context) {
       return with_launcher(job, [&](auto each) { return each.start(job, context); });
