@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
-from layers import FP8, GPU, Row, compare, random
+from layers import GPU, Row, compare, random
 from torch import Tensor
 
 import torch_fp8
-from torch_fp8 import devices, window_reference
+from torch_fp8 import devices
+from torch_fp8.bench import measure
+from torch_fp8.bench.pools import PoolProblem
 from torch_fp8.cli.common import print_table
 
 # Images, channels, and the side of an image: those of ResNets, and of Stable Diffusion's UNets.
@@ -33,13 +35,13 @@ def convolutions() -> Iterator[Row]:
 
 
 def pools() -> Iterator[Row]:
-    x = images(256, 64, 112).to(FP8)
-    for name, window in (("max_pool", ([3], [2], [1])), ("avg_pool", ([2], [2], [0]))):
-        call = partial(getattr(torch_fp8, name), x, *window)
-        if not torch.equal(call().float(), getattr(window_reference, name)(x, *window).float()):
-            raise RuntimeError(f"our result for {name} is wrong")
-        half_the_bytes = torch.empty((x.numel() + call().numel()) // 2, dtype=FP8, device=GPU)
-        yield compare(name, [call] * 4, [half_the_bytes.clone] * 4)
+    settings, fp8 = measure.Settings(peers=["copy"]), devices.target_of(GPU).native_type
+    for pool, window in {"max": (3, 2, 1), "avg": (2, 2, 0)}.items():
+        problem = PoolProblem(pool, (256, 64, 112, 112), fp8, fp8, *window)
+        (result,) = measure.measure(measure.make_operands(problem, GPU, settings), settings)
+        if not (ratio := result.ratio("copy")):
+            raise RuntimeError(f"our result for {problem} is wrong")
+        yield f"{pool}_pool", result.time_us, result.peer_us["copy"], ratio
 
 
 if __name__ == "__main__":

@@ -81,8 +81,10 @@ def test_the_tuners_examples_find_their_problems(arguments, capsys):
 def test_the_profilers_examples_run_on_smaller_shapes(arguments, capsys):
     quick = [word.replace("4096", "256") for word in arguments]
     quick += ["--rotate=1", "--iterations=1", "--warmup=0", "--no-peers", "--tolerance=1e9"]
-    assert bench.main([quick[0], *quick[len(arguments) :], "--json=old.json"]) == 0
-    assert bench.main(quick) == 0 and "earlier, us" in capsys.readouterr().out
+    named = quick[: arguments.index("--kernel")] if "--kernel" in arguments else quick
+    assert bench.main([*named, *quick[len(arguments) :], "--json=old.json"]) == 0
+    assert bench.main([*quick, "--compare=old.json"]) == 0
+    assert "earlier, us" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -1,12 +1,15 @@
 import optuna
 import pytest
+import torch
 from processes import output_of
 
 from torch_fp8.cli import tune
 from torch_fp8.devices import target_of
-from torch_fp8.tuning import database, search, steering
+from torch_fp8.tuning import database, search, session, steering
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import Config, Problem
+
+CPU = torch.device("cpu")
 
 
 def run(capsys, *arguments):
@@ -51,13 +54,36 @@ print(torch_fp8.explain(a, b))"""
 
 @pytest.mark.slow
 def test_a_second_run_measures_only_what_is_new(tuning_folder, capsys):
-    options = ["--trials", 1, "--device", "cpu"]
+    options = ["--trials", 1, "--device", "cpu", "--dtype", "bf16"]  # Stored as tensor.
     run(capsys, "1x8x16", *options)
     (first,) = database.read(path := next(tuning_folder.glob("*.json")))
     printed = run(capsys, "1x8x16", "2x8x16", *options)
     assert "1 of 2 problems are already" in printed and "1x8x16" not in printed
     assert database.read(path)[0] == first
     assert "1x8x16" in run(capsys, "1x8x16", "--retune", *options)
+
+
+@pytest.mark.parametrize(
+    "named",
+    [
+        Problem(7, 600, 128, scaling="block"),
+        Problem(1, 1, 400),
+        Problem(7, 600, 400, "bf16", "bf16"),
+        Problem(7, 600, 32, scaling="mx", groups=3),
+        Problem(7, 600, 400, scaling="block", gated=True),
+        Problem(7, 600, 416, "bf16", "int4", scaling="block"),
+        Problem(7, 601, 400, row_major_b=True),
+        Problem(7, 600, 400, "bf16", "bf16", taps=4),
+    ],
+    ids=str,
+)
+def test_a_problem_that_is_stored_under_another_name_counts_as_tuned(tuning_folder, named):
+    target, seen = target_of("cpu"), steering.observe_one(Operands.make(named, CPU).run)
+    assert seen.problem != named
+    entry = database.Entry(seen.problem, target.compute_units, seen.config, 1.0)
+    database.update(tuning_folder, target.name, [entry])
+    other = named._replace(k=2 * named.k)
+    assert session.untuned([named, other], CPU, tuning_folder) == [other]
 
 
 @pytest.mark.slow

@@ -4,21 +4,31 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_fp8 import reference
-from torch_fp8.formats import FP8_DTYPES
+from torch_fp8.bench.pools import PoolOperands, PoolProblem
+from torch_fp8.formats import DTYPES, FP8_DTYPES
 from torch_fp8.tuning import timing, vendor
+from torch_fp8.tuning.attention import AttentionOperands
 from torch_fp8.tuning.operands import Operands
-from torch_fp8.tuning.problem import Config, Problem
-from torch_fp8.tuning.steering import Explanation, forced, observe
+from torch_fp8.tuning.problem import POOL, Config, Problem
+from torch_fp8.tuning.steering import Explanation, forced, observe_one
 
-PEERS: dict[str, Callable[[Operands], timing.Call]] = {
+Peers = dict[str, Callable[[Any], timing.Call]]
+AnyProblem = Problem | PoolProblem
+AnyOperands = Operands | AttentionOperands | PoolOperands
+
+PEERS: Peers = {
     "fp8": vendor.fp8_call,
     "bf16": vendor.bf16_call,
 }
+_ATTENTION_PEERS: Peers = {"bf16": AttentionOperands.bf16_call}
+_POOL_PEERS: Peers = {"bf16": PoolOperands.bf16_call, "copy": PoolOperands.copy_call}
 _PASS_US = 1000.0  # Long enough that a graph's own launch is lost in it.
 
 
@@ -30,16 +40,16 @@ class Settings:
     strides: tuple[int | None, int | None, int | None] = (None, None, None)
     kernels: str | None = None  # A glob pattern. None is what dispatch chooses.
     splits: Sequence[int] = ()
-    copies: int | None = None  # Of b. None is enough to exceed the cache.
+    copies: int | None = None  # Of what is rotated. None is enough to exceed the cache.
     warmup: int = 2
     iterations: int = 9
     verify: bool = True
-    peers: Sequence[str] = tuple(PEERS)
+    peers: Sequence[str] = (*PEERS, "copy")  # Those that the operator has.
 
 
 @dataclass(frozen=True)
 class Result:
-    problem: Problem
+    problem: AnyProblem
     config: Config
     source: str
     error: float | None  # The worst error as a share of its bound, if checked. Above 1 is wrong.
@@ -73,13 +83,23 @@ def _laid_out(x: Tensor, name: str, layout: str, stride: int | None) -> Tensor:
     return rows.mT if layout == "col" else rows
 
 
-def make_operands(problem: Problem, device: torch.device, settings: Settings) -> Operands:
+def _refuse_layouts(settings: Settings, reason: str) -> None:
+    if (settings.layouts, settings.strides) != (Settings.layouts, Settings.strides):
+        raise ValueError(f"{reason}, so it takes no layout or stride")
+
+
+def make_operands(problem: AnyProblem, device: torch.device, settings: Settings) -> AnyOperands:
+    if isinstance(problem, PoolProblem):
+        _refuse_layouts(settings, "a pool's input is channels-last")
+        return PoolOperands.make(problem, device, settings.fill)
+    if problem.heads:
+        _refuse_layouts(settings, "attention's tensors are contiguous")
+        return AttentionOperands.make(problem, device, settings.fill)
     if problem.gated and settings.strides[2] is not None:
         raise ValueError("gated_gemm allocates its own output, so that takes no stride")
     plain = Operands.make(problem, device, settings.fill)
     if problem.taps:
-        if (settings.layouts, settings.strides) != (Settings.layouts, Settings.strides):
-            raise ValueError("a convolution is channels-last, so it takes no layout or stride")
+        _refuse_layouts(settings, "a convolution is channels-last")
         return plain
     layout_b = "row" if problem.row_major_b else settings.layouts[1]
     return replace(
@@ -143,6 +163,23 @@ def checker(operands: Operands) -> Callable[[Config], float]:
     return worst_error
 
 
+def _attention_checker(operands: AttentionOperands) -> Callable[[Config], float]:
+    error_of = operands.checker()
+    return lambda config: error_of(forced(config)(operands.run_poisoned)())
+
+
+def _pool_error(operands: PoolOperands) -> float:
+    """A maximum is exact. A mean has the error of two fp32 sums, and is then rounded."""
+    problem, result, expected = operands.problem, operands.run().float(), operands.expected()
+    if problem.pool == "max":
+        return 0 if torch.equal(result, expected) else math.inf
+    dtype, taps = DTYPES[problem.out], problem.kernel_size**problem.axes
+    error, info = 2 * (taps + 8) * 2.0**-24 * operands.expected(Tensor.abs), torch.finfo(dtype)
+    largest = (expected.abs() + error).clamp(min=info.smallest_normal)
+    errors = (result - expected).abs() / (error + relative_step(dtype) / 2 * largest)
+    return errors.nan_to_num(math.inf, math.inf).max().item()
+
+
 def _configs(explanation: Explanation, settings: Settings) -> list[Config]:
     chosen = explanation.config
     if settings.kernels is None and not settings.splits:
@@ -163,47 +200,72 @@ def _configs(explanation: Explanation, settings: Settings) -> list[Config]:
 
 
 def _peer_timers(
-    copies: list[Operands], repeats: int, peers: Sequence[str]
+    copies: Sequence[AnyOperands], repeats: int, peers: Peers, device: torch.device
 ) -> Iterator[tuple[str, timing.Timer]]:
-    for peer in peers:
-        if peer == "fp8" and not copies[0].a.is_cuda:
+    for name, peer in peers.items():
+        if name == "fp8" and device.type == "cpu":
             continue  # For most CPUs PyTorch has only a slow fallback, which is no yardstick.
         try:
-            yield (
-                peer,
-                timing.Timer([PEERS[peer](each) for each in copies] * repeats, copies[0].a.device),
-            )
+            yield name, timing.Timer([peer(each) for each in copies] * repeats, device)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError):
             continue  # PyTorch does not take this problem, which the report shows.
 
 
-@torch.inference_mode()
-def measure(operands: Operands, settings: Settings) -> list[Result]:
-    device, explanation = operands.a.device, observe(operands.run)[0]
-    configs = _configs(explanation, settings)
-    errors = (
-        dict(zip(configs, map(checker(operands), configs), strict=True)) if settings.verify else {}
+def _times_us(
+    operands: AnyOperands,
+    device: torch.device,
+    configs: Sequence[Config],
+    peers: Peers,
+    modelled_us: float,
+    settings: Settings,
+) -> tuple[dict[Config, float], dict[str, float]]:
+    """Of each configuration, and of each peer."""
+    count = settings.copies or timing.copies_to_leave_cache(operands.rotated_bytes, device)
+    copies = [operands, *(operands.with_own_weights() for _ in range(count - 1))]
+    call_us = modelled_us or timing.rough_us(operands.run, device)
+    repeats = math.ceil(_PASS_US / max(call_us, 5) / count)
+    ours = [
+        timing.Timer([forced(c)(each.run) for each in copies] * repeats, device) for c in configs
+    ]
+    wanted = {name: peers[name] for name in settings.peers if name in peers}
+    theirs = dict(_peer_timers(copies, repeats, wanted, device))
+    times = timing.median_times_us([*ours, *theirs.values()], settings.iterations, settings.warmup)
+    return (
+        dict(zip(configs, times, strict=False)),
+        dict(zip(theirs, times[len(ours) :], strict=True)),
     )
 
-    count = settings.copies or timing.copies_to_leave_cache(operands.b.nbytes, device)
-    copies = [operands, *(operands.with_own_weights() for _ in range(count - 1))]
-    repeats = math.ceil(_PASS_US / max(min(explanation.candidates.values()), 5) / count)
-    ours = {
-        config: timing.Timer([forced(config)(each.run) for each in copies] * repeats, device)
-        for config in configs
-        if errors.get(config, 0) <= 1
-    }
-    peers = dict(_peer_timers(copies, repeats, settings.peers))
-    times = timing.median_times_us(
-        [*ours.values(), *peers.values()], settings.iterations, settings.warmup
-    )
-    our_us, peer_us = (
-        dict(zip(ours, times, strict=False)),
-        dict(zip(peers, times[len(ours) :], strict=True)),
-    )
-    nbytes = operands.a.nbytes + operands.b.nbytes + operands.out.nbytes
+
+def _measure_pool(operands: PoolOperands, settings: Settings) -> Result:
+    if settings.kernels or settings.splits:
+        raise ValueError("a pool has no kernels or splits to choose from")
+    problem, error = operands.problem, _pool_error(operands) if settings.verify else None
+    configs = [POOL] * ((error or 0) <= 1)
+    ours, peers = _times_us(operands, operands.x.device, configs, _POOL_PEERS, 0, settings)
+    return Result(problem, POOL, "default", error, ours.get(POOL), peers, problem.nbytes)
+
+
+@torch.inference_mode()
+def measure(operands: AnyOperands, settings: Settings) -> list[Result]:
+    if isinstance(operands, PoolOperands):
+        return [_measure_pool(operands, settings)]
+    explanation = observe_one(operands.run)
+    configs = _configs(explanation, settings)
+    if isinstance(operands, AttentionOperands):
+        make_checker = partial(_attention_checker, operands)
+        peers, nbytes = _ATTENTION_PEERS, operands.problem.nbytes
+    else:
+        make_checker, peers = partial(checker, operands), PEERS
+        nbytes = operands.a.nbytes + operands.b.nbytes + operands.out.nbytes
+    errors: dict[Config, float] = {}
+    if settings.verify:
+        errors.update(zip(configs, map(make_checker(), configs), strict=True))
+
+    right = [config for config in configs if errors.get(config, 0) <= 1]
+    modelled_us = min(explanation.candidates.values())
+    our_us, peer_us = _times_us(operands, operands.out.device, right, peers, modelled_us, settings)
     return [
         Result(
             operands.problem,

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torch_fp8.bench.measure import Result
+from torch_fp8.bench.measure import AnyProblem, Result
+from torch_fp8.bench.pools import PoolProblem
 from torch_fp8.tuning import database, files
 from torch_fp8.tuning.problem import Problem
 
@@ -34,12 +35,12 @@ def write_json(path: Path, results: Sequence[Result], machine: str) -> None:
         file.write(f"{json.dumps(document, indent=1)}\n".encode())
 
 
-def _best(times: Sequence[tuple[Problem, float | None]]) -> dict[Problem, float]:
+def _best(times: Sequence[tuple[AnyProblem, float | None]]) -> dict[AnyProblem, float]:
     timed = [(problem, time_us) for problem, time_us in times if time_us]
     return dict(sorted(timed, key=lambda pair: pair[1], reverse=True))
 
 
-def read_times(path: Path) -> tuple[str, dict[Problem, float]]:
+def read_times(path: Path) -> tuple[str, dict[AnyProblem, float]]:
     """The machine of an earlier run, and its best time for each problem."""
     try:
         document = json.loads(files.content_of(path, MAX_FILE_BYTES))
@@ -47,7 +48,7 @@ def read_times(path: Path) -> tuple[str, dict[Problem, float]]:
             raise ValueError(f"it has format version {document['version']!r}, not {FORMAT_VERSION}")
         times = [
             (
-                Problem(**r["problem"]).check(),
+                (PoolProblem if "pool" in r["problem"] else Problem)(**r["problem"]).check(),
                 None if r["time_us"] is None else database.time_in(r, "time_us"),
             )
             for r in document["results"]
@@ -60,8 +61,8 @@ def read_times(path: Path) -> tuple[str, dict[Problem, float]]:
 
 
 def compare(
-    results: Sequence[Result], earlier: dict[Problem, float]
-) -> dict[Problem, tuple[float, float]]:
+    results: Sequence[Result], earlier: dict[AnyProblem, float]
+) -> dict[AnyProblem, tuple[float, float]]:
     """The earlier and the present best time of each problem that both runs have."""
     now = _best([(result.problem, result.time_us) for result in results])
     return {

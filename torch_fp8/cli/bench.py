@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import torch
 
 from torch_fp8 import backend, devices
-from torch_fp8.bench import measure, report
+from torch_fp8.bench import measure, pools, report
 from torch_fp8.cli import common, progress
+from torch_fp8.formats import short_name
 from torch_fp8.override import end_overrides
 from torch_fp8.tuning import files
-from torch_fp8.tuning.operands import FILLS, Operands
+from torch_fp8.tuning.operands import FILLS
 from torch_fp8.tuning.problem import Problem
 
 _DEFAULT_SHAPES = ["1x4096x4096", "16x4096x4096", "256x4096x4096"]
@@ -25,11 +26,15 @@ def _splits(text: str) -> list[int]:
 def make_parser() -> common.Parser:
     parser = common.Parser(
         prog="torch_fp8-bench",
-        description="Checks and times products, beside PyTorch's FP8 and bf16 paths. It exits with "
-        "status 1 if a result is wrong or a time has regressed.",
+        description="Checks and times products, attention and pools, beside PyTorch's FP8 and bf16 "
+        "paths. It exits with status 1 if a result is wrong or a time has regressed.",
     )
     common.add_problem_arguments(parser)
     add, defaults, count = parser.add_argument, measure.Settings(), common.at_least(1)
+    add("--pool", choices=pools.POOLS, help="run a pool on shapes such as 8x64x56x56")
+    add("--pool-size", type=count, metavar="N", help="its window along each axis (default: 2)")
+    add("--pool-stride", type=count, metavar="N", help="default: its size")
+    add("--pool-padding", type=common.at_least(0), metavar="N", help="default: 0")
     add("--device", metavar="D", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
     for name, layout in zip("ab", defaults.layouts, strict=True):
         add(
@@ -56,12 +61,19 @@ def make_parser() -> common.Parser:
         metavar="NAME",
         help="a name, a glob pattern, or all (default: what dispatch chooses)",
     )
-    add("--split-k", type=_splits, default=[], metavar="N,N", help="one or several splits of K")
+    add(
+        "--split-k",
+        type=_splits,
+        default=[],
+        metavar="N,N",
+        help="one or several splits of K or of the keys",
+    )
     add(
         "--rotate",
         type=count,
         metavar="N",
-        help="copies of b to take turns with (default: enough to exceed the cache)",
+        help="copies of b, the keys or a pool's input to take turns with "
+        "(default: enough to exceed the cache)",
     )
     add(
         "--warmup",
@@ -114,8 +126,31 @@ def _settings(options: argparse.Namespace) -> measure.Settings:
         warmup=options.warmup,
         iterations=options.iterations,
         verify=not options.no_verify,
-        peers=() if options.no_peers else tuple(measure.PEERS),
+        peers=() if options.no_peers else measure.Settings.peers,
     )
+
+
+def _pools(options: argparse.Namespace, native_type: str) -> list[pools.PoolProblem]:
+    others = argparse.Namespace(**vars(options) | {"dtype": None, "out_dtype": None})
+    if common.template_of(others, native_type) != Problem(1, 2, 32, native_type, native_type):
+        raise ValueError("of the options for problems, a pool takes only --dtype and --out-dtype")
+    if not options.problems:
+        raise ValueError("--pool needs the shape of an input, such as 8x64x56x56")
+    a, size = short_name(options.dtype or native_type), options.pool_size or 2
+    kind = (a, short_name(options.out_dtype or a), size, options.pool_stride or size)
+    return [
+        pools.PoolProblem(options.pool, shape, *kind, options.pool_padding or 0).check()
+        for shape in map(pools.shape_in, options.problems)
+    ]
+
+
+def _problems(options: argparse.Namespace, native_type: str) -> Sequence[measure.AnyProblem]:
+    if options.pool:
+        return _pools(options, native_type)
+    if options.pool_size or options.pool_stride or options.pool_padding:
+        raise ValueError("--pool-size, --pool-stride and --pool-padding need --pool")
+    options.problems = options.problems or _DEFAULT_SHAPES * (not options.heads)
+    return list(common.named_workload(options, common.template_of(options, native_type)))
 
 
 def _check_outputs(options: argparse.Namespace) -> None:
@@ -130,9 +165,12 @@ def _check_outputs(options: argparse.Namespace) -> None:
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
 
 
-def _print_tensors(operands: Operands) -> None:
-    for name in ("a", "scale_a", "b", "scale_b", "offsets", "out"):
-        if (tensor := getattr(operands, name)) is not None:
+def _print_tensors(operands: measure.AnyOperands) -> None:
+    tensors = vars(operands)
+    for name, tensor in (
+        tensors if "out" in tensors else tensors | {"out": operands.run()}
+    ).items():
+        if isinstance(tensor, torch.Tensor):
             print(f"{name} =\n{tensor.float().cpu().numpy()}")
 
 
@@ -140,14 +178,15 @@ def print_results(results: Sequence[measure.Result]) -> None:
     def check(error: float | None) -> str | None:
         return None if error is None else "ok" if error <= 1 else "WRONG"
 
+    has_copy = any("copy" in result.peer_us for result in results)
+    peers = ["FP8", "bf16", *["copy"] * has_copy]
     rows = [
         (
             r.problem,
             r.time_us,
             r.tflops,
             r.gigabytes_per_second,
-            r.ratio("fp8"),
-            r.ratio("bf16"),
+            *(r.ratio(peer.lower()) for peer in peers),
             check(r.error),
             r.source,
             r.config,
@@ -160,8 +199,7 @@ def print_results(results: Sequence[measure.Result]) -> None:
             "us",
             "TFLOP/s",
             "GB/s",
-            "vs FP8",
-            "vs bf16",
+            *(f"vs {peer}" for peer in peers),
             "check",
             "source",
             "configuration",
@@ -171,7 +209,7 @@ def print_results(results: Sequence[measure.Result]) -> None:
 
 
 def _has_regressed(
-    results: Sequence[measure.Result], earlier: dict[Problem, float], tolerance: float
+    results: Sequence[measure.Result], earlier: dict[measure.AnyProblem, float], tolerance: float
 ) -> bool:
     pairs = report.compare(results, earlier)
     if not pairs:
@@ -192,10 +230,7 @@ def main(options: argparse.Namespace) -> int:
     backend.require_kernels()
     end_overrides()
     device, settings = devices.resolve(options.device), _settings(options)
-    options.problems = options.problems or _DEFAULT_SHAPES
-    problems = common.named_workload(
-        options, common.template_of(options, devices.target_of(device).native_type)
-    )
+    problems = _problems(options, devices.target_of(device).native_type)
     _check_outputs(options)
     earlier_machine, earlier = report.read_times(options.compare) if options.compare else ("", {})
     machine = f"{devices.describe(device)}, torch {torch.__version__}"

@@ -4,7 +4,7 @@ import argparse
 import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from rich.console import Console
 from rich.table import Table
@@ -13,7 +13,7 @@ from rich.text import Text
 from torch_fp8.formats import DTYPES, FOUR_BIT_DTYPES, short_name
 from torch_fp8.recipes import EPILOGUE_LAYOUTS, RECIPES
 from torch_fp8.tuning import workloads
-from torch_fp8.tuning.problem import Problem
+from torch_fp8.tuning.problem import ATTENTION_FIELDS, Problem
 
 
 class Parser(argparse.ArgumentParser):
@@ -72,12 +72,24 @@ def add_problem_arguments(parser: Parser) -> None:
         metavar="T",
         help="run conv with T taps in its window; K is T times the channels",
     )
+    count = at_least(1)
+    add(
+        "--heads",
+        type=count,
+        metavar="H",
+        help="run attention: M sequences, N keys, H heads of size K",
+    )
+    add("--kv-heads", type=count, metavar="H", help="the heads of keys (default: as many)")
+    add("--queries", type=count, metavar="Q", help="of each sequence (default: 1, for decoding)")
+    add("--page-size", type=count, metavar="P", help="run paged_attention with such pages")
+    add("--causal", action="store_true", help="give attention a causal mask")
 
 
 def template_of(options: argparse.Namespace, native_type: str) -> Problem:
     """The problem that the options describe, apart from its sizes."""
     b = short_name(options.dtype or native_type)
-    a = short_name(options.input_dtype or ("bf16" if DTYPES[b] in FOUR_BIT_DTYPES else b))
+    has_wide_a = options.heads or DTYPES[b] in FOUR_BIT_DTYPES
+    a = short_name(options.input_dtype or ("bf16" if has_wide_a else b))
     half = "fp16" if "fp16" in (a, b) else "bf16"
     out = short_name(options.out_dtype or (native_type if options.out_scaling else half))
     # Bare sums have no scale, and int4 layers have no global scale, which is what `row` would mean.
@@ -89,14 +101,19 @@ def template_of(options: argparse.Namespace, native_type: str) -> Problem:
         options.groups,
     )
     gate = {"gated": options.gated, "out_scaling": options.out_scaling or "none"}
+    attention: dict[str, Any] = {name: getattr(options, name) or 0 for name in ATTENTION_FIELDS}
+    if options.heads:
+        attention.update(kv_heads=options.kv_heads or options.heads, queries=options.queries or 1)
     k = 32 * max(options.taps, 1)
-    return Problem(
-        1, 2, k, a, b, out, *kind, listed=options.as_list, taps=options.taps, **gate
-    ).check()
+    product = Problem(1, 2, k, a, b, out, *kind, listed=options.as_list, taps=options.taps)
+    return product._replace(**gate | attention).check()
 
 
 def named_workload(options: argparse.Namespace, template: Problem) -> workloads.Workload:
-    """Types, scalings and a gate that are given as options replace those in a file."""
+    """Types, scalings and a gate that are given as options replace those in a file: with
+    `--heads` those of attention, and otherwise those of products."""
+    if template.heads and not options.problems:
+        raise ValueError("--heads needs a shape: sequences x keys x the size of a head")
     given = {
         "a": options.input_dtype or options.dtype,
         "b": options.dtype,
@@ -110,7 +127,8 @@ def named_workload(options: argparse.Namespace, template: Problem) -> workloads.
     workload = workloads.Workload()
     for argument in options.problems:
         for problem, calls in workloads.read(argument, template).items():
-            workload[problem._replace(**overrides).check()] += calls
+            is_meant = bool(problem.heads) == bool(template.heads)
+            workload[problem._replace(**overrides).check() if is_meant else problem] += calls
     return workload
 
 

@@ -28,7 +28,7 @@ def tune(problems: list[Problem], device: torch.device, report: Report) -> None:
     """Into the user's database, so that a second run goes on where the first one ended."""
     target, folder = target_of(device), database.user_folder()
     try:
-        if left := session.untuned(problems, target, folder):
+        if left := session.untuned(problems, device, folder):
             with progress.shown("Tuning", len(left)) as step:
                 for outcome in session.tune_all(left, [device], session.Settings(), folder):
                     step(outcome.problem)

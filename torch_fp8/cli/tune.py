@@ -14,11 +14,16 @@ from torch_fp8 import devices
 from torch_fp8.checkpoints import hugging_face
 from torch_fp8.cli import common, progress
 from torch_fp8.tuning import database, estimate, files, model_shapes, search, session, workloads
+from torch_fp8.tuning.canonical import canonical
 from torch_fp8.tuning.problem import MAX_EXTENT, VENDOR, Problem
 from torch_fp8.tuning.worker import Outcome
 from torch_fp8.verification import report
 
 Item = TypeVar("Item", Outcome, database.Entry)
+
+# For a model's attention. More sequences fill any card without a split.
+_USUAL_SEQUENCES = (1, 2, 4, 8, 16, 32, 64, 128)
+_MOST_SEQUENCES = 256
 
 
 def _batch_sizes(text: str) -> list[int]:
@@ -64,6 +69,12 @@ def make_parser() -> common.Parser:
         type=_batch_sizes,
         metavar="LIST",
         help="tokens in a call of the model, such as 1-256,2048 (default: 1 and 16 to 4096)",
+    )
+    add(
+        "--keys",
+        type=_batch_sizes,
+        metavar="LIST",
+        help="also tune the model's attention, for decoding with so many keys, such as 1024-8192",
     )
     add(
         "--device",
@@ -164,8 +175,18 @@ def _devices(text: str | None) -> list[torch.device]:
     return chosen
 
 
+def _cache_template(out: str, target: devices.Target, page_size: int | None) -> Problem:
+    """vLLM's paged cache has static scales, and `Fp8Cache` has one for each token."""
+    half, scaling = "fp16" if out == "fp16" else "bf16", "tensor" if page_size else "row"
+    return Problem(1, 1, 1, half, target.native_type, half, scaling, page_size=page_size or 0)
+
+
 def _problems(options: argparse.Namespace, target: devices.Target) -> list[Problem]:
-    template = common.template_of(options, target.native_type)
+    if options.model and options.heads:
+        raise ValueError("a model has heads of its own. For its attention, pass --keys")
+    # With --keys, the size of a page is the model's, and no part of the other problems.
+    others = argparse.Namespace(**vars(options) | {"page_size": None}) if options.keys else options
+    template = common.template_of(others, target.native_type)
     workload = common.named_workload(options, template)
     on_cpu = not target.name.startswith(("gfx", "sm_"))
     rows = options.batch_sizes or (workloads.CPU_ROWS if on_cpu else workloads.GPU_ROWS)
@@ -183,16 +204,34 @@ def _problems(options: argparse.Namespace, target: devices.Target) -> list[Probl
         workload += model_shapes.derive(config, template, rows, options.tp, options.fused, served)
         if not workload:
             raise ValueError(f"{options.model} has no linear layers")
-    elif options.tp > 1 or options.fused or (workload and options.batch_sizes):
-        raise ValueError("--tp, --fused and --batch-sizes describe a model, so they need --model")
-    return workloads.costliest_first(workload or workloads.usual(template, rows, on_cpu))
+        if options.keys:
+            cache = _cache_template(template.out, target, options.page_size)
+            sequences = options.batch_sizes or _USUAL_SEQUENCES
+            sequences = [m for m in sequences if m <= _MOST_SEQUENCES]
+            workload += model_shapes.decoding(config, cache, sequences, options.keys, options.tp)
+    elif options.tp > 1 or options.fused or options.keys or (workload and options.batch_sizes):
+        raise ValueError(
+            "--tp, --fused, --keys and --batch-sizes describe a model, so they need --model"
+        )
+    banded = workloads.Workload()
+    for problem, calls in workload.items():
+        banded[canonical(problem) if problem.heads else problem] += calls
+    return workloads.costliest_first(banded or workloads.usual(template, rows, on_cpu))
+
+
+def _with_cost_model(problems: list[Problem]) -> list[Problem]:
+    if not (products := [problem for problem in problems if not problem.heads]):
+        raise ValueError("attention has no cost model, so it can be tuned only on the card")
+    if len(products) < len(problems):
+        print("Attention has no cost model, so it is left out.", file=sys.stderr)
+    return products
 
 
 def measure(problems: list[Problem], options: argparse.Namespace, folder: Path) -> int:
     chosen = _devices(options.device)
     target = devices.target_of(chosen[0])
     path = folder / f"{target.name}.json"
-    left = problems if options.retune else session.untuned(problems, target, folder)
+    left = problems if options.retune else session.untuned(problems, chosen[0], folder)
     if len(left) < len(problems):
         done = f"{len(problems) - len(left)} of {len(problems)} problems"
         print(f"{done} are already in {path}. --retune measures them again.")
@@ -238,6 +277,7 @@ def main(options: argparse.Namespace) -> int:
     if options.list:
         print(*problems, sep="\n")
     elif options.estimate:
+        problems = _with_cost_model(problems)
         budget = search.Budget(options.trials, options.timeout)
         entries = list(
             _with_progress(estimate.estimate_all(problems, target, budget), len(problems))

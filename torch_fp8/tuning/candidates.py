@@ -8,9 +8,11 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from torch_fp8.tuning import timing, vendor
+from torch_fp8.tuning.attention import AttentionOperands
+from torch_fp8.tuning.canonical import canonical
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import VENDOR, Config, Problem
-from torch_fp8.tuning.steering import forced, observe
+from torch_fp8.tuning.steering import forced, observe_one
 
 _PASS_US = 500.0  # Long enough that a graph's own launch is lost in it.
 _ROUNDS = 7
@@ -25,16 +27,20 @@ class Candidates:
         self.device, self._watch = device, watch
         self.rejected: dict[Config, str] = {}
         self._timers: dict[Config, timing.Timer] = {}
-        self._exact = Operands.exact(problem, device)
-        self._expected = self._exact.expected()
-        first = Operands.make(problem, device)
-        self.explanation = observe(first.run)[0]
-        call_us = min(self.explanation.candidates.values())
-        copies = timing.copies_to_leave_cache(first.b.nbytes, device)
+        first = self._prepare(problem)
+        self.explanation = observe_one(first.run)
+        call_us = min(self.explanation.candidates.values()) or timing.rough_us(first.run, device)
+        copies = timing.copies_to_leave_cache(first.rotated_bytes, device)
         if device.type == "cpu":  # A long call has the weight in its cache for most of its time.
             copies = min(copies, math.ceil(20 * _PASS_US / call_us))
         calls = [first.run, *(first.with_own_weights().run for _ in range(copies - 1))]
         self._calls = calls * math.ceil(_PASS_US / max(call_us, 5) / copies)
+
+    def _prepare(self, problem: Problem) -> Operands | AttentionOperands:
+        """Readies the check, and gives the operands to time."""
+        self._exact = Operands.exact(problem, self.device)
+        self._expected = self._exact.expected()
+        return Operands.make(problem, self.device)
 
     def is_right(self, config: Config) -> bool:
         """Whether it gives exactly the right result on small integers."""
@@ -98,3 +104,17 @@ class Candidates:
         if not self.admit(VENDOR) and "does not take" in self.rejected[VENDOR]:
             del self.rejected[VENDOR]
         return VENDOR in self._timers
+
+
+class AttentionCandidates(Candidates):
+    def _prepare(self, problem: Problem) -> AttentionOperands:
+        self._operands = AttentionOperands.for_tuning(canonical(problem), self.device)
+        self._error_of = self._operands.checker()
+        return self._operands
+
+    def is_right(self, config: Config) -> bool:
+        """A softmax rounds, so the result need only be within the documented bound."""
+        return self._error_of(forced(config)(self._operands.run_poisoned)()) <= 1
+
+    def admit_vendor(self) -> bool:
+        return False

@@ -1,4 +1,4 @@
-"""The products of a Hugging Face model, from its config alone."""
+"""The products and the attention of a Hugging Face model, from its config alone."""
 
 import itertools
 from collections import Counter
@@ -132,6 +132,32 @@ def _as_moe_runs(problem: Problem, part: str) -> Problem:
             scaling="block" if hidden.matrix_shape(1, problem.k)[1] > 1 else "row"
         )
     return problem
+
+
+def decoding(
+    config: Any, template: Problem, sequences: Iterable[int], keys: Iterable[int], ranks: int = 1
+) -> Counter[Problem]:
+    """Each layer's attention for one new token of each sequence, on one of `ranks`."""
+    text = config.get_text_config()
+    heads = getattr(text, "num_attention_heads", None)
+    if not isinstance(heads, int) or getattr(text, "kv_lora_rank", None):
+        raise ValueError("--keys needs a model whose cache holds heads of keys and values")
+    if heads % ranks:
+        raise ValueError(f"the model has {heads} heads, which {ranks} ranks cannot share")
+    layer = template._replace(
+        k=getattr(text, "head_dim", None) or text.hidden_size // heads,
+        heads=heads // ranks,
+        kv_heads=max((getattr(text, "num_key_value_heads", None) or heads) // ranks, 1),
+        queries=1,
+    )
+    window = getattr(text, "sliding_window", None)
+    usual = "sliding_attention" if window else "full_attention"
+    kinds = getattr(text, "layer_types", None) or [usual] * text.num_hidden_layers
+    return Counter(
+        layer._replace(m=m, n=min(n, window or n) if kind == "sliding_attention" else n).check()
+        for m, n, kind in itertools.product(sequences, keys, kinds)
+        if kind in ("full_attention", "sliding_attention")
+    )
 
 
 def derive(

@@ -148,6 +148,11 @@ class Operands:
             self, a=four_bit.bare_values(self.a), b=b, scale_b=scale, global_scale_b=None
         )
 
+    @property
+    def rotated_bytes(self) -> int:
+        """Of what `with_own_weights` copies."""
+        return self.b.nbytes
+
     def with_own_weights(self) -> "Operands":
         """The same values, with b elsewhere in memory."""
         b = torch.empty_strided(

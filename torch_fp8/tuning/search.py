@@ -52,7 +52,8 @@ class Space:
         modelled, problem = candidates.explanation.candidates, candidates.explanation.problem
         limit = _PLAUSIBLE * min(modelled.values())
         # The order of tiles can matter only if there are several along M.
-        ordered = candidates.device.type != "cpu" and problem.m > 256 and not problem.listed
+        has_tiles = problem.m > 256 and not (problem.listed or problem.heads)
+        ordered = candidates.device.type != "cpu" and has_tiles
         return cls({config: us for config, us in modelled.items() if us <= limit}, ordered)
 
     def __len__(self) -> int:

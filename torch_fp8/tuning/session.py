@@ -16,6 +16,7 @@ from torch_fp8 import backend
 from torch_fp8.devices import Target, target_of
 from torch_fp8.tuning import database, search, studies, worker
 from torch_fp8.tuning.candidates import Candidates
+from torch_fp8.tuning.canonical import canonical
 from torch_fp8.tuning.problem import Problem
 from torch_fp8.tuning.worker import Job, Outcome, Status
 
@@ -112,7 +113,7 @@ def _supervise(job: Job, devices: Sequence[torch.device], hang_seconds: float) -
 
 def measured(target: Target, folder: Path) -> list[database.Entry]:
     """The measurements in `folder` for this card and a kernel that still exists."""
-    kernels = {kernel.name for kernel in target.kernels}
+    kernels = database.kernel_names(target)
     return [
         entry
         for entry in database.read(folder / f"{target.name}.json")
@@ -122,9 +123,9 @@ def measured(target: Target, folder: Path) -> list[database.Entry]:
     ]
 
 
-def untuned(problems: Sequence[Problem], target: Target, folder: Path) -> list[Problem]:
-    tuned = {entry.problem for entry in measured(target, folder)}
-    return [problem for problem in problems if problem not in tuned]
+def untuned(problems: Sequence[Problem], device: torch.device, folder: Path) -> list[Problem]:
+    tuned = {entry.problem for entry in measured(target_of(device), folder)}
+    return [problem for problem in problems if canonical(problem, device) not in tuned]
 
 
 def tune_all(
@@ -146,7 +147,7 @@ def tune_all(
             studies.scratch_journal(folder, target.name)
         )
         studies.connect(storage)  # Workers would race to make a new database's tables.
-        names = worker.study_names(problems, target, folder)
+        names = worker.study_names(problems, devices[0], folder)
         job = Job(list(problems), names, settings.budget, folder, storage, torch.get_num_threads())
         job.candidates = settings.candidates
         for outcome in _supervise(job, devices, settings.hang_seconds):

@@ -70,6 +70,11 @@ class Timer:
         return start.elapsed_time(end) * 1e3 / len(self._calls)
 
 
+def rough_us(call: Call, device: torch.device) -> float:
+    """For a call that has no cost model."""
+    return Timer([call], device).sample_us()
+
+
 def median_times_us(timers: Sequence[Timer], rounds: int, warmup: int = 0) -> list[float]:
     """The timers take turns, so that a drifting clock favours none of them."""
     samples = [[timer.sample_us() for timer in timers] for _ in range(warmup + rounds)]

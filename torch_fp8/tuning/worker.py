@@ -18,7 +18,8 @@ import torch
 from torch_fp8.devices import Target, target_of, versions
 from torch_fp8.override import end_overrides
 from torch_fp8.tuning import database, search, studies
-from torch_fp8.tuning.candidates import Candidates
+from torch_fp8.tuning.candidates import AttentionCandidates, Candidates
+from torch_fp8.tuning.canonical import canonical
 from torch_fp8.tuning.database import Entry
 from torch_fp8.tuning.problem import Config, Problem
 
@@ -64,14 +65,18 @@ def _entries(target: Target, folder: Path) -> dict[Problem, Entry]:
     }
 
 
-def study_names(problems: Sequence[Problem], target: Target, folder: Path) -> dict[Problem, str]:
+def study_names(
+    problems: Sequence[Problem], device: torch.device, folder: Path
+) -> dict[Problem, str]:
     """Tuners share a study if they have the same card, build and entry to beat. Names are fixed
     before any worker starts, because each result changes the entry that a later worker reads."""
+    target = target_of(device)
     entries, card = _entries(target, folder), f"{target.name} {target.compute_units}"
     build = [kernel.name for kernel in target.kernels], versions()
+    to_beat = {problem: entries.get(canonical(problem, device)) for problem in problems}
     return {
-        problem: f"{card} {problem} {zlib.crc32(repr((*build, entries.get(problem))).encode()):08x}"
-        for problem in problems
+        problem: f"{card} {problem} {zlib.crc32(repr((*build, entry)).encode()):08x}"
+        for problem, entry in to_beat.items()
     }
 
 
@@ -106,7 +111,7 @@ class _Worker:
         else:
             outcome = self._tune(problem, study)
         if outcome.entry:
-            self.entries[problem] = outcome.entry
+            self.entries[outcome.entry.problem] = outcome.entry
             done = {"entry": database.encode(outcome.entry), "before_us": outcome.before_us}
             study.set_user_attr("outcome", done)
         self.supervisor.send(outcome)
@@ -126,9 +131,11 @@ class _Worker:
             self.supervisor.send(Status(problem))
 
         try:
-            candidates = self.job.candidates(problem, self.device, watch)
+            kind = AttentionCandidates if problem.heads else self.job.candidates
+            candidates = kind(problem, self.device, watch)
             candidates.rejected.update(self.job.faults.get(problem, {}))
-            result = search.tune(candidates, study, self.job.budget, self._neighbours(problem))
+            neighbours = self._neighbours(candidates.explanation.problem)
+            result = search.tune(candidates, study, self.job.budget, neighbours)
         except (RuntimeError, MemoryError) as error:
             return Outcome(problem, failure=str(error).partition("\n")[0] or "out of memory")
         finally:

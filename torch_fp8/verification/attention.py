@@ -7,9 +7,8 @@ from torch import Tensor
 
 from torch_fp8 import attention_operators, attention_reference
 from torch_fp8.devices import native_dtype
+from torch_fp8.tuning.attention import BOUND
 
-# Shares of the weighted mean of the values' magnitudes: for weights in bf16, and scores in fp32.
-_BOUND = 2.0**-8 + 2.0**-14
 _HEADS, _KV_HEADS, _PAGES, _PAGE_SIZE = 2, 1, 9, 16
 
 
@@ -60,7 +59,7 @@ def _fault(
     result = getattr(attention_operators, operator)(**_copied(arguments, device)).cpu()
     reference = getattr(attention_reference, operator)
     magnitudes = reference(**arguments | {values: arguments[values].float().abs()})
-    wrong = int((~((result - reference(**arguments)).abs() <= _BOUND * magnitudes)).sum())
+    wrong = int((~((result - reference(**arguments)).abs() <= BOUND * magnitudes)).sum())
     return f"{wrong} of {result.numel()} wrong" if wrong else None
 
 
