@@ -27,6 +27,7 @@ from torch_fp8.tuning.problem import Problem
 
 # The recipe, and whether the input stays in 16 bits.
 KINDS = {"row": ("row", False), "block": ("block", False), "weight-only": ("row", True)}
+GEMM_KINDS: dict[str, tuple[Any, ...]] = {**KINDS, "int4": ("row", True, "int4")}
 SIZES = {m: size for size, rows in ROWS.items() for m in rows}
 MOST_ROWS = max(SIZES)
 EXPERTS = ("Mixtral 8x7B", "Qwen3 30B")
@@ -50,10 +51,10 @@ def first_rows(whole: Operands, m: int) -> Operands:
     return replace(whole, problem=problem, a=whole.a[:m], scale_a=scale, out=whole.out[:m])
 
 
-def gemm_cases(n: int, k: int, scaling: str, weight_only: bool) -> Iterator[Case]:
+def gemm_cases(n: int, k: int, scaling: str, weight_only: bool, b: str = "") -> Iterator[Case]:
     """Sums of integers are exact in any order, so only random values can show invariance."""
     fp8 = devices.target_of(GPU).native_type
-    problem = Problem(MOST_ROWS, n, k, "bf16" if weight_only else fp8, fp8, scaling=scaling)
+    problem = Problem(MOST_ROWS, n, k, "bf16" if weight_only else fp8, b or fp8, scaling=scaling)
     integers, normal = Operands.exact(problem, GPU), Operands.make(problem, GPU)
     expected, bits = integers.expected(), under(True, normal.run_poisoned).clone()
     copies = timing.copies_to_leave_cache(normal.b.nbytes, GPU)
@@ -65,7 +66,7 @@ def gemm_cases(n: int, k: int, scaling: str, weight_only: bool) -> Iterator[Case
             m,
             all(torch.equal(under(on, exact.run_poisoned), expected[:m]) for on in (True, False)),
             torch.equal(under(True, timed.run_poisoned), bits[:m]),
-            [replace(timed, b=b).run for b in weights * repeats],
+            [replace(timed, b=each).run for each in weights * repeats],
         )
 
 
@@ -96,7 +97,7 @@ def moe_cases(layer: Layer, scaling: str, weight_only: bool) -> Iterator[Case]:
 
 def all_cases() -> Iterator[tuple[str, str, Case]]:
     """Each comes after its row of the table and the name of its weights."""
-    for (kind, recipe), (n, k) in itertools.product(KINDS.items(), WEIGHTS):
+    for (kind, recipe), (n, k) in itertools.product(GEMM_KINDS.items(), WEIGHTS):
         yield from ((f"gemm, {kind}", f"{n}x{k}", each) for each in gemm_cases(n, k, *recipe))
     for (kind, recipe), name in itertools.product(KINDS.items(), EXPERTS):
         yield from ((f"moe, {kind}", name, each) for each in moe_cases(LAYERS[name], *recipe))
