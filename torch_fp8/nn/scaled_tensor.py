@@ -61,7 +61,9 @@ class ScaledTensor(Tensor):
     global_scale: Tensor | None
     transposed: bool
     is_whole: bool  # False for a view.
-    layer_dtype: torch.dtype | None  # Its type if it is a whole [N, K]. `dtype` is slow to read.
+    # Torch's own attributes are slow to read, for a layer's call and for a compiled model's guards.
+    layer_dtype: torch.dtype | None  # Its type if it is a whole [N, K].
+    dtype_and_offset: tuple[torch.dtype, int]
     shard_shape: Sequence[int] | None = None  # Of the last equal parts that it was split into.
 
     def __new__(cls, tensor: Tensor, requires_grad: bool = False, **_: Any) -> Any:
@@ -93,6 +95,7 @@ class ScaledTensor(Tensor):
         self.scaling, self.transposed = scaling, transposed
         self.is_whole = (tuple(size), tuple(stride), offset) == whole
         self.layer_dtype = dtype if self.is_whole and not transposed and not stack else None
+        self.dtype_and_offset = dtype, offset
         return self
 
     @classmethod
@@ -288,16 +291,18 @@ class ScaledTensor(Tensor):
             return dispatch(func, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        names = ["codes", "scale"] + ["input_scale"] * (self.input_scale is not None)
-        names += ["global_scale"] * (self.global_scale is not None)
-        offset = self.storage_offset()
-        return names, (self.scaling, self.input_scaling, self.dtype, self.transposed, offset)
+        names = ["codes", "scale"]
+        if self.input_scale is not None:
+            names.append("input_scale")
+        if self.global_scale is not None:
+            names.append("global_scale")
+        return names, (self.scaling, self.input_scaling, self.transposed, *self.dtype_and_offset)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], context: tuple[Any, ...], size: Any, stride: Any
     ) -> "ScaledTensor":
-        scaling, input_scaling, dtype, transposed, offset = context
+        scaling, input_scaling, transposed, dtype, offset = context
         static, outer = inner.get("input_scale"), inner.get("global_scale")
         frozen = Frozen(inner["codes"], inner["scale"], input_scaling, static, outer)
         return ScaledTensor.from_quantized(
@@ -382,7 +387,7 @@ class ScaledTensor(Tensor):
 
 _FIELDS = (
     *("codes", "scale", "scaling", "input_scaling", "input_scale", "global_scale"),
-    *("transposed", "is_whole", "layer_dtype"),
+    *("transposed", "is_whole", "layer_dtype", "dtype_and_offset"),
 )
 
 
