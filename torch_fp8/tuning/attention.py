@@ -153,9 +153,6 @@ class AttentionOperands:
 
     def bf16_call(self) -> Callable[[], Tensor]:
         """PyTorch's attention on bf16 copies, which have no pages."""
-        # This module is slow to import.
-        from torch.nn.attention.bias import causal_lower_right
-
         q, queries = self.by_sequence(self.q).bfloat16(), self.problem.queries
         k, v = (
             torch.stack([sequence.bfloat16() for sequence in self._dequantized(*each)])
@@ -163,6 +160,9 @@ class AttentionOperands:
         )
         # torch's own causal mask starts at the first key.
         is_causal = self.problem.causal and queries == self.problem.n
-        needs_mask = self.problem.causal and not is_causal and queries > 1
-        mask = causal_lower_right(queries, self.problem.n) if needs_mask else None
+        mask = None
+        if self.problem.causal and not is_causal and queries > 1:
+            from torch.nn.attention.bias import causal_lower_right  # It is slow to import.
+
+            mask = causal_lower_right(queries, self.problem.n)
         return lambda: F.scaled_dot_product_attention(q, k, v, mask, 0, is_causal, enable_gqa=True)
