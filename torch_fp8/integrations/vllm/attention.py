@@ -129,7 +129,7 @@ class TorchFp8AttentionImpl(base.AttentionImpl):
         if query.dtype in FP8_DTYPES:  # Some models quantise it themselves.
             heads_for_each = self.num_heads // layer._q_scale.numel()
             scale_q = layer._q_scale.repeat_interleave(heads_for_each).view(-1, 1)
-        y = torch_fp8.paged_attention(
+        return torch_fp8.paged_attention(
             query,
             *self._caches(kv_cache),
             attn_metadata.block_table,
@@ -141,9 +141,8 @@ class TorchFp8AttentionImpl(base.AttentionImpl):
             window=self.window,
             soft_cap=self.soft_cap,
             sinks=self.sinks,
-            out_dtype=output.dtype,
+            out=output,
         )
-        return output.copy_(y)
 
 
 class TorchFp8AttentionBackend(base.AttentionBackend):
