@@ -56,7 +56,7 @@ def _warn_of_differences(layers: Mapping[str, Frozen]) -> None:
                 return warnings.warn(
                     f"{first} and {name} cannot share an NVFP4 global scale without changing "
                     "their values, so vLLM would misread them. Open them with torch_fp8.load.",
-                    stacklevel=5,
+                    stacklevel=6,
                 )
 
 

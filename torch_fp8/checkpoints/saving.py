@@ -1,10 +1,9 @@
 """Writes a quantised model as a compressed-tensors checkpoint."""
 
 import copy
-import json
 import os
 import warnings
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from torch_fp8.checkpoints import (
     hugging_face,
     packed,
     schemes,
+    shards,
     weights,
 )
 from torch_fp8.checkpoints.schemes import Scheme
@@ -114,7 +114,17 @@ def _packed_tensors_of(
         ) from error
 
 
-def _compress(state: dict[str, Tensor]) -> dict[str, Scheme]:
+def _common_int4(state: dict[str, Tensor]) -> Scheme:
+    return packed.common_int4(
+        [
+            weight.frozen.mapped(lambda part: part.flatten(0, -2))
+            for weight in state.values()
+            if isinstance(weight, ScaledTensor) and weight.scaling == "int4"
+        ]
+    )
+
+
+def _compress(state: dict[str, Tensor], int4: Scheme | None = None) -> dict[str, Scheme]:
     """Replaces each linear layer's weight with its tensors, and returns the layers' schemes."""
     found = {
         key.removesuffix(".weight"): (weight, matrices[0])
@@ -122,7 +132,7 @@ def _compress(state: dict[str, Tensor]) -> dict[str, Scheme]:
         if isinstance(weight, ScaledTensor) and weight.dim() == 2 and key.endswith(".weight")
         if (matrices := weight.matrices()) and not matrices[1]
     }
-    int4 = packed.common_int4([part for weight, part in found.values() if weight.scaling == "int4"])
+    int4 = int4 or _common_int4(state)
     layers = {}
     for name, frozen in global_scales.shared({k: part for k, (_, part) in found.items()}).items():
         weight = found[name][0]
@@ -162,7 +172,7 @@ def _warn_of_conv1d(model: Any, layers: dict[str, Scheme]) -> None:
             )
 
 
-def _wide_layers(model: Any, state: dict[str, Tensor], layers: dict[str, Scheme]) -> list[str]:
+def _wide_layers(model: Any, stored: Iterable[str], layers: dict[str, Scheme]) -> list[str]:
     """By their names in the file and in the model, since readers match either."""
     names = hugging_face.Names(model)
     quantized = {target for name in layers for target in names.targets(f"{name}.weight")}
@@ -173,26 +183,34 @@ def _wide_layers(model: Any, state: dict[str, Tensor], layers: dict[str, Scheme]
         or is_conv1d(layer)
         or name.endswith((".gate", ".router"))
     } - quantized
-    wide |= {key for key in state if key.endswith(".weight") and wide & set(names.targets(key))}
+    wide |= {key for key in stored if key.endswith(".weight") and wide & set(names.targets(key))}
     return sorted(key.removesuffix(".weight") for key in wide)
 
 
-def _plain(tensor: Tensor) -> Tensor:
-    values = tensor.dequantize() if isinstance(tensor, ScaledTensor) else tensor
-    return values.to("cpu", copy=True, memory_format=torch.contiguous_format)
+def _write_weights(
+    model: Any, state: dict[str, Tensor], writer: shards.Writer, limit: int | str
+) -> tuple[dict[str, Scheme], list[str]]:
+    """Returns the layers' schemes, and the quantised weights that were written wide. The family's
+    layout and the format both copy weights on their device, so only a batch is changed at once."""
+    layers: dict[str, Scheme] = {}
+    int4, widened = _common_int4(state), []
+    for batch in shards.batches(state, limit):
+        batch = hugging_face.as_published(model, batch)
+        layers |= _compress(batch, int4)
+        widened += [name for name, tensor in batch.items() if isinstance(tensor, ScaledTensor)]
+        writer.add(batch)
+    writer.finish()
+    return layers, widened
 
 
-def _write_shards(state: dict[str, Tensor], folder: Path, max_shard_size: int | str) -> None:
-    from huggingface_hub import split_torch_state_dict_into_shards
-    from safetensors.torch import save_file
-
-    sizes = {name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in state.items()}
-    shards = split_torch_state_dict_into_shards(sizes, max_shard_size=max_shard_size)
-    for file, names in shards.filename_to_tensors.items():
-        save_file({name: _plain(state[name]) for name in names}, folder / file, {"format": "pt"})
-    if shards.is_sharded:
-        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+def _config_of(model: Any, quantization: dict[str, Any]) -> Any:
+    config = copy.deepcopy(model.config)
+    vars(config.get_text_config()).pop("quantization_config", None)
+    config.architectures = [type(model).__name__]
+    wide = (each for each in model.parameters() if each.is_floating_point() and each.itemsize > 1)
+    config.dtype = next(wide).dtype
+    config.quantization_config = quantization
+    return config
 
 
 def save(model: Any, path: str | os.PathLike[str], max_shard_size: int | str = "5GB") -> None:
@@ -210,37 +228,30 @@ def save(model: Any, path: str | os.PathLike[str], max_shard_size: int | str = "
     model = _unwrapped(model)
     extras.refuse_bound(model)
     cache = getattr(model, "_cache_scales", None)
-    state = hugging_face.as_published(model, _state_of(model) | (cache.scales if cache else {}))
-    layers = _compress(state)
-    widened = [name for name, tensor in state.items() if isinstance(tensor, ScaledTensor)]
-    if widened and not layers:
-        raise ValueError(
-            f"compressed-tensors cannot hold {widened[0]} or any other quantised weight of this "
-            "model. Use save_pretrained."
-        )
-    if not layers:
+    state = _state_of(model) | (cache.scales if cache else {})
+    if not any(isinstance(each, ScaledTensor) for each in state.values()):
         raise ValueError(
             "the model has no quantised linear layers. Pass it to torch_fp8.quantize_model first."
         )
-    _warn_of_experts(layers)
-    _warn_of_conv1d(model, layers)
-    if widened:
-        warnings.warn(
-            f"{len(widened)} weights, such as {widened[0]}, are saved wide: transformers would "
-            "read their codes without the scales. save_pretrained keeps them quantised.",
-            stacklevel=2,
-        )
-
-    config = copy.deepcopy(model.config)
-    vars(config.get_text_config()).pop("quantization_config", None)
-    config.architectures = [type(model).__name__]
-    wide = (each for each in model.parameters() if each.is_floating_point() and each.itemsize > 1)
-    config.dtype = next(wide).dtype
-    config.quantization_config = schemes.write(layers, _wide_layers(model, state, layers))
-    if cache:
-        config.quantization_config["kv_cache_scheme"] = cache.scheme
     with files.replacing_together(files.user_path(path) / "config.json", _EARLIER_FILES) as draft:
-        _write_shards(state, draft, max_shard_size)
-        config.save_pretrained(draft)
+        writer = shards.Writer(draft, max_shard_size)
+        layers, widened = _write_weights(model, state, writer, max_shard_size)
+        if not layers:
+            raise ValueError(
+                f"compressed-tensors cannot hold {next(iter(widened), 'a weight')} or any other "
+                "quantised weight of this model. Use save_pretrained."
+            )
+        _warn_of_experts(layers)
+        _warn_of_conv1d(model, layers)
+        if widened:
+            warnings.warn(
+                f"{len(widened)} weights, such as {widened[0]}, are saved wide: transformers would "
+                "read their codes without the scales. save_pretrained keeps them quantised.",
+                stacklevel=2,
+            )
+        quantization = schemes.write(layers, _wide_layers(model, writer.places, layers))
+        if cache:
+            quantization["kv_cache_scheme"] = cache.scheme
+        _config_of(model, quantization).save_pretrained(draft)
         if model.can_generate():
             model.generation_config.save_pretrained(draft)

@@ -18,12 +18,12 @@ _LARGE_SHARE = 0.01  # Of the model's memory, for one weight in all its layers t
 _SLOW_BYTES = 1 << 30
 
 
-def _bytes(tensor: Tensor) -> int:
+def bytes_of(tensor: Tensor) -> int:
     return tensor.stored_bytes if isinstance(tensor, ScaledTensor) else tensor.nbytes
 
 
 def memory_of(model: Module) -> int:
-    return sum(map(_bytes, (*model.parameters(), *model.buffers())))
+    return sum(map(bytes_of, (*model.parameters(), *model.buffers())))
 
 
 def _size(count: int) -> str:
@@ -47,8 +47,8 @@ def show(
     after = memory_of(model)
     wide: Counter[tuple[str, str]] = Counter()
     for name, weight in model.named_parameters():
-        is_wide = weight.itemsize > 1 and not isinstance(weight, ScaledTensor)
-        if is_wide and weight.dim() > 1 and name in reasons:
+        is_wide = name in reasons and weight.itemsize > 1 and not isinstance(weight, ScaledTensor)
+        if is_wide and weight.dim() > 1:
             wide[re.sub(r"(?<=\.)\d+(?=\.)", "*", name), reasons[name]] += weight.nbytes
     weights = f"{count} weight{'s' * (count != 1)} of {type(model).__name__}"
     memory = f"Memory: {_size(before)} before, {_size(after)} after."
