@@ -101,6 +101,8 @@ def test_load_then_save_keeps_the_caches_scales(tmp_path, name, stored):
     assert new[f"{attention}k_scale"] == old[attention + stored] and f"{attention}v_scale" in new
     config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     assert config["kv_cache_scheme"]["num_bits"] == 8
+    with pytest.warns(UserWarning, match="leaves out the KV cache's scales"):
+        model.save_pretrained(tmp_path / "own")
 
 
 UP = "model.layers.0.mlp.up_proj."

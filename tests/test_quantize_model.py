@@ -144,6 +144,13 @@ def test_the_head_of_a_wrapped_model_stays_wide(wrap):
     assert not is_quantized(model.score.weight)
 
 
+@each_route
+def test_a_lazy_layer_that_has_no_weight_yet_stays_as_it_is(route):
+    model = route(torch.nn.Sequential(torch.nn.LazyLinear(16), torch.nn.Linear(16, 8)))
+    assert model(torch.randn(2, 4)).shape == (2, 8)
+    assert [is_quantized(layer.weight) for layer in model] == [False, True]
+
+
 def test_skip_takes_names():
     with pytest.raises(TypeError, match="skip holds a Linear"):
         torch_fp8.quantize_model(model := mlp(), skip=[model[0]])

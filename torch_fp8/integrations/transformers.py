@@ -1,5 +1,6 @@
 """`from_pretrained(..., quantization_config=Fp8Config())` and `save_pretrained` in transformers."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -113,6 +114,11 @@ class Fp8Quantizer(Loading, HfQuantizer):
         if getattr(model, "_hf_peft_config_loaded", False):
             return model.state_dict(), {}  # Only the adapter is saved.
         extras.refuse_bound(model)
+        if getattr(model, "_cache_scales", None):
+            warnings.warn(
+                "save_pretrained leaves out the KV cache's scales. torch_fp8.save keeps them.",
+                stacklevel=4,
+            )
         state = hugging_face.whole_state(model)
         if any(isinstance(each, ScaledTensor) for each in state.values()):
             model.config.quantization_config = self.quantization_config

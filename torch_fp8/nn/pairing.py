@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from torch_fp8.nn.scaled_tensor import ScaledTensor
 from torch_fp8.recipes import CODE_DTYPES
@@ -60,7 +61,8 @@ def _gates_and_ups(module: Module) -> Iterator[tuple[Tensor, Tensor]]:
     weights = {
         name: weight
         for name, child in module.named_children()
-        if (weight := child._parameters.get("weight")) is not None and weight.dim() == 2
+        if (weight := child._parameters.get("weight")) is not None
+        if not is_lazy(weight) and weight.dim() == 2
     }
     named = [(name, name.replace("gate", "up")) for name in weights if "gate" in name]
     if pairs := [(weights[gate], weights[up]) for gate, up in named if up in weights]:

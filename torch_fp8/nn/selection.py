@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from torch_fp8.four_bit import GROUPS, LEAST_GROUP
 from torch_fp8.nn import conv, experts
@@ -135,6 +136,8 @@ def plan(
         is_convolution = convolutions and type(module) in conv.KINDS
         matrices = {"weight": False} if is_convolution else matrices_of(module)
         for name, parameter in module.named_parameters(prefix, False, remove_duplicate=False):
+            if is_lazy(parameter):
+                continue
             use = matrices.get(name.rpartition(".")[2], _other_kind(module))
             if isinstance(use, bool) and scaling in GROUPS:
                 use = RAGGED if parameter.shape[-2 if use else -1] % LEAST_GROUP else use
