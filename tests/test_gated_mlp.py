@@ -226,6 +226,23 @@ def test_other_norms_are_right_or_refused():
             GatedMLP.from_layers(gemma, *linears)
 
 
+@pytest.mark.parametrize(("index", "name"), list(enumerate(["norm", "gate", "up", "down"])))
+def test_a_given_layer_with_a_hook_is_refused(index, name):
+    layers = wide_layers()
+    layers[index].register_forward_hook(lambda *_: None)
+    with pytest.raises(RuntimeError, match=f"^{name} has a hook"):
+        GatedMLP.from_layers(*layers)
+
+
+def test_a_given_layer_with_a_forward_of_its_own_is_refused():
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    with pytest.raises(RuntimeError, match=r"down .* a forward of its own"):
+        GatedMLP.from_layers(*wide_layers()[:3], Doubling(200, K))
+
+
 def test_a_hook_or_an_adapter_on_a_layer_is_refused():
     hooked, adapted = (GatedMLP.from_layers(*wide_layers()) for _ in range(2))
     hooked.gate_up_proj.register_forward_hook(lambda *_: None)

@@ -104,7 +104,17 @@ class _StraightThrough(torch.autograd.Function):
         return None, grad_h, to_residual, grad_weight, *grad_biases, None, None, None, None
 
 
+def _refuse_extras(name: str, layer: Module, is_plain: bool = True) -> None:
+    if not is_plain or layer._forward_hooks or layer._forward_pre_hooks:
+        raise RuntimeError(
+            f"{name} has a hook or an adapter, or a forward of its own, which would not run: "
+            "GatedMLP uses only its weights. Keep the layers apart."
+        )
+
+
 def _frozen(name: str, layer: Module, scaling: str) -> Linear:
+    overrides = type(layer).forward not in (torch.nn.Linear.forward, Linear.forward)
+    _refuse_extras(name, layer, not (overrides and isinstance(layer, torch.nn.Linear)))
     if not isinstance(layer, Linear):
         return Linear.from_float(layer, scaling)
     if layer.learns or layer.weight_only:
@@ -174,6 +184,7 @@ class GatedMLP(Module):
                 f"takes {second.in_features}, so they must give {2 * second.in_features}. For "
                 "separate gate and up layers, use GatedMLP.from_layers."
             )
+        _refuse_extras("norm", norm)
         weight, bias, self.eps, self.norm = norms.read(norm, first.in_features, first.weight.device)
         self.register_parameter("norm_weight", weight)
         self.register_parameter("norm_bias", bias)
@@ -200,11 +211,7 @@ class GatedMLP(Module):
         """Returns the MLP's output, and with `residual` also the new residual, x + residual."""
         first, second, device_type = self.gate_up_proj, self.down_proj, x.device.type
         for name, layer in (("gate_up_proj", first), ("down_proj", second)):
-            if type(layer) is not Linear or layer._forward_hooks or layer._forward_pre_hooks:
-                raise RuntimeError(
-                    f"{name} has a hook or an adapter, which would not run: GatedMLP uses only its "
-                    "weights. Keep the layers apart."
-                )
+            _refuse_extras(name, layer, type(layer) is Linear)
         if x.dim() == 0 or x.shape[-1] != first.in_features:
             raise RuntimeError(
                 f"the input is {list(x.shape)}, but its last size must be {first.in_features}."
