@@ -216,6 +216,16 @@ def test_prefill_and_decoding_in_one_paged_call(device, page_size):
     check_paged(paged(device, page_size, [1, 0, 35, 2], [70, 5, 41, 2]))
 
 
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_a_prefill_of_whole_tiles_and_many_steps(real_device, size):
+    q, k, v = operands(real_device, (4, 1), 50, 650, size)
+    scales = [scale_like(x, real_device) for x in (q, k, v)]
+    check(q, k, v, None, *scales[1:], causal=True)
+    with torch_fp8.batch_invariant():  # With no split, every ring of stages wraps round.
+        check(q, k, v, *scales, causal=True)
+        check_paged(paged(real_device, 16, [50, 1], [650, 300], (4, 1), size))
+
+
 def test_paged_decoding_splits_the_keys(device):
     check_paged(paged(device, 16, [1], [520], (2, 1), 16))
 

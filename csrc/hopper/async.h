@@ -197,7 +197,8 @@ FP8_DEVICE void tma_load_im2col(uint32_t shared, const TensorMap& map, PixelCoor
 #undef FP8_TMA_LOAD
 }
 
-// Makes this thread's writes to shared memory visible to TMA and wgmma.
+// Makes the writes to shared memory that this thread has made or waited for visible to TMA and
+// wgmma.
 FP8_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 FP8_DEVICE void tma_store(const TensorMap& map, Coordinates at, uint32_t shared) {

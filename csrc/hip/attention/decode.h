@@ -20,13 +20,13 @@ struct DecodeKernel {
   using Keys = DirectKeys<ScoreMma, kSize>;
   using Values = DirectValues<ValueMma, kSize>;
   using Softmax = OnlineSoftmax<ScoreMma, kRows, kKeys>;
-  using Sums = Accumulators<ValueMma, kRows, kSize, 1, Scaling::row>;
+  using Acc = Accumulators<ValueMma, kRows, kSize, 1, Scaling::row>;
 
   // Where registers are short, keys and values take turns in the same ones.
-  static constexpr int kSumRegisters = Sums::kTilesN * ValueMma::kResults;
+  static constexpr int kAccRegisters = Acc::kTilesN * ValueMma::kResults;
   static constexpr int kKeyRegisters = sizeof(Keys) / sizeof(float);
-  static constexpr bool kTakesTurns = kSumRegisters + 2 * kKeyRegisters > 128;
-  static constexpr int kHeldRegisters = kSumRegisters + (2 - kTakesTurns) * kKeyRegisters;
+  static constexpr bool kTakesTurns = kAccRegisters + 2 * kKeyRegisters > 128;
+  static constexpr int kHeldRegisters = kAccRegisters + (2 - kTakesTurns) * kKeyRegisters;
   static constexpr int kResident = kHeldRegisters <= 96 && Arch::kWave == 32 ? 3 : 2;
   static constexpr bool kFits = kHeldRegisters <= 128;
 
@@ -35,12 +35,12 @@ struct DecodeKernel {
     SharedTile<ValueMma, kRows, kKeys> weights[kWaves];
     KeyFactors<kKeys> factors[kWaves];
     float largest[kWaves][kRows], total[kRows];
-    float sums[kRows][kSize + 1];  // The padding staggers the rows over the banks.
+    float acc[kRows][kSize + 1];  // The padding staggers the rows over the banks.
   };
   static constexpr int kSharedBytes = sizeof(Shared);
 
   static FP8_DEVICE void main_loop(const Attention& job, const AttentionWork& work, int wave,
-                                   int lane, Softmax& softmax, Sums& sums) {
+                                   int lane, Softmax& softmax, Acc& acc) {
     constexpr int kStride = kWaves * kKeys;
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
     const VisibleKeys visible = {job, work.tile.sequence, work.tile.kv_head, work.range};
@@ -75,9 +75,9 @@ struct DecodeKernel {
       wave_barrier();
       FragmentA<ValueMma> weights;
       shared.weights[wave].template read<true>(weights, 0, 0, lane);
-      sums.scale_rows([&](int r) { return softmax.rows[r].decay; });
+      acc.scale_rows([&](int r) { return softmax.rows[r].decay; });
       if (unseen) values.clear(unseen, lane);
-      values.multiply(sums, weights, job.v.values.type);
+      values.multiply(acc, weights, job.v.values.type);
       kTakesTurns ? keys.load(visible, slot, lane)
                   : values.load(visible, key + kStride, slot, lane);
     }
@@ -90,8 +90,8 @@ struct DecodeKernel {
     return largest;
   }
 
-  // The waves add their sums to the block's in turn.
-  static FP8_DEVICE void join_waves(const Softmax& softmax, const Sums& sums, int wave) {
+  // The waves add their accumulators to the block's in turn.
+  static FP8_DEVICE void join_waves(const Softmax& softmax, const Acc& acc, int wave) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
     const bool leads_row = softmax.column(0) == 0;
     float totals[Softmax::kLaneRows];
@@ -111,7 +111,7 @@ struct DecodeKernel {
         if (leads_row) add(shared.total[row], totals[r]);
 #pragma unroll
         for (int i = 0; i < kSize / ValueMma::kColumnLanes; ++i)
-          add(shared.sums[row][Values::column_of(softmax.column(i))], Softmax::value(sums, r, i));
+          add(shared.acc[row][Values::column_of(softmax.column(i))], Softmax::value(acc, r, i));
       });
     }
     barrier();
@@ -127,7 +127,7 @@ struct DecodeKernel {
       if (lane == 0) to.store_more(largest_of(shared, row));
 #pragma unroll 1
       for (int column = lane; column < job.size; column += Arch::kWave)
-        to.store(column, shared.sums[row][column]);
+        to.store(column, shared.acc[row][column]);
     }
   }
 
@@ -138,10 +138,9 @@ struct DecodeKernel {
     if (!arguments.template find<kRows, kKeys>(work)) return;
     const int wave = uniform(threadIdx.x / Arch::kWave), lane = threadIdx.x % Arch::kWave;
     Softmax softmax(arguments.job, work.tile, 0, lane, work.part == 0 && wave == 0);
-    Sums sums;
-    if (work.range.first < work.range.end)
-      main_loop(arguments.job, work, wave, lane, softmax, sums);
-    join_waves(softmax, sums, wave);
+    Acc acc;
+    if (work.range.first < work.range.end) main_loop(arguments.job, work, wave, lane, softmax, acc);
+    join_waves(softmax, acc, wave);
     store(arguments, work, wave, lane);
   }
 };

@@ -117,8 +117,8 @@ class DirectValues {
     });
   }
 
-  template <class Sums>
-  FP8_DEVICE void multiply(Sums& sums, const FragmentA<Mma>& weights, Type type) const {
+  template <class Acc>
+  FP8_DEVICE void multiply(Acc& acc, const FragmentA<Mma>& weights, Type type) const {
     constexpr int kAtOnce = 4 / Mma::kLaneVecs, kTiles = kAtOnce / Mma::kLaneRowsB;
     unrolled<kLaneColumns / kAtOnce>([&](auto part) {
       constexpr int kFirst = part * kAtOnce;
@@ -134,7 +134,7 @@ class DirectValues {
       });
 #pragma unroll
       for (int i = 0; i < kTiles; ++i)
-        sums.multiply(0, part * kTiles + i, weights, of_values[i], {});
+        acc.multiply(0, part * kTiles + i, weights, of_values[i], {});
     });
   }
 

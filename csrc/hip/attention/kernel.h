@@ -21,7 +21,7 @@ struct AttentionKernel {
   using Values = ValueSource<ValueMma, kKeys, kSize, kThreads>;
   using Softmax = OnlineSoftmax<ScoreMma, kWaveRows, kKeys>;
   using Scores = typename Softmax::Scores;
-  using Sums = Accumulators<ValueMma, kWaveRows, kSize, 1, Scaling::row>;
+  using Acc = Accumulators<ValueMma, kWaveRows, kSize, 1, Scaling::row>;
   using Queries = SharedTile<ScoreMma, kRows, kSize>;
   using QueryFragments = FragmentA<ScoreMma>[kSize / kDepth<ScoreMma>][Scores::kTilesM];
 
@@ -29,8 +29,8 @@ struct AttentionKernel {
   // block.
   static constexpr bool kHoldsQueries = sizeof(QueryFragments) <= 128 && kSize <= 128;
 
-  // Where the sums take half of the registers, keys and values take turns in the same ones, and are
-  // loaded only half a step ahead.
+  // Where the accumulators take half of the registers, keys and values take turns in the same ones,
+  // and are loaded only half a step ahead.
   static constexpr bool kTakesTurns = kWaveRows * kSize / Arch::kWave >= 128;
 
   struct Shared {
@@ -69,7 +69,7 @@ struct AttentionKernel {
 
   static FP8_DEVICE void main_loop(const Attention& job, const QueryTile& tile,
                                    const VisibleKeys& visible, int first_key, int first_row,
-                                   int lane, Softmax& softmax, Sums& sums) {
+                                   int lane, Softmax& softmax, Acc& acc) {
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
     Queries& queries = *reinterpret_cast<Queries*>(shared_memory + kQueriesAt);
     Keys keys;
@@ -120,8 +120,8 @@ struct AttentionKernel {
       kTakesTurns ? keys.load(visible, key + kKeys) : values.load(visible, key + kKeys);
       barrier();
       if (has_rows) {
-        sums.scale_rows([&](int r) { return softmax.rows[r].decay; });
-        multiply<ValueMma, kKeys, ValueMma::kInstructions != 0>(sums, read_weights, shared.values,
+        acc.scale_rows([&](int r) { return softmax.rows[r].decay; });
+        multiply<ValueMma, kKeys, ValueMma::kInstructions != 0>(acc, read_weights, shared.values,
                                                                 lane);
       }
       barrier();
@@ -129,7 +129,7 @@ struct AttentionKernel {
   }
 
   static FP8_DEVICE void finish(const Arguments& arguments, const AttentionWork& work,
-                                const Softmax& softmax, const Sums& sums) {
+                                const Softmax& softmax, const Acc& acc) {
     const Attention& job = arguments.job;
     unrolled<Softmax::kLaneRows>([&](auto r) {
       const RowDestination to(arguments, work, softmax.tile_row(r), softmax.total(r));
@@ -137,7 +137,7 @@ struct AttentionKernel {
       if (softmax.column(0) == 0) to.store_more(softmax.rows[r].largest);
 #pragma unroll
       for (int i = 0; i < kSize / ValueMma::kColumnLanes; ++i) {
-        if (softmax.column(i) < job.size) to.store(softmax.column(i), Softmax::value(sums, r, i));
+        if (softmax.column(i) < job.size) to.store(softmax.column(i), Softmax::value(acc, r, i));
       }
     });
   }
@@ -153,10 +153,10 @@ struct AttentionKernel {
     const int first_row = uniform(threadIdx.x / Arch::kWave) * kWaveRows;
     const int lane = threadIdx.x % Arch::kWave;
     Softmax softmax(job, tile, first_row, lane, part == 0);
-    Sums sums;
+    Acc acc;
     if (visible.range.first < visible.range.end)
-      main_loop(job, tile, visible, first_key, first_row, lane, softmax, sums);
-    finish(arguments, work, softmax, sums);
+      main_loop(job, tile, visible, first_key, first_row, lane, softmax, acc);
+    finish(arguments, work, softmax, acc);
   }
 };
 

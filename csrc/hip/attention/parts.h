@@ -6,8 +6,8 @@
 
 namespace fp8 {
 
-// The workspace of a split. Each part has every row's sums, and after them its largest score and
-// the total of its weights.
+// The workspace of a split. Each part has every row's accumulators, and after them its largest
+// score and the total of its weights.
 struct AttentionParts {
   static constexpr int kMore = 2;
 
@@ -51,7 +51,7 @@ struct AttentionArguments {
   }
 };
 
-// Where a block puts a row's sums, and what it multiplies them by.
+// Where a block puts a row's accumulators, and what it multiplies them by.
 struct RowDestination {
   char* address;
   Type type;
@@ -142,8 +142,8 @@ struct JoinPartsKernel {
 #pragma unroll
     for (int i = 0; i < kThreadParts; ++i) {
       const int part = i * kTurns + turn;
-      const float* sums = first + lesser(part, parts.count - 1) * parts.stride;
-      const Sum term = {sums[job.size], sums[job.size + 1], sums[lesser(column, job.size - 1)]};
+      const float* acc = first + lesser(part, parts.count - 1) * parts.stride;
+      const Sum term = {acc[job.size], acc[job.size + 1], acc[lesser(column, job.size - 1)]};
       terms[i] = part < parts.count ? term : Sum();
     }
     Sum all = join(terms);

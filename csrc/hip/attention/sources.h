@@ -2,20 +2,12 @@
 // zeros, so what lies in its slot cannot reach a result.
 #pragma once
 
+#include "hip/cast/vectors.h"
 #include "hip/source/conversion.h"
 #include "hip/tile/shared_tile.h"
 #include "hip/tile/wave_tile.h"
 
 namespace fp8 {
-
-// Calls `body.operator()<type>()` for an FP8 type, by a uniform branch.
-template <class Body>
-FP8_DEVICE void with_fp8_type(Type type, Body body) {
-  if (type == Type::e4m3fn) return body.template operator()<Type::e4m3fn>();
-  if (type == Type::e4m3fnuz) return body.template operator()<Type::e4m3fnuz>();
-  if (type == Type::e5m2) return body.template operator()<Type::e5m2>();
-  body.template operator()<Type::e5m2fnuz>();
-}
 
 // The keys that a tile of queries sees.
 struct VisibleKeys {

@@ -23,6 +23,15 @@ const char* with_wide_type(Type type, Body body) {
                               : body.template operator()<Type::fp32>();
 }
 
+// Likewise for an FP8 type, by a uniform branch.
+template <class Body>
+FP8_DEVICE auto with_fp8_type(Type type, Body body) {
+  if (type == Type::e4m3fn) return body.template operator()<Type::e4m3fn>();
+  if (type == Type::e4m3fnuz) return body.template operator()<Type::e4m3fnuz>();
+  if (type == Type::e5m2) return body.template operator()<Type::e5m2>();
+  return body.template operator()<Type::e5m2fnuz>();
+}
+
 struct FloatX8 {
   float value[kVectorWidth];
 
@@ -192,10 +201,7 @@ struct Fp8X8 {
 
   template <class Arch>
   FP8_DEVICE WideX8<Type::fp32> decode(Type type) const {
-    if (type == Type::e4m3fn) return decode<Arch, Type::e4m3fn>();
-    if (type == Type::e5m2) return decode<Arch, Type::e5m2>();
-    if (type == Type::e4m3fnuz) return decode<Arch, Type::e4m3fnuz>();
-    return decode<Arch, Type::e5m2fnuz>();
+    return with_fp8_type(type, [&]<Type kType>() { return decode<Arch, kType>(); });
   }
 
   template <class Arch, Type kType>

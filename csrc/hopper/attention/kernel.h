@@ -16,7 +16,7 @@ struct AttentionKernel : L {
   using Arguments = AttentionArguments;
   using L::kKeys, L::kRows, L::kSize;
   using Softmax = LaneSoftmax<L>;
-  using Sums = float[kSize / 2];
+  using Acc = float[kSize / 2];
   using Weights = Vec128[kKeys / 16];
   static constexpr int kThreads = 128 * (L::kWarpgroups + 1), kResident = 1;
   static constexpr int kSharedBytes = sizeof(typename L::Shared);
@@ -53,33 +53,54 @@ struct AttentionKernel : L {
     wgmma_commit();
   }
 
-  static FP8_DEVICE void issue_values(Sums& sums, const Weights& weights, int stage) {
+  static FP8_DEVICE void issue_values(Acc& acc, const Weights& weights, int stage) {
     const Descriptors values(shared_address(&L::shared().values[stage]), kKeys * 128);
-    pin(sums);
+    pin(acc);
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i) {
       Wgmma<kSize>::template multiply<Type::bf16, Type::bf16, true>(
-          sums, weights[i], values.after(i * 16 * 128)[0], true);
+          acc, weights[i], values.after(i * 16 * 128)[0], true);
     }
     wgmma_commit();
   }
 
+  // Left alone, the warpgroups multiply at the same time, and then leave the matrix unit idle.
+  class PingPong {
+   public:
+    FP8_DEVICE PingPong(const AttentionWork& work, int warp)
+        : own_(warp / 4), is_shared_(work.tile.rows > 64) {
+      if (own_ == 1) pass();
+    }
+    FP8_DEVICE void take() const {
+      if (is_shared_) asm volatile("bar.sync %0, 256;" ::"r"(kFirstBarrier + own_) : "memory");
+    }
+    FP8_DEVICE void pass() const {
+      if (is_shared_)
+        asm volatile("bar.arrive %0, 256;" ::"r"(kFirstBarrier + 1 - own_) : "memory");
+    }
+    FP8_DEVICE void end() const {
+      if (own_ == 0) pass();
+    }
+
+   private:
+    static constexpr int kFirstBarrier = 3;
+    int own_;
+    bool is_shared_;
+  };
+
   static FP8_DEVICE void main_loop(const Attention& job, const AttentionWork& work, int warp,
-                                   int lane, Softmax& softmax, Sums& sums) {
+                                   int lane, Softmax& softmax, Acc& acc) {
     auto& shared = L::shared();
     typename Softmax::Scores scores = {};
     Weights weights;
     Ring<L::kStages> keys, values;
     Ring<L::kStages + 1> factors;
-    const auto start_scores = [&] {
-      shared.of_keys.full[keys.stage].wait(keys.parity);
-      issue_scores(scores, warp, keys.stage);
-    };
-    const auto start_values = [&] {
-      shared.of_values.full[values.stage].wait(values.parity);
-      issue_values(sums, weights, values.stage);
-    };
+    const PingPong turns(work, warp);
+    const auto wait_for_keys = [&] { shared.of_keys.full[keys.stage].wait(keys.parity); };
+    const auto wait_for_values = [&] { shared.of_values.full[values.stage].wait(values.parity); };
+    // In the producer, this fence would wait for the loads of the next step.
+    const auto take_turn = [&] { fence_async_proxy(), turns.take(); };
     const auto weigh = [&](int key) {
       pin(scores);
       // This also frees the last step's factors, which every lane read.
@@ -93,33 +114,46 @@ struct AttentionKernel : L {
       for (int i = 0; i < kKeys / 4; ++i)
         weights[i / 4].word[i % 4] = opaque(pack_bf16(scores[2 * i], scores[2 * i + 1]));
     };
-
-    start_scores();
-    wgmma_wait<0>();
-    weigh(work.first_key);
-    round_weights();
-#pragma unroll 1
-    for (int key = work.first_key + kKeys; key < work.range.end; key += kKeys, values.advance()) {
-      start_values();
-      start_scores();
-      wgmma_wait<0>();
-      pin(sums);
-      if (lane == 0) shared.of_values.empty[values.stage].arrive();
-      weigh(key);
-      round_weights();
+    const auto decay = [&] {
       // Most steps raise no row's maximum.
-      if (!__all_sync(~0u, softmax.rows[0].decay == 1 && softmax.rows[1].decay == 1)) {
+      if (__all_sync(~0u, softmax.rows[0].decay == 1 && softmax.rows[1].decay == 1)) return;
 #pragma unroll
-        for (int i = 0; i < kSize / 2; ++i) sums[i] *= softmax.rows[i / 2 % 2].decay;
-      }
-    }
-    start_values();
+      for (int i = 0; i < kSize / 2; ++i) acc[i] *= softmax.rows[i / 2 % 2].decay;
+    };
+    const auto finish_values = [&] {
+      wgmma_wait<0>();
+      pin(acc);
+      if (lane == 0) shared.of_values.empty[values.stage].arrive();
+      values.advance();
+    };
+
+    wait_for_keys();
+    take_turn();
+    issue_scores(scores, warp, keys.stage);
+    turns.pass();
     wgmma_wait<0>();
-    pin(sums);
+#pragma unroll 1
+    for (int key = work.first_key;;) {
+      weigh(key);
+      round_weights(), decay();
+      if ((key += kKeys) >= work.range.end) break;
+      wait_for_keys(), wait_for_values();
+      take_turn();
+      issue_scores(scores, warp, keys.stage);
+      issue_values(acc, weights, values.stage);
+      turns.pass();
+      finish_values();
+    }
+    wait_for_values();
+    take_turn();
+    issue_values(acc, weights, values.stage);
+    turns.end();
+    wgmma_wait<0>();
+    pin(acc);
   }
 
   static FP8_DEVICE void finish(const Arguments& arguments, const AttentionWork& work,
-                                int first_row, int lane, const Softmax& softmax, const Sums& sums) {
+                                int first_row, int lane, const Softmax& softmax, const Acc& acc) {
     const Attention& job = arguments.job;
     unrolled<2>([&](auto h) {
       const RowDestination to(arguments, work, first_row + 8 * h, softmax.total(h));
@@ -130,7 +164,7 @@ struct AttentionKernel : L {
         for (int j = 0; j < kSize / 8; ++j) {
           if (8 * j < job.size)
             reinterpret_cast<Pair*>(to.address)[4 * j + lane % 4] =
-                round(sums[4 * j + 2 * h] * to.factor, sums[4 * j + 2 * h + 1] * to.factor);
+                round(acc[4 * j + 2 * h] * to.factor, acc[4 * j + 2 * h + 1] * to.factor);
         }
       };
       if (to.type == Type::fp32) {
@@ -149,12 +183,11 @@ struct AttentionKernel : L {
     const int first_row = warp * 16 + lane / 4;
     load_queries(job, work.tile, warp, lane);
     Softmax softmax(job, work, first_row, lane);
-    Sums sums = {};
+    Acc acc = {};
     wait_for_copies();
-    fence_async_proxy();
     warp < 4 ? named_barrier<1, 128>() : named_barrier<2, 128>();  // One for each warpgroup.
-    if (work.range.first < work.range.end) main_loop(job, work, warp, lane, softmax, sums);
-    finish(arguments, work, first_row, lane, softmax, sums);
+    if (work.range.first < work.range.end) main_loop(job, work, warp, lane, softmax, acc);
+    finish(arguments, work, first_row, lane, softmax, acc);
   }
 
   static FP8_DEVICE void run(const Arguments& arguments) {

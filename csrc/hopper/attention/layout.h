@@ -13,9 +13,10 @@ struct AttentionLayout {
   static constexpr Type kTypeQ = kQueryType;
   static constexpr int kSize = kHeadSize, kWarpgroups = 2, kRows = 64 * kWarpgroups;
   static constexpr int kKeys = kSize > 128 ? 64 : 128, kStages = 2;
-  // Where the sums need the registers, the producer's keys and values take turns in the same ones.
-  static constexpr bool kTakesTurns = kSize > 128;
-  static constexpr int kConsumerRegisters = kTakesTurns ? 216 : 192;
+  // Where the accumulators need the registers, the producer's keys and values take turns in the
+  // same ones.
+  static constexpr bool kSharesRegisters = kSize > 128;
+  static constexpr int kConsumerRegisters = kSharesRegisters ? 216 : 192;
   // Each warpgroup starts with 168.
   static constexpr int kProducerRegisters = 3 * 168 - kWarpgroups * kConsumerRegisters;
 

@@ -20,16 +20,20 @@ class WideningSource {
   FP8_DEVICE void load(const VisibleKeys& keys, const Matrix& matrix, int key, KeySlot slot,
                        uint32_t thread) {
     const char* row = keys.row(matrix, slot) + thread % 8 * sizeof(Vec64);
+    const auto load_each = [&](auto load) {
 #pragma unroll
-    for (int i = 0; i < kRun; ++i, row += matrix.row_stride) {
-      const bool is_seen = slot.exists() & keys.range.has(key + i);
+      for (int i = 0; i < kRun; ++i, row += matrix.row_stride) {
 #pragma unroll
-      for (int box = 0; box < Boxes::kCount; ++box) {
-        const int column = box * Boxes::kDepth;
-        raw_[i][box] =
-            load_or_zeros(row + column, is_seen & (column + thread % 8 * 8 < keys.job.size));
+        for (int box = 0; box < Boxes::kCount; ++box) raw_[i][box] = load(i, box * Boxes::kDepth);
       }
-    }
+    };
+    const bool is_whole = slot.exists() & keys.range.has(key) & keys.range.has(key + kRun - 1);
+    if (keys.job.size == L::kSize && __all_sync(~0u, is_whole))
+      return load_each([&](int, int column) { return load64(row + column); });
+    load_each([&](int i, int column) {
+      return load_or_zeros(row + column, slot.exists() & keys.range.has(key + i) &
+                                             (column + thread % 8 * 8 < keys.job.size));
+    });
   }
 
   template <Type kTo>
@@ -45,7 +49,6 @@ class WideningSource {
              widen_pair<Nvidia, kFrom, kTo, true>(high)});
       });
     });
-    fence_async_proxy();
   }
 
  private:
@@ -85,7 +88,7 @@ FP8_DEVICE void produce_keys(const Attention& job, const AttentionWork& work, ui
     values.load(visible, job.v.values, first + own, slot, thread);
   };
   load_keys(work.first_key, slot);
-  if (!L::kTakesTurns) load_values(work.first_key, slot);
+  if (!L::kSharesRegisters) load_values(work.first_key, slot);
   Ring<L::kStages> ring;
   Ring<L::kStages + 1> factor_ring;
 #pragma unroll 1
@@ -99,13 +102,13 @@ FP8_DEVICE void produce_keys(const Attention& job, const AttentionWork& work, ui
     if (has_factors) factors.store(of_step, own + in_run);
     keys.template store<L::kTypeQ>(shared.keys[ring.stage], job.k.values.type, thread);
     shared.of_keys.full[ring.stage].arrive();
-    L::kTakesTurns ? load_values(key, slot) : load_keys(key + L::kKeys, next);
+    L::kSharesRegisters ? load_values(key, slot) : load_keys(key + L::kKeys, next);
 
     shared.of_values.empty[ring.stage].wait(ring.parity ^ 1);
     values.template store<Type::bf16>(shared.values[ring.stage], job.v.values.type, thread);
     shared.of_values.full[ring.stage].arrive();
     key += L::kKeys, slot = next;
-    L::kTakesTurns ? load_keys(key, slot) : load_values(key, slot);
+    L::kSharesRegisters ? load_keys(key, slot) : load_values(key, slot);
   }
 }
 

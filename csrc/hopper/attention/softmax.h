@@ -37,7 +37,8 @@ class LaneSoftmax {
                          int key) {
     if (job.q.scale.data) {
       map(x, [&](float score, int h, int own) {
-        return apply_scales(score, rows[h].scale, keys.of_key[own]);
+        // Or the compiler would merge the two branches, and hold a factor for every score.
+        return opaque_float(apply_scales(score, rows[h].scale, keys.of_key[own]));
       });
     } else {
       map(x, [&](float score, int, int own) { return score * keys.of_key[own]; });
