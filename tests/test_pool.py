@@ -12,7 +12,7 @@ from torch_fp8 import avg_pool, max_pool, window_reference
 
 
 @pytest.mark.parametrize("dtype", FP8, ids=oracle.name)
-@pytest.mark.parametrize("channels", [64, 61])
+@pytest.mark.parametrize("channels", [64, 40, 61])
 def test_the_maximum_of_any_codes(device, dtype, channels):
     x = torch.randint(256, (2, channels, 6, 7), dtype=torch.uint8).view(dtype).to(device)
     y = max_pool(x, (2, 4), 2, 1)
@@ -21,9 +21,18 @@ def test_the_maximum_of_any_codes(device, dtype, channels):
     torch.testing.assert_close(oracle.exact(y), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", FP8, ids=oracle.name)
+def test_the_maximum_of_every_pair_of_codes(device, dtype):
+    pairs = torch.cartesian_prod(*[torch.arange(256)] * 2).byte().view(dtype).to(device)
+    x = pairs.view(16, 4096, 2)
+    torch.testing.assert_close(
+        oracle.exact(max_pool(x, 2)), oracle.exact(x).amax(2, True), rtol=0, atol=0, equal_nan=True
+    )
+
+
 @pytest.mark.parametrize("out_dtype", [None, E5M2, *WIDE], ids=oracle.name)
 def test_the_mean(device, out_dtype):
-    for channels, counts_padding in [(24, True), (24, False), (5, False)]:
+    for channels, counts_padding in [(32, True), (24, True), (24, False), (5, False)]:
         x, window = (
             integers((2, channels, 4, 6, 8), E4M3, device, 8),
             (3, 2, 1, True, counts_padding),
@@ -31,6 +40,12 @@ def test_the_mean(device, out_dtype):
         y = avg_pool(x, *window, out_dtype=out_dtype)
         assert y.dtype == (out_dtype or E4M3)
         oracle.assert_equal(y, F.avg_pool3d(oracle.exact(x), *window))
+
+
+def test_a_window_of_many_taps(device):
+    x = integers((2, 16, 9, 8), E4M3, device, 8)
+    oracle.assert_equal(max_pool(x, 6, 2, 1), F.max_pool2d(oracle.exact(x), 6, 2, 1))
+    oracle.assert_equal(avg_pool(x, 6, 2, 1), F.avg_pool2d(oracle.exact(x), 6, 2, 1))
 
 
 def draw_window(draw, dilates):

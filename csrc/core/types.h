@@ -42,6 +42,9 @@ constexpr const char* name_of(Type type) { return kTypes[int(type)].name; }
 constexpr int width_of(Type type) { return kTypes[int(type)].bits; }
 
 FP8_INLINE constexpr bool is_fp8(Type type) { return type <= Type::e5m2fnuz; }
+FP8_INLINE constexpr bool is_fnuz(Type type) {
+  return type == Type::e4m3fnuz || type == Type::e5m2fnuz;
+}
 FP8_INLINE constexpr bool is_four_bit(Type type) {
   return type == Type::e2m1 || type == Type::int4;
 }

@@ -99,15 +99,6 @@ struct Pool {
   bool counts_padding = true;
   float divisor = 0;  // If not 0, it replaces the count.
 
-  FP8_INLINE float start() const { return takes_max ? -__builtin_inff() : 0; }
-  // A maximum is one of the inputs, so an infinite one stays so.
-  FP8_INLINE bool saturates() const { return !takes_max || out.type != Type::e5m2; }
-
-  // Unlike fmax, this keeps NaN.
-  static FP8_INLINE float max_of(float largest, float x) {
-    return x > largest || x != x ? x : largest;
-  }
-
   // A mean has no dilation. What a last window has beyond the padding never counts.
   FP8_INLINE float divisor_at(const Place& corner) const {
     if (divisor) return divisor;

@@ -9,16 +9,19 @@
 namespace fp8::cpu {
 namespace {
 
+// Unlike fmax, this keeps NaN.
+float max_of(float largest, float x) { return x > largest || x != x ? x : largest; }
+
 void pool_segment(const Pool& job, int row, int column, int count) {
   alignas(Floats) float results[kSegment], values[kSegment];
-  std::fill_n(results, count, job.start());
+  std::fill_n(results, count, job.takes_max ? -__builtin_inff() : 0);
   const Place corner = job.window.corner(row);
   for (int tap = 0; tap < job.window.taps(); ++tap) {
     const Place place = corner + job.window.offset(tap);
     if (!job.window.is_inside(place)) continue;
     read_row(job.in, {}, place.pixel, column, count, values);
     if (job.takes_max) {
-      for (int i = 0; i < count; ++i) results[i] = Pool::max_of(results[i], values[i]);
+      for (int i = 0; i < count; ++i) results[i] = max_of(results[i], values[i]);
     } else {
       for (int i = 0; i < count; ++i) results[i] += values[i];
     }
@@ -27,7 +30,9 @@ void pool_segment(const Pool& job, int row, int column, int count) {
     const float divisor = job.divisor_at(corner);
     for (int i = 0; i < count; ++i) results[i] /= divisor;
   }
-  write_row(job.out, {}, row, column, count, results, job.saturates());
+  // A maximum is one of the inputs, so an infinite one stays so.
+  const bool saturates = !job.takes_max || job.out.type != Type::e5m2;
+  write_row(job.out, {}, row, column, count, results, saturates);
 }
 
 }  // namespace

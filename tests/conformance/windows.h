@@ -86,7 +86,7 @@ inline void check_windows(const Device& device, Tally& tally) {
   for (Type half : {fp16, bf16}) check_depthwise(device, half, half, tally);
   for (Type type : {e4m3fn, e5m2, e4m3fnuz, e5m2fnuz}) {
     check_depthwise(device, type, e4m3fn, tally);
-    for (int channels : {16, 3}) {
+    for (int channels : {16, 8, 3}) {
       const Matrix codes = {.type = type}, wide = {.type = bf16};
       check_pool(device, {.channels = channels, .in = codes, .out = codes, .takes_max = true},
                  tally);

@@ -33,6 +33,8 @@ template <Type kType, int kCount>
 struct Packed {
   static constexpr int kBytes = kCount * size_of(kType), kWords = ceil_div(kBytes, 4);
   static constexpr int kAlignment = lesser<int>(kBytes, sizeof(Vec128));
+  using Scalar =
+      std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
 
   uint32_t word[kWords];
 
@@ -67,8 +69,8 @@ struct Packed {
   }
 
   static FP8_DEVICE Packed load(const void* address) {
-    if constexpr (kBytes == 4) {
-      return {*static_cast<const uint32_t*>(address)};
+    if constexpr (kBytes <= 4) {
+      return {*static_cast<const Scalar*>(address)};
     } else if constexpr (kBytes == 8) {
       return bit_cast<Packed>(load64(address));
     } else {
@@ -85,7 +87,7 @@ struct Packed {
 
   FP8_DEVICE void store(void* address) const {
     if constexpr (kBytes <= 4) {
-      *static_cast<std::conditional_t<kBytes == 2, uint16_t, uint32_t>*>(address) = word[0];
+      *static_cast<Scalar*>(address) = word[0];
     } else if constexpr (kBytes == 8) {
       store64(address, {word[0], word[1]});
     } else {
