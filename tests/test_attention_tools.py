@@ -19,6 +19,7 @@ from torch_fp8.tuning import attention, database, recording, search, session
 from torch_fp8.tuning.attention import AttentionOperands
 from torch_fp8.tuning.candidates import AttentionCandidates
 from torch_fp8.tuning.canonical import canonical
+from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import ATTENTION, Config, Problem
 from torch_fp8.tuning.steering import forced, observe, observe_one
 
@@ -153,6 +154,11 @@ def test_no_split_needs_more_than_64_mib(card):
     k = q[:, :, :1].to(E4M3).expand(1, 1, 1 << 16, 256)
     (explanation,) = observe(lambda: torch_fp8.attention(q, k, k))
     assert max(config.split_k for config in explanation.candidates) == 2**26 // (10_000 * 258 * 4)
+
+
+def test_a_gemm_passes_over_a_forced_split():
+    with forced(split(3)):
+        assert observe_one(Operands.make(Problem(2, 16, 16), CPU).run).source != "forced"
 
 
 def test_attention_passes_over_a_forced_gemm():

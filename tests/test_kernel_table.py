@@ -367,3 +367,13 @@ def test_fused_epilogues_over_many_tiles(gpu):
                 if config.split_k <= 2:
                     for result, right in zip(forced(config)(call)(), expected, strict=True):
                         assert torch.equal(result.float(), right.float()), config
+
+
+def test_large_items_leave_a_list_whose_kernel_is_slow(device):
+    def launches(size):
+        a, b = (torch.zeros(size, size, dtype=each, device=device) for each in (BF16, E4M3))
+        return [each.problem.listed for each in observe(lambda: gemm_list([a] * 3, [b.t()] * 3))]
+
+    has_lists = any("list" in kernel.required for kernel in target_of(device).kernels)
+    assert launches(16) == ([True] if has_lists else [False] * 3)
+    assert launches(2048) == [False] * 3

@@ -15,8 +15,6 @@ struct Overheads {
   float tile;           // Starting a tile. Other resident blocks hide this too.
   float per_output;     // Storing one result.
   float reduction = 0;  // A second kernel that adds up the splits of K.
-  float exchange = 0;   // Passing one accumulator to another block that shares the tile.
-  float per_split = 0;  // Waiting for one such block.
 };
 
 // The offsets are unknown on the host, so this takes groups to be equal.
@@ -24,12 +22,10 @@ inline int64_t active_groups(const Problem& problem) {
   return std::clamp(problem.groups, 1, std::max(problem.m, 1));
 }
 
-// With multicast, tiles come in whole clusters of two.
-inline int64_t expected_tiles(const Kernel& kernel, const Problem& problem, Multicast multicast) {
+inline int64_t expected_tiles(const Kernel& kernel, const Problem& problem) {
   const int64_t groups = active_groups(problem);
   const int64_t down = ceil_div(ceil_div<int64_t>(problem.m, groups), kernel.tile_m);
-  return problem.batch.count() * groups * round_up(down, multicast == Multicast::b ? 2 : 1) *
-         round_up(ceil_div(problem.n, kernel.tile_n), multicast == Multicast::a ? 2 : 1);
+  return problem.batch.count() * groups * down * ceil_div(problem.n, kernel.tile_n);
 }
 
 // A maximum that still grows with the lesser term: no two resources overlap perfectly.
@@ -48,7 +44,7 @@ inline float model_us(const Kernel& kernel, const Problem& problem, const Config
   const float rows = std::min<float>(kernel.tile_m, m / groups),
               outputs = kernel.tile_m * kernel.tile_n;
   const float steps = ceil_div(ceil_div(problem.mean_k(), config.split_k), kernel.tile_k);
-  const int64_t blocks = expected_tiles(kernel, problem, config.multicast) * config.split_k,
+  const int64_t blocks = expected_tiles(kernel, problem) * config.split_k,
                 rounds = ceil_div(blocks, slots);
   const float per_unit =
       std::max(ceil_div(blocks, units), (rounds - 1) * kernel.resident_blocks + 1);
@@ -57,13 +53,10 @@ inline float model_us(const Kernel& kernel, const Problem& problem, const Config
   const float a_bytes = k / splits * rows * a_size, b_bytes = k / splits * kernel.tile_n * b_size;
   const float loop = soft_max(steps * kernel.tile_k * outputs / kernel.macs_per_cycle,
                               (a_bytes + b_bytes) / (1.3f * rates.cache_bytes_per_cycle));
-  const float busy = per_unit * (loop + rows * kernel.tile_n * overheads.per_output +
-                                 (splits > 1) * outputs * overheads.exchange);
+  const float busy = per_unit * (loop + rows * kernel.tile_n * overheads.per_output);
   const float waiting = rounds * (steps * overheads.step + overheads.tile);
-  const float from_cache = a_bytes / (config.multicast == Multicast::a ? 2 : 1) +
-                           b_bytes / (config.multicast == Multicast::b ? 2 : 1);
-  const float cycles =
-      soft_max(soft_max(busy, waiting), blocks * from_cache / units / rates.cache_bytes_per_cycle);
+  const float cycles = soft_max(soft_max(busy, waiting),
+                                blocks * (a_bytes + b_bytes) / units / rates.cache_bytes_per_cycle);
 
   // A convolution reads each pixel from memory once.
   const Window& window = problem.im2col.window;
@@ -75,7 +68,7 @@ inline float model_us(const Kernel& kernel, const Problem& problem, const Config
   return kLaunchUs +
          soft_max(cycles / rates.cycles_per_us, from_memory / rates.memory_bytes_per_us) +
          2 * workspace / rates.memory_bytes_per_us +
-         (splits > 1) * (overheads.reduction + splits * overheads.per_split) / rates.cycles_per_us;
+         (splits > 1) * overheads.reduction / rates.cycles_per_us;
 }
 
 }  // namespace fp8

@@ -78,8 +78,8 @@ float estimate_us(const Kernel& kernel, const Problem& problem, const Config&, c
       rows * columns * sum_lanes * ceil_div(k, kernel.tile_k) + start;
   // An SMT sibling or a small L2 leaves about this much for the rows of a.
   const bool spills = rows * lesser(k, kernel.tile_k) * sizeof(float) > kLanes * (50 << 10);
-  return ceil_div(expected_tiles(kernel, problem, Multicast::none), workers(kernel, threads)) *
-         tile * (spills ? 1.15f : 1) / kernel.macs_per_cycle / rates.cycles_per_us;
+  return ceil_div(expected_tiles(kernel, problem), workers(kernel, threads)) * tile *
+         (spills ? 1.15f : 1) / kernel.macs_per_cycle / rates.cycles_per_us;
 }
 
 constexpr Types kOperandTypes = kEveryFp8 | Types{Type::int8, Type::fp16, Type::bf16};

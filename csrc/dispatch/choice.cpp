@@ -148,7 +148,7 @@ bool Request::supports(const Config& config) const {
 
 float Request::estimate_us(const Config& config) const {
   // The launch counts the host's time too, as it comes with an allocation.
-  constexpr float kPackLaunchUs = 8, kPackShareOfBandwidth = .5f;
+  constexpr float kPackLaunchUs = 8, kPackShareOfBandwidth = .9f;
   const Kernel& kernel = device.kernels[config.kernel];
   const float us = kernel.estimate_us(kernel, problem, config, device.rates, compute_units);
   const auto pack_us = [&](float bytes) {

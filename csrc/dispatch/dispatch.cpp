@@ -6,6 +6,7 @@
 #include <memory>
 #include <utility>
 
+#include "dispatch/attention.h"
 #include "dispatch/error.h"
 #include "dispatch/recording.h"
 
@@ -13,10 +14,13 @@ namespace fp8 {
 namespace {
 
 bool is_vendor_forced() { return steering().forced_kernel == "vendor"; }
+bool is_product_forced() {
+  return !steering().forced_kernel.empty() && steering().forced_kernel != kAttentionKernel;
+}
 
 Choice choose_or_obey(const Request& request) {
   const Steering& steer = steering();
-  if (steer.forced_kernel.empty() || is_vendor_forced()) {
+  if (!is_product_forced() || is_vendor_forced()) {
     Choice choice = choose(request);
     const VendorUse use = is_batch_invariant() ? VendorUse::never : vendor_use();
     choice.vendor = use == VendorUse::always || is_vendor_forced() ||
@@ -83,6 +87,17 @@ size_t gather_launch(std::span<std::unique_ptr<Listed>> left, const Device& devi
   return std::min<size_t>(most, kMaxListLength);
 }
 
+// Few types have a fast kernel for lists, so large problems of the others are better launched
+// apart.
+bool is_faster_apart(const Request& list, const Choice& choice, const Listed& largest) {
+  constexpr float kHostUs = 5, kMargin = 1.5f;
+  if (choice.source == Source::forced || choice.source == Source::measured) return false;
+  const Request one = {list.device, list.compute_units, largest.packed,
+                       ProblemKey::of(largest.original)};
+  const float each_us = kHostUs + one.estimate_us(choose(one).config);
+  return kMargin * each_us * list.list.size() < list.estimate_us(choice.config);
+}
+
 // The launch is tuned as if all its problems were the largest.
 void launch_list(std::span<std::unique_ptr<Listed>> items, Executor& executor) {
   std::vector<Problem> problems;
@@ -96,12 +111,16 @@ void launch_list(std::span<std::unique_ptr<Listed>> items, Executor& executor) {
   key.listed = true, key.row_major_b = false;
   const Request request = {executor.device, executor.context.compute_units, typical, key, problems};
   Choice choice = choose_or_obey(request);
+  if (is_faster_apart(request, choice, largest)) {
+    for (const auto& item : items) run(item->original, executor);
+    return;
+  }
   if (std::exchange(choice.vendor, false)) report_refusal(key);
   const Kernel& kernel = executor.device.kernels[choice.config.kernel];
   if (const auto& observer = steering().observers.product)
     return observer(request, choice, largest.packing.report(kernel));
 
-  if (steering().forced_kernel.empty()) count_call(key);
+  if (!is_product_forced()) count_call(key);
   for (size_t i = 0; i < items.size(); ++i) {
     items[i]->packing.run(kernel, executor);
     problems[i] = items[i]->packed;
@@ -131,7 +150,7 @@ void run(const Problem& original, Executor& executor, const VendorCall* vendor) 
   if (const auto& observer = steering().observers.product)
     return observer(request, choice, packing.report(kernel));
 
-  if (steering().forced_kernel.empty()) count_call(key);
+  if (!is_product_forced()) count_call(key);
   if (choice.vendor && vendor_is_ready(key, executor)) {
     if (run_vendor(*vendor, original, key, executor)) return;
     report_refusal(key);

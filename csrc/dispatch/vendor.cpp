@@ -33,17 +33,14 @@ Answer last_answer(const ProblemKey& key, const Executor& executor) {
 
 bool takes_layouts(const Problem& p) {
   const Matrix &a = p.a.values, &b = p.b.values, &out = p.epilogue.out, &bias = p.epilogue.bias;
-  return p.k > 0 && p.k % 16 == 0 && p.n % 16 == 0 && a.rows_aligned(16) && b.rows_aligned(16) &&
-         out.rows_aligned(16) && is_wide(out.type) && b.row_stride == p.k &&
+  return !p.gather.rows && p.k > 0 && p.k % 16 == 0 && p.n % 16 == 0 && a.rows_aligned(16) &&
+         b.rows_aligned(16) && out.rows_aligned(16) && is_wide(out.type) && b.row_stride == p.k &&
          (p.m == 1 || (a.row_stride == p.k && out.row_stride == p.n)) &&
          (!bias.data || (is_half(out.type) && bias.type == out.type && bias.rows_aligned(16)));
 }
 
 // With TunableOp on, torch writes nothing for one FNUZ and one OCP operand, and reports no error.
-bool takes_types(const ProblemKey& key) {
-  constexpr Types kFnuz = {Type::e4m3fnuz, Type::e5m2fnuz};
-  return kFnuz.has(key.a) == kFnuz.has(key.b);
-}
+bool takes_types(const ProblemKey& key) { return is_fnuz(key.a) == is_fnuz(key.b); }
 
 bool takes_scales(const Problem& p, DeviceIndex device) {
   if (p.a.scale.row_shift) return false;

@@ -121,8 +121,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& scale,
     return Dtype::of(weight.type() == Type::int8 ? Type::int8 : fp8);
   };
   if (input_scale) {
-    const bool is_fnuz = weight.type() == Type::e4m3fnuz || weight.type() == Type::e5m2fnuz;
-    const Dtype dtype = to_match(is_fnuz ? Type::e4m3fnuz : Type::e4m3fn);
+    const Dtype dtype = to_match(is_fnuz(weight.type()) ? Type::e4m3fnuz : Type::e4m3fn);
     return finish(cast(*rows, dtype, input_scale, true, {}), input_scale);
   }
   if (input_scaling) {
