@@ -42,8 +42,12 @@ struct Launcher : Gemm<L> {
              kLossy ? "fast" : loop_name(kScaling), Epilogue::kSuffix);
   }
 
+  // wgmma gives the same bits whichever operand takes its 64-row side.
   static void write_summation(std::span<char> name) {
-    snprintf(name.data(), name.size(), "%s_%s_%s_%s", L::kIsSkinny ? "swapped_mma" : kName,
+    snprintf(name.data(), name.size(), "%s_%s_%s_%s",
+             L::kIsSkinny ? "mma"
+             : L::kIm2col ? "wgmma_im2col"
+                          : "wgmma",
              name_of(L::kTypeA), name_of(L::kTypeB),
              L::kPromotion == Promotion::none ? "whole" : loop_name(kScaling));
   }

@@ -66,7 +66,7 @@ struct Layout : Shape {
   static constexpr bool kTakesKGroups =
       supports<Epilogue>(Feature::addend) && !kIm2col && !Math::kWidens;
   static constexpr bool kWidensAny = requires { requires Math::kFrom == kAnyType; };
-  static constexpr bool kIsSkinny = Math::kBitsB == 4 && kWidth <= 32;
+  static constexpr bool kIsSkinny = Math::kBitsB == 4 && kWidth == 16;
   // A 16-bit a seldom has scales along K, so only the kernels that widen it have room for them.
   static constexpr bool kScalesA =
       kPromotion == Promotion::scale || (kScales && (!Math::kWidens || kWidensAny));
