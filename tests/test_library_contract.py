@@ -39,6 +39,7 @@ def examples(device):
         (ops.gemm_list.out, ([a], [b[0]], [scale], [None]), {"out": [out]}),
         (ops.cast.default, (x.detach().t(), E4M3), {}),
         (ops.cast.default, (a, FP32, scale), {}),
+        (ops.dequantize.default, (a.view(torch.uint8), scale, None, BF16, 16), {}),
         *[
             (ops.quantize.default, (x.detach(), E4M3, s), {})
             for s in ("tensor", "row", "128x128", "mx")

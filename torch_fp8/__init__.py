@@ -5,6 +5,7 @@ from torch_fp8.attention_operators import append_to_cache, attention, paged_atte
 from torch_fp8.checkpoints.comfyui import load_into
 from torch_fp8.checkpoints.loading import load
 from torch_fp8.checkpoints.saving import save
+from torch_fp8.dequantize_operator import dequantize
 from torch_fp8.devices import native_dtype
 from torch_fp8.four_bit import with_zero_points
 from torch_fp8.invariance import batch_invariant
@@ -38,6 +39,7 @@ __all__ = [
     "cast",
     "conv",
     "convert",
+    "dequantize",
     "dequantize_model",
     "explain",
     "flatten",

@@ -13,6 +13,7 @@ from torch_fp8 import (
     attention_reference,
     autograd,
     backend,
+    dequantize_operator,
     fakes,
     four_bit,
     libraries,
@@ -62,6 +63,7 @@ def start() -> None:
         window_reference.register()
     fakes.register()
     autograd.register()
+    dequantize_operator.register()
     linear_operator.register()
     pair_operator.register()
     four_bit.register()

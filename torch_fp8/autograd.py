@@ -223,7 +223,7 @@ def _gemm_list(results: Sequence[Tensor], *arguments: Any) -> _Gradients:
     return {name: [grads[name] for grads in each] for name in ("a", "b")}
 
 
-_FOR_INFERENCE = ("attention", "paged_attention", "conv", "max_pool", "avg_pool")
+_FOR_INFERENCE = ("attention", "paged_attention", "conv", "max_pool", "avg_pool", "dequantize")
 
 
 def _refusing(operator: str) -> Formula:

@@ -107,40 +107,32 @@ def dequantize(
     data: Tensor,
     scale: Tensor,
     global_scale: Tensor | None = None,
-    first: int = 0,
-    end: int | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """The weights from column `first` of K up to `end`. The scales cover that part. A 16-bit
-    `dtype` saturates, because its largest values may have been rounded up."""
-    return torch.ops.torch_fp8.dequantize_four_bit(data, scale, global_scale, first, end, dtype)
+    """A 16-bit `dtype` saturates, because its largest values may have been rounded up."""
+    return torch.ops.torch_fp8.dequantize_four_bit(data, scale, global_scale, dtype)
 
 
 def _empty_values(
     data: Tensor,
     scale: Tensor,
     global_scale: Tensor | None,
-    first: int,
-    end: int | None,
     dtype: torch.dtype,
 ) -> Tensor:
     parts = (each for each in (data, scale, global_scale) if each is not None)
     rows = torch.broadcast_shapes(*(each.shape[:-1] for each in parts))
-    pairs = data[..., first // 2 : end and end // 2].shape[-1]
-    return torch.empty((*rows, 2 * pairs), dtype=dtype, device=data.device)
+    return torch.empty((*rows, 2 * data.shape[-1]), dtype=dtype, device=data.device)
 
 
 def _dequantize_four_bit(
     data: Tensor,
     scale: Tensor,
     global_scale: Tensor | None,
-    first: int,
-    end: int | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    out = _empty_values(data, scale, global_scale, first, end, dtype)
+    out = _empty_values(data, scale, global_scale, dtype)
     *rows, k = out.shape
-    pairs = data[..., first // 2 : end and end // 2].expand(*rows, -1)
+    pairs = data.expand(*rows, -1)
     scale = torch.atleast_2d(scale).expand(*rows, -1)
     for slab in slabs(rows, k):
         codes, factors = unpack(pairs[slab]), scale[slab]

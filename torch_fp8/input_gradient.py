@@ -1,14 +1,19 @@
 """The gradient of a product's input, from a narrow weight of which no wide copy is made."""
 
+import math
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from torch_fp8 import four_bit, ops, reference
-from torch_fp8.formats import FOUR_BIT_DTYPES, FP8_DTYPES, HALF_DTYPES, packing
+from torch_fp8.dequantize_operator import dequantize
+from torch_fp8.formats import FOUR_BIT_DTYPES, FP8_DTYPES, HALF_DTYPES, ceil_div, half_like, packing
 from torch_fp8.recipes import BLOCK_128X128, block_size
 
 # The most of a weight that is wide at one time, where its scales leave no other way.
 _SLAB_BYTES = 16 << 20
+_TILE = 128  # A slab that is wider has whole tiles of the product.
 
 
 def group_of_rows(rows: int, offsets: Tensor) -> Tensor:
@@ -37,10 +42,27 @@ def _product(
     return ops.grouped_gemm(grad, weight, offsets, None, scale, None, dtype)
 
 
-def _widened(codes: Tensor, scale: Tensor) -> Tensor:
-    if codes.dtype in FP8_DTYPES:
-        return ops.cast(codes, torch.float32, scale, saturate=False)
-    return reference.dequantize(codes, scale)
+def _slabs(
+    weight: Tensor, scale: Tensor, global_scale: Tensor | None, dtype: torch.dtype
+) -> Iterator[Tensor]:
+    """The weight's values, a few whole blocks of K at a time."""
+    is_packed = weight.dtype in FOUR_BIT_DTYPES
+    k = weight.shape[-1] * packing(weight.dtype)
+    block = four_bit.LEAST_GROUP if is_packed else block_size(k, scale.shape[-1])
+    size = 4 if weight.dtype == torch.int8 else dtype.itemsize
+    step = block * max(_SLAB_BYTES // (size * block * math.prod(weight.shape[:-1])), 1)
+    if step > _TILE:
+        step -= step % max(_TILE, block)
+    for first in range(0, k, step):
+        end = min(first + step, k)
+        if is_packed:
+            yield dequantize(weight, scale, global_scale, dtype, first, end)
+            continue
+        codes, factors = weight[..., first:end], scale[..., first // block : ceil_div(end, block)]
+        if codes.dtype in FP8_DTYPES:
+            yield ops.cast(codes, dtype, factors, saturate=False)
+        else:
+            yield reference.dequantize(codes, factors).to(dtype)
 
 
 def _by_slabs(
@@ -51,26 +73,14 @@ def _by_slabs(
     offsets: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    """For a scale that changes along both N and K. Each slab has whole blocks of K."""
-    per_byte = packing(weight.dtype)
-    k = weight.shape[-1] * per_byte
-    block = (four_bit.group_size if per_byte > 1 else block_size)(k, scale.shape[-1])
-    blocks = max(_SLAB_BYTES // (4 * block * weight[..., 0].numel()), 1)
-    slabs = []
-    for first in range(0, k, blocks * block):
-        factors = scale[..., first // block :][..., :blocks]
-        if per_byte > 1:
-            wide = four_bit.dequantize(weight, factors, global_scale, first, first + blocks * block)
-        else:
-            wide = _widened(weight[..., first : first + blocks * block], factors)
-        if offsets is None:
-            # Most CPUs multiply 16 bits many times more slowly than 32.
-            common = torch.float32 if grad.is_cpu else grad.dtype
-            slabs.append((grad.to(common) @ wide.to(common)).to(dtype))
-        else:
-            half = grad.dtype if grad.dtype in HALF_DTYPES else torch.bfloat16
-            slabs.append(_product(grad, wide.to(half), None, offsets, dtype))
-    return torch.cat(slabs, -1)
+    """For a scale that changes along both N and K."""
+    if offsets is not None:
+        slabs = _slabs(weight, scale, global_scale, half_like(grad.dtype))
+        return torch.cat([_product(grad, slab, None, offsets, dtype) for slab in slabs], -1)
+    # Most CPUs multiply 16 bits many times more slowly than 32.
+    grad = grad.float() if grad.is_cpu else grad
+    slabs = _slabs(weight, scale, global_scale, grad.dtype)
+    return torch.cat([(grad @ slab).to(dtype) for slab in slabs], -1)
 
 
 def input_gradient(

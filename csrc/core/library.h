@@ -4,6 +4,7 @@
 
 #include "core/attention.h"
 #include "core/conversion.h"
+#include "core/dequantize.h"
 #include "core/features.h"
 #include "core/routing.h"
 
@@ -88,6 +89,7 @@ struct Device {
   const char* (*cast)(const Cast&, const Context&);
   const char* (*quantize)(const Quantize&, const Context&);
   const char* (*norm_quantize)(const NormQuantize&, const Context&);
+  const char* (*dequantize)(const Dequantize&, const Context&);
   const char* (*route)(const Routing&, const Context&);
   const char* (*combine)(const Combine&, const Context&);
   AttentionPlan (*plan_attention)(const Attention&, int units);

@@ -11,6 +11,7 @@ std::span<const Kernel> gemm_kernels();
 const char* cast(const Cast&, const Context&);
 const char* quantize(const Quantize&, const Context&);
 const char* norm_quantize(const NormQuantize&, const Context&);
+const char* dequantize(const Dequantize&, const Context&);
 const char* route(const Routing&, const Context&);
 const char* combine(const Combine&, const Context&);
 const char* attend(const Attention&, const Context&);

@@ -13,6 +13,7 @@ const char* fp8_open_device(int, const char*, fp8::Device* device) {
              .cast = cast,
              .quantize = quantize,
              .norm_quantize = norm_quantize,
+             .dequantize = dequantize,
              .route = route,
              .combine = combine,
              .plan_attention = [](const fp8::Attention&, int) { return fp8::AttentionPlan(); },

@@ -1,4 +1,4 @@
-// fp8::cast, fp8::quantize and fp8::norm_quantize.
+// fp8::cast, fp8::quantize, fp8::norm_quantize and fp8::dequantize.
 #include <cfloat>
 
 #include "torch/batching.h"
@@ -6,6 +6,7 @@
 #include "torch/devices.h"
 #include "torch/operators.h"
 #include "torch/scales.h"
+#include "torch/weights.h"
 
 namespace fp8::torch {
 namespace {
@@ -176,6 +177,46 @@ Tensors norm_quantize(const Tensor& x, const Tensor& weight, double eps,
     if (*result) results.push_back(std::move(*result));
   }
   return results;
+}
+
+Tensor dequantize(const Tensor& weight, const Tensor& scale, const OptionalTensor& global_scale,
+                  Dtype dtype, int64_t first, std::optional<int64_t> end) {
+  const Weight bound = {
+      {"weight", weight}, {"scale", scale}, {"global_scale", global_scale}, Depth::columns};
+  if (!bound.is_packed() || weight.dim() < 2) {
+    fail("weight is ", weight.type_name(), " ", weight.sizes(),
+         ", but it must be 4-bit [..., N, K / 2]. For FP8, use cast.");
+  }
+  if (!is_wide(dtype.type))
+    fail("dtype is ", dtype.name(), ", but it must be float32, bfloat16 or float16.");
+  if (std::max(bound.n(), bound.k()) > kMaxExtent)
+    fail("weight is ", weight.sizes(), ", but N and K may be at most ", kMaxExtent, ".");
+  Problem problem;
+  bound.bind(problem, weight.leading());
+  const int64_t last = end.value_or(bound.k());
+  if (first < 0 || first > last || last > bound.k() || first % kLeastGroup || last % kLeastGroup) {
+    fail("first is ", first, " and end is ", last, ", but they must be multiples of ", kLeastGroup,
+         " in that order, from 0 to K, which is ", bound.k(), ".");
+  }
+
+  Call call(weight.device());
+  std::vector<int64_t> sizes(weight.sizes().begin(), weight.sizes().end());
+  sizes.back() = last - first;
+  Tensor out = Tensor::empty(sizes, dtype.type, weight.device());
+  if (out.numel() == 0) return out;
+  Dequantize job = {.rows = int(bound.n()),
+                    .first = int(first),
+                    .columns = int(last - first),
+                    .codes = problem.b.values,
+                    .group_scales = problem.group_scales,
+                    .global_scale = problem.b.scale,
+                    .out = out.matrix()};
+  Batching<4>(weight.leading(), {{{&weight, &job.codes},
+                                  {&scale, &job.group_scales},
+                                  {&global_scale, &job.global_scale},
+                                  {&out, &job.out}}})
+      .for_each(job.batch, [&] { check(call.device.dequantize(job, call.context)); });
+  return out;
 }
 
 }  // namespace fp8::torch

@@ -42,6 +42,9 @@ Tensor moe(const Tensor& x, const Tensor& w_up, const Tensor& w_down, const Tens
            std::optional<Dtype> out_dtype, const OptionalTensor& global_scale_up,
            const OptionalTensor& global_scale_down);
 
+Tensor dequantize(const Tensor& weight, const Tensor& scale, const OptionalTensor& global_scale,
+                  Dtype dtype, int64_t first, std::optional<int64_t> end);
+
 Tensor cast(const Tensor& x, Dtype dtype, const OptionalTensor& scale, bool saturate,
             const OptionalTensor& seed);
 

@@ -138,6 +138,10 @@ std::vector<Operator> operators() {
           "(Tensor x, Tensor weight, float eps=1e-6, Tensor? residual=None, str scaling=\"row\", "
           "ScalarType? dtype=None, Tensor? bias=None, str norm=\"rms\") -> Tensor[]",
           norm_quantize),
+      FP8_OPERATOR("dequantize",
+                   "(Tensor weight, Tensor scale, Tensor? global_scale, ScalarType dtype, "
+                   "int first=0, int? end=None) -> Tensor",
+                   dequantize),
       FP8_OPERATOR("linear",
                    "(Tensor x, Tensor weight, Tensor scale, str? input_scaling=\"row\", "
                    "Tensor? input_scale=None, Tensor? bias=None, ScalarType? out_dtype=None, "

@@ -81,6 +81,31 @@ inline void check_pack(const Device& device, Type type, int rows, Tally& tally) 
   tally.report("pack of " + std::to_string(rows) + " rows of " + name_of(type), error, wrong);
 }
 
+inline void check_dequantize(const Device& device, Tally& tally) {
+  constexpr int kRows = 70, kDepth = 96, kFirst = 16;
+  Dequantize job = {.rows = kRows,
+                    .first = kFirst,
+                    .columns = kDepth - kFirst,
+                    .codes = {.type = Type::e2m1, .column_shift = 1},
+                    .group_scales = {.row_stride = 1,
+                                     .column_stride = 1,
+                                     .type = Type::e4m3fn,
+                                     .column_shift = 4},
+                    .out = {.type = Type::bf16}};
+  Buffer codes(job.codes, kRows, kDepth), scales(job.group_scales, kRows, kDepth, true);
+  Buffer out(job.out, kRows, job.columns);
+  for (Buffer* each : {&codes, &scales}) each->fill([] { return rand() % 7 - 3; });
+  out.fill([] { return NAN; });
+  const char* error = device.dequantize(job, {});
+  out.download();
+  int64_t wrong = 0;
+  for (int i = 0; i < kRows * job.columns; ++i) {
+    const int row = i / job.columns, k = kFirst + i % job.columns;
+    wrong += out.value(row, k - kFirst) != codes.value(row, k) * scales.value(row, k);
+  }
+  tally.report("dequantize", error, wrong);
+}
+
 inline void check_widening_pack(const Device& device, Tally& tally) {
   constexpr int kRows = 70, kColumns = 96;
   Pack job = {.rows = kRows,
@@ -221,6 +246,7 @@ inline void check_all_conversions(const Device& device, Tally& tally) {
     for (int rows : {70, 136}) check_pack(device, type, rows, tally);  // Eight go at once.
   }
   check_widening_pack(device, tally);
+  check_dequantize(device, tally);
 }
 
 }  // namespace conformance

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torch_fp8 import four_bit, linear_operator, ops
+from torch_fp8 import linear_operator, ops
 from torch_fp8.autograd import sum_by_group
+from torch_fp8.dequantize_operator import dequantize
 from torch_fp8.formats import E2M1, FOUR_BIT_DTYPES, half_like, packing
 from torch_fp8.input_gradient import input_gradient
 from torch_fp8.recipes import RECIPES, Recipe, ScaleLayout
@@ -46,7 +47,7 @@ class Frozen(NamedTuple):
 
     def values(self, dtype: torch.dtype) -> Tensor:
         if self.is_packed:
-            return four_bit.dequantize(self.weight, self.scale, self.global_scale, dtype=dtype)
+            return dequantize(self.weight, self.scale, self.global_scale, dtype)
         if self.weight.dtype == torch.int8:
             return self.weight.float().mul_(self.scale).to(dtype).contiguous()
         return ops.cast(self.weight, dtype, self.scale)

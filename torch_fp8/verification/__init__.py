@@ -9,6 +9,7 @@ import torch
 
 from torch_fp8.devices import target_of
 from torch_fp8.formats import DTYPES, FP8_DTYPES, HALF_DTYPES, NAMES
+from torch_fp8.four_bit import GROUPS
 from torch_fp8.verification import attention, calls, conversions, experts, kernels, windows
 
 
@@ -54,6 +55,10 @@ def checks(device: torch.device) -> Iterator[Check]:
         run = partial(conversions.check_special_values, narrow, device)
         yield Check(f"special values, {NAMES[narrow]}", run)
         yield Check(f"seeds, {NAMES[narrow]}", partial(conversions.check_seeds, narrow, device))
+    for scaling in GROUPS:
+        yield Check(
+            f"dequantize, {scaling}", partial(conversions.check_dequantize, scaling, device)
+        )
     native = DTYPES[target.native_type]
     others = [each for each in FP8_DTYPES if each != native]
     for wide, narrow in [*((wide, native) for wide in wides), *zip(wides, others, strict=True)]:

@@ -1,13 +1,14 @@
-"""Checks of `cast`, `quantize` and `norm_quantize`. Each returns what is wrong, if anything."""
+"""Checks of the conversions. Each returns what is wrong, if anything."""
 
 import itertools
 
 import torch
 from torch import Tensor
 
-from torch_fp8 import ops, reference
+from torch_fp8 import four_bit, ops, reference
 from torch_fp8.bench import measure
-from torch_fp8.formats import FLOAT_DTYPES, NAMES
+from torch_fp8.dequantize_operator import dequantize
+from torch_fp8.formats import FLOAT_DTYPES, HALF_DTYPES, NAMES
 from torch_fp8.recipes import LAYOUTS, NORM_LAYOUTS
 from torch_fp8.verification.samples import is_same
 
@@ -27,6 +28,17 @@ def check_special_values(narrow: torch.dtype, device: torch.device) -> str | Non
         expected = reference.cast(x, dtype, None, saturate)
         if not is_same(ops.cast(x.to(device), dtype, None, saturate), expected):
             return f"wrong from {NAMES[x.dtype]} to {NAMES[dtype]} with saturate={saturate}"
+    return None
+
+
+def check_dequantize(scaling: str, device: torch.device) -> str | None:
+    x = torch.randn(2, 5, 272, generator=torch.Generator().manual_seed(0))
+    weight, scale, outer, *_ = *four_bit.quantize(x, scaling), None
+    on_device = weight.to(device), scale.to(device), None if outer is None else outer.to(device)
+    for dtype in (*HALF_DTYPES, torch.float32):
+        expected = four_bit.dequantize(weight, scale, outer, dtype)
+        if not is_same(dequantize(*on_device, dtype), expected):
+            return f"wrong in {NAMES[dtype]}"
     return None
 
 

@@ -1,6 +1,7 @@
 // Gives a device its kernels other than the products.
 #pragma once
 
+#include "hip/cast/dequantize_kernel.h"
 #include "hip/cast/launch.h"
 #include "hip/cast/pack_kernel.h"
 #include "hip/experts/combine.h"
@@ -15,6 +16,7 @@ void add_conversions(Device& device) {
   device.cast = start_cast<Arch>;
   device.quantize = start_quantize<Arch>;
   device.norm_quantize = start_norm_quantize<Arch>;
+  device.dequantize = DequantizeKernel<Arch>::start;
   device.route = RoutingKernel<Arch>::start;
   device.combine = start_combine<Arch>;
   device.pool = start_pool<Arch>;
