@@ -6,6 +6,14 @@
 
 namespace fp8::cpu {
 
+constexpr int kStreamingRows = kTileRows * 2 / 3;
+
+// Into L2. The address may lie beyond the tensor.
+FP8_INLINE void prefetch(const char* from, int64_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + ahead), 0,
+                     2);
+}
+
 // acc[i][j] += a[i] . b[j], for rows of fp32 that are `stride` apart.
 template <int kRows>
 void multiply_tile(const float* a, const float* b, int stride, int depth, float* acc,
@@ -53,21 +61,21 @@ void multiply_integers(const int16_t* a, const int16_t* b, int stride, int depth
 }
 
 // For a few rows of a, b is widened in registers and never stored. `b` has kTileColumns rows, and
-// `depth` is a multiple of kRun. `scale(j, k)` holds for `span` elements.
-template <Type kType, int kRows, bool kScaled, class Scale>
+// `depth` is a multiple of kRun. `scales` has a row for each of b, with an entry for each `span`
+// elements.
+template <Type kType, int kRows, bool kScaled>
 void multiply_streaming(const float* a, const char* const* b, int stride, int depth, int span,
-                        Scale scale, int64_t ahead, float* acc, int acc_stride) {
+                        const float* scales, int64_t ahead, float* acc, int acc_stride) {
   Floats lanes[kRows][kTileColumns] = {};
-  for (int first = 0; first < depth; first += span) {
+  for (int first = 0; first < depth; first += span, ++scales) {
     float factor[kTileColumns];
     for (int j = 0; j < (kScaled ? kTileColumns : 0); ++j)
-      factor[j] = scale(j, first) * kGain<kType>;
+      factor[j] = scales[j * stride] * kGain<kType>;
     for (int k = first; k < lesser(first + span, depth); k += kRun) {
 #pragma GCC unroll 8
       for (int j = 0; j < kTileColumns; ++j) {
         const char* codes = b[j] + k * size_of(kType);
-        __builtin_prefetch(
-            reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(codes) + ahead), 0, 2);
+        prefetch(codes, ahead);
         Run run = widen<kType>(codes);
         if constexpr (kScaled) run.low *= factor[j], run.high *= factor[j];
 #pragma GCC unroll 8

@@ -1,6 +1,7 @@
 #include "cpu/rows.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace fp8::cpu {
 
@@ -36,6 +37,23 @@ void read_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t colum
   } else {
     for (int i = 0; i < count; ++i) values[i] = source[i * stride];
   }
+}
+
+bool read_scales(const Matrix& scale, BatchIndex batch, int64_t row, int64_t column, int count,
+                 float limit, float* __restrict factors) {
+  const int shift = scale.column_shift;
+  const int blocks = ((column + count - 1) >> shift) - (column >> shift) + 1;
+  const char* source = scale.address(batch, row, column);
+  const int64_t stride = scale.column_stride;
+  const auto read = [&](Type type) {
+    int is_above = 0;
+    for (int i = 0; i < blocks; ++i) {
+      factors[i] = load_factor(source, i * stride, type);
+      is_above |= std::abs(factors[i]) > limit;
+    }
+    return is_above;
+  };
+  return scale.type == Type::e8m0 ? read(Type::e8m0) : read(scale.type);
 }
 
 void write_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t column, int count,

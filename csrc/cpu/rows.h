@@ -14,6 +14,11 @@ void read_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t colum
 void read_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t column, int count,
               int16_t* values);
 
+// Fills `factors` with the scale of each block of a row, from that of `column` to that of the last
+// of `count` columns. Returns whether any has a magnitude above `limit`.
+bool read_scales(const Matrix& scale, BatchIndex batch, int64_t row, int64_t column, int count,
+                 float limit, float* factors);
+
 // Rounds to nearest even.
 void write_row(const Matrix& matrix, BatchIndex batch, int64_t row, int64_t column, int count,
                const float* values, bool saturate);

@@ -1,6 +1,7 @@
 // Vectors of fp32, and widening into them. The library is built once for each instruction set.
 #pragma once
 
+#include <array>
 #include <cstring>
 
 #ifdef __AVX2__
@@ -25,6 +26,7 @@ constexpr int kLanes = 4, kTileRows = 3, kTileColumns = 4;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(sizeof(Floats))));
 using Four = float __attribute__((vector_size(16)));
 
 // The elements that are widened at once.
@@ -60,6 +62,12 @@ using Halves = int16_t __attribute__((vector_size(2 * kRun)));
 FP8_INLINE Halves sign_extend(const char* bytes) {
   return Halves(_mm512_cvtepi8_epi16(load<__m256i>(bytes)));
 }
+FP8_INLINE Floats from_int8(const char* bytes) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(bytes)));
+}
+FP8_INLINE Halves subtract_saturating(Halves x, int16_t y) {
+  return Halves(_mm512_subs_epu16(__m512i(x), _mm512_set1_epi16(y)));
+}
 FP8_INLINE Run from_fp16(Halves codes) {
   return {_mm512_cvtph_ps(_mm512_castsi512_si256(__m512i(codes))),
           _mm512_cvtph_ps(_mm512_extracti64x4_epi64(__m512i(codes), 1))};
@@ -77,6 +85,12 @@ FP8_INLINE __m256 fold_to_eight(Floats x) {
 #else
 FP8_INLINE Halves sign_extend(const char* bytes) {
   return Halves(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
+}
+FP8_INLINE Floats from_int8(const char* bytes) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes))));
+}
+FP8_INLINE Halves subtract_saturating(Halves x, int16_t y) {
+  return Halves(_mm256_subs_epu16(__m256i(x), _mm256_set1_epi16(y)));
 }
 FP8_INLINE Run from_fp16(Halves codes) {
   return {_mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(codes))),
@@ -111,6 +125,14 @@ FP8_INLINE Run widen(const char* source) {
     return from_fp16((codes << 7 & int16_t(0xbf80)) | (codes == -128));
   } else if constexpr (kType == Type::e5m2) {
     return from_fp16(sign_extend(source) << 8);
+  } else if constexpr (kType == Type::e5m2fnuz) {
+    // Its bias is fp16's plus one. So the codes below 8 are fp16's subnormals, in steps of 128, and
+    // the rest go on in steps of 256.
+    const Halves codes = sign_extend(source), shifted = codes << 7 & int16_t(0xbf80);
+    return from_fp16((shifted + subtract_saturating(shifted & 0x7fff, 8 << 7)) |
+                     ((codes == -128) & int16_t(format_of(Type::fp16).nan)));
+  } else if constexpr (kType == Type::int8) {
+    return {from_int8(source), from_int8(source + kLanes)};
   } else if constexpr (kType == Type::fp16) {
     return from_fp16(load<Halves>(source));
   } else {
@@ -125,7 +147,6 @@ constexpr bool kNarrows = is_fp8(kType) && kType != Type::e5m2fnuz;
 // As `encode`, in 16-bit lanes.
 template <Type kType>
 FP8_INLINE void narrow(const float* values, char* out, bool saturate) {
-  using Words = uint32_t __attribute__((vector_size(sizeof(Floats))));
   using Codes = uint16_t __attribute__((vector_size(sizeof(Halves))));
   constexpr Format kFormat = format_of(kType);
   constexpr uint16_t kDropped = 10 - kFormat.mantissa_bits;
@@ -168,9 +189,44 @@ constexpr bool kNarrows = false;
 template <Type>
 void narrow(const float* values, char* out, bool saturate);
 
+// One load from a table takes less than the arithmetic of `decode` on so short a vector.
+template <Type kType>
+inline const auto kValueOfCode = [] {
+  std::array<float, 256> values;
+  for (int i = 0; i < 256; ++i) {
+    const uint8_t code = i;
+    values[i] = load_value(&code, 0, kType);
+  }
+  return values;
+}();
+
+// As `decode`, which compilers leave scalar for these vectors.
+FP8_INLINE Floats from_fp16(const char* source) {
+  using Integers = int32_t __attribute__((vector_size(sizeof(Floats))));
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+  constexpr Format kFormat = format_of(Type::fp16);
+  constexpr int kInfinity = kFormat.largest + 1;
+  const Integers codes = __builtin_convertvector(load<Halves>(source), Integers);
+  const Integers magnitude = codes & 0x7fff;
+  const Floats subnormal =
+      __builtin_convertvector(magnitude, Floats) * power_of_two(kFormat.smallest_exponent());
+  const Words normal = Words(magnitude << kFormat.dropped_bits()) + kFormat.rebias();
+  const Words finite = magnitude < 1 << kFormat.mantissa_bits ? Words(subnormal) : normal;
+  const Words special = kInfinityBits | (Words(magnitude > kInfinity) & kNanBits);
+  return Floats((magnitude < kInfinity ? finite : special) | Words(codes ^ magnitude) << 16);
+}
+
 template <Type kType>
 FP8_INLINE Run widen(const char* source) {
-  return widen_portably<kType>(source);
+  if constexpr (kType == Type::fp16) {
+    return {from_fp16(source), from_fp16(source + 2 * kLanes)};
+  } else if constexpr (size_of(kType) == 1) {
+    const auto value = [=](int i) { return kValueOfCode<kType>[uint8_t(source[i])]; };
+    return {Floats{value(0), value(1), value(2), value(3)},
+            Floats{value(4), value(5), value(6), value(7)}};
+  } else {
+    return widen_portably<kType>(source);
+  }
 }
 
 FP8_INLINE Four sum_lanes(const Floats (&x)[4]) {

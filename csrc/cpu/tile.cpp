@@ -14,8 +14,6 @@ namespace {
 
 static_assert(kRun <= kMxBlock, "product_in_double reads whole runs into one block.");
 
-constexpr int kStreamingRows = kTileRows * 2 / 3;
-
 // Scales up to this cannot take a sum of FP8 products beyond fp32, nor bring back much of one that
 // a small scale has flushed. A tile that meets a larger one is computed again in double.
 constexpr float kLargestPlainScale = 0x1p32f;
@@ -39,7 +37,8 @@ class TileWorker {
         end_k_(problem.k_offsets.data ? problem.k_offsets.end(tile.batch.inner) : problem.k),
         tile_k_(kernel.tile_k),
         stride_(stride_of(kernel)),
-        b_(scratch),
+        factors_(scratch),
+        b_(factors_ + stride_),
         a_(b_ + kTileColumns * stride_),
         acc_(a_ + rows_ * stride_) {}
 
@@ -56,10 +55,7 @@ class TileWorker {
         apply(problem_.a.scale, a_row(i), k, depth, a_ + i * stride_);
       }
       // Both ways add in the same order, so a row's bits do not depend on the tile's height.
-      const bool streams =
-          rows_ <= kStreamingRows && (problem_.b.values.column_stride == 1 || turns_b_) &&
-          !is_four_bit(problem_.b.values.type) && depth % kRun == 0 && k % kScaleBlock == 0;
-      streams ? stream(k, depth) : multiply(k, depth);
+      can_stream(k, depth) ? stream(k, depth) : multiply(k, depth);
     }
     if (problem_.epilogue.out.type == Type::int32) return store_integers();
     for (int i = 0; i < (sums_integers_ ? rows_ * columns_ : 0); ++i)
@@ -98,12 +94,24 @@ class TileWorker {
                         : read_row(b, tile_.batch, row, k, depth, values);
   }
 
+  void read_factors(const Matrix& scale, int row, int k, int depth, float* factors) {
+    has_large_scale_ |= read_scales(scale, tile_.batch, row, k, depth, kLargestPlainScale, factors);
+  }
+
   void apply(const Matrix& scale, int row, int k, int depth, float* values) {
     if (!scale.column_stride) return;
-    for_each_scale(scale, tile_.batch, row, k, depth, [&](int first, int end, float factor) {
-      noted(factor);
-      for (int i = first; i < end; ++i) values[i] *= factor;
-    });
+    read_factors(scale, row, k, depth, factors_);
+    const int block = 1 << scale.column_shift;
+    const float* next = factors_;
+    for (int i = 0, boundary = block - (k & (block - 1)); i < depth; boundary += block) {
+      const float factor = *next++;
+      const int end = lesser(boundary, depth);
+      for (; i + kRun <= end; i += kRun) {
+        store(values + i, load<Floats>(values + i) * factor);
+        store(values + i + kLanes, load<Floats>(values + i + kLanes) * factor);
+      }
+      for (; i < end; ++i) values[i] *= factor;
+    }
   }
 
   // The codes of column j from k on, as a row. The columns must be asked for in order.
@@ -178,24 +186,35 @@ class TileWorker {
   void stream_as(int k, int depth) {
     const int span = kScaled ? 1 << problem_.b.scale.column_shift : depth;
     const int64_t ahead = kTileColumns * problem_.b.values.row_stride * size_of(kType);
-    bool met_large_scale = false;  // A store to the member would slow the loop.
     for (int j = 0; j < columns_; j += kTileColumns) {
       const char* rows[kTileColumns];
-      for (int c = 0; c < kTileColumns; ++c)
+      for (int c = 0; c < kTileColumns; ++c) {
         rows[c] = static_cast<const char*>(codes_of_b(j + c, k, depth).data);
-      const auto scale = [&](int c, int first) {
-        const float factor = problem_.b.scale.factor(tile_.batch, b_row(j + c), k + first, 1);
-        if (std::abs(factor) > kLargestPlainScale) [[unlikely]]
-          met_large_scale = true;
-        return factor;
-      };
-      multiply_streaming<kType, kRows, kScaled>(a_, rows, stride_, depth, span, scale, ahead,
-                                                acc_ + j, columns_);
+        // No values of b are stored, so their rows are free for the scales.
+        if (kScaled) read_factors(problem_.b.scale, b_row(j + c), k, depth, b_ + c * stride_);
+      }
+      multiply_streaming<kType, kRows, kScaled>(a_, rows, stride_, depth, span, b_, ahead, acc_ + j,
+                                                columns_);
     }
-    has_large_scale_ |= met_large_scale;
+  }
+
+  void stream_four_bit(int k, int depth) {
+    for (int j = 0; j < columns_; j += kTileColumns) {
+      FourBitColumns b = {tile_.batch, k};
+      for (int c = 0; c < kTileColumns; ++c) b.rows[c] = b_row(j + c);
+      multiply_streaming_four_bit(problem_, b, a_, rows_, stride_, depth, acc_ + j, columns_);
+    }
+  }
+
+  bool can_stream(int k, int depth) const {
+    const auto& [values, scale] = problem_.b;
+    if (rows_ > kStreamingRows || (values.column_stride != 1 && !turns_b_)) return false;
+    if (is_four_bit(values.type)) return !scale.column_stride;
+    return depth % kRun == 0 && k % kScaleBlock == 0;
   }
 
   void stream(int k, int depth) {
+    if (is_four_bit(problem_.b.values.type)) return stream_four_bit(k, depth);
     with_type(problem_.b.values.type, [&]<Type kType>() {
       with_rows<kStreamingRows>(rows_, [&]<int kRows>() {
         if (problem_.b.scale.column_stride) return stream_as<kType, kRows, true>(k, depth);
@@ -251,6 +270,7 @@ class TileWorker {
   const int rows_, first_output_, outputs_;
   const int part_columns_, columns_;  // Of the accumulators, padded to whole microkernels.
   const int first_k_, end_k_, tile_k_, stride_;
+  float* const factors_;  // One row's scales along a block of K.
   float *const b_, *const a_, *const acc_;
   const bool sums_integers_ = problem_.sums_integers();
   const bool turns_b_ = Panel::suits(problem_.b.values);
@@ -262,7 +282,7 @@ class TileWorker {
 int streaming_rows() { return kStreamingRows; }
 
 size_t scratch_floats(const Kernel& kernel) {
-  const size_t operands = size_t(kTileColumns + kernel.tile_m) * TileWorker::stride_of(kernel);
+  const size_t operands = size_t(1 + kTileColumns + kernel.tile_m) * TileWorker::stride_of(kernel);
   const int columns = round_up(kernel.tile_n, 2 * kScaleBlock);  // Of a gated, quantising tile.
   return round_up(operands + (kernel.tile_m + 2) * columns, 16);
 }
