@@ -10,32 +10,67 @@
 namespace fp8::cpu {
 namespace {
 
+// This many outputs share each widening of a tap's weights, and their sums stay in L1.
+constexpr int kOutputs = 16;
+
+// Adds the window of each output to its row of `sums`, for a few channels.
+template <Type kType>
+void sum_taps(const Depthwise& job, int first_row, int rows, int column, int count,
+              float (*sums)[kSegment]) {
+  const auto& [window, product] = job;
+  const int whole_runs = count / kRun * kRun;
+  Place corners[kOutputs];
+  for (int i = 0; i < rows; ++i) corners[i] = window.corner(first_row + i);
+  alignas(Floats) float weights[kSegment], rest[kRun];
+  for (int tap = 0; tap < window.taps(); ++tap) {
+    read_row(product.b.values, {}, tap, column, count, weights);
+    const Place offset = window.offset(tap);
+    for (int i = 0; i < rows; ++i) {
+      const auto add = [&, sum = sums[i]](int j, Floats low, Floats high) {
+        store(sum + j, load<Floats>(sum + j) + low * load<Floats>(weights + j));
+        j += kLanes;
+        store(sum + j, load<Floats>(sum + j) + high * load<Floats>(weights + j));
+      };
+      const Place place = corners[i] + offset;
+      if (!window.is_inside(place)) {
+        // A weight that is not finite makes NaN of the padding.
+        for (int j = 0; j < count; j += kRun) add(j, Floats{}, Floats{});
+        continue;
+      }
+      const char* codes = product.a.values.address({}, place.pixel, column);
+      for (int j = 0; j < whole_runs; j += kRun) {
+        const Run run = widen<kType>(codes + j * size_of(kType));
+        add(j, run.low * kGain<kType>, run.high * kGain<kType>);
+      }
+      if (whole_runs < count) {
+        read_row(product.a.values, {}, place.pixel, column + whole_runs, count - whole_runs, rest);
+        add(whole_runs, load<Floats>(rest), load<Floats>(rest + kLanes));
+      }
+    }
+  }
+}
+
 // A few channels of a range of outputs.
 void convolve(const Depthwise& job, int first_row, int end_row, int column, int count) {
-  const auto& [window, product] = job;
+  const Problem& product = job.product;
   const Epilogue& epilogue = product.epilogue;
-  alignas(Floats) float sums[kSegment], values[kSegment], weights[kSegment];
+  alignas(Floats) float sums[kOutputs][kSegment];
   float scales[kSegment], biases[kSegment];
   for (int j = 0; j < count; ++j) {
     scales[j] = epilogue.alpha * epilogue_scale(product.b.scale, {}, column + j);
     biases[j] = epilogue.bias.factor({}, 0, column + j, 0);
   }
-  for (int row = first_row; row < end_row; ++row) {
-    std::fill_n(sums, count, 0.f);
-    const Place corner = window.corner(row);
-    for (int tap = 0; tap < window.taps(); ++tap) {
-      const Place place = corner + window.offset(tap);
-      if (window.is_inside(place)) {
-        read_row(product.a.values, {}, place.pixel, column, count, values);
-      } else {
-        std::fill_n(values, count, 0.f);
-      }
-      read_row(product.b.values, {}, tap, column, count, weights);
-      for (int j = 0; j < count; ++j) sums[j] += values[j] * weights[j];
+  for (int first = first_row, rows; first < end_row; first += rows) {
+    rows = lesser(kOutputs, end_row - first);
+    for (int i = 0; i < rows; ++i) std::fill_n(sums[i], round_up(count, kRun), 0.f);
+    with_type(product.a.values.type,
+              [&]<Type kType>() { sum_taps<kType>(job, first, rows, column, count, sums); });
+    for (int i = 0; i < rows; ++i) {
+      const float scale_a = epilogue_scale(product.a.scale, {}, first + i);
+      float* sum = sums[i];
+      for (int j = 0; j < count; ++j) sum[j] = apply_scales(sum[j], scale_a, scales[j]) + biases[j];
+      finish_row(epilogue, {{}, first + i, column, count, sum}, nullptr);
     }
-    const float scale_a = epilogue_scale(product.a.scale, {}, row);
-    for (int j = 0; j < count; ++j) sums[j] = apply_scales(sums[j], scale_a, scales[j]) + biases[j];
-    finish_row(epilogue, {{}, row, column, count, sums}, nullptr);
   }
 }
 
