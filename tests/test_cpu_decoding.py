@@ -6,7 +6,7 @@ import oracle
 import pytest
 import torch
 from conftest import CPUS, serve_cpu_tensors_with
-from oracle import BF16, E2M1, E4M3, E5M2Z, E8M0, FP16, FP32, INT4
+from oracle import BF16, E2M1, E4M3, E4M3Z, E5M2Z, E8M0, FP16, FP32, INT4
 from samples import FOUR_BIT, four_bit, normal
 
 from torch_fp8 import batch_invariant, gemm
@@ -67,3 +67,15 @@ def test_scales_along_k_add_in_the_same_order(dtype, block, scale_type):
     expected, magnitudes = oracle.product(a[:1], weight.t(), None, scale.t())
     oracle.assert_within(call(a[:1]), expected, oracle.sum_error(k, magnitudes, a.device))
     assert_rows_do_not_depend_on_the_batch(call, a)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E4M3Z], ids=oracle.name)
+def test_sums_underflow_and_overflow_whatever_the_batch(dtype):
+    tiny = (torch.randn(13, 256) * 1e-39).to(BF16)
+    call = partial(gemm, b=torch.randn(11, 256).to(dtype).t(), out_dtype=FP32)
+    assert_rows_do_not_depend_on_the_batch(call, tiny)
+    huge = torch.zeros(13, 256, dtype=BF16)
+    huge[:, 0], huge[:, 32] = 2.0**127, -(2.0**127)
+    call = partial(gemm, b=torch.full((11, 256), 4).to(dtype).t(), out_dtype=FP32)
+    with batch_invariant():
+        oracle.assert_same_bits(call(huge[:1]), call(huge)[:1])

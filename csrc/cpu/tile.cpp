@@ -210,7 +210,23 @@ class TileWorker {
     const auto& [values, scale] = problem_.b;
     if (rows_ > kStreamingRows || (values.column_stride != 1 && !turns_b_)) return false;
     if (is_four_bit(values.type)) return !scale.column_stride;
-    return depth % kRun == 0 && k % kScaleBlock == 0;
+    if (depth % kRun || k % kScaleBlock) return false;
+    bool defers_gain = false;
+    with_type(values.type, [&]<Type kType>() { defers_gain = kGain<kType> != 1; });
+    return !defers_gain || scale.column_stride || has_moderate_a(depth);
+  }
+
+  // Whether no sum of a's products with FP8 values can underflow or overflow. Only then does it
+  // make no difference that streaming applies kGain to the sums rather than to b.
+  bool has_moderate_a(int depth) const {
+    int extremes = 0;
+    for (int i = 0; i < rows_; ++i) {
+      for (int k = 0; k < depth; ++k) {
+        const float magnitude = std::abs(a_[i * stride_ + k]);
+        extremes |= (magnitude != 0) & ((magnitude < 0x1p-86f) | (magnitude > 0x1p100f));
+      }
+    }
+    return !extremes;
   }
 
   void stream(int k, int depth) {
