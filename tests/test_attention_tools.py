@@ -6,6 +6,7 @@ import re
 import optuna
 import pytest
 import torch
+import transformers
 from conftest import GPU, serve_cpu_tensors_with
 from oracle import BF16, E4M3, assert_same_bits
 from test_bench import run as bench
@@ -15,7 +16,7 @@ from test_workloads import LLAMA, listed
 import torch_fp8
 from torch_fp8 import attention_operators, window_operators
 from torch_fp8.devices import target_of
-from torch_fp8.tuning import attention, database, recording, search, session
+from torch_fp8.tuning import attention, database, model_shapes, recording, search, session
 from torch_fp8.tuning.attention import AttentionOperands
 from torch_fp8.tuning.candidates import AttentionCandidates
 from torch_fp8.tuning.canonical import canonical
@@ -53,6 +54,7 @@ def test_files_hold_the_heads_only_when_they_are_set():
     ("problem", "message"),
     [
         (DECODE._replace(k=24), "must be a multiple of 16 up to 256"),
+        (DECODE._replace(n=2**30 + 1), "n, which counts the keys, is"),
         (DECODE._replace(kv_heads=3), "must be a multiple of kv_heads"),
         (DECODE._replace(queries=0), "queries is 0"),
         (DECODE._replace(page_size=12), "must be a multiple of 8"),
@@ -180,6 +182,12 @@ def test_a_recording_is_tuned_once(real_device, tuning_folder, tmp_path, capsys)
     assert listed(capsys, path, "--scaling", "block", "--dtype", "int8") == [str(PAGED)]
 
 
+def refusal(capsys, *arguments):
+    with pytest.raises(SystemExit, match="2"):
+        listed(capsys, *arguments)
+    return capsys.readouterr().err
+
+
 def test_a_models_attention(tmp_path, capsys):
     heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 32}
     layers = {"num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"]}
@@ -190,6 +198,40 @@ def test_a_models_attention(tmp_path, capsys):
     layer = DECODE._replace(m=3, k=32, scaling="tensor", page_size=16)
     expected = {str(layer._replace(n=keys)) for keys in (128, 1024)}
     assert set(found) == expected | set(listed(capsys, *options))
+    assert "at most 256" in refusal(capsys, *options[:-1], 512, "--keys", 64)
+
+
+def test_each_layer_may_have_heads_of_its_own():
+    sizes = {"head_dim": 32, "global_head_dim": 64, "sliding_window": 128}
+    config = transformers.Gemma4TextConfig(num_hidden_layers=6, **sizes)
+    found = model_shapes.decoding(config, DECODE, [1], [1024])
+    assert {(p.n, p.k): layers for p, layers in found.items()} == {(128, 32): 5, (1024, 64): 1}
+
+
+def test_a_tables_columns_take_the_place_of_attentions_options(tmp_path, capsys):
+    path = tmp_path / "shapes.csv"
+    header = "M,N,K,Heads,KV heads,queries,page_size,causal\n"
+    path.write_text(f"{header}1,256,16,2,1,20,,TRUE\n2,256,16,8,,,24,no\n2,256,16,,1,,,\n")
+    paged = DECODE._replace(heads=8, kv_heads=8, page_size=24)
+    assert set(listed(capsys, path, "--heads", 2)) == set(map(str, (PREFILL, paged, DECODE)))
+    for row, cause in [("1,8,16,0,,,,", "heads is 0"), ("1,8,16,,,,,top", "causal is 'top'")]:
+        path.write_text(header + row)
+        assert f"line 2: {cause}" in refusal(capsys, path, "--heads", 2)
+
+
+@pytest.mark.parametrize(
+    ("problem", "config", "vendor_us"),
+    [(DECODE, Config("tiled"), None), (Problem(1, 2, 32), ATTENTION, None), (DECODE, ATTENTION, 1)],
+)
+def test_an_entry_whose_kernel_is_for_another_operator_is_refused(problem, config, vendor_us):
+    entry = database.encode(database.Entry(problem, 1, config, 2.0, "", vendor_us))
+    with pytest.raises(ValueError, match=r"does not run|has no vendor_us"):
+        database.decode(entry)
+
+
+def test_a_cache_that_cannot_fit_fails_before_any_tensor_is_filled():
+    with pytest.raises(RuntimeError, match="allocate"):
+        AttentionOperands.make(DECODE._replace(m=2**20, n=2**29), CPU, fill="never looked up")
 
 
 @pytest.mark.parametrize(
@@ -268,6 +310,7 @@ def test_one_wrong_element_fails_and_is_not_timed(tmp_path, monkeypatch, module,
         (bench, "1x8x8 --pool avg --dtype bf16", "a pool takes FP8"),
         (bench, "1x8x8 --pool avg --gated", "a pool takes only"),
         (bench, "1x8x8 --pool avg --split-k 2", "no kernels or splits"),
+        (tune, "--model x --page-size 16", "so it needs --keys"),
         (tune, "--keys 64", "they need --model"),
         (tune, "--model x --heads 2", "pass --keys"),
     ],

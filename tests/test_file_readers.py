@@ -7,6 +7,7 @@ import json
 import math
 import os
 import random
+import re
 import tracemalloc
 from collections import Counter
 from pathlib import Path
@@ -16,10 +17,11 @@ import torch
 
 from torch_fp8.bench import report
 from torch_fp8.bench.measure import Result
+from torch_fp8.bench.pools import PoolProblem
 from torch_fp8.devices import target_of
 from torch_fp8.tuning import database, files, recording, workloads
 from torch_fp8.tuning.operands import Operands
-from torch_fp8.tuning.problem import Config, Problem
+from torch_fp8.tuning.problem import ATTENTION, POOL, Config, Problem
 from torch_fp8.verification.report import PASSED, Report, read_tuning
 
 # It has every field that a file may leave out, apart from `listed`.
@@ -33,7 +35,8 @@ def problems(count):
 
 def entries(count):
     units = target_of("cpu").compute_units
-    return [database.Entry(p, units, CONFIG, 2.0, "v", 3.0) for p in problems(count)]
+    vendor_us = None if CONFIG == ATTENTION else 3.0
+    return [database.Entry(p, units, CONFIG, 2.0, "v", vendor_us) for p in problems(count)]
 
 
 def write_database(path, count):
@@ -130,8 +133,22 @@ def damaged_copies(content):
         yield content[:start] + piece + content[end:]
 
 
-@pytest.mark.parametrize("name", JSON_FORMATS)
-def test_any_damage_is_refused_by_name_or_harmless(path, name):
+PAGED = Problem(2, 64, 32, "bf16", heads=4, kv_heads=2, queries=3, page_size=8, causal=True)
+POOLED = PoolProblem("avg", (2, 4, 6), "e4m3fn", "bf16", 3, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "problem", "config"),
+    [
+        *((name, PROBLEM, CONFIG) for name in JSON_FORMATS),
+        *((name, PAGED, ATTENTION) for name in ("database", "recording")),
+        ("results", POOLED, POOL),
+    ],
+    ids=lambda value: value if isinstance(value, str) else getattr(value, "kernel", ""),
+)
+def test_any_damage_is_refused_by_name_or_harmless(path, name, problem, config, monkeypatch):
+    monkeypatch.setitem(globals(), "problems", lambda _: [problem])
+    monkeypatch.setitem(globals(), "CONFIG", config)
     write, use, _ = FORMATS[name]
     write(path, 1)
     outcomes = Counter()
@@ -143,7 +160,7 @@ def test_any_damage_is_refused_by_name_or_harmless(path, name):
             assert str(error).count(str(path)) == 1, content
             outcomes["refused"] += 1
         else:
-            assert all(p == p.check() and str(p).startswith(f"{p.m}x") for p in found), content
+            assert all(p == p.check() and re.match(r"\d+x\d+x", str(p)) for p in found), content
             outcomes["used"] += 1
     assert outcomes["refused"] > outcomes["used"] > 0
 

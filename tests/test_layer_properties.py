@@ -91,6 +91,12 @@ def attention_arguments(draw, of_q, of_k, names):
     return x | {name: None for name in ("scale_q", "scale_k") if not exponent and draw.chance(0.5)}
 
 
+def perhaps_with_out(draw, x):
+    if draw.chance(0.5):
+        return x
+    return x | {"out": draw.out(x["q"].shape, x["out_dtype"] or draw.choice(WIDE), x)}
+
+
 def attended(x, names):
     """The dequantised q, k and v, and the options of the softmax."""
     scales = [x[f"scale_{name}"] for name in "qkv"]
@@ -109,7 +115,7 @@ def test_any_call_of_attention(draw):
     x = attention_arguments(draw, of_q, of_k, "kv")
     for name in ("key_starts", "key_lengths"):
         x[name] = draw.maybe(draw.indices(torch.randint(-2, keys + 9, (batch,))))
-    if called := draw.call(attention, x):
+    if called := draw.call(attention, perhaps_with_out(draw, x)):
         x, result = called
         q, k, v, options = attended(x, "kv")
         expected = torch.zeros(2, *q.shape, dtype=torch.float64)
@@ -134,7 +140,7 @@ def test_any_call_of_paged_attention(draw):
         "query_offsets": draw.offsets(sequences, tokens),
         "key_lengths": draw.indices(torch.randint(-2, width * page_size + 9, (sequences,))),
     }
-    if called := draw.call(paged_attention, x):
+    if called := draw.call(paged_attention, perhaps_with_out(draw, x)):
         x, result = called
         *wide, options = attended(x, names)
         table = (x[name] for name in ("block_table", "query_offsets", "key_lengths"))

@@ -56,6 +56,8 @@ class PoolProblem(NamedTuple):
         return self._asdict()
 
     def check(self) -> "PoolProblem":
+        if self.pool not in POOLS or not 1 <= self.axes <= 3:
+            raise ValueError(f"{self.pool!r} over {self.axes} axes is not a pool")
         for size in self.shape:
             check_count("a size", size)
         for name in ("kernel_size", "stride"):

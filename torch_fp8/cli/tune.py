@@ -184,6 +184,8 @@ def _cache_template(out: str, target: devices.Target, page_size: int | None) -> 
 def _problems(options: argparse.Namespace, target: devices.Target) -> list[Problem]:
     if options.model and options.heads:
         raise ValueError("a model has heads of its own. For its attention, pass --keys")
+    if options.model and options.page_size and not options.keys:
+        raise ValueError("--page-size describes a model's attention, so it needs --keys")
     # With --keys, the size of a page is the model's, and no part of the other problems.
     others = argparse.Namespace(**vars(options) | {"page_size": None}) if options.keys else options
     template = common.template_of(others, target.native_type)
@@ -207,7 +209,8 @@ def _problems(options: argparse.Namespace, target: devices.Target) -> list[Probl
         if options.keys:
             cache = _cache_template(template.out, target, options.page_size)
             sequences = options.batch_sizes or _USUAL_SEQUENCES
-            sequences = [m for m in sequences if m <= _MOST_SEQUENCES]
+            if not (sequences := [m for m in sequences if m <= _MOST_SEQUENCES]):
+                raise ValueError(f"--keys needs a batch size of at most {_MOST_SEQUENCES}")
             workload += model_shapes.decoding(config, cache, sequences, options.keys, options.tp)
     elif options.tp > 1 or options.fused or options.keys or (workload and options.batch_sizes):
         raise ValueError(

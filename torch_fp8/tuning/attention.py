@@ -48,17 +48,18 @@ class AttentionOperands:
         """Scales are powers of two. Pages lie in a random order."""
         generator, page = torch.Generator(device).manual_seed(0), problem.page_size or 1
 
-        def filled(name: str, heads: int, tokens: int, marks: bool = False) -> Tensor:
+        def empty(name: str, heads: int, tokens: int) -> Tensor:
             shape = (problem.m, heads, tokens, problem.k)
-            data = torch.empty(shape, dtype=DTYPES[name], device=device)
+            return torch.empty(shape, dtype=DTYPES[name], device=device)
+
+        # All are allocated before any is filled, so that a problem that cannot fit fails at once.
+        room = ceil_div(problem.n, page) * page
+        k, v = (empty(problem.b, problem.kv_heads, room) for _ in "kv")
+        q = empty(problem.a, problem.heads, problem.queries)
+        for data in (q, k, v):
             for sequence in data:
                 wide = FILLS[fill](torch.empty(sequence.shape, device=device), generator)
-                sequence.copy_(_marked(wide) if marks else wide)
-            return data
-
-        q = filled(problem.a, problem.heads, problem.queries)
-        room = ceil_div(problem.n, page) * page
-        k, v = (filled(problem.b, problem.kv_heads, room, x) for x in (False, fill == "normal"))
+                sequence.copy_(_marked(wide) if data is v and fill == "normal" else wide)
         paging: tuple[Tensor, ...] = ()
         if problem.page_size:
             order = torch.randperm(problem.m * room // page, generator=generator, device=device)

@@ -65,10 +65,15 @@ def decode(fields: dict[str, Any]) -> Entry:
     if origin not in ("measured", "estimated"):
         raise ValueError(f"origin is {origin!r}, but it must be measured or estimated")
     check_count("compute_units", units)
+    problem, config = checked_problem(**fields["problem"]), _config(**fields["config"])
+    if bool(problem.heads) != (config.kernel == ATTENTION.kernel):
+        raise ValueError(f"the kernel {config.kernel!r} does not run {problem}")
+    if problem.heads and "vendor_us" in fields:
+        raise ValueError("attention has no vendor_us, as it never runs on the vendor's library")
     return Entry(
-        checked_problem(**fields["problem"]),
+        problem,
         units,
-        _config(**fields["config"]),
+        config,
         time_in(fields, "time_us") if origin == "measured" else None,
         fields.get("versions", ""),
         time_in(fields, "vendor_us") if "vendor_us" in fields else None,

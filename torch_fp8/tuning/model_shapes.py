@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -134,30 +134,38 @@ def _as_moe_runs(problem: Problem, part: str) -> Problem:
     return problem
 
 
-def decoding(
-    config: Any, template: Problem, sequences: Iterable[int], keys: Iterable[int], ranks: int = 1
-) -> Counter[Problem]:
-    """Each layer's attention for one new token of each sequence, on one of `ranks`."""
-    text = config.get_text_config()
-    heads = getattr(text, "num_attention_heads", None)
-    if not isinstance(heads, int) or getattr(text, "kv_lora_rank", None):
+def _attention_of(layer: Any, template: Problem, ranks: int) -> Problem:
+    heads = getattr(layer, "num_attention_heads", None)
+    if not isinstance(heads, int) or getattr(layer, "kv_lora_rank", None):
         raise ValueError("--keys needs a model whose cache holds heads of keys and values")
     if heads % ranks:
         raise ValueError(f"the model has {heads} heads, which {ranks} ranks cannot share")
-    layer = template._replace(
-        k=getattr(text, "head_dim", None) or text.hidden_size // heads,
+    return template._replace(
+        k=getattr(layer, "head_dim", None) or layer.hidden_size // heads,
         heads=heads // ranks,
-        kv_heads=max((getattr(text, "num_key_value_heads", None) or heads) // ranks, 1),
+        kv_heads=max((getattr(layer, "num_key_value_heads", None) or heads) // ranks, 1),
         queries=1,
     )
-    window = getattr(text, "sliding_window", None)
-    usual = "sliding_attention" if window else "full_attention"
-    kinds = getattr(text, "layer_types", None) or [usual] * text.num_hidden_layers
-    return Counter(
-        layer._replace(m=m, n=min(n, window or n) if kind == "sliding_attention" else n).check()
-        for m, n, kind in itertools.product(sequences, keys, kinds)
-        if kind in ("full_attention", "sliding_attention")
-    )
+
+
+def decoding(
+    config: Any, template: Problem, sequences: Sequence[int], keys: Sequence[int], ranks: int = 1
+) -> Counter[Problem]:
+    """Each layer's attention for one new token of each sequence, on one of `ranks`."""
+    text, problems = config.get_text_config(), Counter[Problem]()
+    kinds = getattr(text, "layer_types", None) or [None] * text.num_hidden_layers
+    for index, kind in enumerate(kinds):
+        layer = text.per_layer_config[index] if getattr(text, "is_heterogeneous", False) else text
+        if kind in (None, "full_attention", "sliding_attention"):
+            attention = _attention_of(layer, template, ranks)
+            window = None if kind == "full_attention" else getattr(layer, "sliding_window", None)
+            problems.update(
+                attention._replace(m=m, n=min(n, window or n)).check()
+                for m, n in itertools.product(sequences, keys)
+            )
+    if not problems:
+        raise ValueError("--keys needs a model with full or sliding attention")
+    return problems
 
 
 def derive(

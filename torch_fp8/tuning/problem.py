@@ -24,6 +24,7 @@ MAX_GROUPS = 1 << 20
 MAX_LIST = 32
 MAX_TAPS = 1 << 20
 MAX_HEAD_SIZE = 256
+MAX_KEYS = 1 << 30  # More would be rounded up past MAX_EXTENT.
 ATTENTION_FIELDS = ("heads", "kv_heads", "queries", "page_size", "causal")
 _RARE_FIELDS = ("row_major_b", "listed", "gated", "out_scaling", "taps", *ATTENTION_FIELDS)
 
@@ -134,6 +135,8 @@ def checked_problem(m: int, n: int, k: int, *kind: Any, **named: Any) -> Problem
             f"k is {k}, but it must be a multiple of taps, which is {problem.taps}: it counts "
             "a group's channels for each tap"
         )
+    if problem.heads:
+        check_count("n, which counts the keys,", n, 1, MAX_KEYS)
     if problem.heads and (k % 16 or k > MAX_HEAD_SIZE):
         raise ValueError(
             f"k is {k}, but in attention it is the size of a head, which must be a multiple of 16 "

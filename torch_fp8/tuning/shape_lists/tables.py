@@ -4,9 +4,10 @@ import csv
 import re
 from contextlib import suppress
 from itertools import pairwise
+from typing import Any
 
 from torch_fp8.formats import DTYPES, FP8_DTYPES, short_name
-from torch_fp8.tuning.problem import Problem
+from torch_fp8.tuning.problem import ATTENTION_FIELDS, Problem, check_count
 from torch_fp8.tuning.shape_lists.sizes import (
     Unread,
     excerpt,
@@ -20,6 +21,7 @@ from torch_fp8.tuning.shape_lists.sizes import (
 _FOOTER = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 _RULE = re.compile(r'[-=+:|,;"\s]+')
 _MOST_LINES_IN_ROW = 32
+_TRUTHS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
 _SCALE_BLOCKS = {"128x128": "block", "1x128": "fine", "1x32": "mx", "32x32": "mx"}
 
 
@@ -134,8 +136,25 @@ class Table:
                 raise ValueError(f"{number!r} is two cells. Write numbers with no separators")
 
 
+def _attention_of(row: dict[str, str], template: Problem) -> Problem:
+    """Columns with the names of attention's options take their place."""
+    cells = {name: row.get(name.replace("_", ""), "") for name in ATTENTION_FIELDS}
+    given: dict[str, Any] = {}
+    if causal := cells.pop("causal").lower():
+        if causal not in _TRUTHS:
+            raise ValueError(f"causal is {excerpt(causal)}, but it must be true or false")
+        given["causal"] = _TRUTHS[causal]
+    given |= {name: whole(name, cell) for name, cell in cells.items() if cell}
+    check_count("heads", heads := given.get("heads", template.heads))
+    if template.kv_heads == template.heads:
+        given.setdefault("kv_heads", heads)
+    return template._replace(**given)
+
+
 def _kind_of(row: dict[str, str], template: Problem) -> Problem | None:
     """Reads AITER's other columns. None is a product that is not FP8."""
+    if template.heads:
+        template = _attention_of(row, template)
     if weights := row.get("qdtypew"):
         if re.match(r"torch\.(?!float8)", weights, re.IGNORECASE):
             return None
