@@ -3,14 +3,14 @@
 import copy
 import io
 
-import diffusers
 import oracle
 import peft
 import pytest
 import torch
 import transformers
 from architectures import output
-from models import FP8_ERROR, error_of, is_quantized
+from drawing import drawn
+from models import FP8_ERROR, each_route, error_of, is_quantized
 from safetensors.torch import load, save
 from torch.nn import Conv1d, Conv2d, Conv3d, Sequential
 
@@ -159,6 +159,68 @@ def test_each_form_takes_each_forms_state_dict(name):
 def test_a_kernel_of_another_shape_is_refused():
     with pytest.raises(RuntimeError, match=r"weight is \[8, 4, 1, 3\], but the model needs"):
         converted(Conv2d(4, 8, (3, 1))).load_state_dict(Conv2d(4, 8, (1, 3)).state_dict())
+    own = torch_fp8.quantize_model(converted(Conv1d(4, 8, 3)))
+    with pytest.raises(RuntimeError, match=r"is \[8, 8\], but filters of \[8, 4, 3\] need"):
+        own.load_state_dict(converted(Conv1d(4, 8, 2)).state_dict())
+
+
+@each_layer
+def test_a_bad_input_is_described_as_it_was_given(name):
+    layer = converted(wide := LAYERS[name]())
+    x = images_for(wide)
+    for form in (layer, torch_fp8.quantize_model(copy.deepcopy(layer))):
+        with pytest.raises(RuntimeError, match=f"convolution of {wide.in_channels} channels"):
+            form(torch.cat([x, x], 1))
+    with pytest.raises(RuntimeError, match=rf"the input is \[{x.numel()}\]"):
+        layer(x.flatten())
+    with pytest.raises(RuntimeError, match=r"the input is torch\.int64"):
+        layer(x.long())
+
+
+@pytest.mark.parametrize("stride", [1, 3])
+def test_an_input_that_does_not_hold_the_window_is_refused(stride):
+    with pytest.raises(RuntimeError, match="the window spans 3"):
+        converted(Conv1d(4, 8, 3, stride))(torch.randn(2, 4, 2))
+
+
+def test_filters_with_nan_are_refused_and_change_nothing():
+    model = Sequential(torch.nn.Linear(4, 4), Conv1d(4, 8, 3), Conv1d(8, 8, 3))
+    model[2].weight.data[0, 0, 0] = torch.nan
+    with pytest.raises(ValueError, match=r"2\.weight holds NaN"):
+        torch_fp8.convert(model, convolutions=True)
+    assert not any(map(is_quantized, model.parameters()))
+
+
+@each_route
+def test_lazy_layers_stay_wide_and_take_a_state_dict(route):
+    wide = Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4), Conv1d(2, 2, 1))
+    model = Sequential(torch.nn.Linear(4, 4), torch.nn.LazyLinear(4), torch.nn.LazyConv1d(2, 1))
+    route(model).load_state_dict(wide.state_dict())
+    x = torch.randn(3, 2, 4)
+    assert error_of(model(x), wide(x)) < FP8_ERROR
+    assert [is_quantized(layer.weight) for layer in model] == [True, False, False]
+
+
+@drawn
+def test_any_layer_is_torchs_on_exact_values(draw):
+    axes, groups = draw.choice([1, 2, 3]), draw.choice([1, 1, 2, 4])
+    taps, stride, dilation, padding = (
+        tuple(draw.random.randint(least, 3) for _ in range(axes)) for least in (1, 1, 1, 0)
+    )
+    if draw.chance(0.2):
+        stride, padding = 1, draw.choice(["same", "valid"])
+    channels = [groups * draw.choice([1, 1, 3, 16]) for _ in range(2)]
+    mode = draw.choice(["zeros", "zeros", "reflect", "replicate", "circular"])
+    options = (taps, stride, padding, dilation, groups, draw.chance(0.5), mode)
+    wide = (Conv1d, Conv2d, Conv3d)[axes - 1](*channels, *options, draw.device)
+    wide.weight.data.random_(-1, 2).mul_(7)  # Exact in FP8, whatever a scale covers.
+    scaling = draw.choice(["tensor", "row", *["block", "mx"] * (groups == 1)])
+    layer = nn.conv.KINDS[type(wide)](wide, scaling, weight_only=True)
+    images, extents = draw.choice([(), (0,), (1,), (2,)]), [draw.choice([7, 8]) for _ in taps]
+    x = draw.placed(torch.randint(-3, 4, (*images, channels[0], *extents)).float())
+    expected = copy.deepcopy(wide).double()(x.double()).float()
+    for form in (layer, torch_fp8.quantize_model(copy.deepcopy(layer), verbose=False)):
+        torch.testing.assert_close(form(x), expected)
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -194,19 +256,12 @@ def resnet():
     return transformers.ResNetModel(config), {"pixel_values": torch.randn(2, 3, 32, 32)}
 
 
-def autoencoder():
-    model = diffusers.AutoencoderKL(block_out_channels=(16,), norm_num_groups=4)
-    return model, {"sample": torch.randn(1, 3, 8, 8)}
-
-
 def filters_of(model):
     own = torch_fp8.quantize_model(copy.deepcopy(model))
     return [name for name, each in own.named_parameters() if getattr(each, "taps", None)]
 
 
-@pytest.mark.parametrize("make", [whisper, resnet, autoencoder])
-def test_save_pretrained_keeps_convolutions_quantised(tmp_path, make):
-    wide, inputs = make()
+def check_filters_reload(tmp_path, wide, inputs):
     model = converted(wide.eval())
     result, names = output(model, inputs), filters_of(model)
     count = sum(isinstance(each, Conv1d | Conv2d) for each in wide.modules())
@@ -214,11 +269,16 @@ def test_save_pretrained_keeps_convolutions_quantised(tmp_path, make):
     assert len(names) == count - 1 and error_of(result, output(wide, inputs)) < 2 * FP8_ERROR
     model.save_pretrained(tmp_path)
     reloaded = [type(wide).from_pretrained(tmp_path)]
-    if make is not autoencoder:
+    if isinstance(wide, transformers.PreTrainedModel):
         reloaded.append(torch_fp8.load(tmp_path, "cpu"))
         assert isinstance(reloaded[1].get_submodule(names[0].rpartition(".")[0]), nn.conv.Conv)
     for each in reloaded:
         assert filters_of(each) == names and torch.equal(output(each, inputs), result)
+
+
+@pytest.mark.parametrize("make", [whisper, resnet])
+def test_save_pretrained_keeps_convolutions_quantised(tmp_path, make):
+    check_filters_reload(tmp_path, *make())
 
 
 def test_save_writes_convolutions_wide_and_says_so(tmp_path):

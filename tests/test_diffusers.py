@@ -10,6 +10,7 @@ import torch
 from architectures import output
 from models import FP8_ERROR, each_route, error_of
 from safetensors.torch import save_file
+from test_conv_layers import check_filters_reload
 
 import torch_fp8
 from torch_fp8 import ScaledTensor
@@ -125,3 +126,21 @@ def test_a_pipeline_and_a_single_file_are_quantised_while_they_load(tmp_path):
     save_file({"x_embedder.weight_scale": torch.ones(1)}, file)
     with pytest.raises(ValueError, match="already quantised"):
         type(model).from_single_file(file, **options)
+
+
+@pytest.mark.parametrize("scaling", ["int8", "mxfp4", "nvfp4", "int4"])
+def test_narrow_weights_are_quantised_as_they_load_and_reload(tmp_path, scaling):
+    wide, inputs = diffusion_models.build(FLUX)
+    wide.save_pretrained(tmp_path / "wide")
+    config = torch_fp8.integrations.diffusers.Fp8Config(scaling)
+    model = type(wide).from_pretrained(tmp_path / "wide", quantization_config=config)
+    expected = output(torch_fp8.quantize_model(wide, scaling), inputs)
+    assert {x.scaling for x in model.parameters() if isinstance(x, ScaledTensor)} == {scaling}
+    model.save_pretrained(tmp_path / "own")
+    for each in (model, type(wide).from_pretrained(tmp_path / "own")):
+        assert torch.equal(output(each, inputs), expected)
+
+
+def test_save_pretrained_keeps_an_autoencoders_convolutions_quantised(tmp_path):
+    wide = diffusers.AutoencoderKL(block_out_channels=(16,), norm_num_groups=4)
+    check_filters_reload(tmp_path, wide, {"sample": torch.randn(1, 3, 8, 8)})

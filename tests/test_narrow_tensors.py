@@ -3,12 +3,10 @@
 import copy
 import io
 
-import diffusion_models
 import peft
 import pytest
 import torch
 import torch.nn.functional as F
-from architectures import output
 from models import TOKENS, assert_near, error_of, logits, tiny
 from safetensors.torch import load, save
 from test_fusion import compiled
@@ -17,7 +15,6 @@ from transformers import AutoModelForCausalLM
 
 import torch_fp8
 from torch_fp8 import ScaledTensor, linear_operator
-from torch_fp8.integrations import diffusers
 from torch_fp8.integrations.transformers import Fp8Config
 from torch_fp8.tuning.steering import observe
 
@@ -277,19 +274,6 @@ def test_a_model_runs_as_its_dequantised_self_and_reloads(tmp_path, scaling, fam
     model.save_pretrained(tmp_path / "own")
     assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "own")), result)
     assert torch.equal(logits(torch_fp8.load(tmp_path / "own", "cpu")), result)
-
-
-@each_scaling
-def test_diffusers_quantises_as_it_loads_and_reloads(tmp_path, scaling):
-    wide, inputs = diffusion_models.build("FluxTransformer2DModel")
-    wide.save_pretrained(tmp_path / "wide")
-    config = diffusers.Fp8Config(scaling)
-    model = type(wide).from_pretrained(tmp_path / "wide", quantization_config=config)
-    expected = output(torch_fp8.quantize_model(wide, scaling), inputs)
-    assert {x.scaling for x in model.parameters() if isinstance(x, ScaledTensor)} == {scaling}
-    model.save_pretrained(tmp_path / "own")
-    for each in (model, type(wide).from_pretrained(tmp_path / "own")):
-        assert torch.equal(output(each, inputs), expected)
 
 
 @each_scaling

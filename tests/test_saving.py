@@ -92,3 +92,22 @@ def test_an_index_that_outlived_its_shards_is_passed_over(tmp_path):
     torch_fp8.save(model, tmp_path, "100KB")
     model.save_pretrained(tmp_path)
     assert torch.equal(logits(torch_fp8.load(tmp_path, "cpu")), logits(model))
+
+
+@pytest.mark.parametrize("size", [0, -1, None, "5", "5GiB", "0MB"])
+def test_a_bad_shard_size_is_refused_before_anything_is_written(tmp_path, size):
+    with pytest.raises(ValueError, match=f"max_shard_size is {size!r}"):
+        torch_fp8.save(torch_fp8.convert(tiny("llama")), tmp_path / "model", size)
+    assert not any(tmp_path.iterdir())
+
+
+@each_route
+@pytest.mark.parametrize("tokens", [64, 80])
+def test_a_quantised_head_can_be_resized_and_saved(tmp_path, route, tokens):
+    model = route(tiny("llama"), skip=[])
+    expected = logits(model)
+    model.resize_token_embeddings(tokens)
+    result = logits(model)
+    assert result.shape[-1] == tokens and error_of(result[..., :64], expected) < FP8_ERROR / 2
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(type(model).from_pretrained(tmp_path)), result)

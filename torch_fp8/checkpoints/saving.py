@@ -225,6 +225,7 @@ def save(model: Any, path: str | os.PathLike[str], max_shard_size: int | str = "
             "For any other module, use save_pretrained or save its state_dict."
         )
     hugging_face.check_version()
+    shards.check_limit(max_shard_size)
     model = _unwrapped(model)
     extras.refuse_bound(model)
     cache = getattr(model, "_cache_scales", None)

@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from numbers import Real
 from pathlib import Path
 
 import torch
@@ -22,6 +23,18 @@ def _split(sizes: Mapping[str, int], limit: int | str) -> list[list[str]]:
         dict(sizes), get_storage_size=int, filename_pattern="{suffix}", max_shard_size=limit
     )
     return list(shards.filename_to_tensors.values())
+
+
+def check_limit(limit: object) -> None:
+    size = (
+        re.fullmatch(r"(\d+\.?\d*) *[KMGT]B", limit.strip().upper()) if type(limit) is str else None
+    )
+    number = float(size[1]) if size else limit
+    if not isinstance(number, Real) or not float(number) > 0:
+        raise ValueError(
+            f"max_shard_size is {limit!r}, but it must be a positive number of bytes, or a size "
+            "in KB, MB, GB or TB, such as '5GB'."
+        )
 
 
 def batches(state: Mapping[str, Tensor], limit: int | str) -> Iterator[dict[str, Tensor]]:

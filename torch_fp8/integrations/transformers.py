@@ -1,5 +1,6 @@
 """`from_pretrained(..., quantization_config=Fp8Config())` and `save_pretrained` in transformers."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from torch_fp8.checkpoints import extras, hugging_face
 from torch_fp8.four_bit import GROUPS
 from torch_fp8.integrations.common import Loading, Method, Options, attach_before_saving
-from torch_fp8.nn import flattening
+from torch_fp8.nn import flattening, restoration
+from torch_fp8.nn.linear import Linear
 from torch_fp8.nn.scaled_tensor import ScaledTensor
 
 hugging_face.check_version()
@@ -136,4 +138,19 @@ class Fp8Quantizer(Loading, HfQuantizer):
             vars(model.config).pop(name, None)
 
 
+def _restore_before_resizing(kind: Any) -> None:
+    """transformers builds the new output head from the old one's `weight`, which in a converted
+    layer is bare codes."""
+    resize = kind.resize_token_embeddings
+
+    @functools.wraps(resize)
+    def wrapper(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        if isinstance(head := model.get_output_embeddings(), Linear) and not head.learns:
+            restoration.become_original(head)
+        return resize(model, *arguments, **keywords)
+
+    kind.resize_token_embeddings = wrapper
+
+
 attach_before_saving(PreTrainedModel)
+_restore_before_resizing(PreTrainedModel)

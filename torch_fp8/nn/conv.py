@@ -123,9 +123,11 @@ class Conv(Module):
 
     def forward(self, input: Tensor) -> Tensor:
         axes, x, padding = len(self.kernel_size), input, self._padding[::-2]
-        if self._padding_mode != "constant" or padding != self._padding[-2::-2]:
-            x, padding = F.pad(x, self._padding, self._padding_mode), (0,) * axes
         window = Window(self.kernel_size, self.stride, padding, self.dilation, self.groups)
+        filters.check_input(x, window, self.linear.in_features)
+        if self._padding_mode != "constant" or padding != self._padding[-2::-2]:
+            x = F.pad(x, self._padding, self._padding_mode)
+            window = Window(self.kernel_size, self.stride, (0,) * axes, self.dilation, self.groups)
         is_transformed = not torch.compiler.is_compiling() and functional.is_transformed()
         is_usual = not is_transformed and x.dim() - axes in (1, 2)
         if not isinstance(self.linear, Filters) or (self.groups == 1 and not is_usual):

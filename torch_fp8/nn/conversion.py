@@ -104,13 +104,15 @@ def _owners(model: Module, weights: Iterable[selection.Weight]) -> list[Module]:
 
 
 def _rebuilt(
-    layers: list[Any], scaling: str, weight_only: bool, training: bool
+    name: str, layers: list[Any], scaling: str, weight_only: bool, training: bool
 ) -> dict[Module, Module]:
     """For convolutions, and layers that learn."""
     new: list[Any] = [
         conv.KINDS.get(type(layer), Linear.from_float)(layer, scaling, weight_only, training)
         for layer in layers
     ]
+    if not training:
+        quantization.refuse_nan(name, new[0].linear.weight_scale)
     _tie(new)
     return dict(zip(layers, new, strict=True))
 
@@ -170,15 +172,15 @@ def convert(
         elif not training and not is_convolution:
             swapped.append(weight)
         elif keeps_weight or staying.isdisjoint(layers):
-            rebuilt.append(layers)
+            rebuilt.append((weight.names[0], layers))
         else:
             reason = "the model's own code reads it"
         if reason:
             plan.reasons.update(dict.fromkeys(weight.names, reason))
 
     replacements: dict[Module, Module] = {}
-    for layers in rebuilt:
-        replacements |= _rebuilt(layers, scaling, weight_only, training)
+    for name, layers in rebuilt:
+        replacements |= _rebuilt(name, layers, scaling, weight_only, training)
     if swapped and (selection.is_linear(model) or experts.is_experts(model)):
         kind: Any = Experts if experts.is_experts(model) else Linear
         return kind.from_float(model, scaling, weight_only)  # The caller keeps the wide layer.

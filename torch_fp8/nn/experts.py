@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from torch_fp8.nn import expert_layers, functional
 from torch_fp8.nn.linear import Linear
@@ -41,7 +42,8 @@ def is_experts(module: Module) -> bool:
 
 def stacks_of(module: Module) -> dict[str, bool]:
     """The weights of any layer of experts by name, and whether each is [groups, in, out]."""
-    own = {name: p for name, p in module.named_parameters(recurse=False) if p.dim() == 3}
+    parameters = module.named_parameters(recurse=False)
+    own = {name: p for name, p in parameters if not is_lazy(p) and p.dim() == 3}
     names = [name for name in ("gate_up_proj", "gate_proj", "up_proj", "down_proj") if name in own]
     if "down_proj" not in names[1:]:
         return {}

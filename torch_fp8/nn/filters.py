@@ -3,6 +3,7 @@
 Filters are stored as a linear layer's weight, with a row for each and the channels last.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -52,6 +53,21 @@ def needs_conv(taps: Sequence[int], stride: Sequence[int], groups: int) -> bool:
     return groups > 1 or any(map(operator.gt, taps, stride))
 
 
+def check_input(x: Tensor, window: Window, filter_size: int) -> None:
+    """The products would describe the patches or the quantised copy, which the caller never saw."""
+    axes = len(window.taps)
+    channels = filter_size // math.prod(window.taps) * window.groups
+    if x.dim() <= axes or x.shape[-1 - axes] != channels:
+        raise RuntimeError(
+            f"the input is {list(x.shape)}, but a {axes}-D convolution of {channels} channels "
+            f"needs that size in dimension {-1 - axes}."
+        )
+    if not x.is_floating_point():
+        raise RuntimeError(
+            f"the input is {x.dtype}, but a convolution needs a floating-point type."
+        )
+
+
 def patches(x: Tensor, window: Window) -> Tensor:
     """As [images, outputs along each axis, K]."""
     axes = len(window.taps)
@@ -60,7 +76,9 @@ def patches(x: Tensor, window: Window) -> Tensor:
     x = x.movedim(-1 - axes, -1)
     for taps, stride, dilation in zip(window.taps, window.stride, window.dilation, strict=True):
         # Unfolding adds a last dimension, so the next axis takes this one's place from the end.
-        x = x.unfold(-1 - axes, (taps - 1) * dilation + 1, stride)[..., ::dilation]
+        if (size := x.shape[-1 - axes]) < (span := (taps - 1) * dilation + 1):
+            raise RuntimeError(f"the window spans {span}, but the padded input has only {size}.")
+        x = x.unfold(-1 - axes, span, stride)[..., ::dilation]
     return x.movedim(-1 - axes, -1).flatten(-1 - axes)
 
 
@@ -107,6 +125,7 @@ def product(
     x: Tensor, frozen: Frozen, bias: Tensor | None, window: Window, scaling: str
 ) -> Tensor | None:
     """The values of a converted layer, for a batch. None for groups whose scales `conv` lacks."""
+    check_input(x, window, frozen.weight.shape[-1])
     if scaling in CONV_SCALINGS and needs_conv(window.taps, window.stride, window.groups):
         return in_layout_for(x, _on_conv(x, frozen, bias, window), window)
     if window.groups == 1:

@@ -75,11 +75,15 @@ def still_wide(model: Module, weights: Sequence[Weight]) -> list[Weight]:
     return wide
 
 
+def refuse_nan(name: str, scale: Tensor) -> None:
+    if not scale.is_meta and scale.float().isnan().any():
+        raise ValueError(f"{name} holds NaN or infinity, so it cannot be quantised.")
+
+
 def quantized(name: str, wide: Tensor, scaling: str, weight_only: bool, transposed: bool) -> Tensor:
     weight = ScaledTensor.from_float(wide, scaling, weight_only, transposed)
     scale = four_bit.split_zero_points(weight.scale)[0] if scaling == "int4" else weight.scale
-    if not weight.is_meta and scale.float().isnan().any():
-        raise ValueError(f"{name} holds NaN or infinity, so it cannot be quantised.")
+    refuse_nan(name, scale)
     return weight
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from torch_fp8.formats import FP8_DTYPES
 from torch_fp8.nn import conv, filters, flattening, restoration, selection
@@ -82,7 +83,7 @@ def _from_converted(module: Any, state: dict[str, Any], prefix: str) -> None:
     matrices = {"weight": False} if is_convolution else selection.matrices_of(module)
     for name, transposed in matrices.items():
         old = module._parameters.get(name)
-        if old is None or old.itemsize == 1 or hasattr(module, "weight_scale"):
+        if old is None or is_lazy(old) or old.itemsize == 1 or hasattr(module, "weight_scale"):
             continue
         if name == "weight":
             layer, bias = prefix + "linear." * is_convolution, f"{prefix}bias"
@@ -97,6 +98,11 @@ def _from_converted(module: Any, state: dict[str, Any], prefix: str) -> None:
             new = state.pop(f"{layer}weight")
         else:
             continue
+        if is_convolution and new.shape != (rows := (len(old), old.shape[1:].numel())):
+            raise RuntimeError(
+                f"{layer}weight is {list(new.shape)}, but filters of {list(old.shape)} need "
+                f"{list(rows)}."
+            )
         state[prefix + name] = filters.as_filters(new, old.shape[2:]) if is_convolution else new
         if f"{layer}bias" in state:
             state[bias] = state.pop(f"{layer}bias")
