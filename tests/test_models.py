@@ -111,7 +111,7 @@ def test_a_convolution_writes_no_patches(real_device, scaling):
     assert layer(x[:0]).shape == (0, 8, 5, 4)
     with torch.autocast(real_device.type, torch.bfloat16):
         assert layer(x).dtype == torch.bfloat16
-    with pytest.raises(RuntimeError, match=r"x is \[3, 15, 9, 8\]"):
+    with pytest.raises(RuntimeError, match=r"the input is \[3, 15, 9, 8\]"):
         layer(x[:, 1:])
 
 
