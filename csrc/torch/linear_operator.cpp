@@ -125,6 +125,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& scale,
     return finish(cast(*rows, dtype, input_scale, true, {}), input_scale);
   }
   if (input_scaling) {
+    // This launch overlaps the product's start. Quantising one row inside the product is no faster.
     const Dtype dtype = to_match(device_at(x.device()).native_type);
     const auto [data, data_scale] = quantize(*rows, dtype, *input_scaling, false, {}, {});
     return finish(data, data_scale);
