@@ -374,6 +374,7 @@ def test_large_items_leave_a_list_whose_kernel_is_slow(device):
         a, b = (torch.zeros(size, size, dtype=each, device=device) for each in (BF16, E4M3))
         return [each.problem.listed for each in observe(lambda: gemm_list([a] * 3, [b.t()] * 3))]
 
-    has_lists = any("list" in kernel.required for kernel in target_of(device).kernels)
-    assert launches(16) == ([True] if has_lists else [False] * 3)
-    assert launches(2048) == [False] * 3
+    assert launches(16) == [True]
+    # On a CPU, lists have the same kernels as single products.
+    is_gpu = target_of(device).name.startswith(("gfx", "sm"))
+    assert launches(2048) == ([False] * 3 if is_gpu else [True])

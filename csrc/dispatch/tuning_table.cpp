@@ -13,7 +13,7 @@ std::mutex mutex;
 std::vector<Entry> table;  // Sorted by target and key.
 std::atomic<uint64_t> generation = 1;
 
-using Position = std::tuple<std::string_view, ProblemKey>;
+using Position = std::tuple<std::string_view, const ProblemKey&>;
 Position position_of(const Entry& entry) { return {entry.target, entry.key}; }
 
 // For e2m1, row scaling stands for NVFP4, which has fewer kernels than MXFP4.
@@ -95,7 +95,7 @@ Problem ProblemKey::example() const {
 }
 
 void set_tuning_entries(std::vector<Entry> entries) {
-  std::ranges::sort(entries, {}, position_of);
+  std::ranges::stable_sort(entries, {}, position_of);  // Files are nearly in this order already.
   const std::lock_guard lock(mutex);
   table.swap(entries);
   ++generation;

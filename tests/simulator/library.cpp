@@ -134,6 +134,14 @@ const char* run_combine(const Combine& job, const Context& context) {
   return amd.combine(job, context);
 }
 
+const char* run_dequantize(const Dequantize& job, const Context& context) {
+  const auto lock = take_machine();
+  for (const Matrix& each : {job.codes, job.group_scales, job.global_scale})
+    allow(each, job.batch, job.rows, job.first + job.columns);
+  allow(job.out, job.batch, job.rows, job.columns, true);
+  return amd.dequantize(job, context);
+}
+
 const char* run_pool(const Pool& job, const Context& context) {
   const auto lock = take_machine();
   allow(job.in, {}, job.window.pixels(), job.channels);
@@ -201,7 +209,7 @@ const char* fp8_open_device(int index, const char* target, fp8::Device* device) 
   }
   device->kernels = kernels.data();
   device->cast = run_cast, device->quantize = run_quantize, device->pack = run_pack;
-  device->norm_quantize = run_norm_quantize;
+  device->norm_quantize = run_norm_quantize, device->dequantize = run_dequantize;
   device->route = run_route, device->combine = run_combine;
   device->attend = run_attend, device->append = run_append, device->pool = run_pool,
   device->depthwise = run_depthwise;

@@ -26,6 +26,7 @@ MAX_TAPS = 1 << 20
 MAX_HEAD_SIZE = 256
 MAX_KEYS = 1 << 30  # More would be rounded up past MAX_EXTENT.
 ATTENTION_FIELDS = ("heads", "kv_heads", "queries", "page_size", "causal")
+_FOUR_BIT_NAMES = frozenset(NAMES[dtype] for dtype in FOUR_BIT_DTYPES)
 _RARE_FIELDS = ("row_major_b", "listed", "gated", "out_scaling", "taps", *ATTENTION_FIELDS)
 
 
@@ -116,12 +117,18 @@ class Problem(NamedTuple):
 
 def checked_problem(m: int, n: int, k: int, *kind: Any, **named: Any) -> Problem:
     """A large database has many sizes but few kinds, so those are checked once and shared."""
-    if not (
-        type(m) is type(n) is type(k) is int and 0 < min(m, n, k) <= max(m, n, k) <= MAX_EXTENT
-    ):
+    are_whole = type(m) is type(n) is type(k) is int
+    if not (are_whole and 0 < m <= MAX_EXTENT and 0 < n <= MAX_EXTENT and 0 < k <= MAX_EXTENT):
         for name, size in zip("mnk", (m, n, k), strict=True):
             check_count(name, size)
     problem = Problem._make((m, n, k, *_checked_kind(*kind, **named)))
+    if problem.gated or problem.taps or problem.heads or problem.b in _FOUR_BIT_NAMES:
+        _check_sizes(problem)
+    return problem
+
+
+def _check_sizes(problem: Problem) -> None:
+    n, k = problem.n, problem.k
     if problem.gated and n % 2:
         raise ValueError(
             f"n is {n}, but it must be even in a gated problem: it counts the gate's columns and "
@@ -142,7 +149,6 @@ def checked_problem(m: int, n: int, k: int, *kind: Any, **named: Any) -> Problem
             f"k is {k}, but in attention it is the size of a head, which must be a multiple of 16 "
             f"up to {MAX_HEAD_SIZE}"
         )
-    return problem
 
 
 def _check_types(kind: Problem) -> None:

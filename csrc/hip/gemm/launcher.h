@@ -41,7 +41,7 @@ struct Launcher : K {
     const float conversion = (Math::A::kInstructions / kTileN + Math::B::kInstructions / kTileM) *
                              Mma::kMacsPerCycle / Arch::kLanesPerCycle;
     // With a scale for every 32 elements, a slow instruction hides more of the vector work.
-    const float fine = std::clamp(float(Mma::kMacsPerCycle) / Arch::kLanesPerCycle, 1.f, 8.f);
+    const float fine = std::clamp(.25f * Mma::kMacsPerCycle / Arch::kLanesPerCycle, 1.f, 4.f);
     const float promotion = K::kScaling == Scaling::fine      ? fine
                             : K::kScaling == Scaling::fine128 ? .7f
                             : K::kScaling == Scaling::row     ? 0
