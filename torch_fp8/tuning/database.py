@@ -181,8 +181,8 @@ def activate(folder: Path | None = None) -> None:
                     entry.compute_units,
                     entry.time_us or 0,
                     entry.vendor_wins,
-                    entry.problem,
-                    entry.config,
+                    tuple(entry.problem),  # pybind11 reads a NamedTuple far more slowly.
+                    tuple(entry.config),
                 )
                 for entry in _usable_entries(path, target)
             ]
