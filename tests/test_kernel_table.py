@@ -371,7 +371,7 @@ def test_fused_epilogues_over_many_tiles(gpu):
 
 def test_large_items_leave_a_list_whose_kernel_is_slow(device):
     def launches(size):
-        a, b = (torch.zeros(size, size, dtype=each, device=device) for each in (BF16, E4M3))
+        a, b = (torch.zeros(size, size, dtype=each, device=device) for each in (FP16, E4M3))
         return [each.problem.listed for each in observe(lambda: gemm_list([a] * 3, [b.t()] * 3))]
 
     assert launches(16) == [True]

@@ -94,7 +94,7 @@ inline void check_dequantize(const Device& device, Tally& tally) {
                     .out = {.type = Type::bf16}};
   Buffer codes(job.codes, kRows, kDepth), scales(job.group_scales, kRows, kDepth, true);
   Buffer out(job.out, kRows, job.columns);
-  for (Buffer* each : {&codes, &scales}) each->fill([] { return rand() % 7 - 3; });
+  for (Buffer* each : {&codes, &scales}) each->fill([] { return rand() % 5 - 2; });
   out.fill([] { return NAN; });
   const char* error = device.dequantize(job, {});
   out.download();
