@@ -1,18 +1,9 @@
 """Attention on FP8 keys and values, and a paged cache for them. None offers a gradient."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from torch_fp8.ops import _call, _ops
-
-
-def _into(out: Tensor | None, operator: Any, *arguments: Any) -> Tensor:
-    if out is None:
-        return _call(operator.default, *arguments)
-    _call(operator.out, *arguments, out)
-    return out
+from torch_fp8.ops import _call, _call_into, _ops
 
 
 def attention(
@@ -51,7 +42,7 @@ def attention(
     """
     softmax = (causal, softmax_scale, window, soft_cap, sinks)
     rest = (key_lengths, key_starts, out_dtype)
-    return _into(out, _ops.attention, q, k, v, scale_q, scale_k, scale_v, *softmax, *rest)
+    return _call_into(out, _ops.attention, (q, k, v, scale_q, scale_k, scale_v, *softmax, *rest))
 
 
 def paged_attention(
@@ -84,7 +75,7 @@ def paged_attention(
     operands = (q, k_cache, v_cache, block_table, query_offsets, key_lengths)
     softmax = (causal, softmax_scale, window, soft_cap, sinks)
     scales = (scale_q, scale_k, scale_v)
-    return _into(out, _ops.paged_attention, *operands, *scales, *softmax, out_dtype)
+    return _call_into(out, _ops.paged_attention, (*operands, *scales, *softmax, out_dtype))
 
 
 def append_to_cache(

@@ -125,8 +125,8 @@ def append_to_cache(
 
 
 def register() -> None:
-    for function, out in ((attention, 14), (paged_attention, 15)):
-        into = reference._writing_to_out(function, out - 1, out)
+    for function in (attention, paged_attention):
+        into = reference._writing_to_out(function)
         torch.library.impl(f"fp8::{function.__name__}.out", ("cpu", "cuda"), into)
     for kernel in (attention, paged_attention, append_to_cache):
         torch.library.impl(f"fp8::{kernel.__name__}", ("cpu", "cuda"), kernel)

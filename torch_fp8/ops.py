@@ -27,6 +27,14 @@ def _call(operator: Any, *arguments: Any) -> Any:
         raise
 
 
+def _call_into(out: Tensor | None, operator: Any, arguments: Sequence[Any], *later: Any) -> Tensor:
+    """With `out`, calls the overload that takes it after `arguments`, and returns it."""
+    if out is None:
+        return _call(operator.default, *arguments, *later)
+    _call(operator.out, *arguments, out, *later)
+    return out
+
+
 def gemm(
     a: Tensor,
     b: Tensor,
@@ -75,10 +83,7 @@ def gemm(
         scale_out,
         fast_accum,
     )
-    if out is None:
-        return _call(_ops.gemm.default, *arguments, global_scale_b)
-    _call(_ops.gemm.out, *arguments, out, global_scale_b)
-    return out
+    return _call_into(out, _ops.gemm, arguments, global_scale_b)
 
 
 @overload
@@ -194,10 +199,7 @@ def grouped_gemm(
         bias: [G, N].
     """
     arguments = (a, b, offsets, scale_a, scale_b, bias, out_dtype, activation, fast_accum)
-    if out is None:
-        return _call(_ops.grouped_gemm.default, *arguments, global_scale_b)
-    _call(_ops.grouped_gemm.out, *arguments, out, global_scale_b)
-    return out
+    return _call_into(out, _ops.grouped_gemm, arguments, global_scale_b)
 
 
 def gemm_list(

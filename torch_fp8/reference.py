@@ -355,9 +355,10 @@ def gemm_list(
     ]
 
 
-def _writing_to_out(
-    function: Callable[..., Any], dtype_position: int, out_position: int
-) -> Callable[..., None]:
+def _writing_to_out(function: Callable[..., Any]) -> Callable[..., None]:
+    names = [each.name for each in getattr(torch.ops.fp8, function.__name__).out._schema.arguments]
+    dtype_position, out_position = names.index("out_dtype"), names.index("out")
+
     def write(*arguments: Any) -> None:
         inputs = list(arguments)
         out = inputs.pop(out_position)
@@ -375,8 +376,8 @@ def register() -> None:
     kernels: dict[str, Callable[..., Any]] = {
         function.__name__: function for function in (cast, quantize, norm_quantize, gated_gemm, moe)
     }
-    for function, *positions in ((gemm, 5, 12), (grouped_gemm, 6, 9), (gemm_list, 4, 5)):
+    for function in (gemm, grouped_gemm, gemm_list):
         kernels[function.__name__] = function
-        kernels[f"{function.__name__}.out"] = _writing_to_out(function, *positions)
+        kernels[f"{function.__name__}.out"] = _writing_to_out(function)
     for name, kernel in kernels.items():
         torch.library.impl(f"fp8::{name}", ("cpu", "cuda"), kernel)
