@@ -27,6 +27,7 @@ constexpr uint64_t kAbiVersion = uint64_t(2) << 56 | uint64_t(11) << 48;
   X(aoti_torch_aten_fill__Scalar, AtenTensorOpaque*, double) \
   X(aoti_torch_copy_, AtenTensorOpaque*, AtenTensorOpaque*, int32_t) \
   X(aoti_torch_create_device_guard, int32_t, DeviceGuardOpaque**) \
+  X(aoti_torch_create_tensor_from_blob, void*, int64_t, const int64_t*, const int64_t*, int64_t, int32_t, int32_t, int32_t, AtenTensorOpaque**) \
   X(aoti_torch_delete_device_guard, DeviceGuardOpaque*) \
   X(aoti_torch_delete_tensor_object, AtenTensorOpaque*) \
   X(aoti_torch_device_type_cpu) \

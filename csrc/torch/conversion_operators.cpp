@@ -1,4 +1,6 @@
 // fp8::cast, fp8::quantize, fp8::norm_quantize and fp8::dequantize.
+#include "torch/conversion_operators.h"
+
 #include <cfloat>
 
 #include "torch/batching.h"
@@ -34,18 +36,21 @@ Norm parse_norm(const std::string& name) {
   return name == "rms" ? Norm::rms : Norm::layer;
 }
 
-// Sets how a job derives its scales, and allocates its data and scale.
-std::pair<Tensor, Tensor> prepare(Quantize& job, const Tensor& x, Type type, Scaling scaling,
-                                  bool pow2 = false, std::optional<double> max_value = {}) {
+// New data and a new scale for x.
+std::pair<Tensor, Tensor> empty_quantized(const Tensor& x, Type type, Scaling scaling) {
+  return {Tensor::empty(x.sizes(), type, x.device()), empty_scale(x.sizes(), scaling, x.device())};
+}
+
+// Sets how a job derives its scales, and where it writes them.
+void prepare(Quantize& job, const Tensor& out, const Tensor& scale, Scaling scaling,
+             bool pow2 = false, std::optional<double> max_value = {}) {
+  const Type type = out.type();
   job.scaling = scaling;
   job.pow2 = pow2 || scaling == Scaling::mx;
   job.max_value = max_value.value_or(type == Type::int8 ? INT8_MAX : largest_value(type));
-  Tensor out = Tensor::empty(x.sizes(), type, x.device());
-  Tensor scale = empty_scale(x.sizes(), scaling, x.device());
   // No kernel runs on an empty tensor, but a row without columns still has a scale.
   if (out.numel() == 0 && scale.numel()) scale.fill(job.scale_for(0));
   job.scale = scale_matrix(scale, scaling);
-  return {std::move(out), std::move(scale)};
 }
 
 const int64_t* seed_of(const Tensor& seed, Type out_type) {
@@ -81,7 +86,34 @@ void for_each_batch(Cast& job, const Tensor& x, const Tensor& out, const Tensor&
   });
 }
 
+void run_quantize(Quantize& job, const Tensor& x, const Tensor& out, const Tensor& scale,
+                  Call& call) {
+  if (out.numel() == 0) return;
+  const bool per_tensor = job.scaling == Scaling::tensor;
+  // One scale needs one batch, which a tensor of many permuted dimensions is not.
+  Matrix unused;
+  const bool scattered =
+      per_tensor && !Batching<1>(x.leading(), {{{&x, &unused, true}}}).is_one_batch();
+  const Tensor gathered = scattered ? x.contiguous_copy() : Tensor();
+  for_each_batch(job, scattered ? gathered : x, out, scale, !per_tensor, [&] {
+    if (call.device.pack) call.context.workspace = call.allocate(job.workspace_bytes());
+    check(call.device.quantize(job, call.context));
+  });
+}
+
 }  // namespace
+
+Scaling parse_quantize_scaling(std::string_view name) {
+  using enum Scaling;
+  return parse_scaling("scaling", name, {tensor, row, fine, block, mx});
+}
+
+void quantize_into(const Tensor& x, Scaling scaling, const Tensor& out, const Tensor& scale,
+                   Call& call) {
+  Quantize job;
+  prepare(job, out, scale, scaling);
+  run_quantize(job, x, out, scale, call);
+}
 
 Tensor cast(const Tensor& x, Dtype dtype, const OptionalTensor& scale, bool saturate,
             const OptionalTensor& seed) {
@@ -107,32 +139,20 @@ Tensor cast(const Tensor& x, Dtype dtype, const OptionalTensor& scale, bool satu
 std::pair<Tensor, Tensor> quantize(const Tensor& x, Dtype dtype, const std::string& scaling_name,
                                    bool pow2, std::optional<double> max_value,
                                    const OptionalTensor& seed) {
-  using enum Scaling;
   wide_matrix({"x", x});
   if (!is_fp8(dtype.type) && dtype.type != Type::int8)
     fail("dtype is ", dtype.name(), ", but it must be ", kFp8Types, ", or int8.");
   if (max_value && !(*max_value >= FLT_MIN && *max_value <= FLT_MAX)) {
     fail("max_value is ", *max_value, ", but it must be positive and finite.");
   }
-  const Scaling scaling = parse_scaling("scaling", scaling_name, {tensor, row, fine, block, mx});
-  const bool per_tensor = scaling == tensor;
+  const Scaling scaling = parse_quantize_scaling(scaling_name);
   Quantize job;
   job.seed = seed_of(seed, dtype.type);
 
   Call call(x.device());
-  Tensor out, scale;
-  std::tie(out, scale) = prepare(job, x, dtype.type, scaling, pow2, max_value);
-  if (out.numel() == 0) return {std::move(out), std::move(scale)};
-
-  // One scale needs one batch, which a tensor of many permuted dimensions is not.
-  Matrix unused;
-  const bool scattered =
-      per_tensor && !Batching<1>(x.leading(), {{{&x, &unused, true}}}).is_one_batch();
-  const Tensor gathered = scattered ? x.contiguous_copy() : Tensor();
-  for_each_batch(job, scattered ? gathered : x, out, scale, !per_tensor, [&] {
-    if (call.device.pack) call.context.workspace = call.allocate(job.workspace_bytes());
-    check(call.device.quantize(job, call.context));
-  });
+  auto [out, scale] = empty_quantized(x, dtype.type, scaling);
+  prepare(job, out, scale, scaling, pow2, max_value);
+  run_quantize(job, x, out, scale, call);
   return {std::move(out), std::move(scale)};
 }
 
@@ -159,7 +179,8 @@ Tensors norm_quantize(const Tensor& x, const Tensor& weight, double eps,
   job.bias = norm_parameter({"bias", bias}, x);
 
   Call call(x.device());
-  auto [out, scale] = prepare(job, x, dtype ? dtype->type : call.device.native_type, scaling);
+  auto [out, scale] = empty_quantized(x, dtype ? dtype->type : call.device.native_type, scaling);
+  prepare(job, out, scale, scaling);
   Tensor new_residual = residual ? Tensor::empty(x.sizes(), x.type(), x.device()) : Tensor();
   if (out.numel()) {
     job.in = x.matrix(), job.out = out.matrix();

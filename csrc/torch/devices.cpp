@@ -6,12 +6,14 @@
 #include <cstring>
 #include <deque>
 #include <mutex>
+#include <utility>
 
 namespace fp8::torch {
 namespace {
 
 using OpenDevice = decltype(&fp8_open_device);
-constexpr int kMaxGpus = 128;  // torch's device index has 8 bits.
+constexpr int kMaxGpus = 128;        // torch's device index has 8 bits.
+constexpr int64_t kAlignment = 512;  // That of torch's GPU allocator.
 
 std::mutex mutex;
 std::deque<Device> opened;
@@ -91,8 +93,17 @@ Call::Call(DeviceIndex index) : DeviceGuard(index), Executor(index, device_at(in
 }
 
 void* Call::allocate(int64_t bytes) {
-  return bytes ? temporaries_.emplace_back(Tensor::empty_bytes(bytes, index)).mutable_data()
-               : nullptr;
+  if (!bytes) return nullptr;
+  const size_t taken = round_up(bytes, kAlignment);
+  if (taken > reserved_.size())
+    return temporaries_.emplace_back(Tensor::empty_bytes(bytes, index)).mutable_data();
+  return std::exchange(reserved_, reserved_.subspan(taken)).data();
+}
+
+void Call::reserve(std::initializer_list<int64_t> sizes) {
+  size_t bytes = 0;
+  for (int64_t size : sizes) bytes += round_up(size, kAlignment);
+  reserved_ = {static_cast<char*>(allocate(bytes)), bytes};
 }
 
 }  // namespace fp8::torch

@@ -34,9 +34,12 @@ class Call final : DeviceGuard, public Executor {
  public:
   explicit Call(DeviceIndex index);
   void* allocate(int64_t bytes) override;
+  // Takes memory for the next few allocations of these sizes in one trip through torch's allocator.
+  void reserve(std::initializer_list<int64_t> sizes);
 
  private:
   std::vector<Tensor> temporaries_;
+  std::span<char> reserved_;
 };
 
 }  // namespace fp8::torch

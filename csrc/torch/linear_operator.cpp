@@ -1,7 +1,8 @@
-// fp8::linear: a layer's whole call. It makes no view that it can do without, because a decoding
-// model waits for the host.
+// fp8::linear: a layer's whole call. It makes no view or allocation that it can do without, because
+// a decoding model waits for the host.
 #include "dispatch/dispatch.h"
 #include "torch/batching.h"
+#include "torch/conversion_operators.h"
 #include "torch/devices.h"
 #include "torch/operators.h"
 #include "torch/scaled_mm.h"
@@ -14,7 +15,7 @@ namespace {
 class Rows {
  public:
   explicit Rows(const Tensor& tensor) : given_(tensor) {
-    if (tensor.dim() == 2) return;
+    if (!tensor || tensor.dim() == 2) return;
     int64_t count = 1, stride = 0;
     bool is_even = true;
     for (int i = 2; i <= tensor.dim(); ++i) {
@@ -23,15 +24,21 @@ class Rows {
       count *= tensor.size(i);
     }
     const std::array sizes = {count, tensor.size(1)};
-    view_ = is_even ? tensor.restrided(sizes, std::array{stride, tensor.stride(1)})
-                    : tensor.contiguous_copy().restrided(sizes, std::array{sizes[1], int64_t(1)});
+    if (is_even) {
+      view_.emplace(tensor.data(), tensor.dtype(), tensor.device(), sizes,
+                    std::array{stride, tensor.stride(1)});
+    } else {
+      copy_ = tensor.contiguous_copy();
+      view_.emplace(copy_.data(), tensor.dtype(), tensor.device(), sizes);
+    }
   }
 
-  const Tensor& operator*() const { return view_ ? view_ : given_; }
+  const Tensor& operator*() const { return view_ ? *view_ : given_; }
 
  private:
   const Tensor& given_;
-  Tensor view_;
+  Tensor copy_;
+  std::optional<BorrowedMatrix> view_;
 };
 
 void check_input_scale(const Tensor& x, const Tensor& scale) {
@@ -76,12 +83,8 @@ void check_arguments(const Tensor& x, const Weight& bound, const Tensor& bias, T
 
 // Writes (a * scale_a) @ (weight * scale).T + bias to the rows of a contiguous `out`.
 void multiply(const Tensor& a, const Tensor& scale_a, const Weight& bound, const Tensor& bias,
-              const Tensor& out) {
+              const Tensor& out, Call& call) {
   const Tensor& weight = bound.values.tensor;
-  if (std::max({a.size(2), a.size(1), weight.size(2)}) > kMaxExtent) {
-    fail("x has the rows ", a.sizes(), " and weight is ", weight.sizes(),
-         ", but M, N and K may be at most ", kMaxExtent, ".");
-  }
   Problem problem = {
       .m = int(a.size(2)),
       .n = int(weight.size(2)),
@@ -91,7 +94,6 @@ void multiply(const Tensor& a, const Tensor& scale_a, const Weight& bound, const
   bound.bind(problem, {});
   if (!problem.m || !problem.n) return;
   problem.epilogue.out.row_stride = problem.m == 1 ? 0 : problem.n;
-  Call call(a.device());
   const ScaledMm vendor({a, weight, scale_a, bound.scale.tensor, bias, out});
   run(problem, call, &vendor);
 }
@@ -109,13 +111,19 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& scale,
   check_input_scale(x, input_scale);
   std::vector<int64_t> sizes(x.sizes().begin(), x.sizes().end());
   sizes.back() = weight.size(2);
+  Call call(x.device());
   Tensor out = Tensor::empty(sizes, out_type, x.device());
   const auto finish = [&](const Tensor& a, const Tensor& scale_a) {
-    multiply(a, scale_a, bound, bias, out);
+    multiply(a, scale_a, bound, bias, out, call);
     return std::move(out);
   };
 
   const Rows rows(x);
+  const int64_t m = (*rows).size(2), k = x.size(1);
+  if (std::max({m, k, weight.size(2)}) > kMaxExtent) {
+    fail("x has the rows ", (*rows).sizes(), " and weight is ", weight.sizes(),
+         ", but M, N and K may be at most ", kMaxExtent, ".");
+  }
   if (!is_wide(x.type())) return finish(*rows, *Rows(input_scale));
   const auto to_match = [&](Type fp8) {
     return Dtype::of(weight.type() == Type::int8 ? Type::int8 : fp8);
@@ -126,8 +134,17 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& scale,
   }
   if (input_scaling) {
     // This launch overlaps the product's start. Quantising one row inside the product is no faster.
-    const Dtype dtype = to_match(device_at(x.device()).native_type);
-    const auto [data, data_scale] = quantize(*rows, dtype, *input_scaling, false, {}, {});
+    const Dtype dtype = to_match(call.device.native_type);
+    const Scaling scaling = parse_quantize_scaling(*input_scaling);
+    const Dtype scale_dtype = Dtype::of(layout_of(scaling).type);
+    const std::array blocks = scale_sizes(m, k, scaling);
+    const int64_t scale_bytes = blocks[0] * blocks[1] * size_of(scale_dtype.type);
+    const bool has_maxima = scaling == Scaling::tensor;
+    call.reserve(
+        {m * k, scale_bytes, has_maxima * Quantize::kTensorMaxima * int64_t(sizeof(float))});
+    const BorrowedMatrix data(call.allocate(m * k), dtype, x.device(), {m, k});
+    const BorrowedMatrix data_scale(call.allocate(scale_bytes), scale_dtype, x.device(), blocks);
+    quantize_into(*rows, scaling, data, data_scale, call);
     return finish(data, data_scale);
   }
   if (is_half(x.type())) return finish(*rows, {});

@@ -114,17 +114,21 @@ Scaling parse_scaling(std::string_view argument, std::string_view name,
        name == "block" ? " Block scaling is 1x128 for inputs and 128x128 for weights." : "");
 }
 
-Tensor empty_scale(Sizes covered, Scaling scaling, DeviceIndex device) {
+std::array<int64_t, 2> scale_sizes(int64_t rows, int64_t columns, Scaling scaling) {
+  if (scaling == Scaling::tensor) return {1, 1};
   const ScaleLayout& layout = layout_of(scaling);
+  return {ceil_div(rows, 1 << layout.row_shift),
+          layout.column_shift ? ceil_div(columns, 1 << layout.column_shift) : 1};
+}
+
+Tensor empty_scale(Sizes covered, Scaling scaling, DeviceIndex device) {
   std::vector<int64_t> sizes = {1, 1};
   if (scaling != Scaling::tensor) {
     sizes.assign(covered.begin(), covered.end());
     if (sizes.size() < 2) sizes.insert(sizes.begin(), 2 - sizes.size(), 1);
-    int64_t &rows = sizes[sizes.size() - 2], &columns = sizes.back();
-    rows = ceil_div(rows, 1 << layout.row_shift);
-    columns = layout.column_shift ? ceil_div(columns, 1 << layout.column_shift) : 1;
+    std::ranges::copy(scale_sizes(sizes.end()[-2], sizes.back(), scaling), sizes.end() - 2);
   }
-  return Tensor::empty(sizes, layout.type, device);
+  return Tensor::empty(sizes, layout_of(scaling).type, device);
 }
 
 Matrix scale_matrix(const Tensor& scale, Scaling scaling) {

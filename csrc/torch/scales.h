@@ -21,6 +21,9 @@ Matrix stacked_scale(Named scale, Named covered, Depth depth);
 Scaling parse_scaling(std::string_view argument, std::string_view name,
                       std::initializer_list<Scaling> allowed);
 
+// The sizes of the scale of a matrix.
+std::array<int64_t, 2> scale_sizes(int64_t rows, int64_t columns, Scaling scaling);
+
 // A new scale for a tensor of these sizes, and a matrix of it that is indexed like that tensor.
 Tensor empty_scale(Sizes covered, Scaling scaling, DeviceIndex device);
 Matrix scale_matrix(const Tensor& scale, Scaling scaling);

@@ -50,6 +50,11 @@ struct Operator {
             [](Value* stack, uint64_t, uint64_t) { call_boxed(signature, function, stack); }}; \
   }(std::string(name) + arguments)
 
+constexpr const char* kLinear =
+    "(Tensor x, Tensor weight, Tensor scale, str? input_scaling=\"row\", "
+    "Tensor? input_scale=None, Tensor? bias=None, ScalarType? out_dtype=None, "
+    "Tensor? global_scale=None) -> Tensor";
+
 std::vector<Operator> operators() {
   const std::string epilogue =
       "ScalarType? out_dtype=None, str activation=\"none\", Tensor? addend=None, float alpha=1.0, "
@@ -142,32 +147,35 @@ std::vector<Operator> operators() {
                    "(Tensor weight, Tensor scale, Tensor? global_scale, ScalarType dtype, "
                    "int first=0, int? end=None) -> Tensor",
                    dequantize),
-      FP8_OPERATOR("linear",
-                   "(Tensor x, Tensor weight, Tensor scale, str? input_scaling=\"row\", "
-                   "Tensor? input_scale=None, Tensor? bias=None, ScalarType? out_dtype=None, "
-                   "Tensor? global_scale=None) -> Tensor",
-                   linear),
+      FP8_OPERATOR("linear", kLinear, linear),
   };
 }
 
-}  // namespace
-
 // The libraries are never deleted, since that would take the operators away.
-void register_operators(bool with_kernels) {
+void define(const char* space, const std::vector<Operator>& operators, bool with_kernels) {
   TorchLibraryOpaque* library;
-  bool failed = aoti_torch_library_init_def("fp8", __FILE__, __LINE__, &library);
-  if (failed) fail("torch_fp8: another extension has already defined torch.ops.fp8");
-  for (const Operator& op : operators()) {
+  bool failed = aoti_torch_library_init_def(space, __FILE__, __LINE__, &library);
+  if (failed) fail("torch_fp8: another extension has already defined torch.ops.", space);
+  for (const Operator& op : operators) {
     failed |= aoti_torch_library_def(library, op.schema.c_str());
   }
   for (const char* key : {"CPU", "CUDA"}) {
     if (!with_kernels) break;
-    failed |= aoti_torch_library_init_impl("fp8", key, __FILE__, __LINE__, &library);
-    for (const Operator& op : operators()) {
+    failed |= aoti_torch_library_init_impl(space, key, __FILE__, __LINE__, &library);
+    for (const Operator& op : operators) {
       failed = failed || torch_library_impl(library, op.name.c_str(), op.kernel, kAbiVersion);
     }
   }
   if (failed) fail("torch_fp8: torch refused an operator");
+}
+
+}  // namespace
+
+void register_operators(bool with_kernels) {
+  define("fp8", operators(), with_kernels);
+  // For calls that want no gradient. It has no autograd kernel, which is slow to run and slow to
+  // skip.
+  define("torch_fp8", {FP8_OPERATOR("linear", kLinear, linear)}, with_kernels);
 }
 
 }  // namespace fp8::torch

@@ -39,6 +39,10 @@ std::span<const KnownDtype> known_dtypes() {
   return kKnown;
 }
 
+int32_t device_type_of(DeviceIndex device) {
+  return device == kCpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
+}
+
 }  // namespace
 
 Dtype Dtype::from_code(int32_t code) {
@@ -75,6 +79,25 @@ Tensor::Tensor(AtenTensorOpaque* owned) : handle_(owned) {
   }
 }
 
+BorrowedMatrix::BorrowedMatrix(void* data, Dtype dtype, DeviceIndex device, Pair sizes,
+                               Pair strides)
+    : own_sizes_(sizes), own_strides_(strides) {
+  sizes_ = own_sizes_, strides_ = own_strides_;
+  dtype_ = dtype, device_ = device;
+  is_borrowed_ = true, borrowed_data_ = data;
+}
+
+AtenTensorOpaque* Tensor::get() const {
+  if (is_borrowed_ && !handle_) {
+    AtenTensorOpaque* handle;
+    if (aoti_torch_create_tensor_from_blob(borrowed_data_, dim(), sizes_.data(), strides_.data(), 0,
+                                           dtype_.code, device_type_of(device_), device_, &handle))
+      fail("torch could not view memory as a tensor of shape ", sizes_);
+    handle_.reset(handle);
+  }
+  return handle_.get();
+}
+
 std::string Tensor::device_name() const {
   if (device_ >= 0) return "cuda:" + text(device_);
   return device_ == kCpu ? "cpu" : device_ == kMeta ? "meta" : "an unsupported device";
@@ -91,10 +114,8 @@ Tensor Tensor::empty(Sizes sizes, Type type, DeviceIndex device) {
     }
   }
   AtenTensorOpaque* handle;
-  const int32_t kind =
-      device == kCpu ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
-  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides, Dtype::of(type).code, kind,
-                               device, &handle)) {
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides, Dtype::of(type).code,
+                               device_type_of(device), device, &handle)) {
     // The ABI drops the allocator's message. Libraries that retry look for torch's words in it.
     fail(device == kCpu ? "CPU out of memory. DefaultCPUAllocator: can't allocate memory."
                         : "CUDA out of memory.",
@@ -108,6 +129,7 @@ int64_t Tensor::numel() const {
 }
 
 void* Tensor::data() const {
+  if (is_borrowed_) return borrowed_data_;
   const void* address;
   if (torch_get_const_data_ptr(get(), &address) || (!address && numel()))
     fail("a tensor has no storage");

@@ -1,6 +1,7 @@
 // An owned torch tensor, with its metadata read once.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <vector>
 
@@ -30,8 +31,8 @@ class Tensor {
     return empty({&bytes, 1}, Type::int8, device);
   }
 
-  explicit operator bool() const { return bool(handle_); }
-  AtenTensorOpaque* get() const { return handle_.get(); }
+  explicit operator bool() const { return handle_ || is_borrowed_; }
+  AtenTensorOpaque* get() const;
   AtenTensorOpaque* release() { return handle_.release(); }
 
   Dtype dtype() const { return dtype_; }
@@ -66,14 +67,33 @@ class Tensor {
   bool bump_version() const;
 
  private:
+  friend class BorrowedMatrix;
+
   struct Deleter {
     void operator()(AtenTensorOpaque* handle) const { aoti_torch_delete_tensor_object(handle); }
   };
 
-  std::unique_ptr<AtenTensorOpaque, Deleter> handle_;
+  mutable std::unique_ptr<AtenTensorOpaque, Deleter> handle_;
   Sizes sizes_, strides_;
   Dtype dtype_;
   DeviceIndex device_ = kCpu;
+  bool is_borrowed_ = false;
+  void* borrowed_data_ = nullptr;
+};
+
+// A matrix in memory that something else owns. It is much cheaper than a view, because torch hears
+// of it only if `get` is called. It must not be returned to torch.
+class BorrowedMatrix : public Tensor {
+ public:
+  using Pair = std::array<int64_t, 2>;
+
+  BorrowedMatrix(void* data, Dtype dtype, DeviceIndex device, Pair sizes, Pair strides);
+  BorrowedMatrix(void* data, Dtype dtype, DeviceIndex device, Pair sizes)
+      : BorrowedMatrix(data, dtype, device, sizes, {sizes[1], 1}) {}
+  BorrowedMatrix(const BorrowedMatrix&) = delete;
+
+ private:
+  Pair own_sizes_, own_strides_;
 };
 
 // An argument with the name that errors call it by.
