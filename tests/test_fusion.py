@@ -20,6 +20,7 @@ from torch_fp8.nn import pairing
 
 pytestmark = pytest.mark.slow
 K, N = 256, 384
+OURS = ("fp8::", "torch_fp8::linear")
 
 
 def without_code_generation(graph, inputs):
@@ -45,9 +46,9 @@ def run(function, *arguments):
     function(*arguments)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         result = function(*arguments)
-    ours = [each for each in profile.events() if each.name.startswith("fp8::")]
+    ours = [each for each in profile.events() if each.name.startswith(OURS)]
     outer = [each for each in ours if getattr(each.cpu_parent, "name", "") != each.name]
-    return result, Counter(each.name.removeprefix("fp8::") for each in outer)
+    return result, Counter(each.name.partition("::")[2] for each in outer)
 
 
 def unsettled(model):
@@ -261,3 +262,18 @@ def test_a_pair_saves_loads_and_is_freed_as_two_weights(tmp_path):
     assert len(pairing._blocks) == blocks + 4
     del model, other
     assert len(pairing._blocks) == blocks
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_call_reads_every_part_of_the_weights_that_it_is_given(dynamic):
+    def through(x, *weights):
+        return [F.linear(x, each) for each in weights]
+
+    function, x = compiled(through, "aot_eager", dynamic=dynamic), torch.randn(3, K)
+    for _ in range(2):
+        scalings = ("row", "nvfp4", "tensor", "row")
+        weights = [torch_fp8.ScaledTensor.from_float(torch.randn(N, K), each) for each in scalings]
+        weights[2].input_scale = torch.rand(1) / 64 + 0.01
+        weights[3].scale = torch.nn.Parameter(weights[3].scale, requires_grad=False)
+        weights.insert(1, torch.randn(N, K))
+        assert all(map(torch.equal, function(x, *weights), through(x, *weights)))

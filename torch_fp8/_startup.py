@@ -29,6 +29,7 @@ from torch_fp8.tuning import database, recording
 
 # Modules that are slow to import, and the modules of ours that plug into each.
 _PLUGINS = {
+    "torch._functorch._aot_autograd.runtime_wrappers": ["fusion.unwrapping"],
     "torch._inductor.fx_passes.post_grad": ["fusion.inductor"],
     "torch.distributed.tensor": ["sharding"],
     "transformers.modeling_utils": [
