@@ -1,14 +1,19 @@
 """transformers' own Llama with random weights, through `generate`: bf16 beside `quantize_model`.
 
-The default shape is Llama 3 8B's, which takes 26 GB for both models. On a CPU, pass --tiny.
+The default shape is Llama 3 8B's, which takes 26 GB for a case, and up to 32 GB while it is
+quantised. The compiled cases are held at once. On a CPU, pass --tiny.
 """
 
 import argparse
 import copy
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import cache, partial
+from multiprocessing import get_context
 from typing import Any, NamedTuple
 
 import torch
@@ -138,31 +143,107 @@ class Generator:
         return (self.total_ms(tokens) - self.total_ms(1)) / (tokens - 1)
 
 
-def check(name: str, generator: Generator, wide: Any, tokens: int) -> None:
+class Case(NamedTuple):
+    name: str
+    length: int  # Of the prompt.
+    tokens: int
+    compiled: bool
+
+
+def cases_of(size: Size) -> dict[str, Case]:
+    decode = (size.short_prompt, size.new_tokens)
+    return {
+        "eager": Case(f"eager generate of {size.new_tokens} tokens, ms", *decode, False),
+        "decode": Case("compiled decode, ms a token", *decode, True),
+        "prefill": Case(
+            f"compiled prefill of {size.long_prompt} tokens, ms", size.long_prompt, 1, True
+        ),
+    }
+
+
+class Setup(NamedTuple):
+    size: Size
+    device: torch.device
+    batch: int
+    case: Case
+    scaling: str | None  # None is bf16.
+
+
+@cache
+@torch.no_grad()
+def generator_of(setup: Setup) -> Generator:
+    """Every process draws the same weights and the same prompt."""
+    size, device, batch, case, scaling = setup
+    torch.manual_seed(0)
+    model = llama(size, device)
+    prompt = torch.randint(1, size.vocabulary, (batch, case.length), device=device)
+    if scaling:
+        torch_fp8.quantize_model(model, scaling, verbose=False)
+        torch.cuda.empty_cache()
+    return Generator(model, prompt, case.tokens, case.compiled)
+
+
+@torch.no_grad()
+def time_ms(setup: Setup) -> float:
+    generator, (_, _, tokens, compiled) = generator_of(setup), setup.case
+    return generator.step_ms(tokens) if compiled and tokens > 1 else generator.total_ms(tokens)
+
+
+def generated(setup: Setup) -> tuple[Any, Any]:
+    """The tokens, and each step's logits. Arrays pass between processes without shared memory."""
+    result = generator_of(setup).generate(
+        setup.case.tokens, output_logits=True, return_dict_in_generate=True
+    )
+    return result.sequences.cpu().numpy(), torch.stack(result.logits, 1).cpu().numpy()
+
+
+@torch.no_grad()
+def check(wide: Setup, sequences: Any, logits: Any) -> None:
     """Compares each step's logits with the eager wide model's for the same tokens."""
-    result = generator.generate(tokens, output_logits=True, return_dict_in_generate=True)
-    expected = wide(result.sequences[:, :-1], logits_to_keep=tokens).logits.float()
-    least = torch.cosine_similarity(torch.stack(result.logits, 1), expected, -1).min().item()
+    sequences, logits = (torch.tensor(each, device=wide.device) for each in (sequences, logits))
+    expected = generator_of(wide).model(sequences[:, :-1], logits_to_keep=wide.case.tokens).logits
+    least = torch.cosine_similarity(logits, expected.float(), -1).min().item()
     if not least >= _LEAST_SIMILARITY:
-        raise RuntimeError(f"in {name}, the logits have a cosine of {least:.2f} with bf16's.")
+        raise RuntimeError(
+            f"in {wide.case.name}, the logits have a cosine of {least:.2f} with bf16's."
+        )
+
+
+def compared(wide: Setup, ours: Setup, rounds: int, run: Callable[..., Any]) -> Row:
+    """`run(function, setup, ...)` calls the function where that setup's model lives."""
+    bf16, fp8 = medians([partial(run, time_ms, each) for each in (wide, ours)], rounds)
+    run(check, wide, *run(generated, ours))
+    return wide.case.name, bf16, fp8
+
+
+def compiled_times(pairs: Sequence[tuple[Setup, Setup]], rounds: int) -> Iterator[Row]:
+    """Each model has a process, so that all compile at once. Then one runs at a time."""
+    with ExitStack() as stack:
+        workers = {
+            setup: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+            for pair in pairs
+            for setup in pair
+        }
+        for compiling in [worker.submit(time_ms, setup) for setup, worker in workers.items()]:
+            compiling.result()
+
+        def run(function: Callable[..., Any], setup: Setup, *arguments: Any) -> Any:
+            return workers[setup].submit(function, setup, *arguments).result()
+
+        for pair in pairs:
+            yield compared(*pair, rounds, run)
 
 
 def model_times(size: Size, device: torch.device, options: argparse.Namespace) -> Iterator[Row]:
-    wide = llama(size, device)
-    ours = torch_fp8.quantize_model(copy.deepcopy(wide), options.scaling, verbose=False)
-    decode, prefill = (size.short_prompt, size.new_tokens), (size.long_prompt, 1)
-    cases = {
-        "eager": (f"eager generate of {size.new_tokens} tokens, ms", *decode, Generator.total_ms),
-        "decode": ("compiled decode, ms a token", *decode, Generator.step_ms),
-        "prefill": (f"compiled prefill of {prefill[0]} tokens, ms", *prefill, Generator.total_ms),
-    }
-    for key in options.cases:
-        name, length, tokens, timed = cases[key]
-        prompt = torch.randint(1, size.vocabulary, (options.batch, length), device=device)
-        generators = [Generator(each, prompt, tokens, key != "eager") for each in (wide, ours)]
-        bf16, fp8 = medians([partial(timed, each, tokens) for each in generators], options.rounds)
-        check(name, generators[1], wide, tokens)
-        yield name, bf16, fp8
+    cases = [case for key, case in cases_of(size).items() if key in options.cases]
+    wide = [Setup(size, device, options.batch, case, None) for case in cases]
+    pairs = [(each, each._replace(scaling=options.scaling)) for each in wide]
+    for pair in (pair for pair in pairs if not pair[0].case.compiled):
+        yield compared(*pair, options.rounds, lambda function, *arguments: function(*arguments))
+        generator_of.cache_clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+    yield from compiled_times([pair for pair in pairs if pair[0].case.compiled], options.rounds)
 
 
 def make_parser() -> common.Parser:
@@ -187,7 +268,7 @@ def main(options: argparse.Namespace) -> int:
     torch.manual_seed(0)
     with torch.no_grad():
         rows = list(host_times(device, options.scaling))
-        rows += model_times(size, device, options) if options.cases else ()
+        rows += model_times(size, device, options)
     common.print_table(["work", "bf16", "ours", "ratio"], [(*row, row[1] / row[2]) for row in rows])
     return 0
 
