@@ -13,6 +13,8 @@ from processes import output_of
 from torch.autograd import forward_ad
 from torch.func import grad, vmap
 from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_fp8
 from torch_fp8 import cast, gemm, quantize
@@ -121,7 +123,51 @@ def test_a_layers_call_is_one_operator(real_device, route, mode):
     ):
         layer(x)
     names = [each.name for each in profile.events() if each.cpu_parent is None]
-    assert [name for name in names if "::" in name] == ["fp8::linear"]
+    assert [name for name in names if "::" in name] == ["torch_fp8::linear"]
+
+
+@pytest.mark.parametrize("scaling", LAYER_RECIPES)
+def test_a_call_allocates_its_output_and_one_temporary(real_device, scaling):
+    layer = one_layer(torch_fp8.quantize_model, real_device, scaling=scaling)
+    x = torch.randn(1, 1, K, device=real_device, dtype=BF16)
+    cpu = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=cpu, profile_memory=True) as profile:
+        layer(x)
+    events = profile.profiler.kineto_results.events()
+    taken = [each.nbytes() for each in events if each.name() == "[memory]" and each.nbytes() > 0]
+    assert 2 <= len(taken) <= 3  # The product's kernel may have a workspace, as the CPU's does.
+
+
+@each_route
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_modes_and_tracers_see_the_operator_that_has_a_gradient(route):
+    layer, x = one_layer(route, "cpu"), torch.randn(3, K, dtype=BF16)
+    seen = []
+
+    class Dispatched(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    class Called(TorchFunctionMode):
+        __torch_function__ = Dispatched.__torch_dispatch__
+
+    expected, public = layer(x), torch.ops.fp8.linear.default
+    with Dispatched():
+        y = layer(x)
+    with Called():
+        z = layer(x)
+    assert seen == [public, F.linear if route is torch_fp8.quantize_model else public]
+    assert torch.equal(y, expected) and torch.equal(z, expected)
+    if route is torch_fp8.convert:
+        assert torch.jit.trace(layer, x)(x.requires_grad_()).requires_grad
+
+
+def test_a_weight_that_learns_gets_its_gradient():
+    layer, x = one_layer(torch_fp8.quantize_model, "cpu"), torch.ones(3, K, dtype=BF16)
+    layer.weight.requires_grad_()
+    layer(x).sum().backward()
+    assert torch.equal(layer.weight.grad, torch.full((N, K), 3, dtype=BF16))
 
 
 @each_route
@@ -211,7 +257,9 @@ for each in (torch_fp8.nn.Linear(5, 8), torch_fp8.nn.Conv2d(torch.nn.Conv2d(8, 8
     each(image).relu_().sum().backward()
 print(*{each.name for each in profile.events()})"""
     names = output_of("-c", script, TORCH_FP8_BACKEND=backend).split()
-    assert {"fp8::linear", "aten::_scaled_mm" if backend == "vendor" else "aten::mm"} <= set(names)
+    assert {"torch_fp8::linear", "aten::_scaled_mm" if backend == "vendor" else "aten::mm"} <= set(
+        names
+    )
 
 
 @pytest.mark.slow

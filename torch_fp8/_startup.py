@@ -24,6 +24,7 @@ from torch_fp8 import (
 from torch_fp8.fusion import pair_operator
 from torch_fp8.importing import after_import
 from torch_fp8.invariance import batch_invariant
+from torch_fp8.nn import eager
 from torch_fp8.override import override_scaled_mm
 from torch_fp8.tuning import database, recording
 
@@ -66,6 +67,7 @@ def start() -> None:
     autograd.register()
     dequantize_operator.register()
     linear_operator.register()
+    eager.register()
     pair_operator.register()
     four_bit.register()
     libraries.load(torch.version.hip is not None, torch.version.cuda is not None)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch._inductor import config
 from torch._inductor.codegen.common import custom_backend_passes
 from torch._inductor.custom_graph_pass import CustomGraphModulePass, get_hash_for_files
@@ -37,6 +38,9 @@ def fuse(graph: Graph) -> None:
     for node in nodes if may_skip_roundings else ():
         gates.fuse(node)
     graph.eliminate_dead_code()
+    # Gradients are already traced, and the autograd kernel would double a call's time on the host.
+    for node in graph.find_nodes(op="call_function", target=LINEAR):
+        node.target = torch.ops.torch_fp8.linear.default
 
 
 class _Pass(PatternMatcherPass):

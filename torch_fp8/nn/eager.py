@@ -3,17 +3,37 @@ the host, so each line here counts.
 
 Nothing is kept from one call for the next. Layers that share an input could share its codes, but no
 mark on a tensor shows every write to it: inference tensors have no version counter, and `.data`,
-NumPy and custom kernels bypass it. Under torch.compile the graph shows them, and `fusion` shares.
+NumPy, graph replays and custom kernels bypass it. Comparing the values would take a launch, as
+quantising them does. Under torch.compile the graph shows every write, and `fusion` shares.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import (
+    _any_requires_grad,
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
 
-from torch_fp8.nn.functional import is_transformed
+from torch_fp8 import backend, fakes, linear_operator
 
-_ops = torch.ops.fp8
-_is_autocast_enabled = torch._C._is_any_autocast_enabled
-_below_autograd = torch._C._AutoDispatchBelowAutograd
+_library = torch.library.Library("torch_fp8", "FRAGMENT")
+
+
+def _public(*arguments: Any) -> Tensor:
+    """Modes and tracers see the operator that has a gradient."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.ops.fp8.linear.default._op(*arguments)
+
+
+_direct: Callable[..., Tensor] = _public
 
 
 def linear(
@@ -27,14 +47,34 @@ def linear(
 ) -> Tensor | None:
     """`fp8::linear`, or None for a call that needs the general route: one with autocast or a
     derivative, or one that the operator refuses, for which that route has an answer or an error."""
-    if _is_autocast_enabled() or is_transformed():
+    if (
+        _is_any_autocast_enabled()
+        or forward_ad._current_level >= 0
+        or _are_functorch_transforms_active()
+        or (is_grad_enabled() and _any_requires_grad(x, bias))
+    ):
         return None
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        return None
+    is_watched = _len_torch_dispatch_stack() or _is_torch_function_mode_enabled() or _is_tracing()
+    operator = _public if is_watched else _direct
     try:
-        with _below_autograd():
-            return _ops.linear.default._op(
-                x, weight, scale, input_scaling, input_scale, bias, None, global_scale
-            )
+        # torch searches each argument that is not a tensor for a __torch_function__.
+        if global_scale is not None:
+            return operator(x, weight, scale, input_scaling, input_scale, bias, None, global_scale)
+        if bias is not None or input_scale is not None:
+            return operator(x, weight, scale, input_scaling, input_scale, bias)
+        if input_scaling != "row":
+            return operator(x, weight, scale, input_scaling)
+        return operator(x, weight, scale)
     except RuntimeError:
         return None
+
+
+def register() -> None:
+    """`torch_fp8::linear` is `fp8::linear` with no autograd kernel."""
+    global _direct
+    operator = torch.ops.torch_fp8.linear.default
+    if backend.NAME == "reference":
+        torch.library.impl(operator.name(), ("cpu", "cuda"), linear_operator._reference)
+    fakes._register(operator, linear_operator._fake)
+    _library.impl(operator, torch.library.fallthrough_kernel, "Autograd")
+    _direct = operator._op

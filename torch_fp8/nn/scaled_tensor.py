@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _any_requires_grad
+from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from torch_fp8 import four_bit
@@ -218,27 +220,11 @@ class ScaledTensor(Tensor):
         return values.contiguous() if self.is_contiguous() else values
 
     def _linear(self, input: Tensor, bias: Tensor | None) -> Tensor | None:
-        """A layer's call, without the operators that torch would split it into."""
-        codes, dtype = self.codes, self.layer_dtype
-        if (
-            dtype is None
-            or type(input) is not Tensor
-            or (torch.is_grad_enabled() and self.requires_grad)
+        """A layer's call that `eager` does not take, without the operators that torch would split
+        it into."""
+        if input.dtype is not self.layer_dtype and not (
+            input.dtype in WIDE_DTYPES and functional.is_autocast(input)
         ):
-            return None
-        if input.dtype is dtype:
-            y = eager.linear(
-                input,
-                codes,
-                self.scale,
-                self.input_scaling,
-                self.input_scale,
-                bias,
-                self.global_scale,
-            )
-            if y is not None:
-                return y
-        elif input.dtype not in WIDE_DTYPES or not functional.is_autocast(input):
             return None
         if (
             functional.is_transformed()
@@ -246,10 +232,10 @@ class ScaledTensor(Tensor):
             or input.shape[-1:] != self.frozen.shape[1:]
         ):
             return None
-        if bias is not None and bias.shape != codes.shape[:1]:
+        if bias is not None and bias.shape != self.codes.shape[:1]:
             return None
         y = functional.linear(functional.as_rows(input), self.frozen, bias)
-        return y if input.dim() == 2 else y.view(*input.shape[:-1], codes.shape[0])
+        return y if input.dim() == 2 else y.view(*input.shape[:-1], len(self.codes))
 
     def _set_data(self, value: Tensor) -> None:
         """torch's setter would change the reported type and device, and leave the codes."""
@@ -271,11 +257,26 @@ class ScaledTensor(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         # A compiler gets the same operators from `__torch_dispatch__`.
-        is_eager = not torch.compiler.is_compiling()
+        is_eager = not is_compiling()
         if is_eager and func is F.linear and not kwargs and type(args[1]) is cls:
-            y = args[1]._linear(args[0], args[2] if len(args) == 3 else None)
-            if y is not None:
-                return y
+            x, weight, bias = args[0], args[1], args[2] if len(args) == 3 else None
+            dtype = weight.layer_dtype
+            # Reading `weight.requires_grad` would come back here.
+            learns = is_grad_enabled() and _any_requires_grad(weight)
+            if dtype is not None and type(x) is Tensor and not learns:
+                y = None
+                if x.dtype is dtype:
+                    y = eager.linear(
+                        x,
+                        weight.codes,
+                        weight.scale,
+                        weight.input_scaling,
+                        weight.input_scale,
+                        bias,
+                        weight.global_scale,
+                    )
+                if y is not None or (y := weight._linear(x, bias)) is not None:
+                    return y
         with torch._C.DisableTorchFunctionSubclass():
             if is_eager and func == _SET_DATA and type(args[0]) is cls:
                 return args[0]._set_data(args[1])
