@@ -11,6 +11,7 @@ from processes import ROOT, output_of
 from build_support.targets import AMD_FAMILIES
 from torch_fp8 import devices, libraries
 from torch_fp8.cli import kernels, tune
+from torch_fp8.machine_code.flow import Flow
 from torch_fp8.tuning import database, disassembly
 
 BUILT = [target for target in libraries.gpu_targets() if target.startswith("gfx")]
@@ -98,6 +99,13 @@ def test_the_disassembly(target):
 
     shipped = database.read(database.SHIPPED / f"{target}.json")
     assert {entry.config.kernel for entry in shipped} <= compiled(target).keys()
+
+
+@pytest.mark.parametrize("target", BUILT)
+def test_waves_wait_for_lds_before_every_barrier(target):
+    """The simulator cannot see a wait that the compiler dropped."""
+    early = [name for name, code in compiled(target).items() if Flow(code.program).early_barriers()]
+    assert early == []
 
 
 @pytest.mark.parametrize("target", [target for target in BUILT if target == "gfx950"])

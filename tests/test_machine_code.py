@@ -114,3 +114,19 @@ def test_a_whole_kernel():
         scalar_trips=2,
         vector_trips=1,
     )
+
+
+@pytest.mark.parametrize(
+    ("barrier", "wait", "expected"),
+    [
+        ("s_barrier", "s_waitcnt lgkmcnt(0)", set()),
+        ("s_barrier", "s_waitcnt lgkmcnt(1)", {1}),
+        ("s_barrier", "s_waitcnt vmcnt(0)", {1}),
+        ("s_barrier_signal -1", "s_wait_loadcnt_dscnt 0x200", set()),
+        ("s_barrier_signal -1", "s_wait_kmcnt 0x0", {1}),
+        ("s_barrier_signal -1", "s_wait_alu depctr_sa_sdst(0)", {1}),
+    ],
+)
+def test_a_barrier_at_the_head_of_a_loop_that_writes_lds(barrier, wait, expected):
+    loop = program(wait, barrier, "ds_write_b32 v1, v2", back(3), "s_endpgm")
+    assert Flow(loop).early_barriers() == expected

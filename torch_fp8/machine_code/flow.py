@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from torch_fp8.formats import ceil_div
-from torch_fp8.machine_code.instructions import Kind, Program
+from torch_fp8.machine_code.instructions import LDS, Kind, Program
 
 _Edges = dict[int, list[int]]
 _NO_LANES = 1 << 20  # The cost of a way that only a wave with no active lane takes.
@@ -70,6 +70,23 @@ class Flow:
         each = self.program[index]
         skips = "s_cbranch_execz" if successor == each.target else "s_cbranch_execnz"
         return _NO_LANES if each.name == skips else 1
+
+    def early_barriers(self) -> set[int]:
+        """The barriers that a wave can arrive at with an access to LDS still in flight."""
+        pending = [
+            index
+            for index, each in enumerate(self.program)
+            if each.kind in LDS and not re.search("permute|swizzle", each.name)
+        ]
+        in_flight = set(pending)
+        while pending:
+            for index in self._after[pending.pop()]:
+                each = self.program[index]
+                drains = each.kind is Kind.WAIT and each.leaves_in_flight().get("lds") == 0
+                if index not in in_flight and not drains:
+                    in_flight.add(index)
+                    pending.append(index)
+        return {i for i in in_flight if self.program[i].name in ("s_barrier", "s_barrier_signal")}
 
     def leading_to(self, loop: set[int]) -> set[int]:
         """The loop, and all that can run before it."""

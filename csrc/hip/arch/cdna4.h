@@ -24,9 +24,8 @@ struct Cdna4 : Chiplets<64, Type::e4m3fn, Type::e5m2> {
                                              sizeof(Vec128), lane_offset, offset, 0, 0);
   }
 
-  // s_waitcnt takes every counter at once. These leave all but one at their largest values.
+  // s_waitcnt takes every counter at once. This leaves all but vmcnt at their largest values.
   static FP8_DEVICE void wait_for_copies() { __builtin_amdgcn_s_waitcnt(0x0f70); }
-  static FP8_DEVICE void wait_for_shared_reads() { __builtin_amdgcn_s_waitcnt(0xc07f); }
 
   // A barrier that waits for no memory access, and that the compiler moves nothing across.
   static FP8_DEVICE void bare_barrier() {

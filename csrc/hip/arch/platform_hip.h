@@ -15,8 +15,20 @@ using Vector __attribute__((vector_size(kCount * sizeof(T)))) = T;
 #define FP8_SHARED_FENCE(order) __builtin_amdgcn_fence(order, "workgroup")
 #endif
 
+// A fence should do this. But LLVM drops a fence's wait at the head of a loop if nothing is in
+// flight on the way in, whatever the loop itself leaves in flight. It keeps an explicit wait.
+#if defined(__AMDGCN__) && defined(__GFX12__)
+__device__ void wait_for_dscnt(uint16_t count) __asm("llvm.amdgcn.s.wait.dscnt");
+FP8_DEVICE void wait_for_lds() { wait_for_dscnt(0); }
+#elif defined(__GFX11__)
+FP8_DEVICE void wait_for_lds() { __builtin_amdgcn_s_waitcnt(0xfc07); }  // lgkmcnt(0)
+#else
+FP8_DEVICE void wait_for_lds() { __builtin_amdgcn_s_waitcnt(0xc07f); }  // lgkmcnt(0)
+#endif
+
 FP8_DEVICE void barrier() {
   FP8_SHARED_FENCE(__ATOMIC_RELEASE);
+  wait_for_lds();
   __builtin_amdgcn_s_barrier();
   FP8_SHARED_FENCE(__ATOMIC_ACQUIRE);
   // Or the conversion of a prefetch moves up, and waits for it before the multiplies that hide it.

@@ -78,7 +78,7 @@ struct PingPongGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
       read_a ^= 1, read_b = next(read_b), copy_b = next(copy_b);
       a.start(tiles.a[read_a], clamped(step + 1));
       b.start(tiles.b[copy_b], clamped(step + 1 + !leads));
-      Arch::wait_for_shared_reads();
+      wait_for_lds();
       Arch::bare_barrier();
 
       Arch::template set_priority<1>();
