@@ -71,9 +71,12 @@ def every_kind() -> Iterator[tuple[str, str, str]]:
     """The types of a and b, and the scaling."""
     for a, b in kernels.PAIRS:
         scalings = list(RECIPES)
-        if DTYPES[b] in FOUR_BIT_DTYPES:
+        if DTYPES[a] in FOUR_BIT_DTYPES:
+            scalings = ["mx"]
+        elif DTYPES[b] in FOUR_BIT_DTYPES:
             # tensor stands for MXFP4 and plain int4, and row for NVFP4 and zero points.
-            scalings = ["tensor", "row"]
+            # block and mx give an FP8 a scales along K, as the hidden rows of moe have.
+            scalings = ["tensor", "row", *["block", "mx"] * (DTYPES[a] not in HALF_DTYPES)]
         elif a == b and DTYPES[a] in HALF_DTYPES:
             scalings = ["tensor"]
         yield from ((a, b, scaling) for scaling in scalings)
@@ -167,6 +170,8 @@ def main(options: argparse.Namespace) -> int:
         for name, problem in cases(Problem(m, n, k), native, options.everything)
         if all(word in f"{name} {problem}" for word in options.words)
     ]
+    if not chosen:
+        raise ValueError(f"no case has all of these in its name: {options.words}")
     rows = []
     for name, problem in track(chosen, "Timing", console=Console(stderr=True), transient=True):
         try:

@@ -65,3 +65,11 @@ def test_the_sweep_checks_and_times_every_form_with_the_worst_first():
     ratios, _, forms, *_ = zip(*(re.split(r"  +", line, maxsplit=3) for line in lines), strict=True)
     assert {"plain", "row-major b", "odd K", "gated", "list", "backward"} <= set(forms)
     assert list(ratios) == sorted(ratios, key=float)
+
+
+@pytest.mark.slow
+def test_the_sweep_has_every_input_that_mxfp4_weights_take():
+    sizes = ["--rows=3", "--weight", 32, 256, "--rounds=1", "--device=cpu"]
+    printed = output_of("benchmarks/sweep.py", "plain", "*e2m1", *sizes)
+    for kind in ("e2m1*e2m1->bf16 mx", "e4m3fn*e2m1->bf16 block", "e4m3fn*e2m1->bf16 mx"):
+        assert kind in printed
