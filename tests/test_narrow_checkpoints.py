@@ -272,6 +272,29 @@ def test_only_an_fp8_caches_scales_are_kept(tmp_path, name, field, value, is_kep
     assert (ATTENTION + "k_scale" in load_file(tmp_path / "model.safetensors")) == is_kept
 
 
+def test_zero_points_that_have_a_word_each_are_not_read_as_packed(tmp_path):
+    def edit(state):
+        key = ATTENTION + "q_proj.weight_zero_point"
+        state[key] = state[key].repeat(8, 1) & 15
+
+    folder = edited("narrow/llmcompressor_int4_zero_points", tmp_path, tensors=edit)
+    with pytest.raises(ValueError, match=r"weight_zero_point is .* but the config needs"):
+        torch_fp8.load(folder, "cpu")
+
+
+def test_load_warns_that_one_wide_expert_makes_its_stack_wide(tmp_path):
+    model = torch_fp8.quantize_model(small("mixtral"), "int4")
+    torch_fp8.save(model, tmp_path)
+    down = model.model.layers[0].mlp.experts.down_proj.dequantize()
+    prefix = "model.layers.0.block_sparse_moe.experts.1.w2."
+    state = load_file(file := tmp_path / "model.safetensors")
+    state = {key: x for key, x in state.items() if not key.startswith(prefix)}
+    save_file(state | {f"{prefix}weight": down[1]}, file)
+    with pytest.warns(UserWarning, match=r"experts\.down_proj had to be dequantised"):
+        loaded = torch_fp8.load(tmp_path, "cpu")
+    assert torch.equal(loaded.model.layers[0].mlp.experts.down_proj, down)
+
+
 def test_symmetric_gptq_has_zero_points_of_8(tmp_path):
     def with_eights(state):
         for key in [key for key in state if key.endswith("qzeros")]:
@@ -282,6 +305,30 @@ def test_symmetric_gptq_has_zero_points_of_8(tmp_path):
     first_column = ((stored[UP + "qweight"][0] & 15) - 8) * stored[UP + "scales"][0].float()
     weight = torch_fp8.load(folder, "cpu").get_parameter(UP + "weight")
     assert torch.equal(weight.dequantize()[:, 0], first_column)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe"])
+def test_gptqs_experts_may_have_biases_only_of_zeros(tmp_path, family):
+    model = small(family)
+    model.config.quantization_config = {"quant_method": "gptq", "group_size": -1, "sym": True}
+    model.save_pretrained(tmp_path)
+    state = load_file(file := tmp_path / "model.safetensors")
+    for layer in [key.removesuffix("weight") for key in state if ".experts." in key]:
+        n, k = state.pop(f"{layer}weight").shape
+        state |= {
+            f"{layer}qweight": torch.full((k // 8, n), 0x55555555, dtype=torch.int32),
+            f"{layer}qzeros": torch.full((1, n // 8), 0x77777777, dtype=torch.int32),
+            f"{layer}scales": torch.full((1, n), 0.25, dtype=torch.float16),
+            f"{layer}bias": torch.zeros(n, dtype=torch.float16),
+        }
+    save_file(state, file)
+    experts = torch_fp8.load(tmp_path, "cpu").model.layers[0].mlp.experts
+    for weight in (experts.gate_up_proj, experts.down_proj):
+        assert (weight.dequantize() == (5 - 8) * 0.25).all()
+    state[f"{layer}bias"] += 1
+    save_file(state, file)
+    with pytest.raises(ValueError, match=r"experts\S*bias, which cannot be applied"):
+        torch_fp8.load(tmp_path, "cpu")
 
 
 def test_gptqs_second_format_has_the_zero_points_themselves(tmp_path):

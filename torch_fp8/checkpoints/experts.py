@@ -50,6 +50,8 @@ def join(model: Any, names: Names, state: dict[str, Lazy]) -> None:
             prefix, index, part, kind = match.groups()
             layers[name, prefix][int(index), _USUAL.get(part, part), kind] = key
     for (name, prefix), keys in layers.items():
+        if all(kind == "bias" for *_, kind in keys):
+            continue  # transformers joins the weights. GPTQ's packers add biases of zeros.
         layer = model.get_submodule(name)
         for stack, transposed in stacks_of(layer).items():
             is_apart = stack == "gate_up_proj" and (0, stack, "weight") not in keys

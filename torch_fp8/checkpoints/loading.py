@@ -13,7 +13,7 @@ from torch_fp8.checkpoints.tensors import Lazy, Tensors
 from torch_fp8.nn import selection
 from torch_fp8.nn.conversion import freeze_layers
 from torch_fp8.nn.linear import is_conv1d
-from torch_fp8.nn.scaled_tensor import WIDE_DTYPES
+from torch_fp8.nn.scaled_tensor import WIDE_DTYPES, ScaledTensor
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
 
@@ -73,6 +73,19 @@ def _checked(model: Any, found: dict[str, Any], folder: Path) -> Any:
     return model
 
 
+def _warn_of_widening(model: Any, quantized: list[str]) -> None:
+    """A weight that is offloaded is on the meta device, and says nothing of its type."""
+    weights = {name: model.get_parameter(name) for name in quantized}
+    if wide := [
+        name for name, x in weights.items() if not (isinstance(x, ScaledTensor) or x.is_meta)
+    ]:
+        warnings.warn(
+            f"{_and_more(wide)} had to be dequantised. The model joins or cuts the checkpoint's "
+            "tensors there, and they differ in scheme or their scales do not allow it.",
+            stacklevel=4,
+        )
+
+
 def _open(folder: Path, config: Any, options: dict[str, Any]) -> Any:
     scheme_of, described = schemes.read(config), schemes.described(config)
     tensors = Tensors(folder)
@@ -96,7 +109,8 @@ def _open(folder: Path, config: Any, options: dict[str, Any]) -> Any:
     cache_scales = extras.take_cache_scales(names, state)
     usual = scheme_of("", "Linear") or schemes.Scheme("row", "row")
     ours = integrations.transformers.Fp8Config(usual.scaling, usual.inputs is None, verbose=False)
-    ours.stored = [name for key in state if state[key].is_quantized for name in names.targets(key)]
+    quantized = [name for key in state if state[key].is_quantized for name in names.targets(key)]
+    ours.stored = quantized
     if empty.can_generate():
         options.setdefault("generation_config", empty.generation_config)
     model, found = type(empty).from_pretrained(
@@ -105,7 +119,8 @@ def _open(folder: Path, config: Any, options: dict[str, Any]) -> Any:
     model._weight_conversions = None  # If it is saved wide, it gets the family's own layout.
     if cache_scales and (of_cache := schemes.cache_scheme(described)):
         model._cache_scales = extras.CacheScales(of_cache, cache_scales)
-    return _checked(model, found, folder)
+    _warn_of_widening(_checked(model, found, folder), quantized)
+    return model
 
 
 def load(

@@ -114,6 +114,7 @@ def _compressed_int4(parts: Parts, scheme: Scheme) -> tuple[Tensor, Tensor, Tens
     zeros = _get(parts, "weight_zero_point", torch.int32, torch.int8)
     if zeros.dtype == torch.int8:
         return data, scale, zeros + _MIDDLE
+    _get(parts, "weight_zero_point", torch.int32, shape=(ceil_div(len(data), 8), *scale.shape[1:]))
     return data, scale, _nibbles(zeros.t()).t()[: len(data)]
 
 
