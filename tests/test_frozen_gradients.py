@@ -100,6 +100,18 @@ def test_the_weight_may_be_the_first_operand(real_device, cover):
     )
 
 
+@pytest.mark.parametrize("scaling", ["mx", "mxfp4"])
+def test_one_weight_may_have_a_batch_of_scales(real_device, scaling):
+    weight, scale = torch_fp8.quantize(
+        torch.full((8, 64), 3.0, device=real_device), scaling=scaling
+    )
+    factors = torch.tensor([1.0, 4.0], device=real_device).view(2, 1, 1)
+    scales = (scale.float() * factors).to(scale.dtype)
+    x = torch.ones(2, 5, 64, dtype=BF16, device=real_device, requires_grad=True)
+    gemm(x, weight.mT, None, scales.mT).sum().backward()
+    oracle.assert_equal(x.grad, (8 * 3 * factors).expand(x.shape).cpu())
+
+
 def test_the_backward_pass_of_groups_is_two_products_for_any_number_of_them(real_device):
     a, b = (
         integers(shape, BF16, real_device).requires_grad_() for shape in [(70, 16), (64, 16, 8)]

@@ -74,6 +74,9 @@ def _by_slabs(
     dtype: torch.dtype,
 ) -> Tensor:
     """For a scale that changes along both N and K."""
+    parts = (each for each in (weight, scale, global_scale) if each is not None)
+    if (batch := torch.broadcast_shapes(*(each.shape[:-2] for each in parts))) != weight.shape[:-2]:
+        weight = weight.expand(*batch, -1, -1)
     if offsets is not None:
         slabs = _slabs(weight, scale, global_scale, half_like(grad.dtype))
         return torch.cat([_product(grad, slab, None, offsets, dtype) for slab in slabs], -1)
