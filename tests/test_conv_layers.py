@@ -135,6 +135,38 @@ def test_what_would_be_slow_or_behave_otherwise_stays_wide(capsys):
         nn.Conv1d(layers[0])
 
 
+@pytest.mark.parametrize(
+    ("options", "changes"),
+    [
+        ({"padding": 1}, {"padding": (2, 2), "dilation": (2, 2)}),
+        ({}, {"padding": 1, "stride": 2, "dilation": [2]}),
+        ({"padding": "same"}, {"dilation": (2, 3)}),
+        ({"padding": 1}, {"padding": "valid"}),
+        ({"padding": 1}, {"padding_mode": "circular", "padding": (2, 2)}),
+        ({"padding": 1}, {"weight": torch.nn.Parameter(torch.empty(8, 8, 1, 9))}),
+    ],
+)
+def test_options_that_were_set_after_construction_count(options, changes):
+    wide, x = Conv2d(8, 8, 3, **options), torch.randint(-3, 4, (2, 8, 9, 9)).float()
+    for name, value in changes.items():
+        setattr(wide, name, value)
+    wide.weight.data.random_(-1, 2).mul_(7)
+    layer = converted(wide, weight_only=True)
+    own = torch_fp8.quantize_model(copy.deepcopy(layer))
+    for form in (layer, own, torch_fp8.dequantize_model(copy.deepcopy(layer))):
+        torch.testing.assert_close(form(x), wide(x))
+
+
+@pytest.mark.parametrize("method", ["forward", "_conv_forward"])
+def test_a_layer_with_a_method_of_its_own_stays_wide(method):
+    model = Sequential(Conv2d(8, 8, 3), Conv2d(8, 8, 3))
+    usual = getattr(model[0], method)
+    setattr(model[0], method, lambda x, *rest: usual(x.flip(-1), *rest))
+    setattr(model[1], method, getattr(model[1], method))  # As removing accelerate's hook leaves it.
+    torch_fp8.convert(model, convolutions=True)
+    assert [type(layer) for layer in model] == [Conv2d, nn.Conv2d]
+
+
 @each_layer
 def test_each_form_takes_each_forms_state_dict(name):
     def forms():

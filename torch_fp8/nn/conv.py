@@ -1,5 +1,6 @@
 """The FP8 convolution layers."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -31,6 +32,35 @@ def _is_depthwise(layer: Any) -> bool:
     return 1 < layer.groups == layer.in_channels == layer.out_channels
 
 
+def _window_of(layer: Any) -> Window:
+    """What torch's layer convolves with now. Code that dilates a backbone or resizes a stem sets
+    these after construction, at times to one number, and torch never reads `kernel_size`."""
+    taps = tuple(layer.weight.shape[2:])
+
+    def per_axis(option: Any) -> tuple[int, ...]:
+        sizes = tuple(option) if isinstance(option, Sequence) else (option,)
+        return sizes * len(taps) if len(sizes) == 1 else sizes
+
+    padding = per_axis(0 if isinstance(layer.padding, str) else layer.padding)
+    return Window(taps, per_axis(layer.stride), padding, per_axis(layer.dilation), layer.groups)
+
+
+def _padding_of(layer: Any, window: Window) -> tuple[int, ...]:
+    """In the order of `F.pad`. For modes other than zeros, torch keeps its first sizes."""
+    if layer.padding_mode != "zeros":
+        return tuple(layer._reversed_padding_repeated_twice)
+    totals = [2 * size for size in window.padding]
+    if layer.padding == "same":
+        totals = [(n - 1) * step for n, step in zip(window.taps, window.dilation, strict=True)]
+    return tuple(size for total in reversed(totals) for size in (total // 2, total - total // 2))
+
+
+def _is_patched(layer: Any) -> bool:
+    """Code that tiles images seamlessly, for one, replaces a method of each layer."""
+    methods = ((getattr(layer, n), getattr(type(layer), n)) for n in ("forward", "_conv_forward"))
+    return any(getattr(own, "__func__", None) is not usual for own, usual in methods)
+
+
 class Conv(Module):
     """One of torch's convolutions on FP8 kernels. It keeps its weight in a `Linear`.
 
@@ -54,11 +84,10 @@ class Conv(Module):
                 f"{type(self).__name__} takes a torch.nn.{self.replaces.__name__}, "
                 f"not {type(layer).__name__}."
             )
-        self.kernel_size, self.stride, self.dilation, self.groups = (
-            getattr(layer, name) for name in ("kernel_size", "stride", "dilation", "groups")
-        )
         source: Any = layer
-        self._padding = tuple(source._reversed_padding_repeated_twice)
+        window = _window_of(layer)
+        self.kernel_size, self.stride, _, self.dilation, self.groups = window
+        self._padding = _padding_of(layer, window)
         self._padding_name = source.padding if isinstance(source.padding, str) else None
         self._padding_mode = "constant" if source.padding_mode == "zeros" else source.padding_mode
         has_conv = scaling in CONV_SCALINGS and not training
@@ -172,6 +201,8 @@ KINDS: dict[type[Module], type[Conv]] = {kind.replaces: kind for kind in (Conv1d
 
 def obstacle(layer: Any, scaling: str, training: bool) -> str | None:
     """Why `convert` leaves one of torch's convolutions wide."""
+    if _is_patched(layer):
+        return "a convolution whose forward was replaced"
     if type(layer) is torch.nn.Conv2d and layer.groups == 1:
         return None  # As released.
     if training:
@@ -180,8 +211,8 @@ def obstacle(layer: Any, scaling: str, training: bool) -> str | None:
         return f"a convolution in {layer.weight.dtype}"
     if layer._forward_hooks or layer._forward_pre_hooks:
         return "a convolution with hooks"
-    needs_conv = filters.needs_conv(layer.kernel_size, layer.stride, layer.groups)
-    if needs_conv and scaling not in CONV_SCALINGS:
+    taps, stride, *_ = _window_of(layer)
+    if filters.needs_conv(taps, stride, layer.groups) and scaling not in CONV_SCALINGS:
         return "this convolution needs tensor or row scaling"
     is_narrow = min(layer.in_channels, layer.out_channels) < _LEAST_GROUP * layer.groups
     has_own_kernel = _is_depthwise(layer) and layer.groups % _DEPTHWISE_MULTIPLE == 0
