@@ -9,7 +9,7 @@ from drawing import drawn, widened
 from oracle import BF16, E2M1, FP8, FP16, FP32, INT4, WIDE
 from samples import FOUR_BIT, four_bit, integers, scale_for
 
-from torch_fp8 import append_to_cache, attention, moe, paged_attention
+from torch_fp8 import append_to_cache, attention, attention_reference, moe, paged_attention
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -127,6 +127,15 @@ def test_any_call_of_attention(draw):
             own = q[i], k[i, :, :end], v[i, :, :end]
             expected[:, i] = test_attention.one_sequence(*own, range(start, end), **options)
         test_attention.assert_right(result, expected)
+
+
+def test_the_reference_too_takes_a_scale_with_more_leading_ones():
+    q, k, v = test_attention.operands(torch.device("cpu"), (2, 1), 3, 5, 16)
+    scale = torch.full((1,) * 5, 2.0)
+    expected = test_attention.one_sequence(*(2 * oracle.exact(x[0]) for x in (q, k, v)), range(5))
+    for function in (attention, attention_reference.attention):
+        result = function(q, k, v, scale, scale, scale, out_dtype=FP32)
+        test_attention.assert_right(result, expected[:, None])
 
 
 @drawn

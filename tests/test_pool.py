@@ -48,6 +48,22 @@ def test_a_window_of_many_taps(device):
     oracle.assert_equal(avg_pool(x, 6, 2, 1), F.avg_pool2d(oracle.exact(x), 6, 2, 1))
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (([3], [1], [1], False, True), [36 / 27] * 8),
+        (([3], [1], [1], False, False), [36 / 8] * 8),
+        (([3], [1], [1], False, True, -2), [-18] * 8),
+        (([3, 1, 3], [2, 1, 2], [0], True, True), [14 / 4, 22 / 4]),
+    ],
+)
+def test_the_mean_of_a_volume_that_is_smaller_than_the_window(real_device, options, expected):
+    x = torch.arange(1.0, 9).view(1, 1, 2, 2, 2).to(real_device, E4M3)
+    for pool in (avg_pool, window_reference.avg_pool):
+        y = pool(x, *options, out_dtype=FP32).flatten()
+        torch.testing.assert_close(y.cpu(), torch.tensor(expected, dtype=FP32))
+
+
 def draw_window(draw, dilates):
     axes, pick = draw.choice([1, 2, 3]), draw.random.randint
     taps = [pick(1, 4) for _ in range(axes)]

@@ -11,7 +11,7 @@ from torch_fp8.formats import half_like
 
 def _values(x: Tensor, scale: Tensor | None) -> Tensor:
     wide = x.to(torch.float64 if x.is_cpu else torch.float32)
-    return wide if scale is None else wide * scale
+    return wide if scale is None else (wide * scale).reshape(x.shape)
 
 
 def _attend(

@@ -81,6 +81,21 @@ def max_pool(x: Tensor, kernel_size: Sequence[int], *options: Any) -> Tensor:
     return _channels_last(reference.round_to(y, x.dtype, x.dtype != torch.float8_e5m2), axes)
 
 
+def _avg_pool3d(
+    x: Tensor, window: list[Sequence[int]], edges: tuple[bool, bool], divisor: int | None
+) -> Tensor:
+    """torch's own refuses an image that holds the window only with its padding. So this pools the
+    planes and then the depth, in float64, where dividing twice costs fp32 nothing."""
+    triples = [[*each] * 3 if len(each) == 1 else each for each in window]
+    in_plane = [(height, width) for _, height, width in triples]
+    in_depth = [(each[0], unit) for each, unit in zip(triples, (1, 1, 0), strict=True)]
+    pool: Any = F.avg_pool2d
+    planes = pool(x.double().flatten(-4, -3), *in_plane, *edges, divisor)
+    lines = planes.unflatten(-3, x.shape[-4:-2]).flatten(-2)
+    y = pool(lines, *in_depth, *edges, None if divisor is None else 1)
+    return y.unflatten(-1, planes.shape[-2:]).float()
+
+
 def avg_pool(
     x: Tensor,
     kernel_size: Sequence[int],
@@ -96,8 +111,10 @@ def avg_pool(
     if axes == 1:  # avg_pool1d has no divisor_override.
         window = [[unit, *each] for unit, each in zip((1, 1, 0), window, strict=True)]
         wide = wide.unsqueeze(-2)
-    pool = F.avg_pool3d if axes == 3 else F.avg_pool2d
-    y = pool(wide, *window, ceil_mode, count_include_pad, divisor_override)  # type: ignore
+    if axes == 3:
+        y = _avg_pool3d(wide, window, (ceil_mode, count_include_pad), divisor_override)
+    else:
+        y = F.avg_pool2d(wide, *window, ceil_mode, count_include_pad, divisor_override)  # type: ignore
     y = y.squeeze(-2) if axes == 1 else y
     return _channels_last(reference.round_to(y, out_dtype or x.dtype), axes)
 
