@@ -49,6 +49,7 @@ def read(text, template=OCP, name=""):
         f"{CALL}\n{TUNABLE}",
         f"[worker #3] {CALL} {TUNABLE}",
         f"M,N,K\n16,4096,512\n{TUNABLE}",
+        "M,N,K,kernel\n16,4096,512,GemmTunableOp_Half_TN\n32,1024,4096,ours",
     ],
 )
 def test_every_problem_is_read(text, caplog):

@@ -136,8 +136,9 @@ def read(lines: Iterable[str], template: Problem, name: str = "") -> Iterator[Pr
             raise ValueError(f"line {number}: {error}") from error
 
     for number, line in reader.records(lines):
-        if _is_logged(line):
-            for call in logs.calls(line):
+        # A table's row may name TunableOp and yet hold no call.
+        if _is_logged(line) and (calls := logs.calls(line)):
+            for call in calls:
                 with at_line(number):
                     yield from logs.read(call, template)
         elif not _is_blank(line):
