@@ -6,6 +6,7 @@ import resource
 import stat
 from collections import Counter
 from contextlib import contextmanager
+from pathlib import Path
 
 import optuna
 import pytest
@@ -95,6 +96,14 @@ def test_a_pipe_is_written_directly(tmp_path):
     with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK)) as pipe:
         report.write_json(path, results(2), "a machine")
         assert len(json.load(pipe)["results"]) == 2 and path.is_fifo()
+
+
+def test_a_log_behind_standard_output_keeps_its_lines(capfd):
+    os.write(1, b"before\n")
+    with files.replacing(Path("/dev/stdout")) as file:
+        file.write(b"results\n")
+    os.write(1, b"after\n")
+    assert capfd.readouterr().out == "before\nresults\nafter\n"
 
 
 def test_the_draft_of_a_killed_writer_is_removed(tmp_path):

@@ -66,20 +66,30 @@ def _draft_of(target: Path) -> Path:
     return target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.new")
 
 
+def _output_stream(file: os.stat_result) -> int | None:
+    """The descriptor of standard output or error, if a shell has sent it to this file."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(file, os.fstat(descriptor)):
+                return descriptor
+    return None
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file to write, which takes the place of `path` only once it is whole and on the disk.
 
-    A link stays a link, and the file keeps its mode, group and owner. A device or a pipe, such as
-    /dev/stdout, has nothing to lose and is written directly.
+    A link stays a link, and the file keeps its mode, group and owner. A device or a pipe has
+    nothing to lose and is written directly. So is /dev/stdout, also where it leads to a log.
     """
     with _naming_errors(path):
         try:
             old = path.stat()
         except FileNotFoundError:
             old = None
-        if old and not stat.S_ISREG(old.st_mode):
-            with path.open("wb") as file:
+        stream = _output_stream(old) if old else None
+        if stream or (old and not stat.S_ISREG(old.st_mode)):
+            with os.fdopen(os.dup(stream), "wb") if stream else path.open("wb") as file:
                 yield file
             return
         check_replaceable(path)
