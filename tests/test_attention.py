@@ -135,6 +135,24 @@ def test_extreme_scales_and_scores(device, tokens):
     check(q, k, v, *scales, scale_v.flip(0))
 
 
+def test_huge_equal_scores_share_the_weight(real_device):
+    q, k, v = operands(real_device, (1, 1), 40, 400, 64)
+    k = k[:, :, :1].expand_as(k)
+    with torch_fp8.batch_invariant():
+        usual = attention(q, k, v, out_dtype=FP32)
+        q[:, :, ::2] *= 2.0**32
+        result = attention(q, k, v, out_dtype=FP32)
+    means = torch.stack([oracle.exact(v), oracle.exact(v).abs()]).mean(-2, keepdim=True)
+    assert_right(result, means.expand(2, *q.shape))
+    assert torch.equal(result[:, :, 1::2], usual[:, :, 1::2])
+
+
+def test_scores_that_keep_rising(real_device):
+    """On sm_90, a row's shift lags behind its largest score."""
+    q, k, v = operands(real_device, (2, 1), 20, 900, 32)
+    check(q, k, v, None, torch.linspace(0.1, 9, 900, device=real_device)[:, None])
+
+
 def test_a_nan_key_spoils_only_the_queries_that_see_it(device):
     q, k, v = operands(device, (1, 1), 4, 4, 16)
     k.view(torch.uint8)[..., 2, 0] = 0x7F
@@ -224,6 +242,33 @@ def test_a_prefill_of_whole_tiles_and_many_steps(real_device, size):
     with torch_fp8.batch_invariant():  # With no split, every ring of stages wraps round.
         check(q, k, v, *scales, causal=True)
         check_paged(paged(real_device, 16, [50, 1], [650, 300], (4, 1), size))
+
+
+@pytest.mark.parametrize("size", [48, 128, 256])
+def test_a_long_prefill(gpu, size):
+    """On sm_90, keys that so many tiles share are widened once."""
+    q, k, v = operands(gpu, (8, 2), 300, 430, size, batch=2)
+    scales = [scale_like(x, gpu) for x in (q, k, v)]
+    k.view(torch.uint8)[1, :, :9] = v.view(torch.uint8)[1, :, 400:] = 0x7F
+    starts, lengths = (torch.tensor(x, device=gpu) for x in ([0, 9], [430, 400]))
+    with torch_fp8.batch_invariant():
+        for options in ({}, {"causal": True, "window": 70}):
+            check(q, k, v, *scales, key_starts=starts, key_lengths=lengths, **options)
+        check_paged(paged(gpu, 16, [270, 0, 150], [530, 5, 150], (8, 1), size))
+
+
+def test_a_prefill_whose_widened_keys_outgrow_the_workspace(gpu):
+    """One head at a time gives the same bits, and is widened whole."""
+    q, k, v = operands(gpu, (20, 5), 9000, 26000, 128)
+    scales, sinks = [scale_like(x, gpu) for x in (q, k, v)], torch.randn(20, device=gpu)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    whole = attention(q, k, v, *scales, causal=True, sinks=sinks)
+    assert torch.cuda.max_memory_allocated() - before <= whole.nbytes + (66 << 20)
+    for head in range(5):
+        own = [x.chunk(5, 1)[head] for x in (q, k, v, *scales)]
+        alone = attention(*own, causal=True, sinks=sinks.chunk(5)[head])
+        assert torch.equal(alone, whole.chunk(5, 1)[head])
 
 
 def test_paged_decoding_splits_the_keys(device):

@@ -67,32 +67,41 @@ struct Attention {
                               : sequences * ceil_div(rows, tile_rows);
   }
 
+  // All the queries of a sequence, for one head of keys.
+  FP8_INLINE QueryTile whole(int sequence, int kv_head) const {
+    QueryTile tile = {.sequence = sequence, .kv_head = kv_head, .tokens = tokens};
+    if (query_offsets.data) {
+      tile.first_token = query_offsets.start(sequence);
+      const int end = sequence < sequences ? query_offsets.end(sequence) : tokens;
+      tile.tokens = greater(end - tile.first_token, 0);
+    }
+    tile.rows = tile.tokens * group.value;
+    if (sequence < sequences) {
+      tile.keys.end = bound(key_lengths, sequence, keys);
+      tile.keys.first = lesser(bound(key_starts, sequence, 0), tile.keys.end);
+    }
+    return tile;
+  }
+
   // A tile may have no rows.
   FP8_INLINE QueryTile tile(int index, int kv_head, int tile_rows) const {
-    QueryTile tile = {.kv_head = kv_head, .tokens = tokens};
+    int sequence = 0;
     if (query_offsets.data) {
       const auto first_tile = [&](int s) {
         return int(query_offsets.start(s) * group.value / tile_rows) + s;
       };
-      for (int last = sequences; tile.sequence < last;) {
-        const int middle = (tile.sequence + last + 1) / 2;
-        first_tile(middle) <= index ? tile.sequence = middle : last = middle - 1;
+      for (int last = sequences; sequence < last;) {
+        const int middle = (sequence + last + 1) / 2;
+        first_tile(middle) <= index ? sequence = middle : last = middle - 1;
       }
-      tile.first_token = query_offsets.start(tile.sequence);
-      const int end = tile.sequence < sequences ? query_offsets.end(tile.sequence) : tokens;
-      tile.tokens = greater(end - tile.first_token, 0);
-      index -= first_tile(tile.sequence);
+      index -= first_tile(sequence);
     } else {
       const int each = ceil_div(tokens * group.value, tile_rows);
-      tile.sequence = index / each, index %= each;
+      sequence = index / each, index %= each;
     }
-    const int64_t left = int64_t(tile.tokens) * group.value - int64_t(index) * tile_rows;
-    if (left <= 0) return tile;
-    tile.first_row = index * tile_rows, tile.rows = lesser<int64_t>(left, tile_rows);
-    if (tile.sequence < sequences) {
-      tile.keys.end = bound(key_lengths, tile.sequence, keys);
-      tile.keys.first = lesser(bound(key_starts, tile.sequence, 0), tile.keys.end);
-    }
+    QueryTile tile = whole(sequence, kv_head);
+    tile.first_row = lesser<int64_t>(int64_t(index) * tile_rows, tile.rows);
+    tile.rows = lesser(tile.rows - tile.first_row, tile_rows);
     return tile;
   }
 

@@ -154,6 +154,17 @@ FP8_DEVICE void tma_prefetch(const TensorMap& map, Coordinates at) {
                "r"(at.column), "r"(at.row), "r"(at.inner), "r"(at.outer));
 }
 
+// Copies an object by TMA, with no tensor map.
+template <class T>
+FP8_DEVICE void bulk_load(T& shared, const T& global, Mbarrier& landed) {
+  static_assert(sizeof(T) % sizeof(Vec128) == 0);
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(&shared)),
+      "l"(&global), "n"(sizeof(T)), "r"(landed.address())
+      : "memory");
+}
+
 // With `blocks`, a mask of cluster ranks, the box lands in each of them and signals each barrier.
 FP8_DEVICE void tma_load(uint32_t shared, const TensorMap& map, Coordinates at, Mbarrier& landed,
                          uint16_t blocks) {

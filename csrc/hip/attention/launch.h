@@ -37,7 +37,9 @@ struct AttentionLauncher {
     return {split, most, split > 1 ? split * part_floats(job) * sizeof(float) : 0};
   }
 
-  static const char* start(const Attention& job, const Context& context) {
+  // `more` completes the arguments of a kernel that has its own.
+  template <class... More>
+  static const char* start(const Attention& job, const Context& context, More... more) {
     const int count = plan(job, context.compute_units).split;
     const int64_t tiles = job.tiles_for_each_head(K::kRows), blocks = tiles * job.kv_heads * count;
     if (blocks > max_blocks(K::kThreads)) return "there are too many queries for one launch";
@@ -48,7 +50,7 @@ struct AttentionLauncher {
                           .outer_stride = job.tokens * of_token,
                           .inner_stride = width};
     const AttentionArguments arguments = {job, {first, part_floats(job), count}, uint32_t(tiles)};
-    if (auto error = launch<K>(arguments, blocks, context)) return error;
+    if (auto error = launch<K>({arguments, more...}, blocks, context)) return error;
     if (count == 1) return nullptr;
     return count <= JoinFew::kMaxParts
                ? launch<JoinFew>(arguments, JoinFew::blocks(job, rows(job)), context)
@@ -56,8 +58,11 @@ struct AttentionLauncher {
   }
 };
 
+template <class Arch, template <Type> class Half, Type kTypeQ, int kSize>
+using SharedPrefill = AttentionLauncher<AttentionKernel<Arch, Half, kTypeQ, kSize>>;
+
 template <class Arch, template <Type> class Half,
-          template <class, template <Type> class, Type, int> class Prefill = AttentionKernel>
+          template <class, template <Type> class, Type, int> class Prefill = SharedPrefill>
 class AttentionKernels {
  public:
   static void add_to(Device& device) {
@@ -91,7 +96,7 @@ class AttentionKernels {
         if (is_decoding(job)) return body(AttentionLauncher<Decode>());
       }
     }
-    return body(AttentionLauncher<Prefill<Arch, Half, kTypeQ, kSize>>());
+    return body(Prefill<Arch, Half, kTypeQ, kSize>());
   }
 
   // The waves of that kernel split the keys too.

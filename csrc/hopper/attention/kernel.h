@@ -4,8 +4,8 @@
 #pragma once
 
 #include "hip/tile/packed.h"
-#include "hopper/attention/producer.h"
 #include "hopper/attention/softmax.h"
+#include "hopper/attention/widened.h"
 #include "hopper/wgmma.h"
 
 namespace fp8::hopper {
@@ -13,11 +13,13 @@ namespace fp8::hopper {
 template <class Family, class L>
 struct AttentionKernel : L {
   using Arch = Family;
-  using Arguments = AttentionArguments;
+  struct Arguments : AttentionArguments {
+    WidenedSteps<L> widened;
+  };
   using L::kKeys, L::kRows, L::kSize;
   using Softmax = LaneSoftmax<L>;
   using Acc = float[kSize / 2];
-  using Weights = Vec128[kKeys / 16];
+  using Weights = typename Softmax::Weights;
   static constexpr int kThreads = 128 * (L::kWarpgroups + 1), kResident = 1;
   static constexpr int kSharedBytes = sizeof(typename L::Shared);
 
@@ -89,8 +91,9 @@ struct AttentionKernel : L {
     bool is_shared_;
   };
 
-  static FP8_DEVICE void main_loop(const Attention& job, const AttentionWork& work, int warp,
+  static FP8_DEVICE void main_loop(const Arguments& arguments, const AttentionWork& work, int warp,
                                    int lane, Softmax& softmax, Acc& acc) {
+    const Attention& job = arguments.job;
     auto& shared = L::shared();
     typename Softmax::Scores scores = {};
     Weights weights;
@@ -100,25 +103,23 @@ struct AttentionKernel : L {
     const auto wait_for_keys = [&] { shared.of_keys.full[keys.stage].wait(keys.parity); };
     const auto wait_for_values = [&] { shared.of_values.full[values.stage].wait(values.parity); };
     // In the producer, this fence would wait for the loads of the next step.
-    const auto take_turn = [&] { fence_async_proxy(), turns.take(); };
+    const auto take_turn = [&] {
+      if (!arguments.widened.data) fence_async_proxy();
+      turns.take();
+    };
     const auto weigh = [&](int key) {
       pin(scores);
       // This also frees the last step's factors, which every lane read.
       shared.of_keys.empty[keys.stage].arrive();
-      softmax.update(job, scores, shared.factors[factors.stage], key);
+      softmax.update(job, scores, shared.factors[factors.stage], key, weights,
+                     [&](const float (&decay)[2]) {
+#pragma unroll
+                       for (int i = 0; i < kSize / 2; ++i) acc[i] *= decay[i / 2 % 2];
+                     });
       keys.advance(), factors.advance();
-      pin(scores);
-    };
-    const auto round_weights = [&] {
-#pragma unroll
-      for (int i = 0; i < kKeys / 4; ++i)
-        weights[i / 4].word[i % 4] = opaque(pack_bf16(scores[2 * i], scores[2 * i + 1]));
-    };
-    const auto decay = [&] {
-      // Most steps raise no row's maximum.
-      if (__all_sync(~0u, softmax.rows[0].decay == 1 && softmax.rows[1].decay == 1)) return;
-#pragma unroll
-      for (int i = 0; i < kSize / 2; ++i) acc[i] *= softmax.rows[i / 2 % 2].decay;
+      for (Vec128& fragment : weights) {
+        for (uint32_t& word : fragment.word) word = opaque(word);
+      }
     };
     const auto finish_values = [&] {
       wgmma_wait<0>();
@@ -135,7 +136,6 @@ struct AttentionKernel : L {
 #pragma unroll 1
     for (int key = work.first_key;;) {
       weigh(key);
-      round_weights(), decay();
       if ((key += kKeys) >= work.range.end) break;
       wait_for_keys(), wait_for_values();
       take_turn();
@@ -184,9 +184,9 @@ struct AttentionKernel : L {
     load_queries(job, work.tile, warp, lane);
     Softmax softmax(job, work, first_row, lane);
     Acc acc = {};
-    wait_for_copies();
+    wait_for_copies(), fence_async_proxy();
     warp < 4 ? named_barrier<1, 128>() : named_barrier<2, 128>();  // One for each warpgroup.
-    if (work.range.first < work.range.end) main_loop(job, work, warp, lane, softmax, acc);
+    if (work.range.first < work.range.end) main_loop(arguments, work, warp, lane, softmax, acc);
     finish(arguments, work, first_row, lane, softmax, acc);
   }
 
@@ -199,14 +199,19 @@ struct AttentionKernel : L {
     const int busy_warps = 4 * ceil_div(work.tile.rows, 64);
     if (warp < 2 * L::kStages && is_elected()) {
       auto& stages = warp % 2 ? L::shared().of_values : L::shared().of_keys;
-      stages.full[warp / 2].init(128),
+      stages.full[warp / 2].init(arguments.widened.data ? 1 : 128),
           stages.empty[warp / 2].init(busy_warps * (warp % 2 ? 1 : 32));
     }
+    if (threadIdx.x < kKeys) L::shared().ones[threadIdx.x] = 1;
     barrier();
     if (warp >= 4 * L::kWarpgroups) {
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(L::kProducerRegisters));
-      if (work.range.first < work.range.end)
+      if (work.range.first >= work.range.end) return;
+      if (!arguments.widened.data) {
         produce_keys<L>(arguments.job, work, threadIdx.x % 128);
+      } else if (warp == 4 * L::kWarpgroups && is_elected()) {
+        copy_steps(arguments.job, work, arguments.widened);
+      }
     } else {
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(L::kConsumerRegisters));
       if (warp < busy_warps) consume(arguments, work, warp, lane);

@@ -13,10 +13,7 @@ struct AttentionLayout {
   static constexpr Type kTypeQ = kQueryType;
   static constexpr int kSize = kHeadSize, kWarpgroups = 2, kRows = 64 * kWarpgroups;
   static constexpr int kKeys = kSize > 128 ? 64 : 128, kStages = 2;
-  // Where the accumulators need the registers, the producer's keys and values take turns in the
-  // same ones.
-  static constexpr bool kSharesRegisters = kSize > 128;
-  static constexpr int kConsumerRegisters = kSharesRegisters ? 216 : 192;
+  static constexpr int kConsumerRegisters = 216;
   // Each warpgroup starts with 168.
   static constexpr int kProducerRegisters = 3 * 168 - kWarpgroups * kConsumerRegisters;
 
@@ -26,6 +23,17 @@ struct AttentionLayout {
   // A key's factor includes the softmax's scale.
   struct Factors : KeyFactors<kKeys> {
     Vec128 unseen;  // A bit for each key.
+
+    // Of 16 keys, the four that one lane has scores for lie together.
+    static FP8_DEVICE uint32_t place_of(uint32_t key) {
+      return key / 16 * 16 + key % 8 / 2 * 4 + key / 8 % 2 * 2 + key % 2;
+    }
+  };
+
+  // As the workspace holds it.
+  struct alignas(128) Step {
+    Keys keys, values;
+    Factors factors;
   };
 
   struct Stages {
@@ -36,6 +44,7 @@ struct AttentionLayout {
     Queries queries;
     Keys keys[kStages], values[kStages];
     Factors factors[kStages + 1];  // They come with their keys, and are used for one step more.
+    float ones[kKeys];
     Stages of_keys, of_values;
   };
 

@@ -65,7 +65,35 @@ class WideningSource {
   Vec64 raw_[kRun][Boxes::kCount];
 };
 
-// Each load starts as soon as its registers are free, and the block table is read before that.
+// The factors of a step. The threads that share a run each take those of one of its keys.
+template <class L>
+class FactorSource {
+ public:
+  FP8_DEVICE explicit FactorSource(uint32_t thread) : thread_(thread) {}
+
+  // These are the first key of the thread's run, and its slot.
+  FP8_DEVICE void load(const VisibleKeys& keys, int key, KeySlot slot) {
+    own_.load(keys, key + in_run(), {has_key() ? slot.page : -1, slot.row + in_run()});
+  }
+
+  FP8_DEVICE void store(typename L::Factors& factors, const Attention& job) {
+    const uint32_t unseen = ballot(has_key() && !own_.is_seen());
+    if (thread_ % 32 == 0) factors.unseen.word[thread_ / 32] = unseen;
+    own_.scale_keys(job.softmax_scale * kLog2E);
+    if (has_key())
+      own_.store(factors, L::Factors::place_of(WideningSource<L>::first_key(thread_) + in_run()));
+  }
+
+ private:
+  FP8_DEVICE int in_run() const { return thread_ % 8; }
+  FP8_DEVICE bool has_key() const { return in_run() < L::kKeys / 16; }
+
+  uint32_t thread_;
+  typename KeyFactors<L::kKeys>::Source own_;
+};
+
+// Keys and values take turns in the same registers. Each load starts as soon as they are free, and
+// the block table is read before that.
 template <class L>
 FP8_DEVICE void produce_keys(const Attention& job, const AttentionWork& work, uint32_t thread) {
   auto& shared = L::shared();
@@ -75,40 +103,29 @@ FP8_DEVICE void produce_keys(const Attention& job, const AttentionWork& work, ui
     return key < work.range.end ? job.locate(work.tile.sequence, key) : KeySlot();
   };
   WideningSource<L> keys, values;
-  typename KeyFactors<L::kKeys>::Source factors;
-  // The threads that share a run each take the factors of one of its keys.
-  const int in_run = thread % 8;
-  const bool has_factors = in_run < L::kKeys / 16;
+  FactorSource<L> factors(thread);
   const auto load_keys = [&](int first, KeySlot slot) {
     keys.load(visible, job.k.values, first + own, slot, thread);
-    factors.load(visible, first + own + in_run, {has_factors ? slot.page : -1, slot.row + in_run});
+    factors.load(visible, first + own, slot);
   };
   KeySlot slot = locate(work.first_key + own);
-  const auto load_values = [&](int first, KeySlot slot) {
-    values.load(visible, job.v.values, first + own, slot, thread);
-  };
   load_keys(work.first_key, slot);
-  if (!L::kSharesRegisters) load_values(work.first_key, slot);
   Ring<L::kStages> ring;
   Ring<L::kStages + 1> factor_ring;
 #pragma unroll 1
   for (int key = work.first_key; key < work.range.end; ring.advance(), factor_ring.advance()) {
     const KeySlot next = locate(key + L::kKeys + own);
     shared.of_keys.empty[ring.stage].wait(ring.parity ^ 1);
-    auto& of_step = shared.factors[factor_ring.stage];
-    const uint32_t unseen = ballot(has_factors && !factors.is_seen());
-    if (thread % 32 == 0) of_step.unseen.word[thread / 32] = unseen;
-    factors.scale_keys(job.softmax_scale * kLog2E);
-    if (has_factors) factors.store(of_step, own + in_run);
+    factors.store(shared.factors[factor_ring.stage], job);
     keys.template store<L::kTypeQ>(shared.keys[ring.stage], job.k.values.type, thread);
     shared.of_keys.full[ring.stage].arrive();
-    L::kSharesRegisters ? load_values(key, slot) : load_keys(key + L::kKeys, next);
+    values.load(visible, job.v.values, key + own, slot, thread);
 
     shared.of_values.empty[ring.stage].wait(ring.parity ^ 1);
     values.template store<Type::bf16>(shared.values[ring.stage], job.v.values.type, thread);
     shared.of_values.full[ring.stage].arrive();
     key += L::kKeys, slot = next;
-    L::kSharesRegisters ? load_keys(key, slot) : load_values(key, slot);
+    load_keys(key, slot);
   }
 }
 

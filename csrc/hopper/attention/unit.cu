@@ -1,7 +1,6 @@
 // Attention on sm_90. Decoding keeps the shared kernel.
-#include "hip/attention/launch.h"
 #include "hip/targets/registry.h"
-#include "hopper/attention/kernel.h"
+#include "hopper/attention/launcher.h"
 
 namespace fp8::hopper {
 namespace {
@@ -14,7 +13,7 @@ using Half = MmaSync<kType>;
 struct Hopper : Nvidia {};
 
 template <class Arch, template <Type> class, Type kTypeQ, int kSize>
-using Prefill = AttentionKernel<Arch, AttentionLayout<kTypeQ, kSize>>;
+using Prefill = PrefillLauncher<Arch, AttentionLayout<kTypeQ, kSize>>;
 
 struct Registration {
   Registration() {

@@ -1,0 +1,81 @@
+// Keys and values that many tiles of queries need are widened once, into the workspace. Each step
+// lies there as it will in shared memory, so the attention kernel only has to copy it.
+#pragma once
+
+#include "hopper/attention/producer.h"
+
+namespace fp8::hopper {
+
+template <class L>
+struct WidenedSteps {
+  typename L::Step* data;  // Null if the attention kernel widens for itself.
+  uint32_t count;          // For one head of one sequence.
+
+  FP8_DEVICE typename L::Step& at(const Attention& job, const QueryTile& tile, int key) const {
+    return data[(tile.sequence * job.kv_heads + tile.kv_head) * count + uint32_t(key) / L::kKeys];
+  }
+};
+
+// A block has one step. Those that no query sees are never read, and are left out.
+template <class L>
+struct StepWideningKernel {
+  static constexpr int kThreads = 128, kResident = 4, kSharedBytes = 0;
+
+  struct Arguments {
+    Attention job;
+    WidenedSteps<L> steps;
+  };
+
+  static FP8_DEVICE void run(const Arguments& arguments) {
+    const auto& [job, steps] = arguments;
+    const uint32_t thread = threadIdx.x, matrix = blockIdx.x / steps.count;
+    const int first = blockIdx.x % steps.count * L::kKeys;
+    wait_for_previous_kernel();
+    launch_dependents();
+    const QueryTile all = job.whole(matrix / job.kv_heads, matrix % job.kv_heads);
+    if (all.rows == 0) return;
+    const VisibleKeys visible = {job, all.sequence, all.kv_head, job.visible(all)};
+    if (first >= visible.range.end || first + L::kKeys <= visible.range.first) return;
+
+    const int key = first + WideningSource<L>::first_key(thread);
+    const KeySlot slot = key < visible.range.end ? job.locate(all.sequence, key) : KeySlot();
+    WideningSource<L> keys, values;
+    FactorSource<L> factors(thread);
+    keys.load(visible, job.k.values, key, slot, thread);
+    values.load(visible, job.v.values, key, slot, thread);
+    factors.load(visible, key, slot);
+    typename L::Step& step = steps.at(job, all, first);
+    keys.template store<L::kTypeQ>(step.keys, job.k.values.type, thread);
+    values.template store<Type::bf16>(step.values, job.v.values.type, thread);
+    factors.store(step.factors, job);
+  }
+};
+
+// For one thread. A step's keys are needed together with the values of the step before.
+template <class L>
+FP8_DEVICE void copy_steps(const Attention& job, const AttentionWork& work,
+                           const WidenedSteps<L>& steps) {
+  auto& shared = L::shared();
+  const typename L::Step* step = &steps.at(job, work.tile, work.first_key);
+  Ring<L::kStages> keys, values;
+  Ring<L::kStages + 1> factors;
+  const auto copy_keys = [&](const typename L::Step& from) {
+    Mbarrier& full = shared.of_keys.full[keys.stage];
+    shared.of_keys.empty[keys.stage].wait(keys.parity ^ 1);
+    full.arrive_expecting(sizeof(from.keys) + sizeof(from.factors));
+    bulk_load(shared.keys[keys.stage], from.keys, full);
+    bulk_load(shared.factors[factors.stage], from.factors, full);
+    keys.advance(), factors.advance();
+  };
+  copy_keys(*step);
+#pragma unroll 1
+  for (int key = work.first_key; key < work.range.end; ++step, values.advance()) {
+    if ((key += L::kKeys) < work.range.end) copy_keys(step[1]);
+    Mbarrier& full = shared.of_values.full[values.stage];
+    shared.of_values.empty[values.stage].wait(values.parity ^ 1);
+    full.arrive_expecting(sizeof(step->values));
+    bulk_load(shared.values[values.stage], step->values, full);
+  }
+}
+
+}  // namespace fp8::hopper
