@@ -146,6 +146,27 @@ def test_moe_is_that_of_the_wide_weights(device, kind, input_scaling):
     oracle.assert_equal(result, expected.cpu())
 
 
+def test_hidden_rows_get_mx_scales_against_4_bits(real_device):
+    up, down = (four_bit((2, rows, 256), "int4", BF16, real_device) for rows in (512, 256))
+    x, ids = (
+        integers((3, 256), BF16, real_device, 1),
+        torch.tensor([[0], [1], [1]], device=real_device),
+    )
+    arguments = (
+        x,
+        up[0],
+        down[0],
+        ids,
+        torch.ones(3, 1, device=real_device),
+        "relu",
+        up[1],
+        down[1],
+    )
+    assert observe(partial(moe, *arguments))[-1].problem.scaling == "mx"
+    result, expected = (each(*arguments, out_dtype=FP32) for each in (moe, reference.moe))
+    assert (result - expected).norm() <= 0.01 * expected.norm()
+
+
 @pytest.mark.parametrize("kind", FOUR_BIT)
 def test_the_reference_and_random_data(real_device, kind):
     data, scale, weight = four_bit((50, 528), kind, BF16, real_device, pow2=False)

@@ -93,9 +93,10 @@ def input_scaling_of(scaling: str, weight_only: bool) -> str | None:
     return PER_ROW.name if scaling == "int8" else LAYER_RECIPES[scaling].input.name
 
 
-def hidden_layout(input_scaling: str) -> ScaleLayout:
-    """How the hidden rows of experts are scaled, if their input is scaled like this."""
-    return MX if input_scaling == MX.name else BLOCK_1X128
+def hidden_layout(input_scaling: str, is_packed: bool = False) -> ScaleLayout:
+    """How the hidden rows of experts are scaled, if their input is scaled like this. `is_packed`
+    says that the weight which they meet has 4 bits."""
+    return MX if is_packed or input_scaling == MX.name else BLOCK_1X128
 
 
 def block_size(size: int, scales: int) -> int:

@@ -334,9 +334,9 @@ def moe(
     is_fp8 = w_down.dtype != torch.int8
     if not (is_gated and input_scaling and is_fp8 and input_scale_down is None):
         rows = rows.to(wide(input_scale_down))  # Otherwise it is never stored.
-    hidden_scaling = (
-        hidden_layout(input_scaling).name if input_scaling and is_fp8 else input_scaling
-    )
+    hidden_scaling = input_scaling
+    if input_scaling and is_fp8:
+        hidden_scaling = hidden_layout(input_scaling, w_down.dtype in FOUR_BIT_DTYPES).name
     rows = _expert_input(rows, w_down, hidden_scaling, input_scale_down)
     rows = product(rows, w_down, bias_down, scale_down, global_scale_down).to(out_dtype or x.dtype)
     weights = torch.ones_like(expert_weights) if weights_first else expert_weights

@@ -186,11 +186,13 @@ Tensor moe(const Tensor& x, const Tensor& w_up, const Tensor& w_down, const Tens
     fail("out_dtype is ", out_dtype->name(), ", but it must be float32, bfloat16 or float16.");
 
   // An epilogue has no whole rows, so FP8 hidden rows get scales for blocks. Those would end an
-  // integer sum.
+  // integer sum. Against 4-bit weights, MX scales have the faster kernels.
   std::optional<Scaling> of_x, of_hidden;
   if (input_scaling) {
     of_x = parse_scaling("input_scaling", *input_scaling, {tensor, row, fine, mx});
-    of_hidden = of_x == mx || w_down.type() == Type::int8 ? *of_x : fine;
+    of_hidden = of_x == mx || w_down.type() == Type::int8 ? *of_x
+                : is_four_bit(w_down.type())              ? mx
+                                                          : fine;
   }
   const Type half = x.type() == Type::fp16 ? Type::fp16 : Type::bf16;
   Projection up(of_up, {"bias_up", bias_up}, "input_scale_up", input_scale_up, of_x, half);

@@ -124,9 +124,12 @@ def _as_moe_runs(problem: Problem, part: str) -> Problem:
     gated = part == "gate_up_proj"
     if problem.a == "int8" or DTYPES[problem.a].itemsize > 1:
         return problem._replace(gated=gated)
-    hidden = hidden_layout(RECIPES[problem.scaling].input.name)
+    is_packed = DTYPES[problem.b] in FOUR_BIT_DTYPES
+    hidden = hidden_layout(RECIPES[problem.scaling].input.name, is_packed)
     if gated:
         return problem._replace(gated=True, out=problem.a, out_scaling=hidden.name)
+    if part == "down_proj" and is_packed:
+        return problem._replace(scaling=hidden.name)
     if part == "down_proj" and problem.scaling in ("tensor", "row"):
         return problem._replace(
             scaling="block" if hidden.matrix_shape(1, problem.k)[1] > 1 else "row"
