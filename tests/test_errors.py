@@ -17,6 +17,7 @@ A, B, WEIGHTS = t(8, 1024, dtype=E4M3), t(1024, 4096, dtype=E4M3), t(2, 1024, 16
 ENDS = torch.tensor([4, 8])
 
 CASES = {
+    "alpha is 1e+60, but it must be within float32's range": lambda: gemm(A, B, alpha=1e60),
     "fp8::gemm: scale_b is [4096, 1], but b is [1024, 4096], so an fp32 scale needs 1 or 8 "
     "rows and 1, 32 or 4096 columns. For a weight's scale, pass scale.t().": lambda: gemm(
         A, B, None, t(4096, 1)

@@ -146,6 +146,16 @@ def test_a_pattern_that_matches_nothing_warns():
         convert(small_model(), skip=["up"])
 
 
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_a_replaced_forward_is_kept(training, is_alone):
+    layer, x = torch.nn.Linear(64, 32), torch.randn(3, 64)
+    layer.forward = lambda x: 2 * torch.nn.Linear.forward(layer, x)
+    expected = layer(x)
+    model = torch_fp8.convert(layer if is_alone else torch.nn.Sequential(layer), training=training)
+    assert (model(x) - expected).norm() < 0.1 * expected.norm()
+
+
 def test_tied_weights_stay_tied():
     model = small_model()
     model.lm_head.weight, model.block.down.weight = model.embed.weight, model.block.up.weight

@@ -1,5 +1,7 @@
 #include "torch/checks.h"
 
+#include <cmath>
+
 #include <algorithm>
 #include <array>
 #include <utility>
@@ -46,6 +48,10 @@ Type float_output(std::optional<Dtype> dtype, const Tensor& a, const Tensor& b) 
 Epilogue linear_epilogue(const EpilogueArguments& arguments, Sizes sizes, int64_t columns) {
   const auto& [bias, activation, addend, alpha, beta, scale_out] = arguments;
   require_shape({"bias", bias}, {&columns, 1});
+  for (const auto& [name, factor] : {std::pair("alpha", alpha), {"beta", beta}}) {
+    if (std::isfinite(factor) && std::isinf(float(factor)))
+      fail(name, " is ", factor, ", but it must be within float32's range.");
+  }
   Epilogue epilogue = {.bias = wide_matrix({"bias", bias}),
                        .addend = wide_matrix({"addend", addend}),
                        .alpha = float(alpha),

@@ -62,9 +62,16 @@ def _replace(model: Module, replacements: dict[Module, Module]) -> Any:
     return model
 
 
+def _is_patched(layer: Module) -> bool:
+    """Whether its `forward` was replaced, other than by accelerate."""
+    is_own = getattr(layer.forward, "__func__", None) is type(layer).forward
+    return not is_own and not hasattr(layer, "_hf_hook")
+
+
 def _must_stay(model: Module) -> set[Module]:
-    """Layers that other code reads, that accelerate moves, or that an adapter wraps."""
-    return readers.read_by_others(model) | {
+    """Layers that are patched, that other code reads, that accelerate moves, or that an adapter
+    wraps."""
+    return {*readers.read_by_others(model), *filter(_is_patched, model.modules())} | {
         inner
         for module in model.modules()
         if hasattr(module, "_hf_hook") or hasattr(module, "adapter_layer_names")
@@ -171,6 +178,8 @@ def convert(
             reason = "a subclass of Linear, which only quantize_model takes"
         elif not training and not is_convolution:
             swapped.append(weight)
+        elif any(map(_is_patched, layers)):
+            reason = "its forward was replaced"
         elif keeps_weight or staying.isdisjoint(layers):
             rebuilt.append((weight.names[0], layers))
         else:
@@ -181,7 +190,8 @@ def convert(
     replacements: dict[Module, Module] = {}
     for name, layers in rebuilt:
         replacements |= _rebuilt(name, layers, scaling, weight_only, training)
-    if swapped and (selection.is_linear(model) or experts.is_experts(model)):
+    is_layer = selection.is_linear(model) or experts.is_experts(model)
+    if swapped and is_layer and not _is_patched(model):
         kind: Any = Experts if experts.is_experts(model) else Linear
         return kind.from_float(model, scaling, weight_only)  # The caller keeps the wide layer.
     staged = quantization.stage(model, swapped, scaling, weight_only, verbose)

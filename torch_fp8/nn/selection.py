@@ -120,6 +120,8 @@ def _other_kind(module: Module) -> str:
         return "an embedding"
     if isinstance(module, torch.nn.modules.conv._ConvNd):
         return "a convolution"
+    if matrices_of(module):
+        return "no product takes it as its weight"
     return f"{type(module).__name__} is neither a linear layer nor a known kind of experts"
 
 
