@@ -30,7 +30,6 @@ from torch_fp8.tuning import database, recording
 
 # Modules that are slow to import, and the modules of ours that plug into each.
 _PLUGINS = {
-    "torch._functorch._aot_autograd.runtime_wrappers": ["fusion.unwrapping"],
     "torch._inductor.fx_passes.post_grad": ["fusion.inductor"],
     "torch.distributed.tensor": ["sharding"],
     "transformers.modeling_utils": [
@@ -41,6 +40,8 @@ _PLUGINS = {
     "diffusers.models.modeling_utils": ["integrations.diffusers"],
     "peft.tuners.tuners_utils": ["integrations.peft"],
 }
+if torch.__version__.startswith("2.11."):
+    _PLUGINS["torch._functorch._aot_autograd.runtime_wrappers"] = ["fusion.unwrapping"]
 
 
 def _plug_into(name: str) -> None:

@@ -6,7 +6,6 @@ longer than a step of decoding does on a GPU. Later ones generate code for it.
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch.nn import Parameter
@@ -44,5 +43,4 @@ def unwrap(
     return flat
 
 
-if torch.__version__.startswith("2.11."):
-    runtime_wrappers.runtime_unwrap_tensor_subclasses = unwrap
+runtime_wrappers.runtime_unwrap_tensor_subclasses = unwrap
