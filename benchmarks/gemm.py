@@ -156,6 +156,8 @@ def main() -> None:
                 if ratio := result.ratio(peer):
                     ratios[name, peer].append(ratio)
 
+    if not results:
+        parser.error(f"no class has all of these words: {' '.join(options.words)}")
     print_results(results)
     print(f"\n{machine}")
     rows = [

@@ -20,11 +20,11 @@ def card(request):
     return torch.device("cpu")
 
 
-def operands(device, m=4096, k=4096, a=None, b=None, scaling="row"):
+def operands(device, m=4096, k=4096, a=None, b=None, scaling="row", n=4096):
     native, recipe = DTYPES[target_of(device).native_type], RECIPES[scaling]
     x, w = (
         torch.empty(rows, k, dtype=dtype or native, device=device)
-        for rows, dtype in ((m, a), (4096, b))
+        for rows, dtype in ((m, a), (n, b))
     )
     scale_x, scale_w = (
         torch.empty(layout.scale_shape(each.shape), dtype=layout.dtype, device=device)
@@ -72,6 +72,12 @@ def test_only_the_changes_that_matter_are_advised(card):
     both = operands(card, a=E5M2, b=E5M2, scaling="mx")
     assert openings(both)[-1] == "Scales this fine"
     assert target_of(card).native_type in explain(**operands(card, b=E5M2, a=E5M2)).advice[0]
+
+
+def test_a_gate_that_ends_within_a_block_is_named(card):
+    assert explain(**operands(card, scaling="block"), gated=True).advice == ()
+    (text,) = explain(**operands(card, scaling="block", n=2 * 1984), gated=True).advice
+    assert "N a multiple of 128" in text
 
 
 def test_batch_invariance_is_named_where_it_costs(card):

@@ -1,5 +1,5 @@
-"""What only the Hopper kernels do, which no simulator runs: gathering, TMA's im2col, and widening a
-in slabs. test_kernel_table.py forces them with the others."""
+"""What only the Hopper kernels do, which no simulator runs: gathering, TMA's im2col, transposed
+operands, recoding int4, and widening in slabs. test_kernel_table.py forces them with the others."""
 
 from functools import partial
 
@@ -7,11 +7,11 @@ import oracle
 import pytest
 import torch
 from oracle import BF16, E4M3, E4M3Z, E5M2, FP16, FP32
-from samples import four_bit, integers, scale_for
+from samples import four_bit, integers, normal, poisoned, scale_for
 from test_conv import WINDOWS, convolved
 from test_moe import layer
 
-from torch_fp8 import conv, gated_gemm, gemm, grouped_gemm, moe, reference
+from torch_fp8 import batch_invariant, conv, gated_gemm, gemm, grouped_gemm, moe, reference
 from torch_fp8.devices import target_of
 from torch_fp8.tuning import database
 from torch_fp8.tuning.operands import Operands
@@ -112,6 +112,110 @@ def test_every_kernel_with_groups_along_k(hopper, dtype, cover):
         assert torch.equal(forced(config)(call)(), expected), config
 
 
+def assert_read_in_place(call, expected, kernel):
+    configs = [config for config in own_configs(call) if config.kernel.startswith(kernel)]
+    assert configs and not forced(configs[0])(observe)(call)[0].copies
+    for config in configs:
+        assert torch.equal(forced(config)(call)(), expected), config
+
+
+@pytest.mark.parametrize("ends", [[0, 0, 64, 65, 333], [5, 333, 20, 10**9], [-7, 0]], ids=str)
+def test_transposed_operands_with_groups_along_k(hopper, ends):
+    a, b = (integers((341, size), BF16, hopper, 2) for size in (136, 520))
+    a[333:] = b[333:] = a[0, 3] = torch.nan
+    call = partial(grouped_gemm, a.t(), b, torch.tensor(ends, device=hopper), out_dtype=FP32)
+    starts = [max(start, 0) for start in (0, *ends)]
+    parts = map(slice, starts, starts[1:])
+    expected = torch.stack([a[part].float().t() @ b[part].float() for part in parts])
+    assert_read_in_place(
+        lambda: call().nan_to_num(0.5), expected.nan_to_num(0.5), "hopper_transposed_ab"
+    )
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 16), (136, 520, 336), (264, 72, 45)], ids=str)
+def test_transposed_operands_in_batches_and_groups(hopper, shape):
+    m, n, k = shape
+    a, b = (integers((3, k, size), BF16, hopper, 2) for size in (m, n))
+    bias, expected = integers((n,), FP32, hopper), a.float().mT @ b.float()
+
+    def product(a, b):
+        return lambda: gemm(a, b, bias=bias, out=poisoned((3, m, n), FP32, hopper))
+
+    assert_read_in_place(product(a.mT, b), expected + bias, "hopper_transposed_ab")
+    if k % 16 == 0:
+        rows, ends = a.mT.contiguous(), torch.tensor([m, 2 * m, 3 * m], device=hopper)
+        assert_read_in_place(product(rows, b), expected + bias, "hopper_transposed_b")
+        call = partial(grouped_gemm, rows.flatten(0, 1), b, ends, out_dtype=FP32)
+        assert_read_in_place(call, expected.flatten(0, 1), "hopper_transposed_b")
+
+
+@pytest.mark.parametrize("kind", ["int4", "int4-zero-points"])
+def test_int4_on_the_fp8_instruction_is_not_rounded(hopper, kind):
+    """An identity reads the weights back."""
+    data, scale, _ = four_bit((136, 1296), kind, BF16, hopper, pow2=False)
+    a = torch.eye(1296, device=hopper).to(E4M3)
+    call = partial(gemm, a, data.t(), None, scale.t(), out_dtype=FP32)
+    configs = [config for config in own_configs(call) if "e4m3fn_int4" in config.kernel]
+    assert configs
+    for config in configs:
+        oracle.assert_equal(forced(config)(call)().t(), oracle.unpacked(data, scale, 128, FP32))
+
+
+@pytest.mark.parametrize("half", [FP16, BF16], ids=oracle.name)
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "int4-zero-points"])
+def test_few_rows_with_scales_of_every_size(hopper, kind, half):
+    """Each step of each warp decides whether its scales suit the short way."""
+    data, scale, _ = four_bit((4096, 256), kind, half, hopper)
+    rows = torch.arange(4096, device=hopper)[:, None] // 32
+    if kind == "int4-zero-points":
+        scale = scale % 16 + (2 * rows << 23).int() + (rows % 7 << 20).int()
+    else:
+        scale = (rows * (2 if kind == "mxfp4" else 1)).expand_as(scale).byte().view(scale.dtype)
+    group = 256 // scale.shape[1]
+    weight = oracle.exact(oracle.unpacked(data, scale, group, half))
+    is_finite = weight.isfinite().all(1)
+    a = torch.eye(256, dtype=half, device=hopper)[3::17][:13]
+    call = partial(gemm, a, data.t(), None, scale.t(), out_dtype=FP32)
+    for config in own_configs(call):
+        result = forced(config)(call)().t().cpu()
+        oracle.assert_equal(result[is_finite], weight[is_finite][:, 3::17][:, :13])
+
+
+@pytest.mark.parametrize("types", [(E4M3, E4M3), (BF16, E4M3)], ids=str)
+def test_equal_splits_give_the_same_bits_in_every_kernel(hopper, types):
+    a, b = normal((300, 3072), types[0], hopper), normal((264, 3072), types[1], hopper)
+    call = partial(gemm, a, b.t(), out_dtype=FP32)
+    summations = {kernel.name: kernel.summation for kernel in target_of(hopper).kernels}
+    results = {}
+    for config in observe(call)[0].candidates:
+        if config.kernel.startswith(("hopper", "swapped")):
+            result = forced(config)(call)()
+            first = results.setdefault((summations[config.kernel], config.split_k), result)
+            assert torch.equal(result, first), config
+    assert {split for _, split in results} >= {2, 3, 4, 6}
+
+
+@pytest.mark.parametrize("kind", ["int4-zero-points", "nvfp4"])
+@pytest.mark.parametrize("shape", [(1024, 6144), (2560, 10240), (9000, 2048)], ids=str)
+def test_a_row_alone_and_in_a_batch_of_4_bit_weights(hopper, shape, kind):
+    data, scale, _ = four_bit(shape, kind, BF16, hopper, pow2=False)
+    a = normal((1500, shape[1]), BF16, hopper)
+    with batch_invariant():
+        whole = gemm(a, data.t(), None, scale.t(), out_dtype=FP32)
+        for rows in (slice(7, 8), slice(200, 213), slice(1400, 1447), slice(5, 340)):
+            assert torch.equal(
+                gemm(a[rows], data.t(), None, scale.t(), out_dtype=FP32), whole[rows]
+            )
+
+
+def test_a_choice_is_not_remembered_for_other_groups(hopper):
+    a = normal((1111, 1280), E4M3, hopper)
+    for kind, is_recoded in [("int4-bf16-32", False), ("int4", True), ("int4-fp32-64", False)]:
+        data, scale, _ = four_bit((5120, 1280), kind, BF16, hopper)
+        (explanation,) = observe(partial(gemm, a, data.t(), None, scale.t()))
+        assert ("e4m3fn_int4" in explanation.kernel) == is_recoded
+
+
 @pytest.mark.parametrize(
     ("of_x", "of_weight", "options"),
     [
@@ -136,6 +240,7 @@ def test_every_kernel_of_convolutions(hopper, of_x, of_weight, options):
         Problem(4200, 136, 8192, "e4m3fnuz", "e4m3fnuz", scaling="block"),
         Problem(9001, 136, 8192, "e5m2", "e5m2", groups=7),
         Problem(300, 136, 8192, scaling="mx", batch=29),
+        Problem(9001, 136, 8192, "e5m2", "fp16"),
         Problem(4200, 256, 8192, out="e4m3fn", scaling="mx", gated=True, out_scaling="mx"),
     ],
     ids=str,

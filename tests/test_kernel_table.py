@@ -1,11 +1,12 @@
 """Every kernel in a device's table, forced in turn, whatever dispatch would choose.
 
-test_four_bit.py and the conformance program do that for the kernels of 4-bit weights, and
-test_conv.py for those of convolutions.
+test_four_bit.py and the conformance program do that for the kernels of 4-bit weights,
+test_conv.py for those of convolutions, and test_hopper.py for those of transposed operands.
 """
 
 import itertools
 import random
+import re
 from functools import partial
 
 import oracle
@@ -68,7 +69,7 @@ def candidates(call, kernel):
 
 def kinds_by_kernel(device):
     """For each kernel that is not for lists, the types and scales that ask the most of it."""
-    kinds = {}
+    kinds, own = {}, {kernel.name for kernel in kernels_of(device)}
     integer_sums = (COVERS["outer"], (INT8, INT8))
     for covers, types in [integer_sums, *itertools.product(COVERS.values(), TYPES)]:
         operands = make_operands(device, types, covers, (2, 256, 256), row_major=True)
@@ -76,12 +77,13 @@ def kinds_by_kernel(device):
             for config in observe(partial(operator, *operands, fast_accum=True))[0].candidates:
                 if kinds.get(config.kernel, (None, None))[1] != COVERS["fine"]:
                     kinds[config.kernel] = types, covers
-    return kinds
+    return {name: kind for name, kind in kinds.items() if name in own}
 
 
 def kernels_of(device):
     kernels = target_of(device).kernels
-    return [k for k in kernels if "4bit" not in k.name and not k.required & {"im2col", "mxfp4_b"}]
+    elsewhere = {"im2col", "mxfp4_b", "transposed_b"}
+    return [k for k in kernels if not re.search("4bit|int4", k.name) and not k.required & elsewhere]
 
 
 def linear_kernels(device):

@@ -21,7 +21,7 @@ class Kernel:
     shared_bytes: int
     features: frozenset[str] = frozenset()  # What a problem may have, such as bias or groups.
     required: frozenset[str] = frozenset()  # What a problem must have, such as gated or list.
-    summation: str = ""  # Kernels that share it give the same bits, unless K is split.
+    summation: str = ""  # Kernels that share it give the same bits, if they split K alike.
 
     @classmethod
     def from_description(cls, fields: dict[str, Any]) -> "Kernel":

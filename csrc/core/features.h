@@ -33,6 +33,9 @@ enum class Feature : uint8_t {
   scaled_half_a,
   im2col,
   mxfp4_b,  // In whole blocks, each of which is an aligned vector.
+  // The operand runs along M or N, in aligned vectors.
+  transposed_a,
+  transposed_b,
 };
 
 // In the order of Feature.
@@ -41,7 +44,8 @@ inline constexpr const char* kFeatureNames[] = {
     "addend",        "activation",   "scale_out",     "gated",      "out_scales_1x128",
     "out_scales_mx", "block_scales", "fine_scales",   "mx_scales",  "row_major_b",
     "ragged_k",      "fast_accum",   "k_groups",      "gathered_a", "interleaved",
-    "gate_clamp",    "integer_sums", "scaled_half_a", "im2col",     "mxfp4_b"};
+    "gate_clamp",    "integer_sums", "scaled_half_a", "im2col",     "mxfp4_b",
+    "transposed_a",  "transposed_b"};
 
 using Features = EnumSet<Feature>;
 using Types = EnumSet<Type>;
@@ -49,12 +53,25 @@ using Types = EnumSet<Type>;
 inline constexpr Types kEveryFp8 = {Type::e4m3fn, Type::e5m2, Type::e4m3fnuz, Type::e5m2fnuz};
 inline constexpr Types kEveryFourBit = {Type::e2m1, Type::int4};
 
+// These describe operands as they are given. A kernel that requires none of them gets copies that
+// run along K.
+inline Features layouts_of(const Problem& problem) {
+  const auto is_transposed = [](const Matrix& values) {
+    return values.column_stride > 1 && values.transposed().rows_aligned(16);
+  };
+  Features features;
+  features.add(Feature::row_major_b, problem.has_row_major_b());
+  features.add(Feature::transposed_a, is_transposed(problem.a.values));
+  features.add(Feature::transposed_b, is_transposed(problem.b.values));
+  return features;
+}
+
 // Every field of a Problem that changes the result must show here, so that no kernel ignores it.
 inline Features features_of(const Problem& problem) {
   using enum Feature;
   const Epilogue& epilogue = problem.epilogue;
   const Scaling scaling = problem.scaling();
-  Features features;
+  Features features = layouts_of(problem);
   features.add(batch, problem.batch.count() > 1);
   features.add(groups, problem.groups > 0);
   features.add(alpha, epilogue.alpha != 1);
@@ -68,7 +85,6 @@ inline Features features_of(const Problem& problem) {
   features.add(block_scales, scaling == Scaling::block);
   features.add(fine_scales, scaling == Scaling::fine);
   features.add(mx_scales, scaling == Scaling::mx || problem.has_mx_blocks());
-  features.add(row_major_b, problem.has_row_major_b());
   features.add(ragged_k, problem.k % kScaleBlock != 0);
   features.add(fast_accum, problem.fast_accum);
   features.add(k_groups, problem.k_offsets.data);
@@ -89,10 +105,11 @@ struct Capabilities {
   Features supported;
   Features required;  // A problem must have these. They count as supported.
 
-  // No kernel has to declare these: full precision is always allowed, a row-major b or a gathered
-  // a is packed, and a kernel for e2m1 can dequantise MXFP4.
-  static constexpr Features kOptional = {Feature::fast_accum, Feature::row_major_b,
-                                         Feature::gathered_a, Feature::mxfp4_b};
+  // No kernel has to declare these: full precision is always allowed, a transposed operand or a
+  // gathered a is packed, and a kernel for e2m1 can dequantise MXFP4.
+  static constexpr Features kOptional = {Feature::fast_accum,   Feature::row_major_b,
+                                         Feature::gathered_a,   Feature::mxfp4_b,
+                                         Feature::transposed_a, Feature::transposed_b};
 
   constexpr Features accepted() const { return supported | required | kOptional; }
 

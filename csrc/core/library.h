@@ -45,7 +45,8 @@ constexpr int kMaxListLength = 32;
 
 struct Kernel {
   char name[80];
-  // Names the order of a sum. Without split-K, two kernels that have the same give the same bits.
+  // Names the order of a sum. Two kernels that have the same give the same bits, without split-K or
+  // if both split K at the same places in a cluster.
   char summation[64];
   const char* symbol;  // The mangled type of a GPU kernel, which finds it in a disassembly.
   int tile_m, tile_n, tile_k;
@@ -54,6 +55,7 @@ struct Kernel {
   int resident_blocks;   // On one compute unit.
   float macs_per_cycle;  // Of one compute unit, in this kernel's main loop.
   Capabilities capabilities;
+  bool splits_in_cluster;  // Split-K then needs no workspace, so it works for any M.
 
   // The functions see only problems that the capabilities admit. This one checks sizes and strides.
   bool (*supports)(const Kernel&, const Problem&, const Config&);
@@ -64,9 +66,13 @@ struct Kernel {
   const char* (*launch_list)(const Kernel&, const Problem*, int count, const Context&);
 };
 
-// Such a kernel takes b as it lies, where others need it packed.
+// Such kernels take an operand as it lies, where others need it packed.
 inline bool reads_row_major_b(const Kernel& kernel) {
-  return kernel.capabilities.required.has(Feature::row_major_b);
+  const Features required = kernel.capabilities.required;
+  return required.has(Feature::row_major_b) || required.has(Feature::transposed_b);
+}
+inline bool reads_column_major_a(const Kernel& kernel) {
+  return kernel.capabilities.required.has(Feature::transposed_a);
 }
 
 inline bool gathers_a(const Kernel& kernel) {

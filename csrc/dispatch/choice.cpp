@@ -71,7 +71,7 @@ Choice choose_afresh(const Request& request) {
     }
     // Once b is packed, what was tuned for the usual layout applies.
     Request packed = request;
-    packed.key.row_major_b = false;
+    packed.key.row_major_b = false, packed.layouts = {};
     packed.features = packed.features_asked();
     return choose_afresh(packed);
   }
@@ -81,38 +81,47 @@ Choice choose_afresh(const Request& request) {
        " Split the call into smaller ones.");
 }
 
+bool has_summation(const Kernel& kernel, const Config& config, int k, const Summation& summation) {
+  return kernel.summation == summation.order && config.split_k == summation.split_k &&
+         (config.split_k == 1 ||
+          (kernel.splits_in_cluster && k % (kernel.tile_k * config.split_k) == 0));
+}
+
 // The summation whose kernels serve few rows and many best, on the whole. Nothing that varies with
 // the batch has a say.
-std::string_view invariant_summation(const Request& request) {
-  constexpr int kTypicalRows[] = {1, 64, 4096};
-  std::map<std::string_view, std::array<float, std::size(kTypicalRows)>> fastest;
+Summation invariant_summation(const Request& request) {
+  constexpr int kTypicalRows[] = {1, 16, 64, 4096};
+  using Times = std::array<float, std::size(kTypicalRows)>;
+  // A kernel may refuse a size, such as a K of 0.
+  Problem one_row = request.problem;
+  one_row.m = 1, one_row.batch = {};
+  const std::vector<Config> configs =
+      Request{request.device, request.compute_units, one_row, request.key, {}, {}, request.features}
+          .candidates();
+  std::map<Summation, Times> fastest;
+  Times of_any = {};
   for (size_t i = 0; i < std::size(kTypicalRows); ++i) {
     ProblemKey key = request.key;
     key.m = lesser<int64_t>(int64_t(kTypicalRows[i]) * greater(key.groups, 1), INT32_MAX / 2),
     key.batch = 1;
     const Problem problem = key.example();
     const Request typical = {request.device, request.compute_units, problem, key};
-    for (Config config; config.kernel < request.device.kernel_count; ++config.kernel) {
+    for (const Config& config : configs) {
       const Kernel& kernel = request.device.kernels[config.kernel];
-      if (!request.admits(kernel)) continue;
-      float& us = fastest[kernel.summation][i];
-      us = std::min(us ? us : INFINITY, typical.estimate_us(config));
+      const Summation summation = {kernel.summation, config.split_k};
+      if (config.multicast != Multicast::none ||
+          !has_summation(kernel, config, one_row.k, summation))
+        continue;
+      for (float* us : {&fastest[summation][i], &of_any[i]})
+        *us = std::min(*us ? *us : INFINITY, typical.estimate_us(config));
     }
   }
-  // A kernel may refuse a size, such as a K of 0.
-  std::erase_if(fastest, [&](const auto& each) {
-    Problem one_row = request.problem;
-    one_row.m = 1, one_row.batch = {};
-    return Request{
-        request.device, request.compute_units, one_row, request.key, {}, request.features,
-        each.first}
-        .candidates()
-        .empty();
+  // Squares make a large slowdown at one size count for more than small ones at all.
+  const auto best = std::ranges::min_element(fastest, {}, [&](const auto& each) {
+    return std::transform_reduce(each.second.begin(), each.second.end(), of_any.begin(), 0.f,
+                                 std::plus(), [](float x, float y) { return x * x / (y * y); });
   });
-  const auto best = std::ranges::min_element(fastest, {}, [](const auto& each) {
-    return std::reduce(each.second.begin(), each.second.end(), 1., std::multiplies());
-  });
-  return best == fastest.end() ? "none" : best->first;
+  return best == fastest.end() ? Summation{"none", 1} : best->first;
 }
 
 }  // namespace
@@ -127,7 +136,7 @@ bool takes_in_list(const Kernel& kernel, const Problem& problem) {
 }
 
 Features Request::features_asked() const {
-  Features asked = features_of(problem);
+  Features asked = features_of(problem) | layouts;
   asked.add(Feature::row_major_b, key.row_major_b);
   asked.add(Feature::list, key.listed);
   // A list's batch counts its problems.
@@ -140,7 +149,7 @@ bool Request::admits(const Kernel& kernel) const {
 
 bool Request::supports(const Config& config) const {
   const Kernel& kernel = device.kernels[config.kernel];
-  if (!summation.empty() && (kernel.summation != summation || config.split_k != 1)) return false;
+  if (summation && !has_summation(kernel, config, problem.k, *summation)) return false;
   return admits(kernel) && config.split_k >= 1 && config.split_k <= kMaxSplit &&
          config.tile_order >= 1 && supports_once_packed(kernel, problem, config) &&
          std::ranges::all_of(list, [&](const Problem& p) { return takes_in_list(kernel, p); });
@@ -155,8 +164,12 @@ float Request::estimate_us(const Config& config) const {
     return kPackLaunchUs + 2 * bytes / (kPackShareOfBandwidth * device.rates.memory_bytes_per_us);
   };
   if (type_of_a_for(kernel, key.a) != key.a) return us + pack_us(float(key.m) * key.k * key.batch);
-  if (!key.row_major_b || reads_row_major_b(kernel) || !device.pack) return us;
-  return us + pack_us(float(key.n) * key.k * size_of(key.b) * std::max(key.groups, key.batch));
+  if (!device.pack) return us;
+  const bool packs_a = layouts.has(Feature::transposed_a) && !reads_column_major_a(kernel);
+  const bool packs_b =
+      (key.row_major_b || layouts.has(Feature::transposed_b)) && !reads_row_major_b(kernel);
+  return us + packs_a * pack_us(float(key.m) * key.k * size_of(key.a) * key.batch) +
+         packs_b * pack_us(float(key.n) * key.k * size_of(key.b) * std::max(key.groups, key.batch));
 }
 
 std::optional<Config> Request::resolve(std::string_view kernel, Config config) const {
@@ -182,7 +195,7 @@ std::vector<Config> Request::candidates() const {
 
 Choice choose(const Request& request) {
   constexpr size_t kMostRemembered = 1 << 16;
-  using Key = std::tuple<ProblemKey, Features, const Device*, int, bool>;
+  using Key = std::tuple<ProblemKey, Features, const Device*, int, bool, int, bool>;
   thread_local std::map<Key, Choice> remembered;
   thread_local uint64_t generation = 0;
   if (const uint64_t current = tuning_generation();
@@ -193,10 +206,18 @@ Choice choose(const Request& request) {
   const bool invariant = is_batch_invariant();
   const auto afresh = [&] {
     Request restricted = request;
-    if (invariant) restricted.summation = invariant_summation(request);
+    if (invariant) {
+      // The alignment of a column-major a changes with its rows.
+      restricted.features = request.features - Features{Feature::transposed_a};
+      restricted.summation = invariant_summation(restricted);
+    }
     return choose_afresh(restricted);
   };
-  const Key key(request.key, request.features, &request.device, request.compute_units, invariant);
+  // The size of a 4-bit b's groups and its alignment decide which kernels there are to choose from.
+  const Matrix& groups = request.problem.group_scales;
+  const Key key(request.key, request.features, &request.device, request.compute_units, invariant,
+                groups.column_stride ? groups.column_shift : 0,
+                request.problem.b.values.rows_aligned(16));
   const auto found = remembered.find(key);
   if (found == remembered.end()) return remembered.emplace(key, afresh()).first->second;
   // Strides are not part of the key, and a kernel may refuse them.

@@ -18,6 +18,14 @@ struct Choice {
 
 bool takes_in_list(const Kernel& kernel, const Problem& problem);
 
+// What decides the bits of a sum. K is split into equal parts.
+struct Summation {
+  std::string_view order;  // As kernels name it.
+  int split_k;
+
+  auto operator<=>(const Summation&) const = default;
+};
+
 // A problem on a device, as it will be after packing. `key` is of the problem as it came.
 struct Request {
   const Device& device;
@@ -25,9 +33,9 @@ struct Request {
   const Problem& problem;
   ProblemKey key;
   std::span<const Problem> list = {};  // All that a listed problem stands for.
+  Features layouts = {};               // Of the operands as they came.
   Features features = features_asked();
-  // If not empty, only kernels that have this summation will do, and K is not split.
-  std::string_view summation = {};
+  std::optional<Summation> summation = {};  // If given, only configurations that have it will do.
 
   Features features_asked() const;
   bool admits(const Kernel& kernel) const;

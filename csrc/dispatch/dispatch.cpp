@@ -98,6 +98,15 @@ bool is_faster_apart(const Request& list, const Choice& choice, const Listed& la
   return kMargin * each_us * list.list.size() < list.estimate_us(choice.config);
 }
 
+// Such a list is explained by its items' kernels, so one of those may be what is forced.
+bool is_forced_apart(const Device& device) {
+  return is_product_forced() &&
+         std::ranges::any_of(
+             std::span(device.kernels, device.kernel_count), [](const Kernel& kernel) {
+               return kernel.name == steering().forced_kernel && !kernel.launch_list;
+             });
+}
+
 // The launch is tuned as if all its problems were the largest.
 void launch_list(std::span<std::unique_ptr<Listed>> items, Executor& executor) {
   std::vector<Problem> problems;
@@ -140,7 +149,8 @@ void run(const Problem& original, Executor& executor, const VendorCall* vendor) 
   const ProblemKey key = ProblemKey::of(original);
   Problem problem = original;
   Packing packing(problem, executor.device);
-  const Request request = {executor.device, executor.context.compute_units, problem, key};
+  const Request request = {executor.device,     executor.context.compute_units, problem, key, {},
+                           layouts_of(original)};
   Choice choice = choose_or_obey(request);
   if (choice.vendor && !(vendor && vendor_takes(original, key, executor))) {
     choice.vendor = false;
@@ -166,7 +176,8 @@ void run_list(const std::vector<Problem>& problems, Executor& executor) {
     items.push_back(std::make_unique<Listed>(problem, executor.device));
   for (std::span left = items; !left.empty();) {
     // The kernel of a launch depends on all its problems.
-    const size_t count = is_batch_invariant() ? 0 : gather_launch(left, executor.device);
+    const bool is_apart = is_batch_invariant() || is_forced_apart(executor.device);
+    const size_t count = is_apart ? 0 : gather_launch(left, executor.device);
     count ? launch_list(left.first(count), executor) : run(left[0]->original, executor);
     left = left.subspan(std::max<size_t>(count, 1));
   }

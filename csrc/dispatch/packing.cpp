@@ -100,6 +100,7 @@ Pack& Packing::plan(Matrix& matrix, int rows, int columns, int stride, Type type
 }
 
 bool Packing::is_needed(const Copy& copy, const Kernel& kernel) const {
+  if (copy.target == &problem_.a.values) return !reads_column_major_a(kernel);
   return copy.target != &problem_.b.values || !reads_row_major_b(kernel);
 }
 
@@ -145,6 +146,7 @@ void Packing::run(const Kernel& kernel, Executor& executor) {
       *copy.target = copy.original;
     }
   }
+  if (reads_column_major_a(kernel)) problem_.k = given_k_;  // Neither operand was padded.
   // Last, as it may read a copy that has just been made.
   if (widens_a(kernel)) plan_widening(), make(copies_.back());
 }

@@ -14,6 +14,12 @@ __global__ void probe() {}
 const FamilyTable& hopper_table() {
   static const FamilyTable table = [] {
     FamilyTable all = family_tables().at("nvidia");
+    // On an H100, the loop that takes any scales is this much slower than its instructions suggest.
+    constexpr float kFineSlowdown = 2.5f;
+    for (Kernel& kernel : all.kernels) {
+      if (kernel.capabilities.supported.includes(loop_capabilities(Scaling::fine).supported))
+        kernel.macs_per_cycle /= kFineSlowdown;
+    }
     if (const auto own = family_tables().find("hopper"); own != family_tables().end()) {
       all.kernels.insert(all.kernels.end(), own->second.kernels.begin(), own->second.kernels.end());
       all.add_attention = own->second.add_attention;

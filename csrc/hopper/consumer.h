@@ -57,11 +57,30 @@ class Consumer : StageReader<L> {
     const Stage& stage = shared_.stages[ring_.stage];
     const uint32_t a = shared_address(&stage.a), b = shared_address(&stage.b);
     const int part_bytes = part * L::kPartN * 128, own_bytes = warp_ / 4 * 64 * 128;
-    if constexpr (L::kSwapped) {
+    if constexpr (L::Math::kTransposesB) {
+      static_assert(L::kParts == 1);
+      issue_transposed(acc, a + own_bytes, b, add);
+    } else if constexpr (L::kSwapped) {
       this->issue(acc, Descriptors(b + own_bytes).after(part_bytes), Descriptors(a), add);
     } else {
       this->issue(acc, Descriptors(a + own_bytes), Descriptors(b).after(part_bytes), add);
     }
+  }
+
+  // A multiply takes 16 rows of each box of a transposed operand.
+  static FP8_DEVICE void issue_transposed(float (&acc)[kPartAcc], uint32_t a, uint32_t b,
+                                          bool add) {
+    constexpr bool kBoth = L::Math::kTransposesA;
+    // In a cluster, an address has its block's rank where the distance between boxes goes.
+    const Descriptors x(a), y(b & 0x3ffff, L::kTileK * 128);
+    pin(acc);
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      Wgmma<L::kWidth>::template multiply<L::kTypeA, L::kTypeB, true, kBoth>(
+          acc, kBoth ? x.after(i * 16 * 128)[0] : x[i], y.after(i * 16 * 128)[0], add || i > 0);
+    }
+    wgmma_commit();
   }
 
   // Without promotion, a step's multiplies are issued before the last step's have ended.

@@ -20,19 +20,17 @@ class Fragments {
 
  public:
   // Each word gets its two codes.
-  FP8_DEVICE void read(const Boxes& boxes, int first_row, int slice, uint32_t lane) {
+  FP8_DEVICE void read(const Boxes& boxes, int first_row, uint32_t slice, uint32_t lane) {
     const char* rows = boxes.box[0] + first_row * Boxes::kRowBytes;
     const auto address = [&](int h, int k, uint32_t own_bytes) {
-      const int byte = (slice * kSliceK + k) / 2 * kPairBytes;
+      const uint32_t byte = (slice * kSliceK + k) / 2 * kPairBytes;
       return rows + h * 8 * Boxes::kRowBytes + Boxes::offset(lane / 4, byte / 16 + own_bytes / 16) +
              byte % 16 + own_bytes % 16;
     };
     if constexpr (kByKPacks) {
       const Vec64 codes[] = {load64(address(0, 0, lane % 4 * 8)),
                              load64(address(1, 0, lane % 4 * 8))};
-      map([&](uint32_t, int i, int w) {
-        return codes[w % 2].word[i / 2] >> (i % 2 * 8 + w / 2 * 4);
-      });
+      map([&](uint32_t, int i, int w) { return codes[w % 2].word[i / 2] >> i % 2 * 8; });
     } else {
       using Codes = std::conditional_t<kPairBytes == 1, uint8_t, uint16_t>;
       map([&](uint32_t, int i, int w) {
@@ -83,10 +81,16 @@ class Fragments {
     by_group({Pair::from_e8m0(first), Pair::from_e8m0(second)}, Pair::multiply);
   }
 
+  template <class Decoder>
+  FP8_DEVICE void decode(const Decoder& decoder) {
+    static_assert(kByKPacks);
+    map([&](uint32_t codes, int, int w) { return decoder.decode(codes, w / 2, w % 2); });
+  }
+
   FP8_DEVICE void dequantize_mxfp4(const SliceScales& scales) {
     const Exponents exponents(scales);
-    map([](uint32_t codes, int, int) { return Pair::tiny_from_e2m1(apart(codes)); });
-    if constexpr (kIsBf16) {
+    map([](uint32_t codes, int, int w) { return Pair::tiny_from_e2m1(apart(codes, w)); });
+    if constexpr (kIsBf16 && !kByKPacks) {
       // A scale below 4 has room for the bias's correction, which saves a pass.
       uint32_t gains[kMxBlocks], overflows = 0;
 #pragma unroll
@@ -106,12 +110,12 @@ class Fragments {
   }
 
   FP8_DEVICE void dequantize_nvfp4(const SliceScales& scales) {
-    uint32_t pairs[kByKPacks ? 1 : kCount];
+    uint32_t pairs[kCount];
 #pragma unroll
-    for (int i = 0; i < (kByKPacks ? 1 : kCount); ++i)
+    for (int i = 0; i < kCount; ++i)
       pairs[i] = scales.of<uint8_t>(i, 0) | scales.of<uint8_t>(i, 1) << 8;
-    map([](uint32_t codes, int, int) {
-      return Pair::multiply(Pair::tiny_from_e2m1(apart(codes)), Pair::kE2m1Gain);
+    map([](uint32_t codes, int, int w) {
+      return Pair::multiply(Pair::tiny_from_e2m1(apart(codes, w)), Pair::kE2m1Gain);
     });
     for (uint32_t& pair : pairs) pair = widen_pair<Nvidia, Type::e4m3fn, kTo, false>(pair);
     by_group(pairs, Pair::multiply);
@@ -128,14 +132,16 @@ class Fragments {
       each[i] = {top.scale, bottom.scale};
       zeros[i] = Pair::kIntegerBase | top.zero_point | bottom.zero_point << 16;
     }
-    map([](uint32_t codes, int, int) { return Pair::biased_from_int4(apart(codes)); });
+    map([](uint32_t codes, int, int w) { return Pair::biased_from_int4(apart(codes, w)); });
     by_group(zeros, Pair::subtract);
     scale(each);
   }
 
  private:
   // Two 4-bit codes, at the bottom of each half.
-  static FP8_DEVICE uint32_t apart(uint32_t codes) { return kByKPacks ? codes : codes * 0x1001; }
+  static FP8_DEVICE uint32_t apart(uint32_t codes, int w) {
+    return kByKPacks ? codes >> w / 2 * 4 : codes * 0x1001;
+  }
 
   template <class Body>
   FP8_DEVICE void map(Body body) {
@@ -163,7 +169,8 @@ class Fragments {
       const Float2 rounded = unpack_pair<kTo>(pairs[i] = pack_pair<kTo>(scales[i].x, scales[i].y));
       is_exact &= rounded.x == scales[i].x && rounded.y == scales[i].y;
     }
-    if (__builtin_expect(__all_sync(~0u, is_exact), true)) return by_group(pairs, Pair::multiply);
+    if (!kByKPacks && __builtin_expect(__all_sync(~0u, is_exact), true))
+      return by_group(pairs, Pair::multiply);
     map([&](uint32_t x, int i, int w) {
       const Float2 values = unpack_pair<kTo>(x), of_rows = scales[i * kGroups / kCount];
       const float own = w % 2 ? of_rows.y : of_rows.x;

@@ -5,6 +5,7 @@
 #include "hopper/consumer.h"
 #include "hopper/epilogue_loader.h"
 #include "hopper/producer.h"
+#include "hopper/recoding_consumer.h"
 #include "hopper/scale_loader.h"
 #include "hopper/skinny_consumer.h"
 #include "hopper/split_k.h"
@@ -16,9 +17,10 @@ namespace fp8::hopper {
 template <class L>
 struct Gemm : L {
   using Params = typename L::Params;
-  using MainLoop =
+  using FromRegisters =
       std::conditional_t<L::kIsSkinny, SkinnyConsumer<L>,
-                         std::conditional_t<L::Math::kWidens, WideningConsumer<L>, Consumer<L>>>;
+                         std::conditional_t<L::kRecodes, RecodingConsumer<L>, WideningConsumer<L>>>;
+  using MainLoop = std::conditional_t<L::Math::kWidens, FromRegisters, Consumer<L>>;
   using Scales = std::conditional_t<L::Math::kHasGroupScales, GroupScaleLoader<L>, ScaleLoader<L>>;
   static constexpr bool kLoadsScales = L::kScales || L::Math::kHasGroupScales;
 
@@ -45,6 +47,9 @@ struct Gemm : L {
     Tile first;
     const bool has_tiles = cursor.next(first);
     const StepRange first_steps = has_tiles ? cursor.steps(first) : StepRange{0, -1};
+    if constexpr (L::Math::kHasGroupScales) {
+      if (has_tiles) Scales::prefetch(params, first, first_steps, warp * 32 + lane);
+    }
     MainLoop consumer(params, warp, lane, cursor.rank(), first_steps.first);
     int steps = first_steps.count();
     const ClusterReduction<L> reduction(params, cursor, warp, lane);

@@ -43,6 +43,17 @@ class GroupScaleLoader {
     wait_for_copies();
   }
 
+  // For the threads that multiply, which are idle at first. The first scales then do not queue
+  // behind every stage's codes.
+  static FP8_DEVICE void prefetch(const typename L::Params& params, const Tile& tile,
+                                  StepRange steps, int thread) {
+    const Matrix& scales = params.widening.group_scales;
+    if (!scales.data || thread >= L::kTileN || steps.count() == 0) return;
+    const auto rows = params.template rows_b<typename L::RowsB>(tile);
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(
+        scales.address(tile.batch, rows.first + rows.offset_at(thread), steps.first * L::kTileK)));
+  }
+
  private:
   // Returns where the first lies. A row may have any alignment, so whole vectors around it are
   // copied. Groups past the last get zeros.
@@ -105,9 +116,9 @@ class StagedGroupScales {
     if (scales_.data) release(lane);
   }
 
-  FP8_DEVICE SliceScales of(int part, int slice) const {
+  FP8_DEVICE SliceScales of(int run, int slice) const {
     return {reinterpret_cast<const char*>(&buffers_),
-            {rows_[part][0], rows_[part][1]},
+            {rows_[run][0], rows_[run][1]},
             k_ + slice * kSliceK,
             uint32_t(scales_.column_shift)};
   }
@@ -118,8 +129,8 @@ class StagedGroupScales {
     const uint32_t size = size_of(scales_.type);
     buffers_.full[ring_.stage].wait(ring_.parity);
 #pragma unroll
-    for (int i = 0; i < 2 * L::kParts; ++i) {
-      const int position = i / 2 * L::kPartN + warp * 16 + lane / 4 + i % 2 * 8;
+    for (int i = 0; i < 2 * L::kRowRuns; ++i) {
+      const int position = L::first_row_of(i / 2, warp) + lane / 4 + i % 2 * 8;
       rows_[i / 2][i % 2] = ring_.stage * sizeof(buffer) + position * sizeof(buffer.row[0]) +
                             buffer.start[position] - end_ * size;
     }
@@ -136,7 +147,7 @@ class StagedGroupScales {
   Buffers& buffers_;
   uint32_t first_k_, k_;
   uint32_t end_;  // The first group that the buffer lacks.
-  uint32_t rows_[L::kParts][2];
+  uint32_t rows_[L::kRowRuns][2];
   Ring<2> ring_;
 };
 

@@ -16,25 +16,31 @@ struct Launcher : Gemm<L> {
   using Epilogue = typename L::Epilogue;
   using Params = typename L::Params;
   using Math = typename L::Math;
-  static constexpr const char* kName = L::kIm2col    ? "hopper_im2col"
-                                       : L::kSwapped ? "swapped"
-                                                     : "hopper";
+  static constexpr const char* kName = L::kIm2col           ? "hopper_im2col"
+                                       : Math::kTransposesA ? "hopper_transposed_ab"
+                                       : Math::kTransposesB ? "hopper_transposed_b"
+                                       : L::kSwapped        ? "swapped"
+                                                            : "hopper";
   static constexpr int kMaxCluster = 8;
+  static constexpr bool kSplitsInCluster = true;
   static constexpr Scaling kScaling = L::kPromotion == Promotion::fine ? Scaling::fine128
                                       : L::kScales                     ? Scaling::block
                                                                        : Scaling::row;
   // 16-bit wgmma accumulates in full fp32, so it needs no promotion.
   static constexpr bool kLossy = L::kPromotion == Promotion::none && is_fp8(L::kTypeY);
-  static constexpr Capabilities kCapabilities =
-      loop_capabilities(kScaling) | Epilogue::kCapabilities | TileScheduler::kCapabilities |
-      Math::kCapabilities | Addressing<Epilogue::kParts>::kCapabilities | [] {
-        Capabilities own = {.supported = {Feature::ragged_k}};
-        own.supported.add(Feature::k_groups, L::kTakesKGroups);
-        own.supported.add(Feature::scaled_half_a, L::kScalesA);
-        own.required.add(Feature::fast_accum, kLossy);
-        own.required.add(Feature::im2col, L::kIm2col);
-        return own;
-      }();
+  static constexpr Capabilities kCapabilities = [] {
+    Capabilities all = loop_capabilities(kScaling) | Epilogue::kCapabilities |
+                       TileScheduler::kCapabilities | Math::kCapabilities |
+                       Addressing<Epilogue::kParts>::kCapabilities;
+    all.supported.add(Feature::ragged_k);
+    all.supported.add(Feature::k_groups, L::kTakesKGroups);
+    all.supported.add(Feature::scaled_half_a, L::kScalesA);
+    all.required.add(Feature::fast_accum, kLossy);
+    all.required.add(Feature::im2col, L::kIm2col);
+    // A box must start on 16 bytes, and a group may start at any row.
+    if (Math::kTransposesA) all.supported = all.supported - Features{Feature::groups};
+    return all;
+  }();
 
   static void write_name(std::span<char> name, const char* kind) {
     snprintf(name.data(), name.size(), "%s_%dx%dx%d_n%ds%d_%s_%s_%s%s", kind, L::kTileM, L::kTileN,
@@ -45,9 +51,10 @@ struct Launcher : Gemm<L> {
   // wgmma gives the same bits whichever operand takes its 64-row side.
   static void write_summation(std::span<char> name) {
     snprintf(name.data(), name.size(), "%s_%s_%s_%s",
-             L::kIsSkinny ? "mma"
-             : L::kIm2col ? "wgmma_im2col"
-                          : "wgmma",
+             L::kIsSkinny         ? "mma"
+             : L::kIm2col         ? "wgmma_im2col"
+             : Math::kTransposesA ? "wgmma_transposed"
+                                  : "wgmma",
              name_of(L::kTypeA), name_of(L::kTypeB),
              L::kPromotion == Promotion::none ? "whole" : loop_name(kScaling));
   }
@@ -65,6 +72,7 @@ struct Launcher : Gemm<L> {
                                      .promotion = L::kPromotion,
                                      .is_swapped = L::kSwapped,
                                      .widens_any = L::kWidensAny,
+                                     .recodes = L::kRecodes,
                                      .is_skinny = L::kIsSkinny,
                                      .pairs_steps = Consumer<L>::kPairsSteps,
                                      .quantizes = ReducesRows<Epilogue>};
@@ -97,6 +105,7 @@ struct Launcher : Gemm<L> {
       const Matrix scales = Math::group_scales(problem);
       const int64_t held = L::GroupScaleBuffers::kRowBytes / size_of(scales.type);
       if (scales.column_stride && held << scales.column_shift < L::kTileK) return false;
+      if (L::kRecodes && scales.column_stride && 1 << scales.column_shift < L::kTileK) return false;
       // TMA fills in codes of 0, which the last group's scale could take beyond fp16's range.
       const bool scales_tail = !scales.column_stride || problem.k % (1 << scales.column_shift);
       if (L::kTypeA == Type::fp16 && problem.b.values.type == Type::int4 && problem.k % L::kTileK &&
@@ -174,8 +183,9 @@ struct Launcher : Gemm<L> {
   static const char* make_maps(Params& params, Maps& maps, const Problem& problem,
                                const Context& context) {
     const Matrix &a = problem.a.values, &b = problem.b.values, &out = problem.epilogue.out;
-    const int rows_a =
-        params.blocks_n == 1 ? lesser(problem.m, L::kTileM) : Producer<L>::SourceA::box_rows(true);
+    const int rows_a = params.blocks_n > 1  ? Producer<L>::SourceA::box_rows(true)
+                       : Math::kTransposesA ? L::kTileM
+                                            : lesser(problem.m, L::kTileM);
     const int rows_b = Producer<L>::SourceB::box_rows(params.blocks_m > 1);
     params.step_bytes =
         L::kTileK * rows_a * params.blocks_n * size_of(L::kTypeA) + sizeof(typename L::BoxesB);
@@ -183,12 +193,19 @@ struct Launcher : Gemm<L> {
     // Encoding a map needs a current context, which a new thread does not have yet.
     if (auto error = describe(cudaSetDevice(context.device_index))) return error;
     const int channels = problem.batch.inner * problem.im2col.channels.value;
-    if (auto error = L::kIm2col
-                         ? make_im2col_map(maps.a, a, problem.im2col.window, channels, rows_a)
-                         : make_map(maps.a, a, problem.m, problem.k, batch, rows_a, 128))
+    const auto transposed = [&](TensorMap& map, const Matrix& operand, int width) {
+      return make_transposed_map(map, operand, width, problem.k, batch, L::kTileK,
+                                 problem.k_offsets.data);
+    };
+    if (auto error =
+            L::kIm2col ? make_im2col_map(maps.a, a, problem.im2col.window, channels, rows_a)
+            : Math::kTransposesA ? transposed(maps.a, a, problem.m)
+                                 : make_map(maps.a, a, problem.m, problem.k, batch, rows_a, 128))
       return error;
-    if (auto error = make_map(maps.b, b, problem.n, problem.k, batch, rows_b, L::BoxesB::kRowBytes,
-                              problem.epilogue.interleaved ? 2 : 1))
+    if (auto error = Math::kTransposesB
+                         ? transposed(maps.b, b, problem.n)
+                         : make_map(maps.b, b, problem.n, problem.k, batch, rows_b,
+                                    L::BoxesB::kRowBytes, problem.epilogue.interleaved ? 2 : 1))
       return error;
     if (L::kSwapped || !params.stages_out) return nullptr;
     return make_map(maps.out, out, problem.m, problem.out_columns(), batch, 16,

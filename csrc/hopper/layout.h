@@ -51,6 +51,7 @@ struct Layout : Shape {
   static constexpr Type kTypeA = Math::kTypeA, kTypeB = Math::kTypeB;
   static constexpr Type kTypeX = kSwapped ? kTypeB : kTypeA, kTypeY = kSwapped ? kTypeA : kTypeB;
   static_assert(kSwapped || !Math::kWidens, "Only x can come from registers.");
+  static_assert(!kSwapped || !Math::kTransposesB);
   static_assert(kSwapped || kPromotion != Promotion::fine);
   static_assert(kTileK == kScaleBlock || kPromotion == Promotion::none);
   static_assert(Epilogue::kParts == 1 || Epilogue::kParts == kParts,
@@ -63,10 +64,18 @@ struct Layout : Shape {
   static constexpr int kWarps = 4 * kWarpgroups;  // That multiply. One more warpgroup loads.
   static constexpr int kBlockThreads = 32 * (kWarps + 4);
   static constexpr bool kIm2col = kIsConvolution, kGathersA = Epilogue::kParts > 1;
-  static constexpr bool kTakesKGroups =
-      supports<Epilogue>(Feature::addend) && !kIm2col && !Math::kWidens;
+  static constexpr bool kTakesKGroups = supports<Epilogue>(Feature::addend) && !kIm2col &&
+                                        !Math::kWidens && Math::kTransposesA == Math::kTransposesB;
   static constexpr bool kWidensAny = requires { requires Math::kFrom == kAnyType; };
-  static constexpr bool kIsSkinny = Math::kBitsB == 4 && kWidth == 16;
+  static constexpr bool kRecodes = Math::kWidens && is_fp8(kTypeX);
+  static constexpr bool kIsSkinny = Math::kBitsB == 4 && !kRecodes && kWidth == 16;
+  // So many warps take turns with the slices of their rows of b.
+  static constexpr int kSharers = kIsSkinny && kParts == 1 ? 2 : 1;
+  // A warp multiplies so many runs of 16 rows of b.
+  static constexpr int kRowRuns = kParts * kSharers;
+  static FP8_INLINE int first_row_of(int run, int warp) {
+    return kSharers > 1 ? (warp ^ run) * 16 : run * kPartN + warp * 16;
+  }
   // A 16-bit a seldom has scales along K, so only the kernels that widen it have room for them.
   static constexpr bool kScalesA =
       kPromotion == Promotion::scale || (kScales && (!Math::kWidens || kWidensAny));
@@ -87,6 +96,7 @@ struct Layout : Shape {
   using BoxesA = Boxes<kTileM, kTileK, width_of(kTypeA)>;
   using BoxesB = Boxes<kTileN, kTileK, Math::kBitsB>;
   static_assert(BoxesA::kRowBytes == 128 && BoxesB::kCount == 1);
+  // A transposed operand has as many bytes, in boxes of 64 columns with a row for each k.
   struct Stage {
     BoxesA a;
     BoxesB b;

@@ -18,12 +18,23 @@ struct Direct {
   static constexpr Type kTypeA = kA, kTypeB = kB;
   static constexpr int kBitsB = width_of(kB);
   static constexpr bool kWidens = false, kHasGroupScales = false;
+  static constexpr bool kTransposesA = false, kTransposesB = false;
   static constexpr const char* kNameB = name_of(kB);
   static constexpr Capabilities kCapabilities = {{kA}, {kB}};
   using Accumulator = std::conditional_t<kA == Type::int8, int, float>;
 };
 
-// The others widen b in registers, to the 16 bits of a.
+// 16-bit wgmma can also read an operand that runs along M or N, as backward products have them.
+template <Type kHalf, bool kBoth>
+struct Transposed : Direct<kHalf> {
+  static constexpr bool kTransposesA = kBoth, kTransposesB = true;
+  static constexpr Capabilities kCapabilities = {
+      .a = {kHalf},
+      .b = {kHalf},
+      .required = {Feature::transposed_b, kBoth ? Feature::transposed_a : Feature::row_major_b}};
+};
+
+// The others widen b in registers, to the type of a.
 template <Type kHalf>
 struct WidenedE4m3 : Direct<kHalf> {
   static constexpr int kBitsB = 8;
@@ -61,6 +72,12 @@ struct WidenedFourBit : WidenedAny<kHalf> {
   static constexpr Capabilities kCapabilities = {{kHalf}, kEveryFourBit};
 
   static Matrix group_scales(const Problem& problem) { return problem.group_scales; }
+};
+
+// A step must lie within one group.
+struct RecodedInt4 : WidenedFourBit<Type::e4m3fn> {
+  static constexpr const char* kNameB = name_of(Type::int4);
+  static constexpr Capabilities kCapabilities = {{Type::e4m3fn}, {Type::int4}};
 };
 
 }  // namespace fp8::hopper

@@ -22,10 +22,8 @@ class Producer {
     Producer producer(params, maps);
     bool first = true;
     for (Tile tile; cursor.next(tile); first = false) {
-      const SourceB b(maps.b, params.mask_b, tile.batch,
-                      params.template rows_b<typename L::RowsB>(tile), params.scheduler.n,
-                      params.blocks_m > 1, cursor);
       const StepRange steps = cursor.steps(tile);
+      const auto b = producer.source_of_b(tile, cursor);
       if (params.gathers_a()) {
         if (first) launch_dependents();  // The cursor has waited, as a gathered a is in groups.
         producer.load_gathered(tile, steps, b, lane);
@@ -44,6 +42,31 @@ class Producer {
  private:
   FP8_DEVICE Producer(const Params& params, const Maps& maps) : params_(params), maps_(maps) {}
 
+  FP8_DEVICE auto source_of_a(const Tile& tile, const typename L::Cursor& cursor) const {
+    const bool is_multicast = params_.blocks_n > 1;
+    const int m = params_.scheduler.m;
+    if constexpr (L::kIm2col) {
+      return Im2colSource<L>(maps_.a, params_, tile, cursor);
+    } else if constexpr (L::Math::kTransposesA) {
+      return TransposedSource<L, L::kTileM>(maps_.a, params_, params_.mask_a, tile.batch, tile.row,
+                                            is_multicast, cursor);
+    } else {
+      return SourceA(maps_.a, params_.mask_a, tile.batch, {tile.row, m}, m, is_multicast, cursor);
+    }
+  }
+
+  FP8_DEVICE auto source_of_b(const Tile& tile, const typename L::Cursor& cursor) const {
+    const bool is_multicast = params_.blocks_m > 1;
+    if constexpr (L::Math::kTransposesB) {
+      return TransposedSource<L, L::kTileN>(maps_.b, params_, params_.mask_b, tile.batch,
+                                            tile.column, is_multicast, cursor);
+    } else {
+      return SourceB(maps_.b, params_.mask_b, tile.batch,
+                     params_.template rows_b<typename L::RowsB>(tile), params_.scheduler.n,
+                     is_multicast, cursor);
+    }
+  }
+
   // Calls `fill(stage, step, full)` as each stage becomes free.
   template <class Fill>
   FP8_DEVICE void for_each_stage(StepRange steps, Fill fill) {
@@ -55,17 +78,9 @@ class Producer {
     }
   }
 
-  FP8_DEVICE void load(const Tile& tile, StepRange steps, const SourceB& b,
+  FP8_DEVICE void load(const Tile& tile, StepRange steps, const auto& b,
                        const typename L::Cursor& cursor, bool first) {
-    const auto a = [&] {
-      if constexpr (L::kIm2col) {
-        return Im2colSource<L>(maps_.a, params_, tile, cursor);
-      } else {
-        const int m = params_.scheduler.m;
-        return SourceA(maps_.a, params_.mask_a, tile.batch, {tile.row, m}, m, params_.blocks_n > 1,
-                       cursor);
-      }
-    }();
+    const auto a = source_of_a(tile, cursor);
     if (first) {
       b.prefetch(steps);
       wait_for_previous_kernel();
@@ -82,7 +97,7 @@ class Producer {
     });
   }
 
-  FP8_DEVICE void load_gathered(const Tile& tile, StepRange steps, const SourceB& b, int lane) {
+  FP8_DEVICE void load_gathered(const Tile& tile, StepRange steps, const auto& b, int lane) {
     if constexpr (L::kGathersA) {
       const GatherSource<L> a(params_, tile, lane);
       for_each_stage(steps, [&](Stage& stage, int step, Mbarrier& full) {

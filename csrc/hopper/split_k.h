@@ -1,6 +1,6 @@
-// Split-K within a cluster. The owner of a warp's results adds the other splits' accumulators to
-// its own in a fixed order. A block that splits K has one tile, so after that tile its stages are
-// free to receive them.
+// Split-K within a cluster. The owner of a warp's results adds the splits' accumulators in
+// their order, so the bits do not depend on who owns a result. A block that splits K has one tile,
+// so after that tile its stages are free to receive them.
 #pragma once
 
 #include "hopper/layout.h"
@@ -14,7 +14,7 @@ class ClusterReduction {
                               int warp, int lane) {
     const int splits = params.k_split.splits, split = cursor.split();
     const int owner = warp % L::owners(splits);
-    is_owner_ = owner == split;
+    is_owner_ = owner == split, split_ = split;
     const int index =
         warp / L::owners(splits) * (splits - 1) + (is_owner_ ? 0 : split - (split > owner));
     slot_ = index * L::kSlotBytes + lane * sizeof(Float4);
@@ -39,22 +39,36 @@ class ClusterReduction {
       }
       return;
     }
+    struct Vector {
+      typename L::Accumulator value[4];
+    };
+    const auto at = [&](int other, int i) {
+      return shared_memory + slot_ + other * L::kSlotBytes + i * kVecStride;
+    };
+    const auto add = [&](typename L::Accumulator* sums, int other, int i) {
+      const auto more = bit_cast<Vector>(load128(at(other, i)));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums[j] += more.value[j];
+    };
     landed.wait(0);
+    // The splits before this one are first summed into the last of their slots.
+#pragma unroll 2
+    for (int i = 0; i < (split_ > 1 ? kVecs : 0); ++i) {
+      auto sums = bit_cast<Vector>(load128(at(0, i)));
 #pragma unroll 1
-    for (int other = 0; other < splits - 1; ++other) {
+      for (int other = 1; other < split_; ++other) add(sums.value, other, i);
+      store128(at(split_ - 1, i), bit_cast<Vec128>(sums));
+    }
+#pragma unroll 1
+    for (int other = greater(split_ - 1, 0); other < splits - 1; ++other) {
 #pragma unroll
-      for (int i = 0; i < kVecs; ++i) {
-        const auto more = bit_cast<Float4>(
-            load128(shared_memory + slot_ + other * L::kSlotBytes + i * kVecStride));
-#pragma unroll
-        for (int j = 0; j < 4; ++j)
-          acc[4 * i + j] += bit_cast<typename L::Accumulator>(more.value[j]);
-      }
+      for (int i = 0; i < kVecs; ++i) add(&acc[4 * i], other, i);
     }
   }
 
  private:
   bool is_owner_;
+  int split_;
   uint32_t slot_, landed_;  // For the owner, its first slot. For the others, where to send.
 };
 

@@ -98,44 +98,48 @@ struct Wgmma;
 
 #define FP8_FROM_SHARED(width, bind, types, modifiers, i0, i1, i2)                              \
   FP8_WGMMA(width, bind, types, i0, "%" #i2 ", %" #i1 ", add" modifiers, "r"(int(add)), "l"(y), \
-            "l"(x))
+            "l"(x), "n"(int(kTransposesX)), "n"(int(kTransposesY)))
 
-#define FP8_FROM_REGISTERS(width, types, i0, i1, i2, i3, i4, i5, i6)                               \
-  FP8_WGMMA(width, "+f", "k16.f32." types, i0,                                                     \
-            "{%" #i2 ", %" #i3 ", %" #i4 ", %" #i5 "}, %" #i1 ", add, 1, 1, %" #i6, "r"(int(add)), \
-            "l"(y), "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3]),                \
+#define FP8_FROM_REGISTERS(width, types, modifiers, i0, i1, i2, i3, i4, i5)                        \
+  FP8_WGMMA(width, "+f", types, i0,                                                                \
+            "{%" #i2 ", %" #i3 ", %" #i4 ", %" #i5 "}, %" #i1 ", add, 1, 1" modifiers,             \
+            "r"(int(add)), "l"(y), "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3]), \
             "n"(int(kTransposesY)))
 
 // The numbers are those of the operands that follow the accumulators.
-#define FP8_DEFINE_WGMMA(width, i0, i1, i2, i3, i4, i5, i6)                                 \
-  template <>                                                                               \
-  struct Wgmma<width> {                                                                     \
-    template <Type kX, Type kY, class T>                                                    \
-    static FP8_DEVICE void multiply(T (&d)[width / 2], uint64_t x, uint64_t y, bool add) {  \
-      static_assert(kX == Type::e4m3fn || kY == Type::e4m3fn || (kX == kY && !is_fp8(kX))); \
-      if constexpr (kX == Type::int8) {                                                     \
-        FP8_FROM_SHARED(width, "+r", "k32.s32.s8.s8", "", i0, i1, i2);                      \
-      } else if constexpr (kX == Type::bf16) {                                              \
-        FP8_FROM_SHARED(width, "+f", "k16.f32.bf16.bf16", ", 1, 1, 0, 0", i0, i1, i2);      \
-      } else if constexpr (kX == Type::fp16) {                                              \
-        FP8_FROM_SHARED(width, "+f", "k16.f32.f16.f16", ", 1, 1, 0, 0", i0, i1, i2);        \
-      } else if constexpr (kX == Type::e5m2) {                                              \
-        FP8_FROM_SHARED(width, "+f", "k32.f32.e5m2.e4m3", ", 1, 1", i0, i1, i2);            \
-      } else if constexpr (kY == Type::e5m2) {                                              \
-        FP8_FROM_SHARED(width, "+f", "k32.f32.e4m3.e5m2", ", 1, 1", i0, i1, i2);            \
-      } else {                                                                              \
-        FP8_FROM_SHARED(width, "+f", "k32.f32.e4m3.e4m3", ", 1, 1", i0, i1, i2);            \
-      }                                                                                     \
-    }                                                                                       \
-    template <Type kX, Type kY, bool kTransposesY = false>                                  \
-    static FP8_DEVICE void multiply(float (&d)[width / 2], const Vec128& x, uint64_t y,     \
-                                    bool add) {                                             \
-      if constexpr (kY == Type::bf16) {                                                     \
-        FP8_FROM_REGISTERS(width, "bf16.bf16", i0, i1, i2, i3, i4, i5, i6);                 \
-      } else {                                                                              \
-        FP8_FROM_REGISTERS(width, "f16.f16", i0, i1, i2, i3, i4, i5, i6);                   \
-      }                                                                                     \
-    }                                                                                       \
+#define FP8_DEFINE_WGMMA(width, i0, i1, i2, i3, i4, i5, i6)                                       \
+  template <>                                                                                     \
+  struct Wgmma<width> {                                                                           \
+    template <Type kX, Type kY, bool kTransposesY = false, bool kTransposesX = false, class T>    \
+    static FP8_DEVICE void multiply(T (&d)[width / 2], uint64_t x, uint64_t y, bool add) {        \
+      static_assert(kX == Type::e4m3fn || kY == Type::e4m3fn || (kX == kY && !is_fp8(kX)));       \
+      static_assert(is_half(kX) || !(kTransposesX || kTransposesY));                              \
+      if constexpr (kX == Type::int8) {                                                           \
+        FP8_FROM_SHARED(width, "+r", "k32.s32.s8.s8", "", i0, i1, i2);                            \
+      } else if constexpr (kX == Type::bf16) {                                                    \
+        FP8_FROM_SHARED(width, "+f", "k16.f32.bf16.bf16", ", 1, 1, %" #i3 ", %" #i4, i0, i1, i2); \
+      } else if constexpr (kX == Type::fp16) {                                                    \
+        FP8_FROM_SHARED(width, "+f", "k16.f32.f16.f16", ", 1, 1, %" #i3 ", %" #i4, i0, i1, i2);   \
+      } else if constexpr (kX == Type::e5m2) {                                                    \
+        FP8_FROM_SHARED(width, "+f", "k32.f32.e5m2.e4m3", ", 1, 1", i0, i1, i2);                  \
+      } else if constexpr (kY == Type::e5m2) {                                                    \
+        FP8_FROM_SHARED(width, "+f", "k32.f32.e4m3.e5m2", ", 1, 1", i0, i1, i2);                  \
+      } else {                                                                                    \
+        FP8_FROM_SHARED(width, "+f", "k32.f32.e4m3.e4m3", ", 1, 1", i0, i1, i2);                  \
+      }                                                                                           \
+    }                                                                                             \
+    template <Type kX, Type kY, bool kTransposesY = false>                                        \
+    static FP8_DEVICE void multiply(float (&d)[width / 2], const Vec128& x, uint64_t y,           \
+                                    bool add) {                                                   \
+      if constexpr (kY == Type::bf16) {                                                           \
+        FP8_FROM_REGISTERS(width, "k16.f32.bf16.bf16", ", %" #i6, i0, i1, i2, i3, i4, i5);        \
+      } else if constexpr (kY == Type::fp16) {                                                    \
+        FP8_FROM_REGISTERS(width, "k16.f32.f16.f16", ", %" #i6, i0, i1, i2, i3, i4, i5);          \
+      } else {                                                                                    \
+        static_assert(kY == Type::e4m3fn && !kTransposesY);                                       \
+        FP8_FROM_REGISTERS(width, "k32.f32.e4m3.e4m3", "", i0, i1, i2, i3, i4, i5);               \
+      }                                                                                           \
+    }                                                                                             \
   };
 
 FP8_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)

@@ -1,4 +1,4 @@
-// Lets a kernel for a bf16 a take one of 8 bits, which is first widened in the workspace. That is
+// Lets a kernel for a 16-bit a take one of 8 bits, which is first widened in the workspace. That is
 // exact, and wgmma can widen only one of its operands in registers.
 #pragma once
 
@@ -8,7 +8,8 @@
 
 namespace fp8::hopper {
 
-// A thread widens one kpack, and applies its MX scale if it has one.
+// A thread widens one kpack, and applies its MX scale if it has one. Only bf16 has their range.
+template <Type kTo>
 struct WideningKernel {
   static constexpr int kThreads = kSmallBlock, kResident = 4, kSharedBytes = 0;
 
@@ -32,12 +33,12 @@ struct WideningKernel {
     if (index >= kpacks) return;
     const Vec128 codes = load128(row_address(in.values, batch, row, 1) + column);
     const float scale = in.scale.factor(batch, row, column, 1);
-    auto wide = Conversion<Nvidia, kAnyType, Type::bf16>{in.values.type}.convert({codes});
+    auto wide = Conversion<Nvidia, kAnyType, kTo>{in.values.type}.convert({codes});
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       for (uint32_t& pair : wide.vec[i].word) {
-        const Float2 values = unpack_pair<Type::bf16>(pair);
-        pair = pack_bf16(values.x * scale, values.y * scale);
+        const Float2 values = unpack_pair<kTo>(pair);
+        pair = pack_pair<kTo>(values.x * scale, values.y * scale);
       }
       store128(out + 2 * index + i, wide.vec[i]);
     }
@@ -45,6 +46,7 @@ struct WideningKernel {
 };
 
 // A part of a product, whose widened a fits in the workspace.
+template <Type kTo>
 struct Slab {
   static constexpr int64_t kMaxBytes = 64 << 20;
   static constexpr int kRowMultiple = 256;  // Of every tile and every scale's block.
@@ -58,7 +60,7 @@ struct Slab {
     return {values.outer_stride || scale.outer_stride ? problem.batch.outer : 1,
             values.inner_stride || scale.inner_stride ? problem.batch.inner : 1};
   }
-  int64_t bytes() const { return batch().count() * rows() * problem.k * size_of(Type::bf16); }
+  int64_t bytes() const { return batch().count() * rows() * problem.k * size_of(kTo); }
 
   // Gathered rows may come from anywhere in a.
   bool must_be_halved() const { return bytes() > kMaxBytes && !problem.gather.rows; }
@@ -96,20 +98,21 @@ struct Slab {
                      .column_stride = 1,
                      .outer_stride = batch().outer > 1 ? batch().inner * size : 0,
                      .inner_stride = batch().inner > 1 ? size : 0,
-                     .type = Type::bf16};
+                     .type = kTo};
     if (applies_scale()) wide.a.scale = {};
     return wide;
   }
 
   const char* widen(const Context& context) const {
     const uint32_t row_kpacks = problem.k / kKPack, kpacks = batch().count() * rows() * row_kpacks;
-    return launch<WideningKernel>({{problem.a.values, applies_scale() ? problem.a.scale : Matrix()},
-                                   static_cast<Vec128*>(context.workspace),
-                                   batch(),
-                                   FastDivisor(row_kpacks),
-                                   FastDivisor(rows()),
-                                   kpacks},
-                                  ceil_div(kpacks, WideningKernel::kThreads), context);
+    return launch<WideningKernel<kTo>>(
+        {{problem.a.values, applies_scale() ? problem.a.scale : Matrix()},
+         static_cast<Vec128*>(context.workspace),
+         batch(),
+         FastDivisor(row_kpacks),
+         FastDivisor(rows()),
+         kpacks},
+        ceil_div(kpacks, kSmallBlock), context);
   }
 
  private:
@@ -121,15 +124,17 @@ struct Slab {
 template <class L>
 struct WidensA : Launcher<L> {
   using Base = Launcher<L>;
-  static_assert(L::kTypeA == Type::bf16);
+  using Slab = hopper::Slab<L::kTypeA>;
+  static_assert(is_half(L::kTypeA));
   static constexpr Capabilities kCapabilities = {
       Base::kCapabilities.a | kEveryByte, Base::kCapabilities.b,
-      Base::kCapabilities.supported | (L::kPromotion == Promotion::none && L::Math::kHasGroupScales
-                                           ? Features{Feature::mx_scales}
-                                           : Features()),
+      Base::kCapabilities.supported |
+          (L::kTypeA == Type::bf16 && L::kPromotion == Promotion::none && L::Math::kHasGroupScales
+               ? Features{Feature::mx_scales}
+               : Features()),
       Base::kCapabilities.required};
 
-  static bool is_narrow(const Problem& problem) { return problem.a.values.type != Type::bf16; }
+  static bool is_narrow(const Problem& problem) { return problem.a.values.type != L::kTypeA; }
 
   static size_t workspace_bytes(const Kernel&, const Problem& problem, const Config&, int) {
     const Slab whole = {problem};
@@ -137,7 +142,7 @@ struct WidensA : Launcher<L> {
   }
 
   static bool supports(const Kernel& kernel, const Problem& problem, const Config& config) {
-    const bool fits = problem.k <= Slab::kMaxBytes / size_of(Type::bf16) / Slab::kRowMultiple;
+    const bool fits = problem.k <= Slab::kMaxBytes / size_of(L::kTypeA) / Slab::kRowMultiple;
     return (!is_narrow(problem) || fits) && Base::supports(kernel, problem, config);
   }
 

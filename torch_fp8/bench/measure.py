@@ -73,7 +73,7 @@ class Result:
         return self.rate(1e-3 * self.nbytes)
 
 
-def _laid_out(x: Tensor, name: str, layout: str, stride: int | None) -> Tensor:
+def laid_out(x: Tensor, name: str, layout: str, stride: int | None) -> Tensor:
     rows = x.mT if layout == "col" else x
     width = rows.shape[-1]
     if stride is not None and stride < width:
@@ -104,9 +104,9 @@ def make_operands(problem: AnyProblem, device: torch.device, settings: Settings)
     layout_b = "row" if problem.row_major_b else settings.layouts[1]
     return replace(
         plain,
-        a=_laid_out(plain.a, "a", settings.layouts[0], settings.strides[0]),
-        b=_laid_out(plain.b, "b", layout_b, settings.strides[1]),
-        out=_laid_out(plain.out, "the output", "row", settings.strides[2]),
+        a=laid_out(plain.a, "a", settings.layouts[0], settings.strides[0]),
+        b=laid_out(plain.b, "b", layout_b, settings.strides[1]),
+        out=laid_out(plain.out, "the output", "row", settings.strides[2]),
     )
 
 

@@ -7,7 +7,7 @@ import torch
 
 from torch_fp8 import _C
 from torch_fp8.devices import index_of, target_of
-from torch_fp8.formats import DTYPES, FOUR_BIT_DTYPES, HALF_DTYPES
+from torch_fp8.formats import DTYPES, FOUR_BIT_DTYPES, HALF_DTYPES, ceil_div
 from torch_fp8.tuning.problem import Config, Problem
 
 # The cost model cannot be trusted with a smaller difference.
@@ -43,7 +43,10 @@ def _changes(problem: Problem, native: str) -> dict[str, dict[str, Any]]:
         changes[f"{name} is {own}. {verb} it to {DTYPES[native]}."] = {name: native}
     if problem.scaling in ("fine", "mx"):
         text = "Scales this fine take a slower kernel. Use 1x128 for a and 128x128 for b"
-        changes[text + ", with N a multiple of 128" * problem.gated + "."] = {"scaling": "block"}
+        text += ", with N a multiple of 128" * problem.gated + "."
+        # A gated problem's n counts the gate's columns and the up columns.
+        n = 256 * ceil_div(problem.n, 256) if problem.gated else problem.n
+        changes[text] = {"scaling": "block", "n": n}
     return changes
 
 
@@ -67,7 +70,7 @@ def on_kernel(problem: Problem, device: torch.device) -> Iterator[str]:
 
 
 def on_batch_invariance(
-    kernel: str, candidates: Mapping[Config, float], device: torch.device
+    chosen: Config, candidates: Mapping[Config, float], device: torch.device
 ) -> Iterator[str]:
     if not _C.is_batch_invariant():
         return
@@ -75,7 +78,8 @@ def on_batch_invariance(
     allowed_us = min(
         us
         for config, us in candidates.items()
-        if config.split_k == 1 and summations[config.kernel] == summations[kernel]
+        if config.split_k == chosen.split_k
+        and summations[config.kernel] == summations[chosen.kernel]
     )
     if allowed_us > _LEAST_SLOWDOWN * min(candidates.values()):
         yield "Batch invariance rules out a faster kernel. Turn it off where it is not needed."

@@ -76,7 +76,7 @@ def explain(*arguments: Any, gated: bool = False, **keywords: Any) -> Explanatio
     found = (
         *advice.on_copies(first.copies),
         *advice.on_kernel(problem, device),
-        *advice.on_batch_invariance(first.config.kernel, first.candidates, device),
+        *advice.on_batch_invariance(first.config, first.candidates, device),
     )
     return replace(first, advice=found)
 

@@ -60,7 +60,8 @@ def _wide_conv(x: Tensor, weight: Tensor, _: None, **window: Any) -> Tensor:
 
 def bf16_call(operands: Operands) -> Callable[[], Tensor]:
     """The same product on unscaled bf16 copies of the operands, with the gate if there is one."""
-    a, b = operands.a.bfloat16(), operands.unpacked().b.bfloat16()
+    wide = operands.unpacked()
+    a, b = wide.a.bfloat16(), wide.b.bfloat16()
     if operands.problem.gated:
         return lambda: reference.gate(a @ b, "silu")
     if operands.problem.taps:

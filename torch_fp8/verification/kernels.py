@@ -62,7 +62,7 @@ def kinds_taken(target: Target, device: torch.device) -> dict[str, list[Problem]
     kinds = defaultdict(list)
     requirements = {kernel.name: kernel.required for kernel in target.kernels}
     for required, scaling, (a, b) in itertools.product(set(requirements.values()), RECIPES, PAIRS):
-        if b in _FOUR_BIT and required & {"list", "row_major_b"}:
+        if b in _FOUR_BIT and required & {"list", "row_major_b", "transposed_b"}:
             continue
         if a in _FOUR_BIT and scaling != "mx":
             continue
@@ -70,7 +70,8 @@ def kinds_taken(target: Target, device: torch.device) -> dict[str, list[Problem]
             continue
         kind = Problem(2, 256, 256, a, b, "fp32", scaling)
         problem = samples.problem_with(required, kind, device)
-        explanation = observe(Operands.make(problem, device, "zeros").run)[0]
+        operands = samples.laid_out_for(required, Operands.make(problem, device, "zeros"))
+        explanation = observe(operands.run)[0]
         if explanation.problem.scaling == scaling:  # A 16-bit operand has no scale.
             for name in {config.kernel for config in explanation.candidates}:
                 if requirements[name] == required:
@@ -129,7 +130,8 @@ def _prepare(kernel: Kernel, case: _Case, device: torch.device) -> tuple[Operand
     for k, n in itertools.product(depths, (case.kind.n, 128 * ceil_div(case.kind.n, 128))):
         kind = case.kind._replace(n=n, k=k)
         if case.is_random:
-            operands = Operands.make(samples.problem_with(case.features, kind, device), device)
+            problem = samples.problem_with(case.features, kind, device)
+            operands = samples.laid_out_for(case.features, Operands.make(problem, device))
         else:
             operands = samples.operands_with(case.features, kind, device, case.activation)
         candidates = observe(operands.run)[0].candidates

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from torch_fp8 import reference
+from torch_fp8.bench.measure import laid_out
 from torch_fp8.devices import target_of
+from torch_fp8.formats import ceil_div
 from torch_fp8.recipes import EPILOGUE_LAYOUTS
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import Problem
@@ -27,7 +29,7 @@ def problem_with(features: Set[str], kind: Problem, device: torch.device) -> Pro
         fast_accum="fast_accum" in features,
         batch=2 if features & {"list", "batch"} else 1,
         groups=3 * ("groups" in features),
-        row_major_b="row_major_b" in features,
+        row_major_b=bool(features & {"row_major_b", "transposed_b"}),
         listed="list" in features,
         gated="gated" in features,
         out_scaling=scaling,
@@ -35,11 +37,20 @@ def problem_with(features: Set[str], kind: Problem, device: torch.device) -> Pro
     )
 
 
+def laid_out_for(features: Set[str], operands: Operands) -> Operands:
+    """A problem does not say how a lies."""
+    if "transposed_a" not in features:
+        return operands
+    return replace(
+        operands, a=laid_out(operands.a, "a", "col", 8 * ceil_div(operands.problem.m, 8))
+    )
+
+
 def operands_with(
     features: Set[str], kind: Problem, device: torch.device, activation: str = "relu"
 ) -> Operands:
     problem = problem_with(features, kind, device)
-    operands = Operands.exact(problem, device)
+    operands = laid_out_for(features, Operands.exact(problem, device))
     generator = torch.Generator().manual_seed(0)
 
     def integers(*shape: int) -> Tensor:

@@ -37,7 +37,8 @@ constexpr KernelList<Launcher<Layout<Shapes, kPromotion, Math, Epilogue>>...> ke
 template <Promotion kPromotion, class Math, class... Shapes>
 constexpr auto linear = kernels<LinearEpilogue, kPromotion, Math, Shapes...>;
 
-// These take any a, and serve every pair of types and every scaling that wgmma does not.
+// These also take any 8-bit a, and so serve the pairs of types and the scalings that wgmma does
+// not.
 template <class Epilogue, Promotion kPromotion, class Math, class... Shapes>
 constexpr KernelList<WidensA<Layout<Shapes, kPromotion, Math, Epilogue>>...> widening;
 
@@ -99,8 +100,12 @@ constexpr auto kKernels =
     kernels<GatedEpilogue, none, WidenedFourBit<fp16>, Narrow<16, 1, 2>, Tall<128, 2, 64>> +
     kernels<FromIntegers<LinearEpilogue>, none, Direct<int8>, Wide<256>, Wide<128>, Narrow<64>> +
     kernels<FromIntegers<GatedEpilogue>, none, Direct<int8>, Wide<128, 2>, Narrow<16, 1, 2>> +
-    linear<none, Direct<bf16>, Wide<256, 1, 64>, Wide<128, 1, 64>, Narrow<32, 1, 1, 64>> +
-    linear<none, Direct<fp16>, Wide<256, 1, 64>>;
+    widening<LinearEpilogue, none, Direct<bf16>, Wide<256, 1, 64>, Wide<128, 1, 64>, Narrow<32, 1, 1, 64>> +
+    widening<LinearEpilogue, none, Direct<fp16>, Wide<256, 1, 64>, Narrow<32, 1, 1, 64>> +
+    linear<fine, WidenedAny<fp16>, Narrow<16>, Tall<128>> +
+    linear<none, Transposed<bf16, false>, Wide<256, 1, 64>> +
+    linear<none, Transposed<bf16, true>, Wide<256, 1, 64>> +
+    linear<add, RecodedInt4, Narrow<32, 2>, Tall<64>, Tall<160>>;
 // clang-format on
 
 }  // namespace fp8::hopper

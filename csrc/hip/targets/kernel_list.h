@@ -20,6 +20,7 @@ Kernel table_entry() {
                    .resident_blocks = Launcher::kResident,
                    .macs_per_cycle = Launcher::macs_per_cycle(),
                    .capabilities = Launcher::kCapabilities,
+                   .splits_in_cluster = requires { requires Launcher::kSplitsInCluster; },
                    .supports = Launcher::supports,
                    .estimate_us = Launcher::estimate_us,
                    .workspace_bytes = Launcher::workspace_bytes};
