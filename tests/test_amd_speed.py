@@ -47,7 +47,11 @@ def measured(target, name):
 
 def shipped_picks(target, wanted):
     entries = database.read(database.SHIPPED / f"{target}.json")
-    picks = {(e.problem.scaling, e.config.kernel) for e in entries if wanted(e.problem)}
+    picks = {
+        (e.problem.scaling, e.config.kernel)
+        for e in entries
+        if e.problem.b.startswith("e4m3") and wanted(e.problem)
+    }
     assert {scaling for scaling, _ in picks} == {"row", "block"}
     return sorted(picks)
 
