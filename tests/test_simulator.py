@@ -141,6 +141,8 @@ class Fault(NamedTuple):
     kernels: str = TILED  # The only ones in its table.
 
 
+# Each fault compiles a library, so the others are exhaustive.
+USUAL_FAULTS = ("read", "barrier")
 FAULTS = {
     "read": Fault(
         "source/strided.h",
@@ -270,7 +272,13 @@ struct AttentionKernels {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in USUAL_FAULTS))
+        for name in FAULTS
+    ],
+)
 def test_a_planted_fault_is_caught(name, tmp_path):
     fault = FAULTS[name]
     serve_cpu_tensors_with(fault.target)
