@@ -63,7 +63,13 @@ class Buffer {
         store_value(bytes_.data(), i, matrix_.type, value, true);
       }
     }
-    require(hipMemcpy(matrix_.data, bytes_.data(), bytes_.size(), hipMemcpyHostToDevice));
+    upload();
+  }
+
+  // For the types in which every code is a number.
+  void fill_with_any_codes() {
+    for (char& byte : bytes_) byte = rand();
+    upload();
   }
 
   void download() {
@@ -77,7 +83,8 @@ class Buffer {
     if (matrix_.type == Type::int32) return integer(index);
     if (!is_four_bit(matrix_.type)) return load_value(bytes_.data(), index, matrix_.type);
     const int code = bytes_[index] >> column % 2 * 4 & 15;
-    return matrix_.type == Type::int4 ? code - 8 : (code < 8 ? code : 8 - code) / 2.f;
+    constexpr float kE2m1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+    return matrix_.type == Type::int4 ? code - 8 : code < 8 ? kE2m1[code] : -kE2m1[code - 8];
   }
 
   std::vector<float> scaled_by(const Buffer& scale, const Buffer* more = nullptr) const {
@@ -91,9 +98,14 @@ class Buffer {
   }
 
  private:
+  void upload() {
+    require(hipMemcpy(matrix_.data, bytes_.data(), bytes_.size(), hipMemcpyHostToDevice));
+  }
+
   // For a whole number from -2 to 2.
-  int four_bit_code(int value) const {
-    return matrix_.type == Type::int4 ? value + 8 : 2 * std::abs(value) + 8 * (value < 0);
+  int four_bit_code(float value) const {
+    const int whole = std::lround(value);
+    return matrix_.type == Type::int4 ? whole + 8 : 2 * std::abs(whole) + 8 * (whole < 0);
   }
 
   Matrix matrix_;

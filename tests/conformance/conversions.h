@@ -81,20 +81,21 @@ inline void check_pack(const Device& device, Type type, int rows, Tally& tally) 
   tally.report("pack of " + std::to_string(rows) + " rows of " + name_of(type), error, wrong);
 }
 
-inline void check_dequantize(const Device& device, Tally& tally) {
+inline void check_dequantize(const Device& device, Type type, Type of_scales, Type wide,
+                             Tally& tally) {
   constexpr int kRows = 70, kDepth = 96, kFirst = 16;
   Dequantize job = {.rows = kRows,
                     .first = kFirst,
                     .columns = kDepth - kFirst,
-                    .codes = {.type = Type::e2m1, .column_shift = 1},
+                    .codes = {.type = type, .column_shift = 1},
                     .group_scales = {.row_stride = 1,
                                      .column_stride = 1,
-                                     .type = Type::e4m3fn,
-                                     .column_shift = 4},
-                    .out = {.type = Type::bf16}};
+                                     .type = of_scales,
+                                     .column_shift = of_scales == Type::e4m3fn ? 4 : kMxBlockShift},
+                    .out = {.type = wide}};
   Buffer codes(job.codes, kRows, kDepth), scales(job.group_scales, kRows, kDepth, true);
   Buffer out(job.out, kRows, job.columns);
-  for (Buffer* each : {&codes, &scales}) each->fill([] { return rand() % 5 - 2; });
+  codes.fill_with_any_codes(), scales.fill([] { return 1 + rand() % 4; });
   out.fill([] { return NAN; });
   const char* error = device.dequantize(job, {});
   out.download();
@@ -103,7 +104,9 @@ inline void check_dequantize(const Device& device, Tally& tally) {
     const int row = i / job.columns, k = kFirst + i % job.columns;
     wrong += out.value(row, k - kFirst) != codes.value(row, k) * scales.value(row, k);
   }
-  tally.report("dequantize", error, wrong);
+  tally.report(std::string("dequantize ") + name_of(type) + " by " + name_of(of_scales) + " to " +
+                   name_of(wide),
+               error, wrong);
 }
 
 inline void check_widening_pack(const Device& device, Tally& tally) {
@@ -113,7 +116,7 @@ inline void check_widening_pack(const Device& device, Tally& tally) {
               .in = {.type = Type::e2m1, .column_shift = 1},
               .out = {.type = Type::e4m3fn}};
   Buffer in(job.in, kRows, kColumns), out(job.out, kRows, kColumns);
-  in.fill([] { return rand() % 5 - 2; }), out.fill([] { return NAN; });
+  in.fill_with_any_codes(), out.fill([] { return NAN; });
   const char* error = device.pack(job, {});
   out.download();
   int64_t wrong = 0;
@@ -246,7 +249,9 @@ inline void check_all_conversions(const Device& device, Tally& tally) {
     for (int rows : {70, 136}) check_pack(device, type, rows, tally);  // Eight go at once.
   }
   check_widening_pack(device, tally);
-  check_dequantize(device, tally);
+  check_dequantize(device, e2m1, e4m3fn, bf16, tally);
+  check_dequantize(device, e2m1, e8m0, fp16, tally);
+  check_dequantize(device, int4, fp16, fp32, tally);
 }
 
 }  // namespace conformance

@@ -98,14 +98,12 @@ inline void check_combine(const Device& device, Type type, int columns, Tally& t
 }
 
 // With groups, which end at columns 5 and 40, the second moves by one gap.
-inline void check_gathering_pack(const Device& device, int columns, bool has_groups, Tally& tally) {
+inline void check_gathering_pack(const Device& device, Type type, int columns, bool has_groups,
+                                 Tally& tally) {
   constexpr int kRows = 70, kSources = 9;
   const int width = round_up(columns, kKPack) + has_groups * kGroupGap;
   Integers rows(Integers::random(kRows, 0, kSources)), ends({5, 40});
-  Pack job = {.rows = kRows,
-              .columns = columns,
-              .in = {.type = Type::e4m3fn},
-              .out = {.type = Type::e4m3fn}};
+  Pack job = {.rows = kRows, .columns = columns, .in = {.type = type}, .out = {.type = type}};
   Buffer in(job.in, kSources, columns), out(job.out, kRows, width);
   in.fill([] { return 1 + rand() % 9; }), out.fill([] { return NAN; });
   job.row_map = rows.pointer();
@@ -120,7 +118,7 @@ inline void check_gathering_pack(const Device& device, int columns, bool has_gro
     wrong +=
         out.value(i / width, column) != (is_copied ? in.value(rows.values[i / width], source) : 0);
   }
-  tally.report("gathering pack, " + std::to_string(columns) +
+  tally.report(std::string("gathering pack of ") + name_of(type) + ", " + std::to_string(columns) +
                    (has_groups ? " columns in groups" : " columns"),
                error, wrong);
 }
@@ -132,9 +130,10 @@ inline void check_experts(const Device& device, Tally& tally) {
   check_routing(device, 300, 2, kMaxExperts, tally);
   for (Type type : {Type::fp16, Type::bf16, Type::fp32}) check_combine(device, type, 264, tally);
   check_combine(device, Type::bf16, 67, tally);
-  check_gathering_pack(device, 80, false, tally);
-  check_gathering_pack(device, 75, false, tally);
-  check_gathering_pack(device, 48, true, tally);
+  for (Type type : {Type::e4m3fn, Type::bf16, Type::fp32})
+    check_gathering_pack(device, type, 80, false, tally);
+  check_gathering_pack(device, Type::e4m3fn, 75, false, tally);
+  check_gathering_pack(device, Type::e4m3fn, 48, true, tally);
 }
 
 }  // namespace conformance

@@ -71,6 +71,13 @@ class Product {
       });
     };
     fill(a_, 1), fill(b_, reads_row_major_b(kernel) ? weights_ * problem_.n : 1);
+    // The sums stay exact with every code of 4 bits, and with every int8 where nothing is scaled.
+    const auto takes_any_code = [&](const Operand& operand) {
+      return test.out == Type::int32 ||
+             (is_four_bit(operand.values.type) && is_signed_ && test.is_large && !test.is_fused);
+    };
+    if (takes_any_code(problem_.a)) a_.fill_with_any_codes();
+    if (takes_any_code(problem_.b)) b_.fill_with_any_codes();
     for (Buffer* scale : {&scale_a_, &scale_b_})
       scale->fill([&] { return test.out == Type::int32 ? 1 : 1 << rand() % 2; });
     const auto small = [] { return rand() % 9 - 4; };
