@@ -1,5 +1,5 @@
 """What only the Hopper kernels do, which no simulator runs: gathering, TMA's im2col, transposed
-operands, recoding int4, and widening in slabs. test_kernel_table.py forces them with the others."""
+operands, and widening in slabs. test_kernel_table.py forces them with the others."""
 
 from functools import partial
 
@@ -119,19 +119,6 @@ def assert_read_in_place(call, expected, kernel):
         assert torch.equal(forced(config)(call)(), expected), config
 
 
-@pytest.mark.parametrize("ends", [[0, 0, 64, 65, 333], [5, 333, 20, 10**9], [-7, 0]], ids=str)
-def test_transposed_operands_with_groups_along_k(hopper, ends):
-    a, b = (integers((341, size), BF16, hopper, 2) for size in (136, 520))
-    a[333:] = b[333:] = a[0, 3] = torch.nan
-    call = partial(grouped_gemm, a.t(), b, torch.tensor(ends, device=hopper), out_dtype=FP32)
-    starts = [max(start, 0) for start in (0, *ends)]
-    parts = map(slice, starts, starts[1:])
-    expected = torch.stack([a[part].float().t() @ b[part].float() for part in parts])
-    assert_read_in_place(
-        lambda: call().nan_to_num(0.5), expected.nan_to_num(0.5), "hopper_transposed_ab"
-    )
-
-
 @pytest.mark.parametrize("shape", [(8, 8, 16), (136, 520, 336), (264, 72, 45)], ids=str)
 def test_transposed_operands_in_batches_and_groups(hopper, shape):
     m, n, k = shape
@@ -147,18 +134,6 @@ def test_transposed_operands_in_batches_and_groups(hopper, shape):
         assert_read_in_place(product(rows, b), expected + bias, "hopper_transposed_b")
         call = partial(grouped_gemm, rows.flatten(0, 1), b, ends, out_dtype=FP32)
         assert_read_in_place(call, expected.flatten(0, 1), "hopper_transposed_b")
-
-
-@pytest.mark.parametrize("kind", ["int4", "int4-zero-points"])
-def test_int4_on_the_fp8_instruction_is_not_rounded(hopper, kind):
-    """An identity reads the weights back."""
-    data, scale, _ = four_bit((136, 1296), kind, BF16, hopper, pow2=False)
-    a = torch.eye(1296, device=hopper).to(E4M3)
-    call = partial(gemm, a, data.t(), None, scale.t(), out_dtype=FP32)
-    configs = [config for config in own_configs(call) if "e4m3fn_int4" in config.kernel]
-    assert configs
-    for config in configs:
-        oracle.assert_equal(forced(config)(call)().t(), oracle.unpacked(data, scale, 128, FP32))
 
 
 @pytest.mark.parametrize("half", [FP16, BF16], ids=oracle.name)
@@ -209,11 +184,16 @@ def test_a_row_alone_and_in_a_batch_of_4_bit_weights(hopper, shape, kind):
 
 
 def test_a_choice_is_not_remembered_for_other_groups(hopper):
-    a = normal((1111, 1280), E4M3, hopper)
-    for kind, is_recoded in [("int4-bf16-32", False), ("int4", True), ("int4-fp32-64", False)]:
-        data, scale, _ = four_bit((5120, 1280), kind, BF16, hopper)
-        (explanation,) = observe(partial(gemm, a, data.t(), None, scale.t()))
-        assert ("e4m3fn_int4" in explanation.kernel) == is_recoded
+    """The kernels that are 256 deep refuse groups of 16, and must not be lost to larger ones."""
+    a, data = normal((1, 5376), BF16, hopper), four_bit((2048, 5376), "int4", BF16, hopper)[0]
+
+    def choice(group):
+        scale = torch.ones(5376 // group, 2048, device=hopper)
+        return observe(partial(gemm, a, data.t(), None, scale))[0]
+
+    choice(16)
+    after = choice(128)
+    assert after.candidates[after.config] == min(after.candidates.values())
 
 
 @pytest.mark.parametrize(

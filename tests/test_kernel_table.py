@@ -6,7 +6,6 @@ test_conv.py for those of convolutions, and test_hopper.py for those of transpos
 
 import itertools
 import random
-import re
 from functools import partial
 
 import oracle
@@ -83,7 +82,7 @@ def kinds_by_kernel(device):
 def kernels_of(device):
     kernels = target_of(device).kernels
     elsewhere = {"im2col", "mxfp4_b", "transposed_b"}
-    return [k for k in kernels if not re.search("4bit|int4", k.name) and not k.required & elsewhere]
+    return [k for k in kernels if "4bit" not in k.name and not k.required & elsewhere]
 
 
 def linear_kernels(device):

@@ -27,11 +27,10 @@ struct TileCosts {
 // What one warpgroup spends on widening b in a step.
 float widening(const Traits& kernel, const Problem& problem) {
   if (kernel.b_bits == kernel.a_bits) return 0;
-  if (kernel.recodes) return 200;
   const float of_any = kernel.b_bits == 4 ? 123
                                           : 38.4f + 64.5f * (problem.scaling() == Scaling::mx) +
                                                 50 * is_fnuz(problem.b.values.type);
-  const float slice = kernel.is_skinny ? 105 + 1.2f * std::min(problem.m, kernel.width)
+  const float slice = kernel.is_skinny ? 130 + 2 * std::min(problem.m, kernel.width)
                                        : 129 + kernel.widens_any * of_any;
   return slice * kernel.parts * kernel.tile_k / 64;
 }

@@ -12,7 +12,7 @@ struct Traits {
   int warpgroups, parts, width, resident, stages;
   int a_bits, b_bits;
   Promotion promotion;
-  bool is_swapped, widens_any, recodes, is_skinny, pairs_steps, quantizes;
+  bool is_swapped, widens_any, is_skinny, pairs_steps, quantizes;
 };
 
 // `steps` are those of all of K. If a is narrower than the kernel takes it, widening it counts too.

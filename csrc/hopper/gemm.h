@@ -5,7 +5,6 @@
 #include "hopper/consumer.h"
 #include "hopper/epilogue_loader.h"
 #include "hopper/producer.h"
-#include "hopper/recoding_consumer.h"
 #include "hopper/scale_loader.h"
 #include "hopper/skinny_consumer.h"
 #include "hopper/split_k.h"
@@ -17,10 +16,9 @@ namespace fp8::hopper {
 template <class L>
 struct Gemm : L {
   using Params = typename L::Params;
-  using FromRegisters =
+  using MainLoop =
       std::conditional_t<L::kIsSkinny, SkinnyConsumer<L>,
-                         std::conditional_t<L::kRecodes, RecodingConsumer<L>, WideningConsumer<L>>>;
-  using MainLoop = std::conditional_t<L::Math::kWidens, FromRegisters, Consumer<L>>;
+                         std::conditional_t<L::Math::kWidens, WideningConsumer<L>, Consumer<L>>>;
   using Scales = std::conditional_t<L::Math::kHasGroupScales, GroupScaleLoader<L>, ScaleLoader<L>>;
   static constexpr bool kLoadsScales = L::kScales || L::Math::kHasGroupScales;
 

@@ -51,10 +51,9 @@ struct Launcher : Gemm<L> {
   // wgmma gives the same bits whichever operand takes its 64-row side.
   static void write_summation(std::span<char> name) {
     snprintf(name.data(), name.size(), "%s_%s_%s_%s",
-             L::kIsSkinny         ? "mma"
-             : L::kIm2col         ? "wgmma_im2col"
-             : Math::kTransposesA ? "wgmma_transposed"
-                                  : "wgmma",
+             L::kIsSkinny ? "mma"
+             : L::kIm2col ? "wgmma_im2col"
+                          : "wgmma",
              name_of(L::kTypeA), name_of(L::kTypeB),
              L::kPromotion == Promotion::none ? "whole" : loop_name(kScaling));
   }
@@ -72,7 +71,6 @@ struct Launcher : Gemm<L> {
                                      .promotion = L::kPromotion,
                                      .is_swapped = L::kSwapped,
                                      .widens_any = L::kWidensAny,
-                                     .recodes = L::kRecodes,
                                      .is_skinny = L::kIsSkinny,
                                      .pairs_steps = Consumer<L>::kPairsSteps,
                                      .quantizes = ReducesRows<Epilogue>};
@@ -105,7 +103,6 @@ struct Launcher : Gemm<L> {
       const Matrix scales = Math::group_scales(problem);
       const int64_t held = L::GroupScaleBuffers::kRowBytes / size_of(scales.type);
       if (scales.column_stride && held << scales.column_shift < L::kTileK) return false;
-      if (L::kRecodes && scales.column_stride && 1 << scales.column_shift < L::kTileK) return false;
       // TMA fills in codes of 0, which the last group's scale could take beyond fp16's range.
       const bool scales_tail = !scales.column_stride || problem.k % (1 << scales.column_shift);
       if (L::kTypeA == Type::fp16 && problem.b.values.type == Type::int4 && problem.k % L::kTileK &&
@@ -194,8 +191,7 @@ struct Launcher : Gemm<L> {
     if (auto error = describe(cudaSetDevice(context.device_index))) return error;
     const int channels = problem.batch.inner * problem.im2col.channels.value;
     const auto transposed = [&](TensorMap& map, const Matrix& operand, int width) {
-      return make_transposed_map(map, operand, width, problem.k, batch, L::kTileK,
-                                 problem.k_offsets.data);
+      return make_map(map, operand.transposed(), problem.k, width, batch, L::kTileK, 128);
     };
     if (auto error =
             L::kIm2col ? make_im2col_map(maps.a, a, problem.im2col.window, channels, rows_a)

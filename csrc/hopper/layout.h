@@ -64,11 +64,10 @@ struct Layout : Shape {
   static constexpr int kWarps = 4 * kWarpgroups;  // That multiply. One more warpgroup loads.
   static constexpr int kBlockThreads = 32 * (kWarps + 4);
   static constexpr bool kIm2col = kIsConvolution, kGathersA = Epilogue::kParts > 1;
-  static constexpr bool kTakesKGroups = supports<Epilogue>(Feature::addend) && !kIm2col &&
-                                        !Math::kWidens && Math::kTransposesA == Math::kTransposesB;
+  static constexpr bool kTakesKGroups =
+      supports<Epilogue>(Feature::addend) && !kIm2col && !Math::kWidens && !Math::kTransposesB;
   static constexpr bool kWidensAny = requires { requires Math::kFrom == kAnyType; };
-  static constexpr bool kRecodes = Math::kWidens && is_fp8(kTypeX);
-  static constexpr bool kIsSkinny = Math::kBitsB == 4 && !kRecodes && kWidth == 16;
+  static constexpr bool kIsSkinny = Math::kBitsB == 4 && kWidth == 16;
   // So many warps take turns with the slices of their rows of b.
   static constexpr int kSharers = kIsSkinny && kParts == 1 ? 2 : 1;
   // A warp multiplies so many runs of 16 rows of b.

@@ -34,7 +34,7 @@ struct Transposed : Direct<kHalf> {
       .required = {Feature::transposed_b, kBoth ? Feature::transposed_a : Feature::row_major_b}};
 };
 
-// The others widen b in registers, to the type of a.
+// The others widen b in registers, to the 16 bits of a.
 template <Type kHalf>
 struct WidenedE4m3 : Direct<kHalf> {
   static constexpr int kBitsB = 8;
@@ -72,12 +72,6 @@ struct WidenedFourBit : WidenedAny<kHalf> {
   static constexpr Capabilities kCapabilities = {{kHalf}, kEveryFourBit};
 
   static Matrix group_scales(const Problem& problem) { return problem.group_scales; }
-};
-
-// A step must lie within one group.
-struct RecodedInt4 : WidenedFourBit<Type::e4m3fn> {
-  static constexpr const char* kNameB = name_of(Type::int4);
-  static constexpr Capabilities kCapabilities = {{Type::e4m3fn}, {Type::int4}};
 };
 
 }  // namespace fp8::hopper

@@ -133,11 +133,8 @@ struct Wgmma;
                                     bool add) {                                                   \
       if constexpr (kY == Type::bf16) {                                                           \
         FP8_FROM_REGISTERS(width, "k16.f32.bf16.bf16", ", %" #i6, i0, i1, i2, i3, i4, i5);        \
-      } else if constexpr (kY == Type::fp16) {                                                    \
-        FP8_FROM_REGISTERS(width, "k16.f32.f16.f16", ", %" #i6, i0, i1, i2, i3, i4, i5);          \
       } else {                                                                                    \
-        static_assert(kY == Type::e4m3fn && !kTransposesY);                                       \
-        FP8_FROM_REGISTERS(width, "k32.f32.e4m3.e4m3", "", i0, i1, i2, i3, i4, i5);               \
+        FP8_FROM_REGISTERS(width, "k16.f32.f16.f16", ", %" #i6, i0, i1, i2, i3, i4, i5);          \
       }                                                                                           \
     }                                                                                             \
   };

@@ -104,8 +104,7 @@ constexpr auto kKernels =
     widening<LinearEpilogue, none, Direct<fp16>, Wide<256, 1, 64>, Narrow<32, 1, 1, 64>> +
     linear<fine, WidenedAny<fp16>, Narrow<16>, Tall<128>> +
     linear<none, Transposed<bf16, false>, Wide<256, 1, 64>> +
-    linear<none, Transposed<bf16, true>, Wide<256, 1, 64>> +
-    linear<add, RecodedInt4, Narrow<32, 2>, Tall<64>, Tall<160>>;
+    linear<none, Transposed<bf16, true>, Wide<256, 1, 64>>;
 // clang-format on
 
 }  // namespace fp8::hopper
