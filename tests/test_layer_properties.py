@@ -59,6 +59,7 @@ def test_any_call_of_moe(draw):
                 wide = widened(weight, x[f"scale_{name}"], BF16)
                 x[f"w_{name}"] = wide.reshape(*weight.shape[:2], -1)
                 x[f"scale_{name}"] = x[f"global_scale_{name}"]
+                x[f"{name}_had_four_bits"] = True
         oracle.assert_within(result, *test_moe.bounded(x, result.dtype, draw.device))
 
 

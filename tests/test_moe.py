@@ -122,7 +122,8 @@ def expected(call, fp8):
     if static is not None:
         rows = statically(rows, static, call["w_down"])
     elif scaling:
-        rows = quantized(rows, fp8, 32 if scaling == "mx" else 128, scaling == "mx")
+        is_mx = scaling == "mx" or given("down_had_four_bits", False)
+        rows = quantized(rows, fp8, 32 if is_mx else 128, is_mx)
     rows, magnitudes = product(rows, "down")
     return (rows * weights).sum(1), (magnitudes * weights.abs()).sum(1)
 
