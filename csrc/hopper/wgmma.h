@@ -100,10 +100,10 @@ struct Wgmma;
   FP8_WGMMA(width, bind, types, i0, "%" #i2 ", %" #i1 ", add" modifiers, "r"(int(add)), "l"(y), \
             "l"(x), "n"(int(kTransposesX)), "n"(int(kTransposesY)))
 
-#define FP8_FROM_REGISTERS(width, types, modifiers, i0, i1, i2, i3, i4, i5)                        \
-  FP8_WGMMA(width, "+f", types, i0,                                                                \
-            "{%" #i2 ", %" #i3 ", %" #i4 ", %" #i5 "}, %" #i1 ", add, 1, 1" modifiers,             \
-            "r"(int(add)), "l"(y), "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3]), \
+#define FP8_FROM_REGISTERS(width, types, i0, i1, i2, i3, i4, i5, i6)                               \
+  FP8_WGMMA(width, "+f", "k16.f32." types, i0,                                                     \
+            "{%" #i2 ", %" #i3 ", %" #i4 ", %" #i5 "}, %" #i1 ", add, 1, 1, %" #i6, "r"(int(add)), \
+            "l"(y), "r"(x.word[0]), "r"(x.word[1]), "r"(x.word[2]), "r"(x.word[3]),                \
             "n"(int(kTransposesY)))
 
 // The numbers are those of the operands that follow the accumulators.
@@ -132,9 +132,9 @@ struct Wgmma;
     static FP8_DEVICE void multiply(float (&d)[width / 2], const Vec128& x, uint64_t y,           \
                                     bool add) {                                                   \
       if constexpr (kY == Type::bf16) {                                                           \
-        FP8_FROM_REGISTERS(width, "k16.f32.bf16.bf16", ", %" #i6, i0, i1, i2, i3, i4, i5);        \
+        FP8_FROM_REGISTERS(width, "bf16.bf16", i0, i1, i2, i3, i4, i5, i6);                       \
       } else {                                                                                    \
-        FP8_FROM_REGISTERS(width, "k16.f32.f16.f16", ", %" #i6, i0, i1, i2, i3, i4, i5);          \
+        FP8_FROM_REGISTERS(width, "f16.f16", i0, i1, i2, i3, i4, i5, i6);                         \
       }                                                                                           \
     }                                                                                             \
   };
