@@ -2,7 +2,8 @@
 // is the low or the high nibble of each half's first byte.
 //
 // A decoder is made for a lane's two rows and one kpack. If their scales do not suit it, it sets
-// bits in `unusual`, and the caller takes `general` instead, which gives the same values.
+// bits in `unusual`, and the caller takes `general` instead, which gives the same values. One that
+// suits all scales has no `general`.
 #pragma once
 
 #include "hip/arch/nvidia.h"
@@ -24,6 +25,7 @@ class Int4Decoder {
 
  public:
   static constexpr float kCorrection = 1;
+  static constexpr bool kSuitsAllScales = false;
 
   FP8_DEVICE void read(const SliceScales& scales, Type type, uint32_t& unusual) {
     const uint32_t top = scales.of<uint32_t>(0, 0), bottom = scales.of<uint32_t>(0, 1);
@@ -75,6 +77,7 @@ template <Type kTo>
 struct Mxfp4Decoder : E2m1Decoder<kTo> {
   using Pair = Pairs<kTo>;
   static constexpr float kCorrection = 1;
+  static constexpr bool kSuitsAllScales = false;
 
   FP8_DEVICE void read(const SliceScales& scales, Type, uint32_t& unusual) {
     // The gain's exponent field is the scale's code plus this, and must be that of a normal number.
@@ -99,6 +102,7 @@ struct Nvfp4Decoder : E2m1Decoder<kTo> {
   using Pair = Pairs<kTo>;
   static constexpr int kShortBy = 7;
   static constexpr float kCorrection = 1 << kShortBy;
+  static constexpr bool kSuitsAllScales = true;
 
   FP8_DEVICE void read(const SliceScales& scales, Type, uint32_t&) {
     const uint32_t codes = scales.of<uint8_t>(0, 0) | scales.of<uint8_t>(0, 1) << 8;

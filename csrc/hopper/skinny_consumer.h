@@ -85,11 +85,11 @@ class SkinnyConsumer : StageReader<L> {
         decoders[i / kRuns][i % kRuns].read(scales_of(i % kRuns, i / kRuns), type, unusual);
       });
       shared_.full[ring_.stage].wait(ring_.parity);
-      if (__builtin_expect(Decoder::kCorrection != 1 || __all_sync(~0u, !unusual), true)) {
+      if (__builtin_expect(Decoder::kSuitsAllScales || __all_sync(~0u, !unusual), true)) {
 #pragma unroll
         for (int turn = 0; turn < kOwnSlices; ++turn)
           multiply<kRows>(sums, turn, [&](Slice& x, int run) { x.decode(decoders[turn][run]); });
-      } else if constexpr (Decoder::kCorrection == 1) {
+      } else if constexpr (!Decoder::kSuitsAllScales) {
 #pragma unroll 1
         for (int turn = 0; turn < kOwnSlices; ++turn) {
           multiply<kRows>(sums, turn, [&](Slice& x, int run) {
