@@ -174,9 +174,9 @@ void run_list(const std::vector<Problem>& problems, Executor& executor) {
   std::vector<std::unique_ptr<Listed>> items;
   for (const Problem& problem : problems)
     items.push_back(std::make_unique<Listed>(problem, executor.device));
+  // The kernel of a launch depends on all its problems.
+  const bool is_apart = is_batch_invariant() || is_forced_apart(executor.device);
   for (std::span left = items; !left.empty();) {
-    // The kernel of a launch depends on all its problems.
-    const bool is_apart = is_batch_invariant() || is_forced_apart(executor.device);
     const size_t count = is_apart ? 0 : gather_launch(left, executor.device);
     count ? launch_list(left.first(count), executor) : run(left[0]->original, executor);
     left = left.subspan(std::max<size_t>(count, 1));
