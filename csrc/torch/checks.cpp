@@ -1,9 +1,8 @@
 #include "torch/checks.h"
 
-#include <cmath>
-
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <utility>
 
 #include "torch/batching.h"
