@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from torch_fp8.nn import filters, functional
 from torch_fp8.nn.filters import Window
-from torch_fp8.nn.linear import Linear
+from torch_fp8.nn.linear import Linear, has_replaced
 from torch_fp8.nn.scaled_tensor import WIDE_DTYPES, ScaledTensor
 from torch_fp8.tuning.problem import CONV_SCALINGS
 
@@ -53,12 +53,6 @@ def _padding_of(layer: Any, window: Window) -> tuple[int, ...]:
     if layer.padding == "same":
         totals = [(n - 1) * step for n, step in zip(window.taps, window.dilation, strict=True)]
     return tuple(size for total in reversed(totals) for size in (total // 2, total - total // 2))
-
-
-def _is_patched(layer: Any) -> bool:
-    """Code that tiles images seamlessly, for one, replaces a method of each layer."""
-    methods = ((getattr(layer, n), getattr(type(layer), n)) for n in ("forward", "_conv_forward"))
-    return any(getattr(own, "__func__", None) is not usual for own, usual in methods)
 
 
 class Conv(Module):
@@ -201,7 +195,8 @@ KINDS: dict[type[Module], type[Conv]] = {kind.replaces: kind for kind in (Conv1d
 
 def obstacle(layer: Any, scaling: str, training: bool) -> str | None:
     """Why `convert` leaves one of torch's convolutions wide."""
-    if _is_patched(layer):
+    # Code that tiles images seamlessly, for one, replaces a method of each layer.
+    if has_replaced(layer, "forward") or has_replaced(layer, "_conv_forward"):
         return "a convolution whose forward was replaced"
     if type(layer) is torch.nn.Conv2d and layer.groups == 1:
         return None  # As released.

@@ -19,7 +19,7 @@ from torch_fp8.nn import (
     selection,
 )
 from torch_fp8.nn.experts import Experts, GroupedLinear
-from torch_fp8.nn.linear import Linear, check_options, is_conv1d
+from torch_fp8.nn.linear import Linear, check_options, has_replaced, is_conv1d
 from torch_fp8.nn.quantization import Model
 from torch_fp8.nn.scaled_tensor import ScaledTensor
 from torch_fp8.recipes import CODE_DTYPES
@@ -64,8 +64,7 @@ def _replace(model: Module, replacements: dict[Module, Module]) -> Any:
 
 def _is_patched(layer: Module) -> bool:
     """Whether its `forward` was replaced, other than by accelerate."""
-    is_own = getattr(layer.forward, "__func__", None) is type(layer).forward
-    return not is_own and not hasattr(layer, "_hf_hook")
+    return has_replaced(layer, "forward") and not hasattr(layer, "_hf_hook")
 
 
 def _must_stay(model: Module) -> set[Module]:

@@ -27,6 +27,11 @@ def check_options(scaling: str, weight_only: bool, training: bool) -> None:
         raise ValueError("weight_only stores FP8 weights and training keeps wide ones: choose one.")
 
 
+def has_replaced(layer: Module, method: str) -> bool:
+    """Whether this layer was given another method than its class's."""
+    return getattr(getattr(layer, method), "__func__", None) is not getattr(type(layer), method)
+
+
 def is_conv1d(layer: Module) -> bool:
     """Hugging Face's Conv1D is a linear layer that stores its weight as [in, out]."""
     kind = type(layer)
