@@ -40,6 +40,13 @@ def read(text, template=OCP, name=""):
         'M,N,K,note\n16,4096,512,"never closed\n32,1024,4096',
         "#,M,N,K\n1,16,4096,512\n2,32,1024,4096",
         "op,M,N,K\nlayer #1,16,4096,512\nlayer #2,32,1024,4096",
+        "op,M,N,K\n#1,16,4096,512\n #2 (k),32,1024,4096",
+        'op;M;N;K;note\n#1;16;4096;512;"two\nlines"\n"#k";32;1024;4096',
+        "op M N K\n#1 16 4096 512\n#2 is the larger\n#2 32 1024 4096",
+        "op | M | N | K\n#1 | 16 | 4096 | 512\n| #k | 32 | 1024 | 4096 |",
+        "M,N,K\n#1,2,3\n16,4096,512\n# 4,5,6\n32,1024,4096",
+        "op,M,N,K\n# For batches of 1, 16, and more\nq,16,4096,512\nk,32,1024,4096",
+        f"{CALL}\nop,M,N,K\n#1,32,1024,4096",
         "M,N,K # sizes\n16,4096,512 # q, k\nAttention,,\n32,1024,4096,a note",
         "Sizes in m n k order\n16x4096x512\n32x1024x4096",
         "M   N     K\n16  4096  512 # q\n32\t1024  4096\nThat is all.",
@@ -68,6 +75,8 @@ def test_every_problem_is_read(text, caplog):
         ("M,N,K\n16,,", "N is ''"),
         ("M,N,K\n16 4096 512", "does not fit the header"),
         ("op,M,N,K\nsum,16,4O96,512", "N is '4O96'"),
+        ("op,M,N,K\n#1,16,4O96,512", "N is '4O96'"),
+        ("op,M,N,K\n#1,16,4096", "K is ''"),
         ("B,M,N,K\ntwo,16,4096,512", "B is 'two'"),
         ("M,N,K,w_scale_block\n1,2,3,7x7", "w_scale_block is '7x7'"),
         ("\nM,N,K,m", "names one of M, N and K twice"),
@@ -126,6 +135,14 @@ def test_a_log_may_begin_with_json_and_hold_any_bytes(tmp_path):
 def test_a_doubtful_line_of_a_list_is_reported(line, caplog):
     assert read(f"op,M,N,K\nq,16,4096,512\nk,32,1024,4096\n{line}") == BOTH
     assert "passed over line 4" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"), [("op", "#q"), ("op", "# 1"), ("op", "#"), ("B", "#4")]
+)
+def test_a_row_that_may_be_a_comment_is_reported(column, cell, caplog):
+    assert read(f"{column},M,N,K\n{cell},1,2,3\n1,16,4096,512") == BOTH[:1]
+    assert "passed over line 2: its # makes it a comment" in caplog.text
 
 
 def test_hipblaslts_fp8_is_the_cards_own():

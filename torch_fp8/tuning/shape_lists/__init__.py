@@ -70,11 +70,14 @@ class _Reader:
         self._row_template = template._replace(scaling=scaling_in(name) or template.scaling)
         self._table: Table | None = None
 
+    def skips(self, line: str) -> bool:
+        return _is_blank(line) and not (self._table and self._table.is_row_behind_hash(line))
+
     def records(self, lines: list[str]) -> Iterator[tuple[int, str]]:
         """Each line and its number, with the lines of one row joined."""
         start = 0
         while start < len(lines):
-            table = None if self._in_log or _is_blank(lines[start]) else self._table
+            table = None if self._in_log or self.skips(lines[start]) else self._table
             parts = table.row_at(lines, start) if table else [lines[start]]
             yield start + 1, " ".join(parts)
             start += len(parts)
@@ -141,7 +144,7 @@ def read(lines: Iterable[str], template: Problem, name: str = "") -> Iterator[Pr
             for call in calls:
                 with at_line(number):
                     yield from logs.read(call, template)
-        elif not _is_blank(line):
+        elif not reader.skips(line):
             with at_line(number):
                 yield from reader.read(line)
     if unread:

@@ -21,6 +21,7 @@ from torch_fp8.tuning.shape_lists.sizes import (
 _FOOTER = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 _RULE = re.compile(r'[-=+:|,;"\s]+')
 _MOST_LINES_IN_ROW = 32
+_NUMBER_COLUMNS = {"m", "n", "k", "b", *(name.replace("_", "") for name in ATTENTION_FIELDS)}
 _TRUTHS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
 _SCALE_BLOCKS = {"128x128": "block", "1x128": "fine", "1x32": "mx", "32x32": "mx"}
 
@@ -67,6 +68,18 @@ class Table:
         is_short = len(line) <= csv.field_size_limit()
         return is_short and len(_cells(line, self.separator)) == len(self.names)
 
+    def is_row_behind_hash(self, line: str) -> bool:
+        """Whether a line that starts with # has sizes in their columns, as a row has."""
+        if self.names[0] in ("m", "n", "k") or len(line) > csv.field_size_limit():
+            return False
+        cells = _cells(line, self.separator)
+        sizes = [is_whole(cells[column]) for column in self._columns if column < len(cells)]
+        return any(sizes) if self._is_numbered(line) else sum(sizes) == 3
+
+    def _is_numbered(self, line: str) -> bool:
+        """#1 is a name, unless its column holds numbers."""
+        return self.names[0] not in _NUMBER_COLUMNS and bool(re.match(r"\s*#\d", line))
+
     def row_at(self, lines: list[str], start: int) -> list[str]:
         """The lines of one row, as a spreadsheet's quoted cell may hold line breaks. A line that is
         a row by itself is never part of another, since a quote may be a stray one."""
@@ -89,6 +102,8 @@ class Table:
         return len(filled) > 1 or any(is_whole(cell) or cell[0] == "#" for cell in filled)
 
     def read(self, line: str, template: Problem) -> list[Problem]:
+        if not (without_comment(line).strip() or self._is_numbered(line)):
+            raise Unread("its # makes it a comment. If that is part of a name, quote the cell")
         cells = self._cells_before_comment(line)
         row = dict(zip(self.names, cells, strict=False))
         sizes = [row.get(name, "") for name in "mnk"]
