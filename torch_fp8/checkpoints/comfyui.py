@@ -1,6 +1,5 @@
 """Fills plain modules from ComfyUI's scaled-FP8 files."""
 
-import json
 import os
 import warnings
 from collections import Counter
@@ -13,6 +12,7 @@ from torch.nn import Module, Parameter
 
 from torch_fp8 import devices, integrations
 from torch_fp8.checkpoints import reading, schemes, weights
+from torch_fp8.checkpoints.hugging_face import json_object, section_of
 from torch_fp8.checkpoints.schemes import Scheme
 from torch_fp8.checkpoints.tensors import Lazy, Tensors
 from torch_fp8.nn import pairing, restoration, selection
@@ -39,7 +39,8 @@ def _common_prefix(own: dict[str, Tensor], tensors: Tensors) -> str:
 def _read(module: Module, own: dict[str, Tensor], path: Path) -> dict[str, Lazy]:
     tensors = Tensors(path)
     tensors.keep_only(prefix := _common_prefix(own, tensors))
-    described = json.loads(tensors.metadata.get("_quantization_metadata", "{}")).get("layers", {})
+    header = tensors.metadata.get("_quantization_metadata", "{}")
+    described = section_of(json_object(header, f"_quantization_metadata of {path}"), "layers", path)
     # The older files mark that inputs are to stay wide by the size of this tensor.
     marker = tensors.take_any("scaled_fp8")
     all_wide = marker is not None and marker.read().numel() == 2
@@ -47,8 +48,11 @@ def _read(module: Module, own: dict[str, Tensor], path: Path) -> dict[str, Lazy]
     layers = dict(module.named_modules(remove_duplicate=False))
     for name in layers:
         note = tensors.take_any(f"{name}.comfy_quant".lstrip("."))
-        in_header = described.get(prefix + name) or described.get(name) or {}
-        options[name] = in_header if note is None else json.loads(bytes(note.read().tolist()))
+        options[name] = (
+            section_of(described, prefix + name, path) or section_of(described, name, path)
+            if note is None
+            else json_object(bytes(note.read().tolist()), f"{name}.comfy_quant of {path}")
+        )
         if (kind := options[name].get("format", _FORMATS[0])) not in _FORMATS:
             raise schemes.UnsupportedError("ComfyUI's format", f"{kind} for {name}")
 

@@ -28,13 +28,17 @@ def check_version(requirement: str = _REQUIREMENT) -> None:
     require_version(requirement, f"Run: pip install '{requirement}'")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def json_object(content: str | bytes, source: str | Path) -> dict[str, Any]:
     try:
-        if not isinstance(document := json.loads(path.read_bytes()), dict):
+        if not isinstance(document := json.loads(content), dict):
             raise ValueError("it is not a JSON object")
-    except ValueError as error:
-        raise ValueError(f"cannot read {path}: {error}") from error
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"cannot read {source}: {error}") from error
     return document
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return json_object(path.read_bytes(), path)
 
 
 def fetch(name: str | Path, patterns: list[str], **options: Any) -> Path:
@@ -57,7 +61,7 @@ def fetch(name: str | Path, patterns: list[str], **options: Any) -> Path:
         ) from error
 
 
-def _section(fields: dict[str, Any], name: str, path: Path) -> dict[str, Any]:
+def section_of(fields: dict[str, Any], name: str, path: Path) -> dict[str, Any]:
     if not isinstance(section := fields.get(name) or {}, dict):
         raise ValueError(f"{path} has {name} {section!r}, but it must be a JSON object")
     return section
@@ -68,15 +72,15 @@ def read_config(name: str | Path) -> Any:
     path = fetch(name, ["config.json", "hf_quant_config.json"])
     path = path / "config.json" if path.is_dir() else path
     fields, known = read_json(path), transformers().CONFIG_MAPPING
-    if (kind := fields.get("model_type")) not in known:
+    if not isinstance(kind := fields.get("model_type"), str) or kind not in known:
         raise ValueError(f"{path} has model_type {kind!r}, which transformers does not know")
-    quantization = _section(fields, "quantization_config", path)
+    quantization = section_of(fields, "quantization_config", path)
     if not quantization.get("quant_method") and (
         (modelopt := path.with_name("hf_quant_config.json")).exists()
         or "quant_algo" in quantization
     ):
         beside = (
-            _section(read_json(modelopt), "quantization", modelopt) if modelopt.exists() else {}
+            section_of(read_json(modelopt), "quantization", modelopt) if modelopt.exists() else {}
         )
         fields["quantization_config"] = {**quantization, **beside, "quant_method": "modelopt"}
     try:
@@ -101,8 +105,9 @@ def build(config: Any, dtype: torch.dtype | None = None) -> Any:
 def read_generation_config(path: Path) -> Any:
     try:
         return transformers().GenerationConfig.from_pretrained(path.parent)
-    except TypeError as error:
-        raise ValueError(f"{path} is not a valid config: {error}") from error
+    except (OSError, TypeError, ValueError) as error:
+        cause = error.__context__ or error  # transformers hides the place of a fault in the JSON.
+        raise ValueError(f"{path} is not a valid config: {cause}") from error
 
 
 def whole_state(model: Any) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """Reads from a checkpoint's config how each layer is quantised, and writes that as
 compressed-tensors does."""
 
+import math
 import re
 from collections.abc import Callable
 from fnmatch import fnmatchcase
@@ -53,6 +54,25 @@ class UnsupportedError(ValueError):
         )
 
 
+def _flag(fields: dict[str, Any], name: str, default: bool = False) -> bool:
+    """The text "false" would count as true."""
+    if (value := fields.get(name)) not in (None, False, True):
+        raise ValueError(
+            f"the checkpoint's config has {name} {value!r}, but it must be true or false, with no "
+            "quotes"
+        )
+    return default if value is None else bool(value)
+
+
+def _names(fields: dict[str, Any], name: str) -> list[str]:
+    """One name may stand alone, and is then no list of letters."""
+    value = fields.get(name) or []
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not all(isinstance(each, str) for each in names):
+        raise ValueError(f"the checkpoint's config has {name} {value!r}, but it must list names")
+    return list(names)
+
+
 def _check_block(method: str, sizes: Any) -> str:
     if list(sizes or ()) != _BLOCK:
         raise UnsupportedError(method, f"blocks of {sizes} in place of {_BLOCK}")
@@ -79,7 +99,7 @@ def _tensors_weights(arguments: dict[str, Any]) -> Scheme:
     strategy, size = arguments.get("strategy") or "tensor", arguments.get("group_size")
     if arguments.get("actorder") not in (None, False, "weight", "static"):
         raise UnsupportedError(method, f"activation reordering (actorder {arguments['actorder']})")
-    symmetric = arguments.get("symmetric", True)
+    symmetric = _flag(arguments, "symmetric", True)
     if (bits, kind) == (4, "int") and strategy in ("group", "channel"):
         group = _check_group(method, size) if strategy == "group" else None
         return Scheme("int4", None, group, not symmetric)
@@ -101,7 +121,7 @@ def _tensors_arguments(arguments: dict[str, Any], role: str, needed: str) -> str
     bits, kind = _kind(arguments)
     if (bits, kind) != (8, needed):
         raise UnsupportedError("compressed-tensors", f"{bits}-bit {kind} {role}")
-    if not arguments.get("symmetric", True):
+    if not _flag(arguments, "symmetric", True):
         raise UnsupportedError("compressed-tensors", f"asymmetric {bits}-bit {kind} {role}")
     strategy, size = arguments.get("strategy") or "tensor", arguments.get("group_size")
     if strategy == "block" and role == "weights":
@@ -116,7 +136,7 @@ def _tensors_arguments(arguments: dict[str, Any], role: str, needed: str) -> str
     return known[strategy]
 
 
-def _static_or(method: str, scaling: str, dynamic: Any) -> str:
+def _static_or(method: str, scaling: str, dynamic: bool) -> str:
     if not dynamic and scaling != "tensor":
         raise UnsupportedError(method, f"static input scales by {scaling}")
     return scaling if dynamic else STATIC
@@ -139,9 +159,9 @@ def _compressed_tensors(config: dict[str, Any]) -> Schemes:
         if (inputs := group.get("input_activations")) and scheme.scaling not in GROUPS:
             scaling = _tensors_arguments(inputs, "inputs", _kind(group["weights"])[1])
             scheme = scheme._replace(
-                inputs=_static_or("compressed-tensors", scaling, inputs.get("dynamic"))
+                inputs=_static_or("compressed-tensors", scaling, _flag(inputs, "dynamic"))
             )
-        targets.update(dict.fromkeys(group["targets"], scheme))
+        targets.update(dict.fromkeys(_names(group, "targets"), scheme))
 
     patterns = {target: re.compile(target[3:]) for target in targets if target.startswith("re:")}
 
@@ -157,7 +177,9 @@ def _fp8(config: dict[str, Any]) -> Schemes:
         raise UnsupportedError("fp8", f"{fmt} weights")
     if (kind := config.get("expert_dtype") or "fp8") != "fp8":
         raise UnsupportedError("fp8", f"{kind} experts")
-    sizes, static = config.get("weight_block_size"), config.get("activation_scheme") == "static"
+    _check_fields("fp8", config, {"activation_scheme": ("static", "dynamic")})
+    sizes = config.get("weight_block_size")
+    static = str(config.get("activation_scheme")).lower() == "static"
     if list(sizes or ()) == [MX.block_rows, MX.block_k]:
         return lambda *_: Scheme("mx", STATIC if static else "mx")
     scaling = _check_block("fp8", sizes) if sizes else "tensor"
@@ -171,7 +193,8 @@ def _mxfp8(config: dict[str, Any]) -> Schemes:
 def _own(config: dict[str, Any]) -> Schemes:
     """What `save_pretrained` wrote. Each weight has its own scheme beside it, and this is the usual
     one."""
-    scheme = Scheme(config["scaling"], input_scaling_of(config["scaling"], config["weight_only"]))
+    scaling = config["scaling"]
+    scheme = Scheme(scaling, input_scaling_of(scaling, _flag(config, "weight_only")))
     return lambda *_: scheme
 
 
@@ -204,13 +227,20 @@ def _gptq(config: dict[str, Any]) -> Schemes:
     )
     _check_fields("gptq", config, {"bits": (4,), "pack_dtype": ("int32",), **layouts, **unset})
     group = _check_group("gptq", config.get("group_size", 128))
-    if config.get("desc_act") and group and not config.get("static_groups"):
+    if _flag(config, "desc_act") and group and not _flag(config, "static_groups"):
         raise UnsupportedError("gptq", "activation reordering (desc_act)")
     packing = (config.get("checkpoint_format") or config.get("format") or "gptq").lower()
-    return lambda *_: Scheme("int4", None, group, config.get("sym") is not True, packing)
+    scheme = Scheme("int4", None, group, not _flag(config, "sym"), packing)
+    return lambda *_: scheme
 
 
 def _fbgemm(config: dict[str, Any]) -> Schemes:
+    bound = config.get("activation_scale_ub") or math.inf
+    if type(bound) not in (int, float) or not bound > 0:
+        raise ValueError(
+            f"the checkpoint's config has activation_scale_ub {bound!r}, but it must be a positive "
+            "number"
+        )
     return lambda *_: Scheme("row", "row")
 
 
@@ -233,13 +263,13 @@ def _modelopt(config: dict[str, Any]) -> Schemes:
 
 
 def _quark_dtype(side: Any) -> Any:
-    return side.get("dtype") if isinstance(side, dict) else "several stages of"
+    return str(side.get("dtype")).lower() if isinstance(side, dict) else "several stages of"
 
 
 def _quark_side(side: Any, role: str, needed: str) -> str:
     if (dtype := _quark_dtype(side)) != needed:
         raise UnsupportedError("quark", f"{dtype} {role}")
-    if dtype == "int8" and side.get("symmetric") is False:
+    if dtype == "int8" and not _flag(side, "symmetric", True):
         raise UnsupportedError("quark", f"asymmetric int8 {role}")
     scheme, size = side.get("qscheme"), side.get("group_size")
     if scheme == "per_block" and role == "weights":
@@ -281,8 +311,8 @@ def _quark(config: dict[str, Any]) -> Schemes:
         scaling = _quark_weights(layer["weight"])
         if scaling in GROUPS or not (inputs := layer.get("input_tensors")):
             return Scheme(scaling, None)
-        of_inputs = _quark_side(inputs, "inputs", layer["weight"]["dtype"])
-        return Scheme(scaling, _static_or("quark", of_inputs, inputs.get("is_dynamic")))
+        of_inputs = _quark_side(inputs, "inputs", _quark_dtype(layer["weight"]))
+        return Scheme(scaling, _static_or("quark", of_inputs, _flag(inputs, "is_dynamic")))
 
     by_type = config.get("layer_type_quant_config") or {}
     default = read(by_type.get("Linear") or config["global_quant_config"])
@@ -308,7 +338,7 @@ _METHODS = {
 
 
 def described(config: Any) -> dict[str, Any]:
-    """The quantization_config of a Hugging Face model's config."""
+    """The quantization_config of a Hugging Face model's config, with one spelling of its method."""
     quantization = getattr(config, "quantization_config", None)
     quantization = quantization or getattr(config.get_text_config(), "quantization_config", None)
     if not quantization:
@@ -316,18 +346,22 @@ def described(config: Any) -> dict[str, Any]:
             "the checkpoint's config has no quantization_config, so it is not quantised. Load it "
             "with transformers and pass it to torch_fp8.quantize_model."
         )
-    return quantization
-
-
-def read(config: Any) -> Schemes:
-    quantization = described(config)
     method = str(quantization.get("quant_method")).lower().replace("compressed_", "compressed-")
     if method not in _METHODS:
         raise ValueError(
             f"the checkpoint's quant_method is {quantization.get('quant_method')}, but it must be "
             f"one of {', '.join(_METHODS)}"
         )
+    return quantization | {"quant_method": method}
+
+
+def read(config: Any) -> Schemes:
+    """Also tries the fields that are read later, so that a fault in any of them shows at once."""
+    quantization = described(config)
+    method = quantization["quant_method"]
     try:
+        is_left_wide(quantization, "")
+        cache_scheme(quantization)
         return _METHODS[method](quantization)
     except re.error as error:
         raise ValueError(f"the checkpoint's config targets {error.pattern!r}: {error}") from error
@@ -337,15 +371,13 @@ def read(config: Any) -> Schemes:
 
 def is_left_wide(quantization: dict[str, Any], name: str) -> bool:
     """Whether the config lists this layer as not quantised. `load` goes by the tensors instead."""
-    for pattern in (
-        *(quantization.get("ignore") or ()),
-        *(quantization.get("exclude") or ()),
-        *(quantization.get("exclude_modules") or ()),
-    ):
-        if re.match(pattern[3:], name) if pattern.startswith("re:") else fnmatchcase(name, pattern):
-            return True
-    parts = quantization.get("modules_to_not_convert") or ()
-    return any(fnmatchcase(f".{name}.", f"*.{part}.*") for part in parts)
+    matches = [
+        re.match(pattern[3:], name) if pattern.startswith("re:") else fnmatchcase(name, pattern)
+        for field in ("ignore", "exclude", "exclude_modules")
+        for pattern in _names(quantization, field)
+    ]
+    parts = _names(quantization, "modules_to_not_convert")
+    return any(matches) or any(fnmatchcase(f".{name}.", f"*.{part}.*") for part in parts)
 
 
 _FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
