@@ -4,11 +4,14 @@ import os
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import venv
 from pathlib import Path
 
 import pytest
 from processes import ROOT
+
+import torch_fp8
 
 pytestmark = pytest.mark.slow
 
@@ -65,9 +68,30 @@ def test_from_a_git_url_without_isolation(repository, tmp_path):
     install_and_use(tmp_path / "env", "--no-build-isolation", f"git+{repository.as_uri()}")
 
 
-def test_from_the_wheel_that_an_isolated_build_makes_of_the_sdist(repository, tmp_path):
+# Compiling takes minutes, so this gives the sdist's build the libraries that are under test.
+ALREADY_BUILT = f"""
+def build(libraries, folder):
+    import ninja
+    assert all(unit.source.exists() for library in libraries for unit in library.units)
+    package = Path({str(Path(torch_fp8.__file__).parent)!r})
+    return [next(package.rglob(library.file_name)) for library in libraries]
+"""
+
+
+def sources_in(folder):
+    return {path.relative_to(folder) for path in folder.glob("csrc/**/*") if path.is_file()}
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_from_the_wheel_that_an_isolated_build_makes_of_the_sdist(repository, tmp_path, compiles):
+    if not compiles:
+        with (repository / "build_support/ninja.py").open("a") as file:
+            file.write(ALREADY_BUILT)
     script = f"from setuptools import build_meta; build_meta.build_sdist({str(tmp_path)!r})"
     run(sys.executable, "-c", script, cwd=repository)
     (sdist,) = tmp_path.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        packed = {Path(*Path(name).parts[1:]) for name in archive.getnames()}
+    assert packed >= sources_in(repository) != set()
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", sdist, cwd=tmp_path)
     install_and_use(tmp_path / "env", *tmp_path.glob("*.whl"))

@@ -55,7 +55,14 @@ def assert_all_pass(run, card, *names):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("card", CARDS)
+# The usual two have both architectures and both encodings, and only one has an FP8 unit.
+@pytest.mark.parametrize(
+    "card",
+    [
+        pytest.param(card, marks=[pytest.mark.exhaustive] * (card not in ("RDNA3", "MI300")))
+        for card in CARDS
+    ],
+)
 def test_vllm(run, card):
     names = ("linear", "experts", "narrow_linear", "fp4_experts", "integer_experts", "attention")
     assert_all_pass(run, card, *(f"vllm_{name}" for name in names))
