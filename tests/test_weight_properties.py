@@ -10,7 +10,7 @@ from test_properties import assert_result
 from test_properties import linear as expected_product
 from test_quantize import expected_quantize
 
-from torch_fp8 import dequantize, gemm, native_dtype
+from torch_fp8 import cast, dequantize, gemm, native_dtype, quantize
 from torch_fp8.linear_operator import linear
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -75,6 +75,11 @@ def multiplied_input(x, device):
     """The rows and the scale that `linear` says that it multiplies."""
     weight, static = x["weight"], x["input_scale"]
     rows = x["x"].reshape(x["x"].shape[:-1].numel(), x["x"].shape[-1]).cpu()
+    if weight.dtype == torch.int8 and (static is not None or x["input_scaling"]) and rows.numel():
+        # test_int8.py checks these two on their own.
+        if static is None:
+            return quantize(rows, torch.int8, x["input_scaling"])
+        return cast(rows, torch.int8, static.cpu()), static
     if static is not None:
         dtype = torch.float8_e4m3fnuz if "fnuz" in str(weight.dtype) else E4M3
         return oracle.rounded((rows.float() / static.float().item()).numpy(), dtype), static
@@ -92,7 +97,7 @@ def test_any_call_of_linear(draw):
         x |= {"weight": draw.placed(data), "scale": draw.placed(scale)}
         x["global_scale"] = draw.maybe(draw.scale((n, k), draw.choice(["tensor", "row"])))
     else:
-        x["weight"] = draw.tensor((n, k), draw.choice(FP8))
+        x["weight"] = draw.tensor((n, k), draw.choice([*FP8, torch.int8]))
         cover = draw.choice(["tensor", "row", "128x128", "mx"])
         x["scale"] = draw.scale((n, k), cover, draw.choice([0, 0, 30, -60]))
     x |= {
