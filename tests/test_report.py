@@ -115,3 +115,9 @@ def test_a_doubtful_report_is_not_merged(path, tmp_path, capsys, changes, cause)
     with pytest.raises(SystemExit, match="2"):
         tune.main(["--merge", str(path)])
     assert cause in capsys.readouterr().err and list(tmp_path.iterdir()) == [path]
+
+
+def test_one_file_of_a_database_is_not_taken_for_a_report(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        tune.main(["--merge", str(database.update(tmp_path, "gfx942", [ENTRY]))])
+    assert "To merge a database, name its folder" in capsys.readouterr().err

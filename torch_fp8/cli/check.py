@@ -44,7 +44,7 @@ def make_parser() -> common.Parser:
         "--report",
         type=files.user_path,
         metavar="FILE",
-        help="also tune and time common problems, and write it all to a file that you can send",
+        help="also tune and time common problems, and write it all to a file for a bug report",
     )
     return parser
 

@@ -61,6 +61,10 @@ def read_tuning(path: Path) -> tuple[str, list[database.Entry]]:
             raise ValueError(f"HSA_OVERRIDE_GFX_VERSION was {override}, so the card may be another")
         if not checks or not entries:
             raise ValueError(f"it has no {'tuning results' if checks else 'checks'}")
+    except files.OtherKindError as error:
+        raise files.FileError(
+            f"cannot merge {path}: it is not a report. To merge a database, name its folder."
+        ) from error
     except files.FileError:
         raise
     except (KeyError, TypeError, ValueError) as error:
