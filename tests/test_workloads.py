@@ -5,6 +5,7 @@ import shutil
 import signal
 import threading
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,8 @@ from test_tuner import run
 import torch_fp8
 from torch_fp8 import nn
 from torch_fp8.tuning import recording, steering, workloads
+from torch_fp8.tuning.attention import AttentionOperands
+from torch_fp8.tuning.candidates import AttentionCandidates
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import Problem
 
@@ -207,3 +210,26 @@ def test_a_types_options_give_the_problem_that_its_layer_runs(capsys, scaling, o
     torch_fp8.quantize_model(model, scaling, verbose=False)
     (problem,) = workloads.of_model(model, [8], torch.bfloat16)
     assert listed(capsys, "8x64x256", *options.split()) == [str(problem)]
+
+
+def test_attention_runs_only_where_a_hang_would_be_caught(monkeypatch):
+    """`--hang-timeout` applies while a candidate is watched."""
+    watching, calls, run_attention = [], [], AttentionOperands.run
+
+    @contextmanager
+    def watch(config):
+        watching.append(config)
+        yield
+        watching.pop()
+
+    def noting(operands):
+        calls.append(tuple(watching))
+        return run_attention(operands)
+
+    monkeypatch.setattr(AttentionOperands, "run", noting)
+    problem = Problem(1, 256, 64, "bf16", heads=2, kv_heads=2, queries=1)
+    candidates = AttentionCandidates(problem, CPU, watch)
+    config = candidates.explanation.config
+    assert candidates.admit(config) and candidates.median_times_us([config])[config] > 0
+    observed, *computed = calls
+    assert not observed and set(computed) == {(config,)}

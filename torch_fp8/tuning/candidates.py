@@ -1,9 +1,9 @@
 """Checks and times the configurations of one problem."""
 
 import math
-import statistics
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 
@@ -27,14 +27,21 @@ class Candidates:
         self.device, self._watch = device, watch
         self.rejected: dict[Config, str] = {}
         self._timers: dict[Config, timing.Timer] = {}
-        first = self._prepare(problem)
-        self.explanation = observe_one(first.run)
-        call_us = min(self.explanation.candidates.values()) or timing.rough_us(first.run, device)
-        copies = timing.copies_to_leave_cache(first.rotated_bytes, device)
-        if device.type == "cpu":  # A long call has the weight in its cache for most of its time.
+        self._first = self._prepare(problem)
+        self.explanation = observe_one(self._first.run)
+        # With no cost model, a candidate's time sizes the pass. It may hang, so `admit` takes that.
+        modelled_us = min(self.explanation.candidates.values())
+        self._calls = self._one_pass(modelled_us) if modelled_us else []
+
+    def _one_pass(self, call_us: float) -> list[timing.Call]:
+        first = self._first
+        copies = timing.copies_to_leave_cache(first.rotated_bytes, self.device)
+        # A long call has the weight in a CPU's cache for most of its time.
+        if self.device.type == "cpu":
             copies = min(copies, math.ceil(20 * _PASS_US / call_us))
-        calls = [first.run, *(first.with_own_weights().run for _ in range(copies - 1))]
-        self._calls = calls * math.ceil(_PASS_US / max(call_us, 5) / copies)
+        calls: list[timing.Call] = [first.run]
+        calls += [first.with_own_weights().run for _ in range(copies - 1)]
+        return calls * math.ceil(_PASS_US / max(call_us, 5) / copies)
 
     def _prepare(self, problem: Problem) -> Operands | AttentionOperands:
         """Readies the check, and gives the operands to time."""
@@ -59,6 +66,9 @@ class Candidates:
             if not self.is_right(config):
                 self.rejected[config] = "its result is wrong"
                 return
+            if not self._calls:
+                call_us = timing.rough_us(forced(config)(self._first.run), self.device)
+                self._calls = self._one_pass(call_us)
             calls = [forced(config)(call) for call in self._calls]
             self._timers[config] = timing.Timer(calls, self.device)
         except torch.OutOfMemoryError:
@@ -73,9 +83,8 @@ class Candidates:
             return self._timers[config].sample_us()
 
     def median_times_us(self, configs: Sequence[Config]) -> dict[Config, float]:
-        """They take turns, so that a drifting clock or a busy neighbour favours none of them."""
-        rounds = [list(map(self.sample_us, configs)) for _ in range(_ROUNDS)]
-        return dict(zip(configs, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+        samplers = [partial(self.sample_us, config) for config in configs]
+        return dict(zip(configs, timing.medians_in_turns(samplers, _ROUNDS), strict=True))
 
     def keep_only(self, configs: Sequence[Config]) -> None:
         """Frees the graphs of the others, each of which holds its own workspace."""
@@ -95,11 +104,9 @@ class Candidates:
 
     def admit_vendor(self) -> bool:
         """A refusal is no fault, so it is not kept among the rejections."""
-        if self._vendor_is_hopeless():
-            return False
         if VENDOR not in self.rejected:
             with self._watch(VENDOR):
-                if not vendor.takes(self._exact):
+                if self._vendor_is_hopeless() or not vendor.takes(self._exact):
                     return False
         if not self.admit(VENDOR) and "does not take" in self.rejected[VENDOR]:
             del self.rejected[VENDOR]

@@ -19,9 +19,8 @@ def copies_to_leave_cache(nbytes: int, device: torch.device) -> int:
     if device.type == "cpu":
         cache = _CPU_CACHE_BYTES
     elif torch.version.hip:
-        cache = (
-            256 << 20
-        )  # The largest Infinity Cache, which sits behind the L2 that torch reports.
+        # The largest Infinity Cache, which sits behind the L2 that torch reports.
+        cache = 256 << 20
     else:
         cache = torch.cuda.get_device_properties(device).L2_cache_size
     return min(math.ceil(3 * cache / max(nbytes, 1)), _MOST_COPIES)
@@ -75,7 +74,13 @@ def rough_us(call: Call, device: torch.device) -> float:
     return Timer([call], device).sample_us()
 
 
-def median_times_us(timers: Sequence[Timer], rounds: int, warmup: int = 0) -> list[float]:
-    """The timers take turns, so that a drifting clock favours none of them."""
-    samples = [[timer.sample_us() for timer in timers] for _ in range(warmup + rounds)]
+def medians_in_turns(
+    samplers: Sequence[Callable[[], float]], rounds: int, warmup: int = 0
+) -> list[float]:
+    """They take turns, so that a drifting clock or a busy neighbour favours none of them."""
+    samples = [[sample() for sample in samplers] for _ in range(warmup + rounds)]
     return [statistics.median(column) for column in zip(*samples[warmup:], strict=True)]
+
+
+def median_times_us(timers: Sequence[Timer], rounds: int, warmup: int = 0) -> list[float]:
+    return medians_in_turns([timer.sample_us for timer in timers], rounds, warmup)
