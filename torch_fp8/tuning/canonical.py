@@ -32,7 +32,12 @@ def _as_observed(problem: Problem, device: torch.device) -> Problem:
         return problem
 
 
-def _shrunk(size: int, block: int) -> int:
+def few(count: int) -> int:
+    """A single row has a single scale, which changes a problem's kind. Two stand for any more."""
+    return min(count, 2)
+
+
+def shrunk(size: int, block: int) -> int:
     """A size that has as much left over, and several blocks if this one has."""
     return min(size, 2 * block + size % block)
 
@@ -44,11 +49,11 @@ def canonical(problem: Problem, device: torch.device = _CPU) -> Problem:
     if problem.heads:
         return _in_bands(problem)
     small = problem._replace(
-        m=min(problem.m, 2),
-        n=_shrunk(problem.n, 256),
-        k=_shrunk(problem.tap_columns, 128) * max(problem.taps, 1),
-        batch=min(problem.batch, 2),
-        groups=min(problem.groups, 2),
+        m=few(problem.m),
+        n=shrunk(problem.n, 256),
+        k=shrunk(problem.tap_columns, 128) * max(problem.taps, 1),
+        batch=few(problem.batch),
+        groups=few(problem.groups),
     )
     seen = _as_observed(small, device if problem.listed else _CPU)
     if problem.listed and not seen.listed:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_fp8.checkpoints import hugging_face, schemes
-from torch_fp8.formats import DTYPES, FOUR_BIT_DTYPES, NAMES, half_like
-from torch_fp8.four_bit import LEAST_GROUP
+from torch_fp8.formats import DTYPES, FOUR_BIT_DTYPES
+from torch_fp8.four_bit import GROUPS, LEAST_GROUP
 from torch_fp8.nn import expert_layers, experts, selection
 from torch_fp8.nn.linear import weight_of
-from torch_fp8.recipes import CODE_DTYPES, RECIPES, hidden_layout
+from torch_fp8.tuning import layer_calls
 from torch_fp8.tuning.problem import Problem
 
 # How tensor parallelism treats a layer, by the end of its name. All others have their N divided.
@@ -39,8 +39,13 @@ class _Layer(NamedTuple):
     n: int
     k: int
     groups: int = 0
-    part_of_moe: str = ""  # The name of its weight, if `moe` runs it.
+    gate: expert_layers.Gate | None = None  # Of its experts, if `moe` has it.
     scheme: schemes.Scheme | None = None  # As a checkpoint has it.
+    in_halves: bool = False
+
+    @property
+    def weight(self) -> layer_calls.Weight:
+        return layer_calls.Weight(self.n, self.k, self.groups, self.scheme, self.in_halves)
 
 
 def _layers(model: torch.nn.Module) -> Iterator[_Layer]:
@@ -48,10 +53,10 @@ def _layers(model: torch.nn.Module) -> Iterator[_Layer]:
     for name, module in model.named_modules():
         if module in chosen and experts.is_experts(module):
             weights = experts.weights_of(module)
-            is_fused = expert_layers.recognize_gate(module, weights["down_proj"].shape[-1])
+            gate = expert_layers.recognize_gate(module, weights["down_proj"].shape[-1])
             for part, weight in weights.items():
                 groups, n, k = weight.shape
-                yield _Layer(f"{name}.{part}", n, k, groups, part if is_fused else "")
+                yield _Layer(f"{name}.{part}", n, k, groups, gate)
         elif module in chosen:
             yield _Layer(name, *weight_of(module).shape)
 
@@ -85,9 +90,21 @@ def _experts_per_token(config: Any) -> int:
     raise ValueError("the config has experts, but no num_experts_per_tok")
 
 
-def _in_checkpoint(layers: Iterable[_Layer], config: Any) -> Iterator[_Layer]:
+def _is_stored_in_halves(model: torch.nn.Module, name: str, method: str) -> bool:
+    """Whether a checkpoint has these experts' gate and up rows apart. Only its tensors could say
+    for certain, so this goes by the habits of the exporter and of the model's family."""
+    if method in ("torch_fp8", "compressed-tensors"):
+        return method == "compressed-tensors"
+    published = hugging_face.as_published(model, {name: model.get_parameter(name)})
+    return all(weight.dim() == 2 for weight in published.values())
+
+
+def _in_checkpoint(model: Any, layers: Sequence[_Layer], config: Any) -> Iterator[_Layer]:
     """Those that it has quantised, each with its scheme."""
     scheme_of, described = schemes.read(config), schemes.described(config)
+    stacks = (x.name for x in layers if x.groups and x.name.endswith("gate_up_proj"))
+    first = next(stacks, None)
+    in_halves = bool(first and _is_stored_in_halves(model, first, described["quant_method"]))
     for layer in layers:
         parent, _, last = layer.name.rpartition(".")
         # Most files have experts one by one, with the gate apart.
@@ -96,45 +113,34 @@ def _in_checkpoint(layers: Iterable[_Layer], config: Any) -> Iterator[_Layer]:
         found = [scheme_of(name, "") for name in names] + [scheme_of(layer.name, "Linear")]
         scheme = next(filter(None, found), None)
         if scheme and not any(schemes.is_left_wide(described, name) for name in names):
-            yield layer._replace(scheme=scheme)
+            is_split = in_halves and bool(layer.groups) and last == "gate_up_proj"
+            yield layer._replace(scheme=scheme, in_halves=is_split)
 
 
-def _as_served(scheme: schemes.Scheme, template: Problem) -> Problem:
-    """`template` with the types and the scaling that a loaded layer runs with."""
-    a = NAMES[half_like(DTYPES[template.out])] if scheme.inputs is None else template.a
-    if scheme.is_fp8:
-        by_row = scheme.scaling == "tensor" and scheme.inputs == "row"
-        return template._replace(a=a, scaling="row" if by_row else scheme.scaling)
-    b = NAMES[CODE_DTYPES[scheme.scaling]]
-    # A 4-bit problem's scaling is that of its global scale.
-    scaling = "row" if scheme.scaling in ("int8", "nvfp4") else "tensor"
-    return template._replace(a=a if scheme.inputs is None else b, b=b, scaling=scaling)
+def is_quantized(config: Any) -> bool:
+    """A multimodal model may say so only in its text's config."""
+    configs = (config, config.get_text_config())
+    return any(getattr(each, "quantization_config", None) for each in configs)
 
 
-def as_served(config: Any, template: Problem) -> Problem:
-    """The same for the usual layer of a checkpoint."""
-    is_quantized = getattr(config, "quantization_config", None)
-    scheme = schemes.read(config)("", "Linear") if is_quantized else None
-    return _as_served(scheme, template) if scheme else template
+def _stays_wide(layer: _Layer, template: Problem) -> bool:
+    if layer.scheme:
+        return layer.scheme.scaling in GROUPS and layer.k % LEAST_GROUP != 0
+    return DTYPES[template.b] in FOUR_BIT_DTYPES and layer.k % LEAST_GROUP != 0
 
 
-def _as_moe_runs(problem: Problem, part: str) -> Problem:
-    """With FP8 inputs, the first product quantises the hidden rows, in blocks that the second then
-    has to scale."""
-    gated = part == "gate_up_proj"
-    if problem.a == "int8" or DTYPES[problem.a].itemsize > 1:
-        return problem._replace(gated=gated)
-    is_packed = DTYPES[problem.b] in FOUR_BIT_DTYPES
-    hidden = hidden_layout(RECIPES[problem.scaling].input.name, is_packed)
-    if gated:
-        return problem._replace(gated=True, out=problem.a, out_scaling=hidden.name)
-    if part == "down_proj" and is_packed:
-        return problem._replace(scaling=hidden.name)
-    if part == "down_proj" and problem.scaling in ("tensor", "row"):
-        return problem._replace(
-            scaling="block" if hidden.matrix_shape(1, problem.k)[1] > 1 else "row"
-        )
-    return problem
+def _products(
+    layers: Iterable[_Layer], template: Problem, tokens: int, config: Any
+) -> Iterator[Problem]:
+    for _, siblings in itertools.groupby(layers, lambda layer: layer.name.rpartition(".")[0]):
+        first, *others = siblings
+        if first.gate and others:
+            up, down, top_k = first.weight, others[0].weight, _experts_per_token(config)
+            yield from layer_calls.of_experts(tokens, top_k, up, down, first.gate, template)
+            continue
+        for layer in (first, *others):
+            rows = tokens * (_experts_per_token(config) if layer.groups else 1)
+            yield layer_calls.of_linear(rows, layer.weight, template)
 
 
 def _attention_of(layer: Any, template: Problem, ranks: int) -> Problem:
@@ -186,20 +192,17 @@ def derive(
         model = hugging_face.build(config)
     text = config.get_text_config()
     layers = list(_layers(model))
-    if served and getattr(config, "quantization_config", None):
-        layers = list(_in_checkpoint(layers, config))
+    if served and is_quantized(config):
+        layers = list(_in_checkpoint(model, layers, config))
     layers = [_shard(layer, ranks, text) for layer in layers]
     layers = _joined(layers) if fused or template.gated else layers
     if template.gated:
-        layers = [x for x in layers if x.name.endswith(_GATED) and not x.groups]
+        layers = [
+            x._replace(in_halves=x.name.endswith(".gate_proj"))
+            for x in layers
+            if x.name.endswith(_GATED) and not x.groups
+        ]
         if not layers:
             raise ValueError(f"--gated needs a dense {' or '.join(_GATED)}, and the model has none")
-    problems: Counter[Problem] = Counter()
-    for m, (_, n, k, groups, part, scheme) in itertools.product(rows, layers):
-        slots = m * (_experts_per_token(text) if groups else 1)
-        kind = _as_served(scheme, template) if scheme else template
-        if DTYPES[kind.b] in FOUR_BIT_DTYPES and k % LEAST_GROUP:
-            continue  # It stays wide.
-        problem = kind._replace(m=slots, n=n, k=k, groups=groups)
-        problems[(_as_moe_runs(problem, part) if part else problem).check()] += 1
-    return problems
+    layers = [layer for layer in layers if not _stays_wide(layer, template)]
+    return Counter(problem for m in rows for problem in _products(layers, template, m, text))

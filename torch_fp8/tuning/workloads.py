@@ -2,16 +2,16 @@
 
 import io
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from torch_fp8.formats import NAMES
 from torch_fp8.nn import GatedMLP, Linear
 from torch_fp8.nn.scaled_tensor import ScaledTensor
 from torch_fp8.tuning import files, recording, shape_lists
+from torch_fp8.tuning.canonical import few
 from torch_fp8.tuning.problem import Problem
 from torch_fp8.tuning.steering import observe
 
@@ -50,8 +50,15 @@ def usual(template: Problem, rows: Iterable[int], on_cpu: bool) -> Workload:
     return Counter(template._replace(m=m, n=n, k=k).check() for m in rows for n, k in weights)
 
 
-def _at_rows(call: Callable[[], object], rows: Sequence[int]) -> list[Problem]:
-    return [product.problem._replace(m=m) for product in observe(call) for m in rows]
+def _input_of(layer: torch.nn.Module) -> tuple[int, torch.device] | None:
+    """The width and the device of a quantised dense layer's input."""
+    if isinstance(layer, GatedMLP):
+        return len(layer.norm_weight), layer.norm_weight.device
+    if type(layer) is Linear or (
+        isinstance(layer, torch.nn.Linear) and isinstance(layer.weight, ScaledTensor)
+    ):
+        return layer.in_features, layer.weight.device
+    return None
 
 
 def of_model(model: torch.nn.Module, rows: Sequence[int], dtype: torch.dtype) -> Workload:
@@ -60,19 +67,15 @@ def of_model(model: torch.nn.Module, rows: Sequence[int], dtype: torch.dtype) ->
     fused = {
         part for mlp in model.modules() if isinstance(mlp, GatedMLP) for part in mlp.children()
     }
-    for layer in model.modules():
-        if isinstance(layer, GatedMLP):
-            row = layer.norm_weight.new_zeros(1, len(layer.norm_weight), dtype=dtype)
-            workload.update(_at_rows(partial(layer, row), rows))
-        elif type(layer) is Linear and layer not in fused:
-            a, b = (NAMES[each] for each in layer.operand_dtypes(dtype))
-            kind = Problem(
-                1, layer.out_features, layer.in_features, a, b, NAMES[dtype], layer.scaling
-            )
-            workload.update(kind._replace(m=m) for m in rows)
-        elif isinstance(layer, torch.nn.Linear) and isinstance(layer.weight, ScaledTensor):
-            row = torch.zeros(1, layer.in_features, dtype=dtype, device=layer.weight.device)
-            workload.update(_at_rows(partial(layer, row), rows))
+    for name, layer in model.named_modules():
+        if layer in fused or not (found := _input_of(layer)):
+            continue
+        width, device = found
+        if device.type == "meta":
+            raise ValueError(f"{name or 'the layer'} is on the meta device, where no kernel runs")
+        for m in rows:
+            x = torch.zeros(few(m), width, dtype=dtype, device=device)
+            workload.update(each.problem._replace(m=m) for each in observe(partial(layer, x)))
     return workload
 
 
