@@ -46,13 +46,22 @@ bool carries_over(const Request& request, const Entry& entry, const Config& conf
          kMostExtraLoss * loss({request.device, entry.compute_units, tuned, entry.key});
 }
 
+// Entries are tuned on an a that runs along K, so their times leave out a pass that packs it. Only
+// the model can weigh that pass against a kernel that needs none.
+bool is_best_in_place(const Request& request) {
+  if (!request.features.has(Feature::transposed_a)) return false;
+  const std::optional<Config> best = modelled_best(request);
+  return best && reads_column_major_a(request.device.kernels[best->kernel]);
+}
+
 Choice choose_afresh(const Request& request) {
   const auto source_of = [&](const Entry& entry) {
     if (entry.origin == Origin::estimated) return Source::estimated;
     const bool same = entry.key.m == request.key.m && entry.compute_units == request.compute_units;
     return same ? Source::measured : Source::nearest;
   };
-  std::vector<Entry> entries = entries_near(request.device.target, request.key);
+  std::vector<Entry> entries;
+  if (!is_best_in_place(request)) entries = entries_near(request.device.target, request.key);
   std::ranges::sort(entries, {}, [&](const Entry& entry) {
     return std::tuple(source_of(entry), entry.compute_units != request.compute_units,
                       std::abs(std::log(double(entry.key.m) / request.key.m)), entry.origin,

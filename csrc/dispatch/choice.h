@@ -52,7 +52,8 @@ void set_batch_invariant(bool on);
 bool is_batch_invariant();
 
 // In order: a measured entry, the measured entry with the nearest M, an estimated entry, and the
-// cost model's best. Each thread remembers its choices.
+// cost model's best. That comes first if it reads a transposed a in place. Each thread remembers
+// its choices.
 Choice choose(const Request& request);
 
 }  // namespace fp8
