@@ -379,3 +379,28 @@ def test_large_items_leave_a_list_whose_kernel_is_slow(device):
     # On a CPU, lists have the same kernels as single products.
     is_gpu = target_of(device).name.startswith(("gfx", "sm"))
     assert launches(2048) == ([False] * 3 if is_gpu else [True])
+
+
+def test_forcing_a_kernel_that_takes_no_list_launches_the_items_apart(device):
+    """Such is the kernel that explains a list whose items would leave it."""
+    shapes = [(19, 40, 272), (3, 24, 272), (33, 8, 272)]
+    a = [integers((m, k), FP16, device, 2) for m, _, k in shapes]
+    b = [integers((n, k), E4M3, device, 2).t() for _, n, k in shapes]
+    out = [poisoned((m, n), FP32, device) for m, n, _ in shapes]
+    call = partial(gemm_list, a, b, out=out)
+    (together,) = observe(call)
+    (alone,) = observe(partial(gemm, a[0], b[0], out=out[0]))
+    # On a CPU, every kernel takes lists too.
+    takes_lists = alone.config in together.candidates
+    assert takes_lists != target_of(device).name.startswith(("gfx", "sm"))
+    for config, is_listed in [(alone.config, takes_lists), (together.config, True)]:
+        launches = forced(config)(observe)(call)
+        found = [(each.problem.listed, each.config, each.source) for each in launches]
+        assert found == [(is_listed, config, "forced")] * (1 if is_listed else len(shapes))
+        for each in out:
+            each.fill_(torch.nan)
+        forced(config)(call)()
+        for result, *problem in zip(out, a, b, strict=True):
+            oracle.assert_equal(result, oracle.product(*problem)[0])
+    with pytest.raises(RuntimeError, match="absent cannot run this problem"):
+        forced(Config("absent"))(call)()
