@@ -16,11 +16,13 @@ pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
 
 
-def _in_group(rank, path, check):
+def _in_group(rank, path, checks):
     torch.set_num_threads(1)
-    torch.manual_seed(0)
     dist.init_process_group("gloo", f"file://{path}", rank=rank, world_size=2)
-    check(dist.init_device_mesh("cpu", (2,)))
+    mesh = dist.init_device_mesh("cpu", (2,))
+    for check in checks:
+        torch.manual_seed(0)
+        check(mesh)
     dist.destroy_process_group()
 
 
@@ -214,9 +216,8 @@ def scaled_tensors(mesh):
             x.grad = None
 
 
-@pytest.mark.parametrize(
-    "check", [operators, fused_operators, tensor_parallel, fully_sharded, scaled_tensors]
-)
-def test_two_processes(tmp_path, monkeypatch, check):
+def test_two_processes(tmp_path, monkeypatch):
+    """The checks share their processes, which take longer to start than most take to run."""
+    checks = [operators, fused_operators, tensor_parallel, fully_sharded, scaled_tensors]
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(_in_group, (tmp_path / "meeting", check), nprocs=2)
+    torch.multiprocessing.spawn(_in_group, (tmp_path / "meeting", checks), nprocs=2)

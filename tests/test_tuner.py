@@ -3,9 +3,9 @@ import pytest
 import torch
 from processes import output_of
 
-from torch_fp8.cli import tune
+from torch_fp8.cli import common, tune
 from torch_fp8.devices import target_of
-from torch_fp8.tuning import database, search, session, steering
+from torch_fp8.tuning import database, recording, search, session, steering
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import Config, Problem
 
@@ -17,26 +17,26 @@ def run(capsys, *arguments):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        [],
-        ["--scaling", "block"],
-        ["--scaling", "mx", "--dtype", "float8_e5m2"],
-        ["--input-dtype", "bf16", "--groups", "3"],
-        ["--batch", "2", "--out-dtype", "e4m3fn"],
-        ["--batch", "3", "--as-list"],
-    ],
-    ids=" ".join,
-)
+KINDS = [
+    "--scaling block",
+    "--scaling mx --dtype float8_e5m2",
+    "--input-dtype bf16 --groups 3",
+    "--batch 2 --out-dtype e4m3fn",
+    "--batch 3 --as-list",
+]
+
+
 @pytest.mark.slow
-def test_dispatch_uses_what_was_tuned(real_device, tuning_folder, capsys, options):
-    printed = run(
-        capsys, "1x96x512", "300x136x400", "--trials", 5, "--device", real_device, *options
-    )
-    path = tuning_folder / f"{target_of(real_device).name}.json"
-    entries = database.read(path)
-    assert len(entries) == 2 and str(path) in printed
+def test_dispatch_uses_what_was_tuned(real_device, tuning_folder, tmp_path, capsys):
+    """The kinds share one run, because a worker takes longer to start than to tune them."""
+    shapes, target = ["1x96x512", "300x136x400"], target_of(real_device)
+    for kind in KINDS:
+        options = tune.make_parser().parse_args(shapes + kind.split())
+        named = common.named_workload(options, common.template_of(options, target.native_type))
+        recording._add(tmp_path / "kinds.json", named)
+    printed = run(capsys, *shapes, tmp_path / "kinds.json", "--trials", 5, "--device", real_device)
+    entries = database.read(path := tuning_folder / f"{target.name}.json")
+    assert len(entries) == 2 * (1 + len(KINDS)) and str(path) in printed
     for entry in entries:
         (explanation,) = steering.observe(Operands.make(entry.problem, real_device).run)
         assert (explanation.source, explanation.config) == ("measured", entry.config)
