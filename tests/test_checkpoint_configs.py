@@ -102,6 +102,12 @@ def test_the_error_names_the_field(name, field, value):
         meaning_of(WRITTEN[name] | {field: value})
 
 
+@pytest.mark.parametrize("field", ["bits", "group_size"])
+def test_a_number_in_quotes_is_not_called_unsupported(field):
+    with pytest.raises(ValueError, match=f"{field} '4', but it must be a number"):
+        meaning_of({"quant_method": "gptq", field: "4"})
+
+
 @pytest.mark.parametrize(
     "name", ["config.json", "generation_config.json", "model.safetensors.index.json"]
 )

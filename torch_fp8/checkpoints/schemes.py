@@ -64,6 +64,15 @@ def _flag(fields: dict[str, Any], name: str, default: bool = False) -> bool:
     return default if value is None else bool(value)
 
 
+def _number(fields: dict[str, Any], name: str, default: int | None = None) -> Any:
+    """A later message would show the text "4" as if it were the number."""
+    if isinstance(value := fields.get(name, default), str):
+        raise ValueError(
+            f"the checkpoint's config has {name} {value!r}, but it must be a number, with no quotes"
+        )
+    return value
+
+
 def _names(fields: dict[str, Any], name: str) -> list[str]:
     """One name may stand alone, and is then no list of letters."""
     value = fields.get(name) or []
@@ -91,12 +100,12 @@ def _check_group(method: str, size: Any) -> int | None:
 
 
 def _kind(arguments: dict[str, Any]) -> tuple[int, str]:
-    return arguments.get("num_bits", 8), arguments.get("type", "int")
+    return _number(arguments, "num_bits", 8), arguments.get("type", "int")
 
 
 def _tensors_weights(arguments: dict[str, Any]) -> Scheme:
     method, (bits, kind) = "compressed-tensors", _kind(arguments)
-    strategy, size = arguments.get("strategy") or "tensor", arguments.get("group_size")
+    strategy, size = arguments.get("strategy") or "tensor", _number(arguments, "group_size")
     if arguments.get("actorder") not in (None, False, "weight", "static"):
         raise UnsupportedError(method, f"activation reordering (actorder {arguments['actorder']})")
     symmetric = _flag(arguments, "symmetric", True)
@@ -123,7 +132,7 @@ def _tensors_arguments(arguments: dict[str, Any], role: str, needed: str) -> str
         raise UnsupportedError("compressed-tensors", f"{bits}-bit {kind} {role}")
     if not _flag(arguments, "symmetric", True):
         raise UnsupportedError("compressed-tensors", f"asymmetric {bits}-bit {kind} {role}")
-    strategy, size = arguments.get("strategy") or "tensor", arguments.get("group_size")
+    strategy, size = arguments.get("strategy") or "tensor", _number(arguments, "group_size")
     if strategy == "block" and role == "weights":
         return _check_block("compressed-tensors", arguments.get("block_structure"))
     known = {"tensor": "tensor", "channel": "row", "token": "row"}
@@ -205,7 +214,7 @@ def _mxfp4(config: dict[str, Any]) -> Schemes:
 
 def _check_fields(method: str, config: dict[str, Any], allowed: dict[str, tuple[Any, ...]]) -> None:
     for field, values in allowed.items():
-        value = config.get(field)
+        value = _number(config, field) if type(values[0]) is int else config.get(field)
         if value is not None and (value.lower() if isinstance(value, str) else value) not in values:
             raise UnsupportedError(method, f"{field} {value}")
 
@@ -216,7 +225,9 @@ def _awq(config: dict[str, Any]) -> Schemes:
     _check_fields("awq", config, {"pack_method": ("reorder",)})  # Quark can write either order.
     if config.get("backend") == "llm-awq":
         raise UnsupportedError("awq", "backend llm-awq")
-    scheme = Scheme("int4", None, _check_group("awq", config.get("group_size", 128)), True, "awq")
+    scheme = Scheme(
+        "int4", None, _check_group("awq", _number(config, "group_size", 128)), True, "awq"
+    )
     return lambda *_: scheme
 
 
@@ -226,7 +237,7 @@ def _gptq(config: dict[str, Any]) -> Schemes:
         ("dynamic", "adapter", "rotation", "is_marlin_format"), (False, {})
     )
     _check_fields("gptq", config, {"bits": (4,), "pack_dtype": ("int32",), **layouts, **unset})
-    group = _check_group("gptq", config.get("group_size", 128))
+    group = _check_group("gptq", _number(config, "group_size", 128))
     if _flag(config, "desc_act") and group and not _flag(config, "static_groups"):
         raise UnsupportedError("gptq", "activation reordering (desc_act)")
     packing = (config.get("checkpoint_format") or config.get("format") or "gptq").lower()
@@ -256,7 +267,7 @@ def _modelopt(config: dict[str, Any]) -> Schemes:
     if not (scheme := known.get(algorithm := str(config.get("quant_algo")).upper())):
         raise UnsupportedError("modelopt", f"quant_algo {algorithm}")
     if scheme.scaling == "block":
-        _check_block("modelopt", [size] * 2 if (size := config.get("group_size")) else _BLOCK)
+        _check_block("modelopt", [size] * 2 if (size := _number(config, "group_size")) else _BLOCK)
     if scheme.scaling == "nvfp4":
         _check_fields("modelopt", config, {"group_size": (GROUPS["nvfp4"],)})
     return lambda *_: scheme
@@ -271,7 +282,7 @@ def _quark_side(side: Any, role: str, needed: str) -> str:
         raise UnsupportedError("quark", f"{dtype} {role}")
     if dtype == "int8" and not _flag(side, "symmetric", True):
         raise UnsupportedError("quark", f"asymmetric int8 {role}")
-    scheme, size = side.get("qscheme"), side.get("group_size")
+    scheme, size = side.get("qscheme"), _number(side, "group_size")
     if scheme == "per_block" and role == "weights":
         return _check_block("quark", side.get("block_size"))
     if scheme == "per_group" and size == MX.block_k and side.get("scale_format") == "e8m0":
