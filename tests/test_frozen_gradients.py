@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 import torch_fp8
 from torch_fp8 import gemm, grouped_gemm, input_gradient
 from torch_fp8.nn import functional
+from torch_fp8.recipes import WEIGHT_LAYOUTS
 
 
 class Calls(TorchDispatchMode):
@@ -20,7 +21,18 @@ class Calls(TorchDispatchMode):
         super().__init__()
         self.names, self.largest = [], 0
 
+    @property
+    def waits(self):
+        """Whether the host would wait for a GPU, to read a value or to learn a size."""
+        return any(
+            name
+            in ("aten::_local_scalar_dense", "aten::nonzero", "aten::equal", "aten::is_nonzero")
+            for name in self.names
+        )
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(issubclass(each, torch_fp8.ScaledTensor) for each in types):
+            return NotImplemented  # Its own operators then come here.
         results = func(*args, **kwargs or {})
         self.names.append(func.name())
         sizes = [
@@ -61,7 +73,7 @@ def test_no_wide_copy_of_the_weight_is_made(real_device, monkeypatch, route, gro
     y = ROUTES[route](x, weight, scale, ends)
     with Calls() as calls:
         y.backward(upstream)
-    assert calls.largest < weight.numel() / 2
+    assert calls.largest < weight.numel() / 2 and not calls.waits
 
     wide = oracle.exact(weight) * oracle.spread(scale, weight.shape)
     wide = torch.cat([wide[[0, 0, 2, 2]], 0 * wide[:1]]) if groups else wide
@@ -75,6 +87,64 @@ def test_no_wide_copy_of_the_weight_is_made(real_device, monkeypatch, route, gro
     }[dtype]
     error = rounding * magnitudes + oracle.sum_error(200, magnitudes, real_device)
     oracle.assert_within(x.grad, (rows @ wide)[:, 0], error)
+
+
+PRODUCTS = {
+    "mm": lambda x, w: x[0] @ w[0].t(),
+    "mm from the left": lambda x, w: (w[0] @ x[0].t()).t(),
+    "addmm": lambda x, w: torch.addmm(x.new_zeros(w.shape[1]), x[0], w[0].t()),
+    "bmm": lambda x, w: torch.bmm(x, w.mT),
+    "grouped_mm": lambda x, w: torch._grouped_mm(
+        x.flatten(0, 1), w.mT, torch.tensor([3, 8], dtype=torch.int32, device=x.device)
+    ),
+}
+
+
+@pytest.mark.parametrize("scaling", WEIGHT_LAYOUTS)
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_torchs_own_backward_passes_make_none_either(real_device, monkeypatch, name, scaling):
+    """These are what GPT-2's layers, Llama 4's experts and compiled models call."""
+    monkeypatch.setattr(input_gradient, "_SLAB_BYTES", 1)
+    weight = torch_fp8.ScaledTensor.from_float(normal((2, 200, 320), BF16, real_device), scaling)
+    x = normal((2, 4, 320), BF16, real_device).requires_grad_()
+    y = PRODUCTS[name](x, weight)
+    upstream = normal(y.shape, BF16, real_device)
+    with Calls() as calls:
+        y.backward(upstream)
+    assert calls.largest < 200 * 320 / 2 and not calls.waits
+
+    def gradient(values, upstream):
+        rows = torch.zeros(x.shape, dtype=torch.float64, requires_grad=True)
+        if name != "grouped_mm":
+            return torch.autograd.grad(PRODUCTS[name](rows, values), rows, upstream)[0]
+        return (upstream[:, None] @ values[[0] * 3 + [1] * 5]).view(x.shape)
+
+    values, rows = oracle.exact(weight.dequantize(FP32)), oracle.exact(upstream)
+    magnitudes = gradient(values.abs(), rows.abs())
+    error = 2.0**-8 * magnitudes + oracle.sum_error(200, magnitudes, real_device)
+    oracle.assert_within(x.grad, gradient(values, rows), error)
+
+
+@pytest.mark.parametrize("scaling", ["tensor", "row", "block", "mx"])
+def test_nor_does_a_gated_mlps(real_device, monkeypatch, scaling):
+    monkeypatch.setattr(input_gradient, "_SLAB_BYTES", 1)
+    layers = [torch.nn.Linear(*sizes) for sizes in [(256, 384), (256, 384), (384, 256)]]
+    mlp = torch_fp8.nn.GatedMLP.from_layers(torch.nn.RMSNorm(256), *layers, scaling=scaling)
+    y = mlp.to(real_device)(x := normal((3, 256), FP32, real_device).requires_grad_())
+    with Calls() as calls:
+        y.sum().backward()
+    assert x.grad.any() and calls.largest < 256 * 384 / 2
+
+
+@pytest.mark.parametrize("scaling", WEIGHT_LAYOUTS)
+def test_the_backward_pass_of_groups_reads_no_value_on_the_host(monkeypatch, scaling):
+    """A meta tensor has no values to read."""
+    monkeypatch.setattr(input_gradient, "_SLAB_BYTES", 1)
+    weight = torch_fp8.ScaledTensor.from_float(torch.randn(3, 200, 320), scaling).to("meta")
+    x = torch.empty(5, 320, dtype=BF16, device="meta", requires_grad=True)
+    ends = torch.empty(3, dtype=torch.int32, device="meta")
+    functional.linear(x, weight.frozen, None, ends).sum().backward()
+    assert x.grad.shape == x.shape
 
 
 def test_small_scales_do_not_flush_an_fp16_gradient(real_device):

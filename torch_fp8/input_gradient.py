@@ -77,13 +77,17 @@ def _by_slabs(
     parts = (each for each in (weight, scale, global_scale) if each is not None)
     if (batch := torch.broadcast_shapes(*(each.shape[:-2] for each in parts))) != weight.shape[:-2]:
         weight = weight.expand(*batch, -1, -1)
-    if offsets is not None:
-        slabs = _slabs(weight, scale, global_scale, half_like(grad.dtype))
-        return torch.cat([_product(grad, slab, None, offsets, dtype) for slab in slabs], -1)
-    # Most CPUs multiply 16 bits many times more slowly than 32.
-    grad = grad.float() if grad.is_cpu else grad
-    slabs = _slabs(weight, scale, global_scale, grad.dtype)
-    return torch.cat([(grad @ slab).to(dtype) for slab in slabs], -1)
+    if offsets is None and grad.is_cpu:
+        grad = grad.float()  # Most CPUs multiply 16 bits many times more slowly than 32.
+    wide = grad.dtype if offsets is None else half_like(grad.dtype)
+    columns = []
+    for slab in _slabs(weight, scale, global_scale, wide):
+        if offsets is None:
+            columns.append((grad @ slab).to(dtype))
+        else:
+            columns.append(_product(grad, slab, None, offsets, dtype))
+        del slab  # Or it would live on while the next is made.
+    return torch.cat(columns, -1)
 
 
 def input_gradient(

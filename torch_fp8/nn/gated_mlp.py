@@ -9,6 +9,7 @@ from torch.nn import Module, Parameter
 
 from torch_fp8 import ops, reference
 from torch_fp8.autograd import gate_gradient
+from torch_fp8.input_gradient import input_gradient
 from torch_fp8.nn import blocks, functional, norms
 from torch_fp8.nn.linear import Linear
 from torch_fp8.recipes import BLOCK_1X128, EPILOGUE_LAYOUTS, NORM_LAYOUTS, PER_ROW, PER_TENSOR
@@ -86,11 +87,12 @@ class _StraightThrough(torch.autograd.Function):
         h, *saved = ctx.saved_tensors
         own, options = _Parameters(*saved), ctx.options
         arguments, _ = _gate_up_arguments(h, None, own, options)
-        grad_hidden = grad @ ops.cast(own.down, grad.dtype, own.down_scale)
+        grad_hidden = input_gradient(grad, own.down, own.down_scale, None, grad.dtype)
         both = ops.gemm(*arguments, torch.float32)
         grad_both = gate_gradient(grad_hidden, both, options.activation)
-        grad_norm = grad_both.to(grad.dtype) @ ops.cast(own.gate_up, grad.dtype, own.gate_up_scale)
-        grad_norm = grad_norm.float()
+        grad_norm = input_gradient(
+            grad_both.to(grad.dtype), own.gate_up, own.gate_up_scale, None, torch.float32
+        )
         grad_rows, grad_weight = norms.gradients(
             grad_norm, _rows(h), own.norm_weight, options.eps, options.norm
         )

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_fp8 import four_bit
 from torch_fp8.formats import FOUR_BIT_DTYPES, FP8_DTYPES
+from torch_fp8.input_gradient import input_gradient
 from torch_fp8.nn import blocks, filters, functional, updates
 from torch_fp8.nn.functional import Frozen
 from torch_fp8.nn.scaled_tensor import WIDE_DTYPES, ScaledTensor, geometry_of
@@ -37,14 +38,21 @@ def _mapped(frozen: Frozen, change: Callable[[Tensor], Tensor]) -> Frozen:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Any = None, offsets: Any = None) -> Tensor | None:
-    """x @ weight, if that contracts K. A product along N, as in a backward pass, would need scales
-    that change at every step."""
+    """x @ weight. Along N, as in torch's own backward passes, x is never quantised."""
     if not isinstance(weight, ScaledTensor) or isinstance(x, ScaledTensor):
         return None
     if x.dtype != weight.dtype or x.dtype not in WIDE_DTYPES:
         return None
-    found = weight.matrices()
-    return functional.product(x, found[0], bias, offsets) if found and found[1] else None
+    if not (found := weight.matrices()):
+        return None
+    frozen, is_along_k = found
+    if is_along_k:
+        return functional.product(x, frozen, bias, offsets)
+    if x.shape[-1] != weight.shape[-2]:
+        return None  # torch has the error for that.
+    dtype = x.dtype if bias is None else torch.float32
+    y = input_gradient(x, frozen.weight, frozen.scale, offsets, dtype, frozen.global_scale)
+    return y if bias is None else (y + bias).to(x.dtype)
 
 
 @_handles("aten::mm", "aten::bmm")
