@@ -58,7 +58,7 @@ def test_every_spelling_of_a_product_has_the_bits_of_gemm(real_device, scaling, 
     weight = ScaledTensor.from_float(wide, scaling, weight_only)
     turned = ScaledTensor.from_float(wide.t(), scaling, weight_only, transposed=True)
     assert (weight.dtype, weight.shape, turned.shape) == (torch.bfloat16, (48, 272), (272, 48))
-    assert weight.weight_only == (weight_only or scaling != "int8")
+    assert weight.weight_only == (weight_only or scaling != "int8")  # 272 has half an MX block.
     a, scale_a = (x, None) if weight.weight_only else torch_fp8.quantize(x, scaling="int8")
     b, scale_b, *outer = torch_fp8.quantize(wide, scaling=scaling)
     expected = torch_fp8.gemm(

@@ -84,9 +84,11 @@ def test_any_other_operation_sees_the_values(scaling, shape, transposed):
     values = values_of(weight)
     for name, read in READS.items():
         if name != "along N" or not transposed:
-            result = read(weight)
+            result, expected = read(weight), read(values)
             result = result.dequantize() if isinstance(result, ScaledTensor) else result
-            torch.testing.assert_close(result, read(values), msg=name)
+            if (name, scaling) == ("along N", "row"):  # Our sum is closer to this than torch's is.
+                expected = values.double().sum(-2, keepdim=True).float().expand_as(expected)
+            torch.testing.assert_close(result, expected, msg=name)
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)
@@ -177,3 +179,15 @@ def test_bad_input_is_named():
     ]:
         with pytest.raises((TypeError, ValueError, RuntimeError), match=cause):
             call()
+
+
+def test_a_weight_is_read_and_used_after_a_graph_break():
+    weight, x = ScaledTensor.from_float(uneven(16, 16)), torch.randn(2, 16)
+
+    def twice(x):
+        for _ in range(2):  # A break in a loop leaves the whole frame to Python.
+            torch._dynamo.graph_break()
+            x = F.linear(x, weight) + weight.shape[0] + weight.requires_grad
+        return x
+
+    assert torch.equal(torch.compile(twice, backend="aot_eager")(x), twice(x))

@@ -87,7 +87,8 @@ CODE_DTYPES = {"int8": torch.int8, "mxfp4": E2M1, "nvfp4": E2M1, "int4": INT4}
 
 
 def input_scaling_of(scaling: str, weight_only: bool) -> str | None:
-    """A layer runs 4-bit weights on the 16-bit instruction, so its inputs stay wide."""
+    """4-bit weights run on the 16-bit instruction, so their inputs stay wide. `ScaledTensor` makes
+    the one exception, which depends on the device."""
     if weight_only or scaling in GROUPS:
         return None
     return PER_ROW.name if scaling == "int8" else LAYER_RECIPES[scaling].input.name

@@ -9,15 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 from torch._C import _any_requires_grad
+from torch._C._dynamo import eval_frame
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from torch_fp8 import four_bit
-from torch_fp8.devices import native_dtype
+from torch_fp8 import backend, four_bit
+from torch_fp8.devices import native_dtype, target_of
 from torch_fp8.formats import FP8_DTYPES, HALF_DTYPES
 from torch_fp8.nn import blocks, eager, filters, functional
 from torch_fp8.nn.functional import Frozen
-from torch_fp8.recipes import CODE_DTYPES, WEIGHT_LAYOUTS, input_scaling_of
+from torch_fp8.recipes import CODE_DTYPES, MX, WEIGHT_LAYOUTS, input_scaling_of
 
 WIDE_DTYPES = (*HALF_DTYPES, torch.float32)
 
@@ -37,6 +38,16 @@ def check_scaling(scaling: str) -> None:
 
 def geometry_of(tensor: Tensor) -> Geometry:
     return tuple(tensor.shape), tensor.stride(), tensor.storage_offset()  # type: ignore[return-value]
+
+
+def _gains_from_fp8_inputs(matrices: Tensor, scaling: str) -> bool:
+    """Whether the device has kernels that multiply this 4-bit weight as it is stored. Any other
+    widens both operands, so quantising the input would only cost time and accuracy."""
+    if scaling != "mxfp4" or matrices.shape[-1] % four_bit.GROUPS[scaling]:
+        return False
+    if backend.NAME == "reference" or matrices.is_meta:
+        return False
+    return any("mxfp4_b" in kernel.required for kernel in target_of(matrices.device).kernels)
 
 
 class ScaledTensor(Tensor):
@@ -113,8 +124,8 @@ class ScaledTensor(Tensor):
         Args:
             scaling: tensor, row, mx, or block (1x128 for inputs and 128x128 for the weight) give
                 the device's native FP8 type. The others are int8, mxfp4, nvfp4 and int4.
-            weight_only: multiply by inputs in 16 bits instead of quantising them, as 4-bit
-                weights always do.
+            weight_only: multiply by inputs in 16 bits instead of quantising them. 4-bit weights
+                always do, apart from MXFP4 on a device that has an instruction for it.
             transposed: the weight is [..., in, out].
         """
         check_scaling(scaling)
@@ -131,7 +142,8 @@ class ScaledTensor(Tensor):
         if scaling in four_bit.GROUPS:
             codes, scale, *others = four_bit.quantize(matrices, scaling)
             outer = others[0].expand(*codes.shape[:-1], 1).contiguous() if others else None
-            frozen = Frozen(codes, scale, None, None, outer)
+            quantizes = not weight_only and _gains_from_fp8_inputs(matrices, scaling)
+            frozen = Frozen(codes, scale, MX.name if quantizes else None, None, outer)
         else:
             dtype = CODE_DTYPES.get(scaling) or native_dtype(weight.device)
             codes, scale = functional.quantize_weight(matrices, dtype, WEIGHT_LAYOUTS[scaling])
@@ -403,3 +415,9 @@ def _rebuild(frozen: Any, description: Any, is_parameter: bool, requires_grad: b
 
 
 torch.serialization.add_safe_globals([_rebuild])
+# A graph inlines this method. After a graph break, Dynamo would also compile it as a frame of its
+# own, in which reading an attribute of the tensor calls it again without end.
+eval_frame.set_code_exec_strategy(
+    ScaledTensor.__torch_function__.__code__,
+    eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP),
+)
