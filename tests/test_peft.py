@@ -5,10 +5,12 @@ import copy
 import peft
 import pytest
 import torch
-from models import FP8_ERROR, TOKENS, each_route, error_of, is_quantized, logits, tiny
+from models import FP8_ERROR, TOKENS, assert_near, each_route, error_of, is_quantized, logits, tiny
+from test_frozen_gradients import Calls
 from transformers import AutoModelForCausalLM
 
 import torch_fp8
+from torch_fp8 import input_gradient
 
 ON_EXPERTS = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}
 ADAPTERS = {
@@ -155,3 +157,95 @@ def test_pefts_preparation_of_a_quantised_model(route):
     assert all(p.grad.any() for name, p in model.named_parameters() if "lora_B" in name)
     assert is_quantized(model.base_model.model.model.layers[0].mlp.up_proj.weight)
     assert error_of(logits(model), logits(wide)) < FP8_ERROR
+
+
+def experts_of(model):
+    """With peft's wrappers around them."""
+    return next(each for name, each in model.named_modules() if name.endswith(".experts"))
+
+
+def step_of_experts(model, x, ids, upstream):
+    """The result, and the gradients of the input and of the adapters."""
+    experts = experts_of(model)
+    adapters = [each for name, each in experts.named_parameters() if "lora_" in name]
+    x = x.detach().requires_grad_()
+    y = experts(x, ids, torch.full(ids.shape, 0.5, dtype=x.dtype, device=x.device))
+    return [y, *torch.autograd.grad(y, [x, *adapters], upstream)]
+
+
+@pytest.mark.parametrize("targets", [["gate_up_proj", "down_proj"], ["down_proj"]], ids=len)
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize(
+    ("route", "scaling"),
+    [("convert", "row"), *(("quantize_model", each) for each in ("block", "mx", "int8", "nvfp4"))],
+)
+def test_adapters_on_experts_leave_them_quantised(
+    real_device, monkeypatch, route, scaling, family, targets
+):
+    """Two adapters are active, and no token goes to the third expert."""
+    monkeypatch.setattr(input_gradient, "_SLAB_BYTES", 1)
+    model = tiny(family, torch.bfloat16).to(real_device)
+    getattr(torch_fp8, route)(model, scaling, weight_only=True, verbose=False)
+    wide = torch_fp8.dequantize_model(copy.deepcopy(model)).float()
+    wide.set_experts_implementation("eager")
+    for each in (model, wide):
+        for name, rank in (("first", 4), ("second", 3)):
+            options = {"target_modules": [], "target_parameters": targets}
+            peft.inject_adapter_in_model(peft.LoraConfig(r=rank, **options), each, name)
+        for layer in each.modules():
+            if isinstance(layer, peft.tuners.lora.LoraLayer):
+                layer.set_adapter(["first", "second"])
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            wide.get_parameter(name).data.copy_(parameter.data.normal_(std=0.05))
+
+    x, upstream = torch.randn(2, 6, 256, dtype=torch.bfloat16, device=real_device)
+    ids = torch.tensor([[0, 1], [3, 0], [1, 3]] * 2, device=real_device)
+    with Calls() as calls:
+        results = step_of_experts(model, x, ids, upstream)
+    # The largest is a slab of one MX block, which is an eighth of the gate and up weights.
+    assert calls.largest <= experts_of(model).get_base_layer().gate_up_proj.numel() / 8
+    assert not calls.waits
+    assert len(results) == 2 + 4 * len(targets)
+    expected = step_of_experts(wide, x.float(), ids, upstream.float())
+    for ours, theirs in zip(results, expected, strict=True):
+        # About ten roundings to bf16 lie on the way to each, and each is within 2^-8.
+        assert_near(ours.float().flatten(), theirs.flatten(), 10**0.5 * 2.0**-8)
+
+
+def test_an_adapter_on_experts_counts_whatever_runs_them():
+    model = with_strong_adapter(wide := wide_model("experts"), "experts")
+    expected, without = logits(model), logits(wide)
+    experts = experts_of(torch_fp8.quantize_model(model)).get_base_layer()
+    with model.disable_adapter():
+        assert error_of(logits(model), without) < FP8_ERROR
+    for implementation in ("eager", "torch_fp8"):
+        model.set_experts_implementation(implementation)
+        assert error_of(logits(model), expected) < FP8_ERROR
+
+    def own_forward(self, x, *_):
+        return x
+
+    experts.__class__ = type("Own", (type(experts),), {"forward": own_forward})
+    with pytest.raises(RuntimeError, match=r"the adapter on .* was left out"):
+        logits(model)
+
+
+@pytest.mark.parametrize("way", ["compiled", "checkpointed", "autocast"])
+def test_an_adapter_on_experts_gets_its_gradients_in_any_way_of_training(way):
+    model = with_strong_adapter(wide_model("experts"), "experts").train()
+    torch_fp8.quantize_model(model, weight_only=True)
+    adapters = [each for each in model.parameters() if each.requires_grad]
+
+    def gradients(model):
+        with torch.autocast("cpu", enabled=way == "autocast"):
+            loss = model(TOKENS, labels=TOKENS, use_cache=False).loss
+        return torch.cat([each.flatten() for each in torch.autograd.grad(loss, adapters)])
+
+    expected = torch.autograd.grad(model(TOKENS, labels=TOKENS).loss, adapters)
+    if way == "checkpointed":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if way == "compiled":
+        model = torch.compile(model, backend="aot_eager", fullgraph=True)
+    # Each way may round to bf16 at other places, of which there are fewer than a hundred.
+    assert error_of(gradients(model), torch.cat([x.flatten() for x in expected])) < 10 * 2.0**-8

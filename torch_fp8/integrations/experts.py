@@ -1,6 +1,7 @@
 """An implementation of experts for transformers, for modules that keep their own weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -8,10 +9,17 @@ from torch.nn import Module
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from torch_fp8.nn import expert_layers, experts, functional
+from torch_fp8.nn.expert_layers import LowRank
 from torch_fp8.nn.functional import Frozen
+from torch_fp8.nn.linear import has_replaced
 from torch_fp8.nn.scaled_tensor import ScaledTensor
 
 NAME = "torch_fp8"
+_TERMS = "fp8_terms"  # By the weight's name, those that the layer's next call is to add.
+
+
+def _names(layer: Any) -> tuple[str, str]:
+    return "gate_up_proj" if layer.has_gate else "up_proj", "down_proj"
 
 
 def _frozen(weight: Tensor, transposed: bool) -> Frozen | None:
@@ -20,15 +28,44 @@ def _frozen(weight: Tensor, transposed: bool) -> Frozen | None:
     return weight.frozen if weight.is_whole and weight.transposed == transposed else None
 
 
+def takes_terms(layer: Any, name: str) -> bool:
+    """Whether `name` is one of the layer's weights, and `forward` will run both on their codes."""
+    if not hasattr(layer, "fp8_gate") or layer.config._experts_implementation != NAME:
+        return False
+    # Dynamo takes every method for a replaced one, so the cheaper question comes first.
+    is_patched = "forward" in vars(layer) and has_replaced(layer, "forward")
+    if name not in _names(layer) or (is_patched and not hasattr(layer, "_hf_hook")):
+        return False
+    weights = [getattr(layer, each) for each in _names(layer)]
+    return all(not x.is_meta and _frozen(x, layer.is_transposed) is not None for x in weights)
+
+
+@contextmanager
+def adding(layer: Any, name: str, terms: Sequence[LowRank]) -> Iterator[None]:
+    """The layer's call within this adds the terms to its product with that weight."""
+    pending = vars(layer).setdefault(_TERMS, {})
+    pending[name] = terms
+    try:
+        yield
+    finally:
+        is_left = vars(layer).pop(_TERMS, None) is pending
+    if is_left:
+        raise RuntimeError(
+            f"{type(layer).__name__} did not run on torch_fp8's experts, so the adapter on {name} "
+            "was left out. Choose another implementation with set_experts_implementation."
+        )
+
+
 def _projection(
-    weight: Any, bias: Tensor | None, scaling: str | None = None
+    weight: Any, bias: Tensor | None, scaling: str | None = None, terms: Sequence[LowRank] = ()
 ) -> expert_layers.Projection:
     """With `scaling`, the weight is wide and learns."""
 
     def project(rows: Tensor, offsets: Tensor) -> Tensor:
         rows = functional.as_rows(rows)
         if scaling is None:
-            return functional.linear(rows, weight, bias, offsets)
+            y = functional.linear(rows, weight, bias, offsets)
+            return sum((term.of(rows, offsets) for term in terms), y)
         return functional.TrainedWeight.apply(rows, weight, bias, scaling, offsets)
 
     return project
@@ -40,15 +77,20 @@ def forward(
     """A config serves all of a model's experts, so those that are wide go back to transformers."""
     routing = (hidden_states, top_k_index, top_k_weights)
     if hasattr(layer, "fp8_gate"):
-        names = ("gate_up_proj" if layer.has_gate else "up_proj", "down_proj")
+        names = _names(layer)
         weights = [getattr(layer, name) for name in names]
         biases = [getattr(layer, f"{name}_bias", None) for name in names]
         up, down = (_frozen(weight, layer.is_transposed) for weight in weights)
         scaling = layer.fp8_training
         if up is not None and down is not None:
-            if layer.fp8_gate is not None and expert_layers.can_fuse(up, down, *biases, *routing):
+            terms = vars(layer).pop(_TERMS) if hasattr(layer, _TERMS) else {}
+            is_plain = layer.fp8_gate is not None and not any(terms.values())
+            if is_plain and expert_layers.can_fuse(up, down, *biases, *routing):
                 return expert_layers.fused(*routing, up, down, biases[0], biases[1], layer.fp8_gate)
-            first, second = _projection(up, biases[0]), _projection(down, biases[1])
+            first, second = (
+                _projection(frozen, bias, terms=terms.get(name, ()))
+                for frozen, bias, name in zip((up, down), biases, names, strict=True)
+            )
         elif scaling and not any(isinstance(weight, ScaledTensor) for weight in weights):
             first, second = (
                 _projection(w.mT if layer.is_transposed else w, bias, scaling)

@@ -13,6 +13,7 @@ from peft.utils import ModulesToSaveWrapper
 from peft.utils.constants import EMBEDDING_LAYER_NAMES
 from torch.nn import Module, Parameter
 
+from torch_fp8.integrations import peft_experts
 from torch_fp8.integrations.peft_merging import innermost, make_reversible
 from torch_fp8.nn import restoration
 from torch_fp8.nn.linear import Linear
@@ -72,6 +73,7 @@ def inject_adapter(self: Any, model: Module, adapter_name: str, *args: Any, **kw
         for layer in set(layers):
             if layer in others or _is_frozen(layer):
                 restoration.become_original(layer)
+        peft_experts.attach(model)
     result = _inject_adapter(self, model, adapter_name, *args, **kwargs)
     for layer in list(_saved_whole(model)):
         _widen(layer)
@@ -91,6 +93,7 @@ def _on_subclass(kind: Any, **keywords: Any) -> None:
 
 
 make_reversible(BaseTunerLayer)
+peft_experts.register()
 BaseTunerLayer.__init_subclass__ = classmethod(_on_subclass)
 BaseTuner.inject_adapter = inject_adapter
 BaseTunerLayer.get_base_layer = get_base_layer

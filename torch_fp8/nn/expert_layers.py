@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_fp8 import ops, reference
-from torch_fp8.formats import ceil_div
+from torch_fp8.formats import ceil_div, half_like
 from torch_fp8.nn import functional
 from torch_fp8.nn.functional import Frozen
 from torch_fp8.routes import Routes
@@ -25,6 +25,21 @@ class Gate(NamedTuple):
     limit: float | None = None
     up_offset: float = 0.0
     interleaved: bool = False
+
+
+class LowRank(NamedTuple):
+    """What an adapter adds to a projection: `scaling * rows @ first @ second` for each expert."""
+
+    first: Tensor  # [experts, in, rank]
+    second: Tensor  # [experts, rank, out]
+    scaling: float
+
+    def of(self, rows: Tensor, offsets: Tensor) -> Tensor:
+        """The products take 16 bits, so fp32 is rounded to bf16."""
+        half = half_like(rows.dtype)
+        inner = ops.grouped_gemm(rows.to(half), self.first.to(half), offsets, out_dtype=torch.float)
+        inner = (self.scaling * inner).to(half)
+        return ops.grouped_gemm(inner, self.second.to(half), offsets, out_dtype=rows.dtype)
 
 
 def between(layer: Any) -> Callable[[Tensor], Tensor]:
