@@ -16,6 +16,7 @@ from torch.nn import Conv1d, Conv2d, Conv3d, Sequential
 
 import torch_fp8
 from torch_fp8 import ScaledTensor, nn
+from torch_fp8.nn.state import own_state
 from torch_fp8.tuning.steering import observe
 
 LAYERS = {
@@ -313,16 +314,75 @@ def test_save_pretrained_keeps_convolutions_quantised(tmp_path, make):
     check_filters_reload(tmp_path, *make())
 
 
-def test_save_writes_convolutions_wide_and_says_so(tmp_path):
-    wide, inputs = whisper()
-    model = converted(wide.eval())
-    with pytest.warns(UserWarning, match=r"such as encoder\.conv2\.weight, are saved wide"):
-        torch_fp8.save(model, tmp_path)
-    loaded = torch_fp8.load(tmp_path, "cpu")
-    assert torch.equal(loaded.encoder.conv2.weight, model.encoder.conv2.weight.dequantize())
-    assert error_of(output(loaded, inputs), output(model, inputs)) < FP8_ERROR
-    with pytest.raises(ValueError, match="Use save_pretrained"):
-        torch_fp8.save(converted(resnet()[0]), tmp_path)
+def assert_same_state(actual, expected):
+    ours, theirs = (torch_fp8.flatten(own_state(each)) for each in (actual, expected))
+    assert ours.keys() == theirs.keys()
+    for name, tensor in ours.items():
+        assert tensor.dtype == theirs[name].dtype, name
+        assert torch.equal(*(x.flatten().view(torch.uint8) for x in (tensor, theirs[name]))), name
+
+
+@pytest.mark.filterwarnings("error:.*wide")
+@pytest.mark.parametrize("make", [whisper, resnet])
+@pytest.mark.parametrize(
+    ("scaling", "mode", "dtype"),
+    [
+        ("row", "dynamic", torch.float32),
+        ("tensor", "static", torch.bfloat16),
+        ("row", "weight_only", torch.float16),
+        ("mx", "dynamic", torch.bfloat16),
+    ],
+)
+def test_save_and_load_keep_every_bit(real_device, tmp_path, make, scaling, mode, dtype):
+    """ResNet has nothing else to quantise. In fp16, the smallest values do not show their codes."""
+    wide, inputs = make()
+    inputs = {
+        key: x.to(real_device, dtype if x.is_floating_point() else None)
+        for key, x in inputs.items()
+    }
+    model = converted(wide.to(real_device, dtype).eval(), scaling, mode == "weight_only")
+    if mode == "static":
+        torch_fp8.calibrate(model, [inputs])
+    torch_fp8.save(model, tmp_path, "20KB")
+    loaded = torch_fp8.load(tmp_path, real_device)
+    assert_same_state(loaded, model)
+    assert list(map(type, loaded.modules())) == list(map(type, model.modules()))
+    assert torch.equal(output(loaded, inputs), output(model, inputs))
+
+
+@pytest.mark.parametrize("make", [whisper, resnet])
+def test_other_readers_get_the_values_of_saved_convolutions(tmp_path, make):
+    model = converted(wide := make()[0])
+    torch_fp8.save(model, tmp_path)
+    theirs, found = type(wide).from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(found.values())
+    names, state = filters_of(model), own_state(model)
+    assert names and all(torch.equal(theirs.get_parameter(k), state[k].dequantize()) for k in names)
+    assert filters_of(torch_fp8.load(tmp_path, "cpu", dtype=torch.bfloat16)) == names
+
+
+def test_convolutions_that_learn_are_saved_quantised(tmp_path):
+    wide = resnet()[0]
+    torch_fp8.save(converted(wide, training=True), tmp_path)
+    loaded, expected = own_state(torch_fp8.load(tmp_path, "cpu")), own_state(converted(wide))
+    names = filters_of(converted(wide))
+    assert names and all(
+        torch.equal(loaded[k].dequantize(), expected[k].dequantize()) for k in names
+    )
+    assert all(is_quantized(loaded[k]) for k in names)
+
+
+def test_codes_from_an_earlier_save_never_replace_newer_weights(tmp_path):
+    torch_fp8.save(converted(whisper()[0]), tmp_path)
+    earlier = (file := tmp_path / "convolutions.torch_fp8").read_bytes()
+    torch_fp8.save(newer := torch_fp8.convert(whisper()[0]), tmp_path)
+    assert not file.exists()
+    file.write_bytes(earlier)
+    with pytest.warns(UserWarning, match=r"such as encoder\.conv2\.weight, so those stay wide"):
+        assert_same_state(torch_fp8.load(tmp_path, "cpu"), newer)
+    file.write_bytes(earlier[:-1])
+    with pytest.raises(ValueError, match="damaged or incomplete"):
+        torch_fp8.load(tmp_path, "cpu")
 
 
 @pytest.mark.parametrize("use_dora", [False, True])

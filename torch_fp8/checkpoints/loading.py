@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_fp8 import devices, integrations
-from torch_fp8.checkpoints import experts, extras, hugging_face, reading, schemes
+from torch_fp8.checkpoints import convolutions, experts, extras, hugging_face, reading, schemes
 from torch_fp8.checkpoints.tensors import Lazy, Tensors
 from torch_fp8.nn import selection
 from torch_fp8.nn.conversion import freeze_layers
@@ -88,8 +88,10 @@ def _warn_of_widening(model: Any, quantized: list[str]) -> None:
 
 def _open(folder: Path, config: Any, options: dict[str, Any]) -> Any:
     scheme_of, described = schemes.read(config), schemes.described(config)
-    tensors = Tensors(folder)
-    if not any(map(tensors.is_fp8, tensors.names())) and not reading.packed_weights(tensors):
+    tensors, filters = Tensors(folder), convolutions.read(folder)
+    if not (
+        filters or any(map(tensors.is_fp8, tensors.names())) or reading.packed_weights(tensors)
+    ):
         raise ValueError(
             f"the config in {folder} describes quantised weights, but its files have none"
         )
@@ -120,6 +122,7 @@ def _open(folder: Path, config: Any, options: dict[str, Any]) -> Any:
     if cache_scales and (of_cache := schemes.cache_scheme(described)):
         model._cache_scales = extras.CacheScales(of_cache, cache_scales)
     _warn_of_widening(_checked(model, found, folder), quantized)
+    convolutions.restore(model, filters)
     return model
 
 
@@ -145,8 +148,11 @@ def load(
         raise ValueError("pass device or device_map, not both.")
     name, inside = os.fspath(path_or_name), Path(options.pop("subfolder", None) or "")
     hub = {option: options.pop(option) for option in _HUB_OPTIONS if option in options}
-    place = hugging_face.fetch(name, [str(inside / "*.json")], **hub) / inside
-    described = schemes.described(config := hugging_face.read_config(place))
+    first = [str(inside / each) for each in ("*.json", convolutions.FILE)]
+    config = hugging_face.read_config(place := hugging_face.fetch(name, first, **hub) / inside)
+    if (place / convolutions.FILE).exists() and not getattr(config, "quantization_config", None):
+        config.quantization_config = schemes.write({}, [])  # Nothing else is quantised.
+    described = schemes.described(config)
     schemes.read(config)  # A scheme that is not supported fails before the weights are fetched.
     folder = hugging_face.fetch(name, [str(inside / "*.safetensors")], **hub) / inside
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_fp8.checkpoints import (
+    convolutions,
     experts,
     extras,
     global_scales,
@@ -21,6 +22,7 @@ from torch_fp8.checkpoints import (
 )
 from torch_fp8.checkpoints.schemes import Scheme
 from torch_fp8.nn import blocks, restoration
+from torch_fp8.nn.conv import Conv
 from torch_fp8.nn.functional import Frozen
 from torch_fp8.nn.linear import Linear, is_conv1d
 from torch_fp8.nn.scaled_tensor import ScaledTensor
@@ -32,6 +34,7 @@ _EARLIER_FILES = (
     "model.safetensors.index.json",
     "model-?????-of-?????.safetensors",
     "hf_quant_config.json",
+    convolutions.FILE,
 )
 
 
@@ -68,6 +71,9 @@ def _state_of(model: Any) -> dict[str, Tensor]:
         key = f"{name}.weight"
         if isinstance(layer, Linear) and name in converted and layer.learns:
             state[key] = ScaledTensor.from_float(layer.weight, layer.scaling)
+        elif isinstance(layer, Conv) and layer.linear.learns:
+            rows = ScaledTensor.from_float(layer.linear.weight, layer.linear.scaling)
+            state[key] = rows.as_filters(layer.kernel_size)
         elif is_conv1d(layer) or getattr(layer, "replaces_conv1d", False):
             state[key] = state[key].t() if isinstance(state[key], ScaledTensor) else state[key]
     for name, source in model.all_tied_weights_keys.items():
@@ -136,6 +142,8 @@ def _compress(state: dict[str, Tensor], int4: Scheme | None = None) -> dict[str,
     layers = {}
     for name, frozen in global_scales.shared({k: part for k, (_, part) in found.items()}).items():
         weight = found[name][0]
+        if frozen.is_packed:
+            frozen = frozen._replace(input_scaling=None, input_scale=None)
         inputs = frozen.input_scaling if frozen.input_scale is None else schemes.STATIC
         scheme = int4 if weight.scaling == "int4" else Scheme(weight.scaling, inputs)
         del state[f"{name}.weight"]
@@ -158,6 +166,16 @@ def _warn_of_experts(layers: dict[str, Scheme]) -> None:
             return warnings.warn(
                 f"transformers misreads or refuses these {scheme.scaling} experts in "
                 "compressed-tensors' format. Open them with torch_fp8.load.",
+                stacklevel=3,
+            )
+
+
+def _warn_of_inputs(state: dict[str, Tensor]) -> None:
+    for name, weight in state.items():
+        if isinstance(weight, ScaledTensor) and weight.frozen.is_packed and not weight.weight_only:
+            return warnings.warn(
+                f"4-bit weights such as {name} are saved for 16-bit inputs, though this model "
+                "gives them FP8 ones. save_pretrained keeps that.",
                 stacklevel=3,
             )
 
@@ -190,11 +208,13 @@ def _wide_layers(model: Any, stored: Iterable[str], layers: dict[str, Scheme]) -
 def _write_weights(
     model: Any, state: dict[str, Tensor], writer: shards.Writer, limit: int | str
 ) -> tuple[dict[str, Scheme], list[str]]:
-    """Returns the layers' schemes, and the quantised weights that were written wide. The family's
-    layout and the format both copy weights on their device, so only a batch is changed at once."""
+    """Returns the layers' schemes, and the quantised weights that `load` will get back wide. The
+    family's layout and the format both copy weights on their device, so only a batch is changed at
+    once."""
     layers: dict[str, Scheme] = {}
     int4, widened = _common_int4(state), []
     for batch in shards.batches(state, limit):
+        batch |= {name: x.dequantize() for name, x in convolutions.among(batch).items()}
         batch = hugging_face.as_published(model, batch)
         layers |= _compress(batch, int4)
         widened += [name for name, tensor in batch.items() if isinstance(tensor, ScaledTensor)]
@@ -203,13 +223,15 @@ def _write_weights(
     return layers, widened
 
 
-def _config_of(model: Any, quantization: dict[str, Any]) -> Any:
+def _config_of(model: Any, quantization: dict[str, Any] | None) -> Any:
     config = copy.deepcopy(model.config)
-    vars(config.get_text_config()).pop("quantization_config", None)
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
     config.architectures = [type(model).__name__]
     wide = (each for each in model.parameters() if each.is_floating_point() and each.itemsize > 1)
     config.dtype = next(wide).dtype
-    config.quantization_config = quantization
+    if quantization:
+        config.quantization_config = quantization
     return config
 
 
@@ -237,12 +259,14 @@ def save(model: Any, path: str | os.PathLike[str], max_shard_size: int | str = "
     with files.replacing_together(files.user_path(path) / "config.json", _EARLIER_FILES) as draft:
         writer = shards.Writer(draft, max_shard_size)
         layers, widened = _write_weights(model, state, writer, max_shard_size)
-        if not layers:
+        convolutions.write(filters := convolutions.among(state), draft)
+        if not layers and not filters:
             raise ValueError(
                 f"compressed-tensors cannot hold {next(iter(widened), 'a weight')} or any other "
                 "quantised weight of this model. Use save_pretrained."
             )
         _warn_of_experts(layers)
+        _warn_of_inputs(state)
         _warn_of_conv1d(model, layers)
         if widened:
             warnings.warn(
@@ -253,6 +277,7 @@ def save(model: Any, path: str | os.PathLike[str], max_shard_size: int | str = "
         quantization = schemes.write(layers, _wide_layers(model, writer.places, layers))
         if cache:
             quantization["kv_cache_scheme"] = cache.scheme
-        _config_of(model, quantization).save_pretrained(draft)
+        # With only convolutions, it is a wide checkpoint to other readers.
+        _config_of(model, quantization if layers else None).save_pretrained(draft)
         if model.can_generate():
             model.generation_config.save_pretrained(draft)
