@@ -58,6 +58,23 @@ def test_each_copy_is_named_with_its_cause(card):
         assert all(cause in text and text in str(explanation) for text in explanation.advice)
 
 
+def test_an_out_that_takes_no_whole_vectors_is_named(card):
+    plain = operands(card, m=64)
+    wider = torch.empty(64, 2 * 4096 + 8, dtype=BF16, device=card)
+    for out, cause in [
+        (wider.new_empty(4096, 64).t(), "does not run along N"),
+        (wider[:, : 2 * 4096 : 2], "does not run along N"),
+        (wider[:, 1:4097], "16 bytes"),
+        (wider.new_empty(64, 4097)[:, :4096], "16 bytes"),
+    ]:
+        (text,) = explain(**plain, out=out).advice
+        assert text.startswith("out takes slower stores") and cause in text
+        epilogue = (None, None, "none", None, 1.0, 1.0, None, False)
+        assert explain(*plain.values(), *epilogue, out).advice == (text,)
+    assert explain(**plain, out=wider[:, 8:4104]).advice == ()
+    assert explain(**operands(card, m=1), out=wider.new_empty(1, 4097)[:, :4096]).advice == ()
+
+
 def test_a_row_major_b_is_copied_only_for_many_rows(card):
     for m, is_copied in [(1, False), (4096, True)]:
         arguments = operands(card, m)
@@ -89,3 +106,4 @@ def test_batch_invariance_is_named_where_it_costs(card):
 def test_a_cpu_has_one_path():
     arguments = operands("cpu", k=4100, a=E5M2, b=E5M2, scaling="mx")
     assert explain(**arguments, out_dtype=FP32).advice == ()
+    assert explain(**arguments, out=torch.empty(4096, 4096).t()).advice == ()

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torch_fp8 import _C
 from torch_fp8.devices import index_of, target_of
@@ -25,6 +26,23 @@ def on_copies(causes: Mapping[str, str]) -> Iterator[str]:
     for tensor, cause in causes.items():
         if remedy := _COPY_REMEDIES.get(cause):
             yield f"{tensor} is copied in every call, because {remedy}"
+
+
+def on_output(out: Tensor | None) -> Iterator[str]:
+    """A GPU stores whole vectors only in contiguous rows that start on 16 bytes."""
+    if out is None or not target_of(out.device).name.startswith(("gfx", "sm_")):
+        return
+    *sizes, n = out.shape
+    *steps, along_n = out.stride()
+    starts = [step * out.itemsize for size, step in zip(sizes, steps, strict=True) if size > 1]
+    if n > 1 and along_n != 1:
+        cause = "it does not run along N"
+    # With such an N, an output that the call made for itself would be no better.
+    elif not n * out.itemsize % 16 and any(each % 16 for each in (out.data_ptr(), *starts)):
+        cause = "its rows do not start on 16 bytes"
+    else:
+        return
+    yield f"out takes slower stores, because {cause}. Pass a new contiguous one, or none."
 
 
 def _changes(problem: Problem, native: str) -> dict[str, dict[str, Any]]:

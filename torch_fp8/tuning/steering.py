@@ -1,5 +1,6 @@
 """Shows which configuration a call would use, and makes it use another."""
 
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -68,13 +69,15 @@ def explain(*arguments: Any, gated: bool = False, **keywords: Any) -> Explanatio
     explanations = observe(lambda: operator(*arguments, **keywords))
     if not explanations:
         raise ValueError("no kernel runs: the result is empty, or TORCH_FP8_BACKEND is reference.")
-    first, device = explanations[0], (arguments[0] if arguments else keywords["a"]).device
+    given = inspect.signature(operator).bind(*arguments, **keywords).arguments
+    first, device = explanations[0], given["a"].device
     if first.vendor or first.source == "forced":
         return first
     # Once b is copied, the kernel sees the usual layout.
     problem = first.problem._replace(row_major_b=False) if "b" in first.copies else first.problem
     found = (
         *advice.on_copies(first.copies),
+        *advice.on_output(given.get("out")),
         *advice.on_kernel(problem, device),
         *advice.on_batch_invariance(first.config, first.candidates, device),
     )
