@@ -15,13 +15,13 @@ from shapes import MODELS
 from torch import Tensor
 
 import torch_fp8
-from torch_fp8 import devices
+from torch_fp8 import devices, recipes
 from torch_fp8.bench import measure
 from torch_fp8.cli import common
-from torch_fp8.formats import DTYPES, FOUR_BIT_DTYPES, HALF_DTYPES
-from torch_fp8.recipes import RECIPES
+from torch_fp8.formats import DTYPES, FOUR_BIT_DTYPES, HALF_DTYPES, ceil_div
+from torch_fp8.recipes import EPILOGUE_LAYOUTS, RECIPES, ScaleLayout
 from torch_fp8.tuning import timing
-from torch_fp8.tuning.operands import Operands
+from torch_fp8.tuning.operands import Operands, uneven_offsets
 from torch_fp8.tuning.problem import Problem
 from torch_fp8.verification import kernels, samples
 from torch_fp8.verification.calls import LAYOUTS
@@ -29,6 +29,9 @@ from torch_fp8.verification.calls import LAYOUTS
 # M for decoding, a middle size and prefill, and the weight's N and K.
 DEFAULT_ROWS = {"cuda": (13, 333, 3001), "cpu": (3, 111, 555)}
 DEFAULT_WEIGHT = {"cuda": MODELS["Qwen3-8B"][::-1], "cpu": (1024, 2048)}
+GROUPS = 8
+# PyTorch's bf16 product needs each group along K to start on a vector.
+GROUP_MULTIPLE = 16
 
 
 def _off_by_one(x: Tensor) -> Tensor:
@@ -46,6 +49,41 @@ class Form:
 
     problem: Callable[[Problem], Problem] = lambda problem: problem
     operands: Callable[[Operands], Operands] = lambda operands: operands
+    applies: Callable[[Problem], bool] = lambda _: True
+
+
+def _as_weight_gradient(problem: Problem) -> Problem:
+    """Of the "grouped" form's weights, whose rows are now K."""
+    k = GROUP_MULTIPLE * ceil_div(2 * problem.m, GROUP_MULTIPLE)
+    return problem._replace(m=problem.n // GROUPS, n=problem.k, k=k)
+
+
+def _in_groups_along_k(operands: Operands) -> Operands:
+    ends = GROUP_MULTIPLE * uneven_offsets(operands.problem.k // GROUP_MULTIPLE, GROUPS)
+    out = operands.out.new_empty(GROUPS, *operands.out.shape)
+    return replace(operands, offsets=ends.to(out.device), out=out)
+
+
+def _with_out_scaling(name: str) -> Form:
+    return Form(lambda p: p._replace(gated=True, out="e4m3fn", out_scaling=name))
+
+
+def _with_scales_of_a(layout: ScaleLayout) -> Form:
+    """b keeps the problem's scaling, so the two are mixed."""
+
+    def scaled(operands: Operands) -> Operands:
+        generator = torch.Generator().manual_seed(0)
+        exponents = torch.randint(-1, 2, layout.scale_shape(operands.a.shape), generator=generator)
+        scale = exponents.float().exp2().to(layout.dtype)
+        return replace(operands, scale_a=scale.to(operands.a.device))
+
+    def applies(problem: Problem) -> bool:
+        a, b = DTYPES[problem.a], DTYPES[problem.b]
+        if a in HALF_DTYPES:
+            return layout.block_k is None or b not in FOUR_BIT_DTYPES
+        return a not in FOUR_BIT_DTYPES and layout is not RECIPES[problem.scaling].input
+
+    return Form(operands=scaled, applies=applies)
 
 
 FORMS = {
@@ -60,10 +98,15 @@ FORMS = {
     "fp32 out": Form(lambda p: p._replace(out="fp32")),
     "FP8 out": Form(lambda p: p._replace(out="e4m3fn")),
     "gated": Form(lambda p: p._replace(gated=True)),
-    "batched": Form(lambda p: p._replace(batch=8, n=p.n // 8)),
-    "grouped": Form(lambda p: p._replace(groups=8, n=p.n // 8, m=2 * p.m)),
-    "list": Form(lambda p: p._replace(batch=8, n=p.n // 8, listed=True)),
-    "backward": Form(),
+    **{f"gated to {name}": _with_out_scaling(name) for name in EPILOGUE_LAYOUTS},
+    **{f"a scaled by {name}": _with_scales_of_a(each) for name, each in recipes.LAYOUTS.items()},
+    "batched": Form(lambda p: p._replace(batch=GROUPS, n=p.n // GROUPS)),
+    "grouped": Form(lambda p: p._replace(groups=GROUPS, n=p.n // GROUPS, m=2 * p.m)),
+    "groups along K": Form(
+        _as_weight_gradient, _in_groups_along_k, lambda p: DTYPES[p.b] not in FOUR_BIT_DTYPES
+    ),
+    "list": Form(lambda p: p._replace(batch=GROUPS, n=p.n // GROUPS, listed=True)),
+    "backward": Form(applies=lambda p: DTYPES[p.a] in HALF_DTYPES),
 }
 
 
@@ -101,7 +144,7 @@ def cases(sizes: Problem, native: str, everything: bool) -> Iterator[tuple[str, 
                 problem = form.problem(kind).check()
             except ValueError:
                 continue  # The operators do not allow it.
-            if name != "backward" or DTYPES[a] in HALF_DTYPES:
+            if form.applies(problem):
                 yield name, problem
 
 

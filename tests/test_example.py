@@ -64,6 +64,7 @@ def test_the_sweep_checks_and_times_every_form_with_the_worst_first():
     lines = output_of("benchmarks/sweep.py", "bf16*e4m3fn-", " mx", *sizes).splitlines()[2:]
     ratios, _, forms, *_ = zip(*(re.split(r"  +", line, maxsplit=3) for line in lines), strict=True)
     assert {"plain", "row-major b", "odd K", "gated", "list", "backward"} <= set(forms)
+    assert {"groups along K", "gated to 1x128", "gated to mx", "a scaled by row"} <= set(forms)
     assert list(ratios) == sorted(ratios, key=float)
 
 
