@@ -159,6 +159,7 @@ def test_estimates_carry_no_time(tuning_folder):
     assert tune.main(["1x4096x4096", "4096x4096x4096", "--estimate", BUILT[0]]) == 0
     small, large = database.read(tuning_folder / f"{BUILT[0]}.json")
     assert small.time_us is None and large.time_us is None
+    assert re.fullmatch(r"torch_fp8 \d\S+, .*clang [\d.]+, no ROCm runtime used", small.versions)
     tiles = {kernel.name: kernel.tile for kernel in devices.absent_amd_target(BUILT[0]).kernels}
     assert tiles[small.config.kernel][0] <= 32 and tiles[large.config.kernel][0] >= 64
 

@@ -5,6 +5,7 @@ import shutil
 import statistics
 import threading
 import time
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from oracle import assert_equal
 
 from torch_fp8 import explain
 from torch_fp8.devices import target_of
-from torch_fp8.tuning import database
+from torch_fp8.tuning import database, estimate
 from torch_fp8.tuning.database import Entry
 from torch_fp8.tuning.files import FileError
 from torch_fp8.tuning.operands import Operands
@@ -69,6 +70,21 @@ def test_a_neighbour_that_would_be_far_slower_is_passed_over(tuning_folder):
     store(tuning_folder, entry(skinny[-1], m=2, n=512))  # The best there on every kind of CPU.
     assert choice(PROBLEM._replace(m=3, n=512))[0] == "nearest"
     assert choice(PROBLEM._replace(m=2000, n=512))[0] == "default"
+
+
+def test_an_entry_does_not_make_a_transposed_a_be_packed(gpu, tuning_folder):
+    """test_dispatch.py has the same on a mock card."""
+    if (target := target_of(gpu)).name != "sm_90":
+        pytest.skip("only sm_90 reads a transposed a in place")
+    a, b = torch.zeros(2, 4096, 4096, dtype=torch.bfloat16, device=gpu)
+    usual = explain(a, b)
+    database.update(
+        tuning_folder, "sm_90", [Entry(usual.problem, target.compute_units, usual.config, 1.0)]
+    )
+    database.activate()
+    tuned, transposed = explain(a, b), explain(a.t(), b)
+    assert (tuned.source, tuned.config) == ("measured", usual.config)
+    assert transposed.kernel.startswith("hopper_transposed_ab") and not transposed.copies
 
 
 def test_another_cards_entry_and_an_unknown_kernel(tuning_folder):
@@ -196,3 +212,21 @@ def test_shipped_files_say_how_they_were_made():
             assert all(each.time_us is None or "rocm" in each.versions for each in entries)
         else:
             assert all(each.time_us for each in entries)
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_an_estimate_names_the_compiler_of_the_kernels(monkeypatch, is_installed):
+    def absent(name):
+        raise metadata.PackageNotFoundError(name)
+
+    own = metadata.version("torch_fp8")
+    if not is_installed:
+        monkeypatch.setattr(metadata, "version", absent)
+    libraries = b"\0clang version 9.1.7 (https://example.org/llvm 966d)\0"
+    kernels = b"\0Linker: AMD LLD 23.0.0\0AMD clang version 22.0.0git (roc-7.1.0)\0"
+    for objects, compiler in [
+        ([libraries + kernels, libraries], "AMD clang 22.0.0"),
+        ([libraries], "clang 9.1.7"),
+        ([b""], "an unknown compiler"),
+    ]:
+        assert estimate.made_with(objects) == f"torch_fp8 {own}, {compiler}, no ROCm runtime used"

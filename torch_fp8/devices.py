@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -78,12 +79,19 @@ def describe(device: torch.device) -> str:
     return f"{torch.cuda.get_device_name(device)} ({target.name})"
 
 
-def versions() -> str:
+def own_version() -> str:
+    """A source tree that was built in place has it only in its pyproject.toml."""
     try:
-        own = metadata.version("torch_fp8")
+        return metadata.version("torch_fp8")
     except metadata.PackageNotFoundError:
-        own = "(not installed)"
-    return f"torch_fp8 {own}, torch {torch.__version__}"
+        project = Path(__file__).parent.parent / "pyproject.toml"
+        text = project.read_text() if project.exists() else ""
+        found = re.search(r'^name = "torch[_-]fp8"\nversion = "(.+)"$', text, re.MULTILINE)
+        return found[1] if found else "(not installed)"
+
+
+def versions() -> str:
+    return f"torch_fp8 {own_version()}, torch {torch.__version__}"
 
 
 def usable_target(name: str) -> Target | None:

@@ -1,11 +1,12 @@
 """Tunes for a card that is not present, on the cost model alone."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
 import optuna
 
 from torch_fp8 import _C, libraries
-from torch_fp8.devices import Kernel, Target, versions
+from torch_fp8.devices import Kernel, Target, own_version
 from torch_fp8.machine_code import measures
 from torch_fp8.machine_code.chips import chip_of
 from torch_fp8.tuning import disassembly, search
@@ -14,6 +15,22 @@ from torch_fp8.tuning.problem import Config, Problem
 
 # A smaller tile's loop waits for memory, which the cost model already allows for.
 _LEAST_MEASURED_TILE = 128 * 64
+
+# As a code object's .comment section has it, up to the address of the compiler's repository.
+_COMPILER = re.compile(rb"\0((?:[\w-]+ ){0,3})clang version (\d+(?:\.\d+)*)")
+
+
+def made_with(code_objects: Iterable[bytes]) -> str:
+    """What an estimate depends on, which torch and the runtime are no part of. ROCm's device
+    libraries name their own compiler too, which is never newer than the one that read them."""
+    found = {
+        (x[1].decode(), x[2].decode()) for code in code_objects for x in _COMPILER.finditer(code)
+    }
+    compiler = "an unknown compiler"
+    if found:
+        vendor, version = max(found, key=lambda each: (*map(int, each[1].split(".")),))
+        compiler = f"{vendor}clang {version}"
+    return f"torch_fp8 {own_version()}, {compiler}, no ROCm runtime used"
 
 
 def _facts(kernel: Kernel, code: disassembly.CompiledKernel, target: Target) -> tuple[int, float]:
@@ -30,7 +47,7 @@ def estimate_all(
     library = libraries.path_of("amd")
     compiled = disassembly.read(library, target)
     facts = [_facts(kernel, compiled[kernel.name], target) for kernel in target.kernels]
-    made_with = versions()
+    versions = made_with(disassembly.code_objects(library, target.name))
     for problem in problems:
         pairs = _C.model_candidates(str(library), target.name, problem, facts)
         modelled = {Config(*config): us for config, us in pairs}
@@ -38,5 +55,5 @@ def estimate_all(
         space = search.Space(modelled, has_tile_order=False)
         costs = search.minimize(study, space, modelled.__getitem__, budget)
         yield Entry(
-            problem, target.compute_units, min(costs, key=costs.__getitem__), None, made_with
+            problem, target.compute_units, min(costs, key=costs.__getitem__), None, versions
         )
