@@ -11,8 +11,9 @@ from processes import ROOT, output_of
 from build_support.targets import AMD_FAMILIES
 from torch_fp8 import devices, libraries
 from torch_fp8.cli import kernels, tune
+from torch_fp8.machine_code import disassembly
 from torch_fp8.machine_code.flow import Flow
-from torch_fp8.tuning import database, disassembly
+from torch_fp8.tuning import database
 
 BUILT = [target for target in libraries.gpu_targets() if target.startswith("gfx")]
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not BUILT, reason="no AMD GPU target was built")]

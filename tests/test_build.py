@@ -10,7 +10,7 @@ from processes import output_of, python
 
 from build_support import cards, compilers, libraries, ninja, targets
 from build_support.errors import BuildError
-from torch_fp8.tuning import disassembly
+from torch_fp8.machine_code import disassembly
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ from oracle import assert_equal
 
 from torch_fp8 import explain
 from torch_fp8.devices import target_of
+from torch_fp8.files import FileError
 from torch_fp8.tuning import database, estimate
 from torch_fp8.tuning.database import Entry
-from torch_fp8.tuning.files import FileError
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import Config, Problem
 

@@ -15,11 +15,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from torch_fp8 import files
 from torch_fp8.bench import report
 from torch_fp8.bench.measure import Result
 from torch_fp8.bench.pools import PoolProblem
 from torch_fp8.devices import target_of
-from torch_fp8.tuning import database, files, recording, workloads
+from torch_fp8.tuning import database, recording, workloads
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import ATTENTION, POOL, Config, Problem
 from torch_fp8.verification.report import PASSED, Report, read_tuning

@@ -13,10 +13,11 @@ import pytest
 from test_tuner import run
 
 import torch_fp8
+from torch_fp8 import files
 from torch_fp8.bench import report
 from torch_fp8.bench.measure import Result
 from torch_fp8.cli import bench
-from torch_fp8.tuning import database, files, recording, studies
+from torch_fp8.tuning import database, recording, studies
 from torch_fp8.tuning.problem import Config, Problem
 
 

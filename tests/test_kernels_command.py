@@ -4,7 +4,7 @@ import pytest
 
 from torch_fp8 import devices
 from torch_fp8.cli import kernels
-from torch_fp8.tuning import disassembly
+from torch_fp8.machine_code import disassembly
 
 
 @pytest.mark.parametrize(

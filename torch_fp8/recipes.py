@@ -76,6 +76,9 @@ RECIPES = {
 # No checkpoint format that `save` writes and `load` reads has fine weights.
 LAYER_RECIPES = {name: recipe for name, recipe in RECIPES.items() if name != "fine"}
 
+# The recipes that `conv` takes.
+CONV_SCALINGS = ("tensor", "row")
+
 # The scalings of a `ScaledTensor`. An int4 checkpoint may have groups of another size.
 WEIGHT_LAYOUTS = {
     **{name: recipe.weight for name, recipe in LAYER_RECIPES.items()},

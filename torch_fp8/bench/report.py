@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from torch_fp8 import files
 from torch_fp8.bench.measure import AnyProblem, Result
 from torch_fp8.bench.pools import PoolProblem
-from torch_fp8.tuning import database, files
+from torch_fp8.tuning import database
 from torch_fp8.tuning.problem import Problem
 
 FORMAT_VERSION = 1

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_fp8 import files
 from torch_fp8.checkpoints import (
     convolutions,
     experts,
@@ -27,7 +28,6 @@ from torch_fp8.nn.functional import Frozen
 from torch_fp8.nn.linear import Linear, is_conv1d
 from torch_fp8.nn.scaled_tensor import ScaledTensor
 from torch_fp8.recipes import MX, RECIPES
-from torch_fp8.tuning import files
 
 _EARLIER_FILES = (
     "model.safetensors",

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_fp8 import backend, devices
+from torch_fp8 import backend, devices, files
 from torch_fp8.bench import measure, pools, report
 from torch_fp8.cli import common, progress
 from torch_fp8.formats import short_name
 from torch_fp8.override import end_overrides
-from torch_fp8.tuning import files
 from torch_fp8.tuning.operands import FILLS
 from torch_fp8.tuning.problem import Problem
 

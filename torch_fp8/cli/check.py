@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from torch_fp8 import backend, devices, libraries, verification
+from torch_fp8 import backend, devices, files, libraries, verification
 from torch_fp8.cli import common, survey
+from torch_fp8.machine_code import disassembly
 from torch_fp8.override import end_overrides
-from torch_fp8.tuning import database, disassembly, files
+from torch_fp8.tuning import database
 from torch_fp8.verification.report import PASSED, UNFINISHED, Report
 
 _VARIABLES = (

@@ -7,9 +7,8 @@ from dataclasses import asdict
 
 from torch_fp8 import devices, libraries
 from torch_fp8.cli import common
-from torch_fp8.machine_code import measures
+from torch_fp8.machine_code import disassembly, measures
 from torch_fp8.machine_code.chips import Chip, chip_of
-from torch_fp8.tuning import disassembly
 
 
 def make_parser() -> common.Parser:

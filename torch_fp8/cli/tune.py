@@ -10,10 +10,10 @@ from typing import TypeVar
 
 import torch
 
-from torch_fp8 import devices
+from torch_fp8 import devices, files
 from torch_fp8.checkpoints import hugging_face
 from torch_fp8.cli import common, progress
-from torch_fp8.tuning import database, estimate, files, model_shapes, search, session, workloads
+from torch_fp8.tuning import database, estimate, model_shapes, search, session, workloads
 from torch_fp8.tuning.canonical import canonical
 from torch_fp8.tuning.problem import MAX_EXTENT, VENDOR, Problem
 from torch_fp8.tuning.worker import Outcome

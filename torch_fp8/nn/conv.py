@@ -12,7 +12,7 @@ from torch_fp8.nn import filters, functional
 from torch_fp8.nn.filters import Window
 from torch_fp8.nn.linear import Linear, has_replaced
 from torch_fp8.nn.scaled_tensor import WIDE_DTYPES, ScaledTensor
-from torch_fp8.tuning.problem import CONV_SCALINGS
+from torch_fp8.recipes import CONV_SCALINGS
 
 _DEPTHWISE_MULTIPLE = 4  # Of the channels that the depthwise kernel takes.
 _LEAST_GROUP = 64  # Each group has tiles of its own, which fewer channels would leave mostly empty.

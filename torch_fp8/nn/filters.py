@@ -17,8 +17,8 @@ from torch_fp8 import ops
 from torch_fp8.formats import half_like
 from torch_fp8.nn import functional
 from torch_fp8.nn.functional import Frozen
+from torch_fp8.recipes import CONV_SCALINGS
 from torch_fp8.reference import input_dtype
-from torch_fp8.tuning.problem import CONV_SCALINGS
 from torch_fp8.window_operators import conv
 
 # By the number of axes.

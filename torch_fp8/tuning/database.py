@@ -10,8 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch_fp8 import _C, devices
-from torch_fp8.tuning import files
+from torch_fp8 import _C, devices, files
 from torch_fp8.tuning.problem import ATTENTION, Config, Problem, check_count, checked_problem
 
 FORMAT_VERSION = 1

@@ -7,9 +7,9 @@ import optuna
 
 from torch_fp8 import _C, libraries
 from torch_fp8.devices import Kernel, Target, own_version
-from torch_fp8.machine_code import measures
+from torch_fp8.machine_code import disassembly, measures
 from torch_fp8.machine_code.chips import chip_of
-from torch_fp8.tuning import disassembly, search
+from torch_fp8.tuning import search
 from torch_fp8.tuning.database import Entry
 from torch_fp8.tuning.problem import Config, Problem
 

@@ -13,10 +13,9 @@ from torch_fp8.formats import (
     packing,
 )
 from torch_fp8.four_bit import GROUPS, LEAST_GROUP
-from torch_fp8.recipes import EPILOGUE_LAYOUTS, RECIPES
+from torch_fp8.recipes import CONV_SCALINGS, EPILOGUE_LAYOUTS, RECIPES
 
 SCALINGS = tuple(RECIPES)
-CONV_SCALINGS = ("tensor", "row")
 CONV_TYPES = tuple(NAMES[dtype] for dtype in (*FP8_DTYPES, *HALF_DTYPES))
 MULTICASTS = ("none", "a", "b")
 MAX_EXTENT = 2_000_000_000

@@ -9,8 +9,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from torch_fp8 import _C
-from torch_fp8.tuning import files
+from torch_fp8 import _C, files
 from torch_fp8.tuning.endings import Endings
 from torch_fp8.tuning.problem import Problem
 

@@ -13,7 +13,7 @@ import optuna
 from filelock import FileLock
 from optuna.storages.journal import BaseJournalBackend, JournalFileBackend
 
-from torch_fp8.tuning import files
+from torch_fp8 import files
 
 # How optuna begins every line of a journal.
 _RECORD_START = b'{"op_code":'

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import torch
 
+from torch_fp8 import files
 from torch_fp8.nn import GatedMLP, Linear
 from torch_fp8.nn.scaled_tensor import ScaledTensor
-from torch_fp8.tuning import files, recording, shape_lists
+from torch_fp8.tuning import recording, shape_lists
 from torch_fp8.tuning.canonical import few
 from torch_fp8.tuning.problem import Problem
 from torch_fp8.tuning.steering import observe

@@ -10,9 +10,9 @@ import torch
 from torch_fp8.bench import measure
 from torch_fp8.devices import Kernel, Target
 from torch_fp8.formats import FLOAT_DTYPES, FP8_DTYPES, NAMES, ceil_div
-from torch_fp8.recipes import EPILOGUE_LAYOUTS, RECIPES
+from torch_fp8.recipes import CONV_SCALINGS, EPILOGUE_LAYOUTS, RECIPES
 from torch_fp8.tuning.operands import Operands
-from torch_fp8.tuning.problem import CONV_SCALINGS, CONV_TYPES, Config, Problem
+from torch_fp8.tuning.problem import CONV_TYPES, Config, Problem
 from torch_fp8.tuning.steering import forced, observe
 from torch_fp8.verification import samples
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torch_fp8 import files
 from torch_fp8.bench.measure import Result
 from torch_fp8.bench.report import record_of
-from torch_fp8.tuning import database, files
+from torch_fp8.tuning import database
 
 _HEADER = {"version": 1, "kind": "torch_fp8 report"}
 PASSED = "passed"
