@@ -7,9 +7,9 @@ from collections import Counter
 
 from torch_fp8 import devices, libraries
 from torch_fp8.cli.common import print_table
-from torch_fp8.machine_code import measures
+from torch_fp8.machine_code import disassembly, measures
 from torch_fp8.machine_code.chips import chip_of
-from torch_fp8.tuning import database, disassembly
+from torch_fp8.tuning import database
 
 LARGE = 4096  # The least M and N.
 

@@ -19,9 +19,9 @@ import transformers
 from torch import Tensor
 
 import torch_fp8
-from torch_fp8 import devices
+from torch_fp8 import devices, files
 from torch_fp8.cli import common
-from torch_fp8.tuning import files, timing
+from torch_fp8.tuning import timing
 
 TEXT = (Path(__file__).parent.parent / "examples/perplexity_text.txt").read_text()
 MODES = ("tensor", "row", "block", "mx", "weight_only")
