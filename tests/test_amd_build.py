@@ -165,6 +165,12 @@ def test_estimates_carry_no_time(tuning_folder):
     assert tiles[small.config.kernel][0] <= 32 and tiles[large.config.kernel][0] >= 64
 
 
+def test_estimates_are_stored_as_calls_look_them_up(tuning_folder):
+    assert tune.main(["16x256x256", "--dtype", "bf16", "--estimate", BUILT[0]]) == 0
+    (entry,) = database.read(tuning_folder / f"{BUILT[0]}.json")
+    assert entry.problem.scaling == "tensor"
+
+
 def test_the_conformance_program_passes_only_on_a_card():
     """test_simulator.py runs its checks."""
     subprocess.run([ROOT / "scripts/conformance"], check=True)

@@ -131,12 +131,25 @@ def test_a_wide_model_and_options(recorded, family, scaling, weight_only, fields
     ],
 )
 def test_experts_have_types_that_no_layer_on_a_cpu_has(tmp_path, capsys, options, up, down):
-    tiny("mixtral").config.save_pretrained(tmp_path)
+    tiny("mixtral", BF16).config.save_pretrained(tmp_path)
     lines = listed(capsys, "--model", tmp_path, "--batch-sizes", 8, *options.split())
     assert {line for line in lines if "groups" in line} == {
         f"16x768x256 {up}",
         f"16x256x384 {down}",
     }
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(("scaling", "options"), [("row", ""), ("int4", "--dtype int4")])
+def test_the_command_takes_the_models_type(tmp_path, capsys, recorded, dtype, scaling, options):
+    def found(folder, *more):
+        return set(listed(capsys, "--model", tmp_path / folder, "--batch-sizes", "1,16", *more))
+
+    (model := tiny("llama", dtype)).config.save_pretrained(tmp_path / "wide")
+    torch_fp8.save(torch_fp8.quantize_model(model, scaling, verbose=False), tmp_path / "saved")
+    expected = set(map(str, recorded(torch_fp8.load(tmp_path / "saved", "cpu"))))
+    assert found("saved") == found("wide", *options.split()) == expected
+    assert all("->bf16" in line for line in found("saved", "--out-dtype", "bf16"))
 
 
 def test_a_multimodal_model_may_have_its_scheme_in_its_texts_config():

@@ -3,9 +3,10 @@ import pytest
 import torch
 from processes import output_of
 
+from torch_fp8 import _C, libraries
 from torch_fp8.cli import common, tune
 from torch_fp8.devices import target_of
-from torch_fp8.tuning import database, recording, search, session, steering
+from torch_fp8.tuning import database, estimate, recording, search, session, steering
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import Config, Problem
 
@@ -122,6 +123,28 @@ def test_show_and_merge(tuning_folder, tmp_path, capsys):
     run(capsys, "--merge", tmp_path / "other")
     assert [entry.time_us for entry in database.read(tuning_folder / "gfx942.json")] == [2, 2, 3]
     assert run(capsys, "--show").count("[red]k") == 3
+
+
+def test_problems_that_share_an_entry_are_tuned_and_estimated_once(monkeypatch):
+    def candidates(library, target, problem, facts):
+        """A target with a kernel for lists of FP8 alone."""
+        return [(Config("k"), 1.0)] * (problem.a == "e4m3fn")
+
+    monkeypatch.setattr(_C, "model_candidates", candidates)
+    monkeypatch.setattr(libraries, "path_of", str)
+    row, wide = Problem(8, 256, 128, scaling="row"), Problem(8, 64, 64, "bf16", "bf16")
+    fine, in_list = row._replace(scaling="fine"), {"listed": True, "batch": 3}
+    problems = [fine, wide, row, fine._replace(**in_list), wide._replace(**in_list)]
+    expected = [row, wide._replace(scaling="tensor"), row._replace(**in_list)]
+    assert estimate.distinct(problems, target_of(CPU)) == expected
+    assert session.distinct(problems[:3], CPU) == [fine, wide]
+
+
+def test_all_devices_needs_a_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(SystemExit):
+        tune.main(["1x2x3", "--device", "all"])
+    assert "every GPU, but torch sees none" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

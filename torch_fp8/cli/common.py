@@ -15,6 +15,14 @@ from torch_fp8.recipes import EPILOGUE_LAYOUTS, RECIPES
 from torch_fp8.tuning import workloads
 from torch_fp8.tuning.problem import ATTENTION_FIELDS, Problem
 
+# Unlike the options for types, these only fill in what a file leaves unsaid.
+_FILLING_FLAGS = {
+    "fast_accum": "--fast-accum",
+    "batch": "--batch",
+    "groups": "--groups",
+    "listed": "--as-list",
+}
+
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -109,7 +117,27 @@ def template_of(options: argparse.Namespace, native_type: str) -> Problem:
     return product._replace(**gate | attention).check()
 
 
-def named_workload(options: argparse.Namespace, template: Problem) -> workloads.Workload:
+def _warn_of_unused_flags(template: Problem, sources: Sequence[workloads.Workload]) -> None:
+    for name, flag in _FILLING_FLAGS.items():
+        value = getattr(template, name)
+        is_taken = any(all(getattr(p, name) == value for p in source) for source in sources)
+        if sources and value != Problem._field_defaults[name] and not is_taken:
+            print(
+                f"{flag} has no effect on problems that have their own, as a recording's do.",
+                file=sys.stderr,
+            )
+
+
+def _overridden(problem: Problem, overrides: dict[str, Any], template: Problem) -> Problem:
+    changed = problem._replace(**overrides)
+    if changed != problem and problem.out == "int32":  # No other kind gives bare sums.
+        changed = changed._replace(out=template.out)
+    return changed.check()
+
+
+def named_workload(
+    options: argparse.Namespace, template: Problem, has_model: bool = False
+) -> workloads.Workload:
     """Types, scalings and a gate that are given as options replace those in a file: with
     `--heads` those of attention, and otherwise those of products."""
     if template.heads and not options.problems:
@@ -125,10 +153,13 @@ def named_workload(options: argparse.Namespace, template: Problem) -> workloads.
     }
     overrides = {name: getattr(template, name) for name, value in given.items() if value}
     workload = workloads.Workload()
-    for argument in options.problems:
-        for problem, calls in workloads.read(argument, template).items():
+    sources = [workloads.read(argument, template) for argument in options.problems]
+    if not has_model:
+        _warn_of_unused_flags(template, sources)
+    for source in sources:
+        for problem, calls in source.items():
             is_meant = bool(problem.heads) == bool(template.heads)
-            workload[problem._replace(**overrides).check() if is_meant else problem] += calls
+            workload[_overridden(problem, overrides, template) if is_meant else problem] += calls
     return workload
 
 

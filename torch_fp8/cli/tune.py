@@ -6,13 +6,15 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from torch_fp8 import devices, files
 from torch_fp8.checkpoints import hugging_face
 from torch_fp8.cli import common, progress
+from torch_fp8.formats import DTYPES, HALF_DTYPES, NAMES, half_like, short_name
+from torch_fp8.nn.scaled_tensor import WIDE_DTYPES
 from torch_fp8.tuning import database, estimate, model_shapes, search, session, workloads
 from torch_fp8.tuning.canonical import canonical
 from torch_fp8.tuning.problem import MAX_EXTENT, VENDOR, Problem
@@ -166,7 +168,9 @@ def _with_progress(results: Iterable[Item], total: int) -> Iterator[Item]:
 
 
 def _devices(text: str | None) -> list[torch.device]:
-    if text and text.lower() == "all":
+    if text and text.strip().lower() == "all":
+        if not torch.cuda.device_count():
+            raise ValueError("--device all means every GPU, but torch sees none. Try --device cpu.")
         text = ",".join(f"cuda:{index}" for index in range(torch.cuda.device_count()))
     chosen = [devices.resolve(name.strip() or None) for name in (text or "").split(",")]
     kinds = {"CPU" if d.type == "cpu" else torch.cuda.get_device_name(d) for d in chosen}
@@ -178,7 +182,18 @@ def _devices(text: str | None) -> list[torch.device]:
 def _cache_template(out: str, target: devices.Target, page_size: int | None) -> Problem:
     """vLLM's paged cache has static scales, and `Fp8Cache` has one for each token."""
     half, scaling = "fp16" if out == "fp16" else "bf16", "tensor" if page_size else "row"
-    return Problem(1, 1, 1, half, target.native_type, half, scaling, page_size=page_size or 0)
+    out = "fp32" if out == "fp32" else half
+    return Problem(1, 1, 1, half, target.native_type, out, scaling, page_size=page_size or 0)
+
+
+def _in_models_type(template: Problem, config: Any, options: argparse.Namespace) -> Problem:
+    """`load` and `from_pretrained` give a model the type in its config, which its layers return."""
+    named = [DTYPES[short_name(x)] for x in (options.dtype, options.input_dtype) if x]
+    if options.out_dtype or config.dtype not in WIDE_DTYPES or set(named) & set(HALF_DTYPES):
+        return template
+    if DTYPES[template.a] in HALF_DTYPES:
+        template = template._replace(a=NAMES[half_like(config.dtype)])
+    return template if options.out_scaling else template._replace(out=NAMES[config.dtype])
 
 
 def _problems(options: argparse.Namespace, target: devices.Target) -> list[Problem]:
@@ -189,20 +204,13 @@ def _problems(options: argparse.Namespace, target: devices.Target) -> list[Probl
     # With --keys, the size of a page is the model's, and no part of the other problems.
     others = argparse.Namespace(**vars(options) | {"page_size": None}) if options.keys else options
     template = common.template_of(others, target.native_type)
-    workload = common.named_workload(options, template)
+    workload = common.named_workload(options, template, has_model=bool(options.model))
     on_cpu = not target.name.startswith(("gfx", "sm_"))
     rows = options.batch_sizes or (workloads.CPU_ROWS if on_cpu else workloads.GPU_ROWS)
     if options.model:
         config = hugging_face.read_config(options.model)
         served = not options.scaling and not options.input_dtype
-        is_quantized = served and getattr(config, "quantization_config", None)
-        if (
-            is_quantized
-            and config.dtype == torch.float16
-            and template.out == "bf16"
-            and not options.out_dtype
-        ):
-            template = template._replace(out="fp16")  # As most of AWQ's and GPTQ's models are.
+        template = _in_models_type(template, config, options)
         workload += model_shapes.derive(config, template, rows, options.tp, options.fused, served)
         if not workload:
             raise ValueError(f"{options.model} has no linear layers")
@@ -234,6 +242,7 @@ def measure(problems: list[Problem], options: argparse.Namespace, folder: Path) 
     chosen = _devices(options.device)
     target = devices.target_of(chosen[0])
     path = folder / f"{target.name}.json"
+    problems = session.distinct(problems, chosen[0])
     left = problems if options.retune else session.untuned(problems, chosen[0], folder)
     if len(left) < len(problems):
         done = f"{len(problems) - len(left)} of {len(problems)} problems"
@@ -280,7 +289,7 @@ def main(options: argparse.Namespace) -> int:
     if options.list:
         print(*problems, sep="\n")
     elif options.estimate:
-        problems = _with_cost_model(problems)
+        problems = estimate.distinct(_with_cost_model(problems), target)
         budget = search.Budget(options.trials, options.timeout)
         entries = list(
             _with_progress(estimate.estimate_all(problems, target, budget), len(problems))

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import optuna
 
-from torch_fp8 import _C, libraries
+from torch_fp8 import _C, backend, libraries
 from torch_fp8.devices import Kernel, Target, own_version
 from torch_fp8.machine_code import disassembly, measures
 from torch_fp8.machine_code.chips import chip_of
 from torch_fp8.tuning import search
+from torch_fp8.tuning.canonical import canonical
 from torch_fp8.tuning.database import Entry
 from torch_fp8.tuning.problem import Config, Problem
 
@@ -40,17 +41,40 @@ def _facts(kernel: Kernel, code: disassembly.CompiledKernel, target: Target) -> 
     return blocks, measures.macs_per_cycle(code.program, kernel, blocks, chip_of(target.name))
 
 
+def _modelled(
+    problem: Problem, target: Target, facts: Sequence[tuple[int, float]]
+) -> dict[Config, float]:
+    pairs = _C.model_candidates(str(libraries.path_of("amd")), target.name, problem, list(facts))
+    return {Config(*config): us for config, us in pairs}
+
+
+def _canonical(problem: Problem, target: Target) -> Problem:
+    """Only the target's own kernels can say whether it runs a list's problems one by one."""
+    if not problem.listed:
+        return canonical(problem)
+    alone = canonical(problem._replace(listed=False, batch=1))
+    listed = alone._replace(listed=True, batch=problem.batch)
+    return listed if _modelled(listed, target, [(1, 0)] * len(target.kernels)) else alone
+
+
+def distinct(problems: Iterable[Problem], target: Target) -> list[Problem]:
+    """The problems as calls on the target look them up, each once and in their order."""
+    backend.require_kernels()
+    return list(dict.fromkeys(_canonical(problem, target) for problem in problems))
+
+
 def estimate_all(
     problems: Sequence[Problem], target: Target, budget: search.Budget
 ) -> Iterator[Entry]:
-    """Unlike the default rule, this knows the compiled kernels' occupancy and main loops."""
+    """Unlike the default rule, this knows the compiled kernels' occupancy and main loops. The
+    problems come from `distinct`."""
     library = libraries.path_of("amd")
     compiled = disassembly.read(library, target)
     facts = [_facts(kernel, compiled[kernel.name], target) for kernel in target.kernels]
     versions = made_with(disassembly.code_objects(library, target.name))
     for problem in problems:
-        pairs = _C.model_candidates(str(library), target.name, problem, facts)
-        modelled = {Config(*config): us for config, us in pairs}
+        if not (modelled := _modelled(problem, target, facts)):
+            raise ValueError(f"no {target.name} kernel can run {problem}")
         study = optuna.create_study(sampler=search.new_sampler())
         space = search.Space(modelled, has_tile_order=False)
         costs = search.minimize(study, space, modelled.__getitem__, budget)

@@ -123,6 +123,14 @@ def measured(target: Target, folder: Path) -> list[database.Entry]:
     ]
 
 
+def distinct(problems: Sequence[Problem], device: torch.device) -> list[Problem]:
+    """The first of those that would share an entry."""
+    first: dict[Problem, Problem] = {}
+    for problem in problems:
+        first.setdefault(canonical(problem, device), problem)
+    return list(first.values())
+
+
 def untuned(problems: Sequence[Problem], device: torch.device, folder: Path) -> list[Problem]:
     tuned = {entry.problem for entry in measured(target_of(device), folder)}
     return [problem for problem in problems if canonical(problem, device) not in tuned]
