@@ -93,6 +93,8 @@ def test_every_problem_is_read(text, caplog):
                 "16 4096 512",
                 "(16, 4096, 512)",
                 "M=16, N=4096, K=512",
+                "M = 16 N = 4096 K = 512",
+                "n,4096,m,16,k,512",
             ]
         ),
         ("\n" + CALL.replace("--scaleA 2", "--scaleA 5"), "the scale mode is '5'"),
@@ -117,13 +119,43 @@ def test_an_error_names_the_line(text, cause):
         ("m, n, k\nready", False),
         ("[0]:transA,transB,m,n,k,a_type\nT,N,64,8,32,bf16_r", False),
         ("Cijk_Alik_MT128x192x128 chosen by hipblaslt-bench", False),
-        (TUNABLE.replace("Float8_e4m3fn", "unknown"), False),
+        (TUNABLE.replace("Float8_e4m3fn", "unknown"), True),
+        (CALL.replace("f8_r", "f16_r"), False),
+        (CALL.replace("f8_r", "f4_r"), True),
+        (CALL.replace("--a_type f8_r", "--a_type f9_r"), True),
+        (CALL.replace("--a_type f8_r", "--a_type f32_r"), True),
+        (CALL.replace("f8_r", "i8_r").replace("bf16_r", "i8_r"), True),
+        (CALL[20:70], True),
+        (CALL[70:], True),
+        ("gemm with m = 16 n = 64 k = 32", True),
+        (TUNABLE[10:], True),
+        ("[0]:transA,transB,m,n,k,a_type\nT,N,64,8,32,f8_r", True),
     ],
     ids=lambda value: str(value)[:20],
 )
 def test_a_log_gives_its_problems_whatever_else_it_holds(noise, is_reported, caplog):
     assert read(f"{noise}\n{CALL}\n{noise}\n{TUNABLE}", name="server.log") == BOTH
-    assert ("server.log: passed over line 1: " in caplog.text) == is_reported
+    assert ("server.log: passed over line " in caplog.text) == is_reported
+
+
+def test_the_warning_names_each_line(caplog):
+    assert read("\n".join([CALL[:70], CALL, *[CALL[70:]] * 22])) == BOTH[:1]
+    assert re.search(r"line 1: .* \(and 22 more, at line 3, 4, .*, 22, \.\.\.\)", caplog.text)
+
+
+@pytest.mark.parametrize(
+    ("flags", "kind"),
+    [
+        ("--a_type i8_r --b_type i8_r --d_type f16_r", ("int8", "int8", "fp16", "row")),
+        (
+            "--a_type i8_r --b_type i8_r --d_type i32_r --scaleA 0 --scaleB 0",
+            ("int8", "int8", "int32", "tensor"),
+        ),
+        ("--b_type bf16_r", ("bf16", "e4m3fn", "bf16", "row")),
+    ],
+)
+def test_hipblaslts_int8_and_mixed_types(flags, kind, caplog):
+    assert read(f"{CALL} {flags}") == [Problem(16, 4096, 512, *kind)] and not caplog.text
 
 
 def test_a_log_may_begin_with_json_and_hold_any_bytes(tmp_path):
@@ -181,6 +213,7 @@ def test_hipblaslts_groups():
         ("a8w8_mxfp8_bpreshuffle_tuned_gemm.csv", "us", "1.5", {"scaling": "mx"}),
         ("a8w8_blockscale_mxscale_tuned.csv", "w_scale_block", "1x32", {"scaling": "mx"}),
         ("a8w8.csv", "op,q_dtype_w", "#1,torch.float8_e5m2", {"a": "e5m2", "b": "e5m2"}),
+        ("a8w8.csv", "q_dtype_w", "torch.int8", {"a": "int8", "b": "int8"}),
     ],
 )
 def test_aiters_columns_and_file_names(tmp_path, name, columns, cells, fields):
@@ -189,9 +222,10 @@ def test_aiters_columns_and_file_names(tmp_path, name, columns, cells, fields):
     assert workloads.read(str(folder / name), OCP) == {BOTH[0]._replace(**fields): 1}
 
 
-def test_aiters_other_types_are_passed_over():
-    rows = [f"1,2,3,torch.{name}" for name in ("int8", "uint8", "float4_e2m1fn_x2", "bfloat16")]
-    assert read("\n".join(["M,N,K,q_dtype_w", *rows, "16,4096,512,"])) == BOTH[:1]
+@pytest.mark.parametrize("name", ["uint8", "float4_e2m1fn_x2", "int4", "bfloat16"])
+def test_aiters_other_types_are_reported_unless_they_are_wide(name, caplog):
+    assert read(f"M,N,K,q_dtype_w\n1,2,3,torch.{name}\n16,4096,512,") == BOTH[:1]
+    assert ("passed over line 2: q_dtype_w" in caplog.text) == (name != "bfloat16")
 
 
 PIECES = [*'x,;|\t "#-.\n\n', "16", "096", "1e99", "M,N,K", "m n k", "sum", "-m ", CALL, TUNABLE]

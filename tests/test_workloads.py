@@ -15,6 +15,7 @@ from test_tuner import run
 
 import torch_fp8
 from torch_fp8 import nn
+from torch_fp8.cli import tune
 from torch_fp8.tuning import recording, steering, workloads
 from torch_fp8.tuning.attention import AttentionOperands
 from torch_fp8.tuning.candidates import AttentionCandidates
@@ -54,7 +55,7 @@ ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_BFloat16_TN,tn_1024_48_512_ld_51
 """
 AITER = """gfx, cu_num, M, N, K, q_dtype_w, Kernel name
 gfx942, 304, 48, 1024, 512, torch.float8_e4m3fnuz, a8w8_rowwise_256x16x64
-gfx942, 304, 7, 1024, 512, torch.int8, a8w8_rowwise_256x16x64
+gfx942, 304, 7, 1024, 512, torch.bfloat16, a8w8_rowwise_256x16x64
 gfx950, 256, 2, 32, 16, , a8w8_blockscale_1x128x128
 Total, 864, 57, 2080, 1040, ,
 """
@@ -80,6 +81,21 @@ def test_other_tools_lists(tmp_path, capsys, text, saved):
     large, small = FOREIGN[text]
     assert listed(capsys, path) == [f"48x1024x512 {large}", f"2x32x16 {small}"]
     assert all("e5m2*e5m2" in line for line in listed(capsys, path, "--dtype", "e5m2"))
+
+
+def test_bare_sums_get_the_usual_output_if_an_option_changes_their_kind(tmp_path, capsys):
+    call = "hipblaslt-bench -m 32 -n 2 -k 16 --a_type i8_r --b_type i8_r --d_type i32_r"
+    (path := tmp_path / "log").write_text(call)
+    assert listed(capsys, path, "--dtype", "int8") == ["2x32x16 int8*int8->int32 tensor"]
+    assert listed(capsys, path, "--scaling", "row") == ["2x32x16 int8*int8->bf16 row"]
+
+
+@pytest.mark.parametrize("option", ["--fast-accum", "--batch 2", "--groups 2", "--as-list"])
+def test_an_option_that_no_recording_takes_is_reported(tmp_path, capsys, option):
+    recording._add(path := tmp_path / "run.json", Counter([Problem(8, 64, 64)]))
+    for shapes in ([], ["8x64x64"]):
+        assert tune.main([str(path), *shapes, *option.split(), "--list", "--device", "cpu"]) == 0
+        assert (f"{option.split()[0]} has no effect" in capsys.readouterr().err) == (not shapes)
 
 
 LLAMA = {

@@ -107,7 +107,7 @@ def read(argument: str, template: Problem) -> Workload:
         if not (workload := _read_file(path, template)):
             raise ValueError(
                 "it has no line MxNxK, no rows under a header of M, N and K, and no logged FP8 "
-                "products, when read as UTF-8"
+                "or int8 products, when read as UTF-8"
             )
     except files.FileError:
         raise

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from torch_fp8.tuning.problem import Problem
 from torch_fp8.tuning.shape_lists import logs
 from torch_fp8.tuning.shape_lists.sizes import (
+    NAMED_SIZES,
     SHAPE,
     TIMES,
     Unread,
@@ -24,13 +25,14 @@ from torch_fp8.tuning.shape_lists.tables import Table, scaling_in
 
 __all__ = ["SHAPE", "is_log", "read", "sized"]
 
+_MOST_LINES_NAMED = 20
 _PUNCTUATION = ' \t\N{NO-BREAK SPACE},;|"`'
 _BULLET = re.compile(r"^\s*(?:[-*+]|\d+[.)])\s+(?=[`\d])")
 _LIKE_A_SHAPE = re.compile(
     rf"(?<![\w.,])\d[\w.,]{{0,20}}{TIMES}\d[\w.,]{{0,20}}{TIMES}\d"  # 1x2x3 among other text.
     rf"|^\W*\d+{TIMES}\w{{0,20}}{TIMES}"  # 1x2xK
     r"|^[-\s(\[\"|]*\d+[\s\"]*[\sx*\N{MULTIPLICATION SIGN},;|][\d\sx*,;|\")\]]*$"  # 1, 2, 3
-    r"|\bm\s*[=:]\s*\d+\W+n\s*[=:]\s*\d+\W+k\s*[=:]\s*\d",
+    rf"|{NAMED_SIZES.pattern}",
     re.IGNORECASE,
 )
 _DATE_OR_TIME = re.compile(r"\b\d{1,4}([-/.:])\d\d?\1\d{1,4}\b|\b\d\d?:\d\d\b")
@@ -114,6 +116,8 @@ class _Reader:
         if self._table and self._table.fits(line):
             return self._table.read(line, self._row_template) if self._table.is_row(line) else []
         self._table = None
+        if logs.FRAGMENT.search(line):
+            raise Unread(f"{excerpt(line)} is not a whole call of hipblaslt-bench or TunableOp")
         self._check_text(without_comment(line))
         return []
 
@@ -123,18 +127,26 @@ class _Reader:
             raise ValueError(f"{excerpt(text)} is not MxNxK, and {table}. A note goes after #")
 
 
+def _summary(unread: list[tuple[int, str]]) -> str:
+    (first, reason), *others = unread
+    numbers = [str(number) for number, _ in others[:_MOST_LINES_NAMED]]
+    numbers += ["..."] * (len(others) > len(numbers))
+    more = f" (and {len(others)} more, at line {', '.join(numbers)})" * bool(others)
+    return f"line {first}: {reason}{more}"
+
+
 def read(lines: Iterable[str], template: Problem, name: str = "") -> Iterator[Problem]:
     """`template` supplies what a line leaves unsaid, and `name` is the file's. Titles, other log
-    output and products that are not FP8 are passed over."""
+    output and products that are not quantised are passed over."""
     lines = [line.rstrip("\r\n").lstrip("\N{ZERO WIDTH NO-BREAK SPACE}") for line in lines]
-    reader, unread = _Reader(template, name, is_log(lines)), list[str]()
+    reader, unread = _Reader(template, name, is_log(lines)), list[tuple[int, str]]()
 
     @contextmanager
     def at_line(number: int) -> Iterator[None]:
         try:
             yield
         except Unread as reason:
-            unread.append(f"line {number}: {reason}")
+            unread.append((number, str(reason)))
         except (ValueError, csv.Error) as error:
             raise ValueError(f"line {number}: {error}") from error
 
@@ -148,5 +160,4 @@ def read(lines: Iterable[str], template: Problem, name: str = "") -> Iterator[Pr
             with at_line(number):
                 yield from reader.read(line)
     if unread:
-        more = f" (and {len(unread) - 1} more)" * (len(unread) > 1)
-        logging.getLogger(__name__).warning("%s: passed over %s%s", name or "list", unread[0], more)
+        logging.getLogger(__name__).warning("%s: passed over %s", name or "list", _summary(unread))

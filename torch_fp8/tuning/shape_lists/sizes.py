@@ -7,6 +7,8 @@ from torch_fp8.tuning.problem import Problem
 
 TIMES = r"\s*[xX*\N{MULTIPLICATION SIGN}]\s*"
 SHAPE = re.compile(TIMES.join([r"(-?\d+)"] * 3))
+# M=1, N=2, K=3 or -m 1 -n 2 -k 3, in any order.
+NAMED_SIZES = re.compile(r"\b(?:[mnk]\W{1,40}\d+\W+){2}[mnk]\W{1,40}\d", re.IGNORECASE)
 
 # A spreadsheet's #REF! or #N/A is a bad cell, not a comment.
 _COMMENT = re.compile(r"#(?![A-Z][A-Z/0]+[!?]|N/A)")

@@ -6,9 +6,12 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from torch_fp8.formats import DTYPES, FP8_DTYPES, short_name
+import torch
+
+from torch_fp8.formats import DTYPES, FP8_DTYPES, HALF_DTYPES, short_name
 from torch_fp8.tuning.problem import ATTENTION_FIELDS, Problem, check_count
 from torch_fp8.tuning.shape_lists.sizes import (
+    NAMED_SIZES,
     Unread,
     excerpt,
     is_whole,
@@ -53,6 +56,8 @@ class Table:
     @classmethod
     def headed_by(cls, line: str) -> "Table | None":
         if len(line) > csv.field_size_limit() or not re.search(r"\bk\b", line, re.IGNORECASE):
+            return None
+        if NAMED_SIZES.search(without_comment(line)):  # It has the three names, but is a problem.
             return None
         for text in dict.fromkeys((line, without_comment(line))):
             for separator in ",;\t| ":
@@ -166,14 +171,28 @@ def _attention_of(row: dict[str, str], template: Problem) -> Problem:
     return template._replace(**given)
 
 
+def _weights_type(cell: str) -> str | None:
+    """None is a wide type. AITER has others of torch's, which are no slip of the table's author."""
+    other = Unread(f"q_dtype_w is {excerpt(cell)}, but only FP8 and int8 rows are read")
+    try:
+        name = short_name(cell)
+    except ValueError as error:
+        if re.match(r"torch\.(?!float8)", cell, re.IGNORECASE):
+            raise other from error
+        raise
+    if DTYPES[name] in (*HALF_DTYPES, torch.float32):
+        return None
+    if DTYPES[name] not in (*FP8_DTYPES, torch.int8):
+        raise other
+    return name
+
+
 def _kind_of(row: dict[str, str], template: Problem) -> Problem | None:
-    """Reads AITER's other columns. None is a product that is not FP8."""
+    """Reads AITER's other columns. None is a product that is not quantised."""
     if template.heads:
         template = _attention_of(row, template)
     if weights := row.get("qdtypew"):
-        if re.match(r"torch\.(?!float8)", weights, re.IGNORECASE):
-            return None
-        if DTYPES[name := short_name(weights)] not in FP8_DTYPES:
+        if not (name := _weights_type(weights)):
             return None
         template = template._replace(a=name, b=name)
     if row.get("b") and "a" not in row:  # Beside a column A, B describes an operand.
