@@ -92,6 +92,8 @@ def test_any_value_is_read_or_refused(config):
     ("name", "field", "value"),
     [
         ("own", "weight_only", "false"),
+        ("own", "weights_only", True),
+        ("own", "scaling", "rows"),
         ("fp8 static", "activation_scheme", "statc"),
         ("fp8 blocks", "modules_to_not_convert", [1]),
         *(("fbgemm", "activation_scale_ub", value) for value in ("1200", -1, math.nan)),

@@ -151,6 +151,14 @@ def test_a_lazy_layer_that_has_no_weight_yet_stays_as_it_is(route):
     assert [is_quantized(layer.weight) for layer in model] == [False, True]
 
 
+@each_route
+@pytest.mark.parametrize("name", ["weight_only", "verbose"])
+def test_a_flag_in_quotes_is_refused_before_any_change(route, name):
+    with pytest.raises(ValueError, match=f"{name} is 'false', but it must be True or False"):
+        route(model := mlp(), **{name: "false"})
+    assert not is_quantized(model[0].weight)
+
+
 def test_skip_takes_names():
     with pytest.raises(TypeError, match="skip holds a Linear"):
         torch_fp8.quantize_model(model := mlp(), skip=[model[0]])

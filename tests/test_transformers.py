@@ -178,3 +178,26 @@ def test_load_passes_transformers_arguments_on(tmp_path):
     ]:
         with pytest.raises((TypeError, ValueError), match=cause):
             torch_fp8.load(tmp_path / "inner", **options)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("weights_only", True),
+        ("weight_only", "false"),
+        ("verbose", "no"),
+        ("scaling", ["row"]),
+        ("skip", 5),
+        ("quant_method", "fp8"),
+    ],
+)
+def test_a_configs_error_names_the_field(field, value):
+    with pytest.raises(ValueError, match=field):
+        Fp8Config.from_dict(Fp8Config().to_dict() | {field: value})
+
+
+def test_a_field_that_is_set_later_is_checked_too():
+    (config := Fp8Config()).update(skip="lm_head")
+    assert config.skip == ["lm_head"]
+    with pytest.raises(ValueError, match="weight_only is 'false'"):
+        config.update(weight_only="false")

@@ -3,13 +3,14 @@ compressed-tensors does."""
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
 
 from torch_fp8.four_bit import GROUPS, LEAST_GROUP
+from torch_fp8.nn.scaled_tensor import check_scaling
 from torch_fp8.recipes import (
     BLOCK_1X128,
     CODE_DTYPES,
@@ -23,6 +24,7 @@ from torch_fp8.recipes import (
 )
 
 STATIC = "static"
+_OWN_FIELDS = ("scaling", "weight_only", "skip", "verbose")  # Of `Fp8Config`.
 _BLOCK = [RECIPES["block"].weight.block_rows, RECIPES["block"].weight.block_k]
 
 
@@ -199,10 +201,19 @@ def _mxfp8(config: dict[str, Any]) -> Schemes:
     return _fp8(config | {"weight_block_size": [MX.block_rows, MX.block_k]})
 
 
+def check_own_names(names: Iterable[str], owner: str) -> None:
+    """A misspelt field would leave its default in force."""
+    if unknown := [name for name in names if name not in (*_OWN_FIELDS, "quant_method")]:
+        raise ValueError(
+            f"{owner} has no field {unknown[0]!r}. The fields are {', '.join(_OWN_FIELDS)}."
+        )
+
+
 def _own(config: dict[str, Any]) -> Schemes:
     """What `save_pretrained` wrote. Each weight has its own scheme beside it, and this is the usual
     one."""
-    scaling = config["scaling"]
+    check_own_names(config, "the checkpoint's torch_fp8 config")
+    check_scaling(scaling := config["scaling"])
     scheme = Scheme(scaling, input_scaling_of(scaling, _flag(config, "weight_only")))
     return lambda *_: scheme
 

@@ -10,17 +10,26 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from torch_fp8 import integrations
-from torch_fp8.checkpoints import reading, weights
+from torch_fp8.checkpoints import reading, schemes, weights
 from torch_fp8.nn import pairing, quantization, report, selection
 from torch_fp8.nn.flattening import RECIPE
 from torch_fp8.nn.linear import Linear
-from torch_fp8.nn.scaled_tensor import ScaledTensor, check_scaling
+from torch_fp8.nn.scaled_tensor import ScaledTensor, check_flags, check_scaling
 
 
 class Method(str, Enum):
     """diffusers needs a member of an enum."""
 
     TORCH_FP8 = "torch_fp8"
+
+
+def _patterns(skip: Any) -> list[str] | None:
+    if skip is None:
+        return None
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    if not all(isinstance(each, str) for each in patterns):
+        raise ValueError(f"skip is {skip!r}, but it must be a pattern of names, or a list of them.")
+    return patterns
 
 
 class Options:
@@ -33,11 +42,25 @@ class Options:
         skip: selection.Skip = None,
         verbose: bool = True,
         quant_method: str = Method.TORCH_FP8,
+        **unknown: Any,
     ) -> None:
-        check_scaling(scaling)
-        self.quant_method = Method(quant_method)
+        schemes.check_own_names(unknown, "Fp8Config")
+        if quant_method != Method.TORCH_FP8:
+            raise ValueError(f"quant_method is {quant_method!r}, but it must be 'torch_fp8'.")
+        self.quant_method = Method.TORCH_FP8
         self.scaling, self.weight_only, self.verbose = scaling, weight_only, verbose
-        self.skip = None if skip is None else [skip] if isinstance(skip, str) else list(skip)
+        self.skip = skip
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The libraries' `update` and `from_dict` also set fields after `__init__`."""
+        if name == "scaling":
+            check_scaling(value)
+        elif name in ("weight_only", "verbose"):
+            check_flags(**{name: value})
+            value = bool(value)
+        elif name == "skip":
+            value = _patterns(value)
+        super().__setattr__(name, value)
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"quant_method": self.quant_method.value}

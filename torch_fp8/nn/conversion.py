@@ -21,7 +21,7 @@ from torch_fp8.nn import (
 from torch_fp8.nn.experts import Experts, GroupedLinear
 from torch_fp8.nn.linear import Linear, check_options, has_replaced, is_conv1d
 from torch_fp8.nn.quantization import Model
-from torch_fp8.nn.scaled_tensor import ScaledTensor
+from torch_fp8.nn.scaled_tensor import ScaledTensor, check_flags
 from torch_fp8.recipes import CODE_DTYPES
 
 
@@ -158,6 +158,7 @@ def convert(
         verbose: print what was done, and why any large weight stays wide.
     """
     check_options(scaling, weight_only, training)
+    check_flags(convolutions=convolutions, verbose=verbose)
     before, plan = report.memory_of(model), selection.plan(model, skip, convolutions)
     staying = _must_stay(model)
     swapped, rebuilt, learning = [], [], []

@@ -10,7 +10,7 @@ from torch.nn import Module, Parameter
 from torch_fp8.devices import native_dtype
 from torch_fp8.formats import FP8_DTYPES, e4m3_like, half_like
 from torch_fp8.nn import eager, functional
-from torch_fp8.nn.scaled_tensor import ScaledTensor, check_scaling
+from torch_fp8.nn.scaled_tensor import ScaledTensor, check_flags, check_scaling
 from torch_fp8.recipes import CODE_DTYPES, LAYER_RECIPES, Recipe
 
 Layer = TypeVar("Layer", bound="Linear")
@@ -18,6 +18,7 @@ Layer = TypeVar("Layer", bound="Linear")
 
 def check_options(scaling: str, weight_only: bool, training: bool) -> None:
     check_scaling(scaling)
+    check_flags(weight_only=weight_only, training=training)
     if scaling in CODE_DTYPES:
         raise ValueError(
             f"scaling is {scaling!r}, but convert and the layers of torch_fp8.nn hold only FP8. "

@@ -11,7 +11,7 @@ from torch_fp8 import four_bit, integrations
 from torch_fp8.formats import FP8_DTYPES
 from torch_fp8.nn import pairing, report, restoration, selection
 from torch_fp8.nn.linear import Linear
-from torch_fp8.nn.scaled_tensor import WIDE_DTYPES, ScaledTensor, check_scaling
+from torch_fp8.nn.scaled_tensor import WIDE_DTYPES, ScaledTensor, check_flags, check_scaling
 from torch_fp8.nn.selection import Skip, Weight
 
 Model = TypeVar("Model", bound=Module)
@@ -131,6 +131,7 @@ def quantize_model(
         verbose: print what was done, and why any large weight stays wide.
     """
     check_scaling(scaling)
+    check_flags(weight_only=weight_only, verbose=verbose)
     before, plan = report.memory_of(model), selection.plan(model, skip, scaling=scaling)
     weights = still_wide(model, plan.weights)
     swap(model, stage(model, weights, scaling, weight_only, verbose))

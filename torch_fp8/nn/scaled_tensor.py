@@ -30,10 +30,17 @@ _NO_ADDRESS = 1 << 62
 
 
 def check_scaling(scaling: str) -> None:
-    if scaling not in WEIGHT_LAYOUTS:
+    if not isinstance(scaling, str) or scaling not in WEIGHT_LAYOUTS:
         raise ValueError(
             f"scaling is {scaling!r}, but it must be one of {', '.join(WEIGHT_LAYOUTS)}."
         )
+
+
+def check_flags(**flags: object) -> None:
+    """The text "false" would count as true."""
+    for name, value in flags.items():
+        if value not in (None, False, True):
+            raise ValueError(f"{name} is {value!r}, but it must be True or False, with no quotes.")
 
 
 def geometry_of(tensor: Tensor) -> Geometry:
@@ -129,6 +136,7 @@ class ScaledTensor(Tensor):
             transposed: the weight is [..., in, out].
         """
         check_scaling(scaling)
+        check_flags(weight_only=weight_only, transposed=transposed)
         if weight.dtype not in WIDE_DTYPES:
             raise TypeError(
                 f"the weight is {weight.dtype}, but it must be float32, bfloat16 or float16."
