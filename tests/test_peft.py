@@ -1,10 +1,12 @@
 """Adapters on a quantised model, against the same adapters on the wide one."""
 
 import copy
+from functools import partial
 
 import peft
 import pytest
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_from_module
 from models import FP8_ERROR, TOKENS, assert_near, each_route, error_of, is_quantized, logits, tiny
 from test_frozen_gradients import Calls
 from transformers import AutoModelForCausalLM
@@ -223,11 +225,48 @@ def test_an_adapter_on_experts_counts_whatever_runs_them():
         model.set_experts_implementation(implementation)
         assert error_of(logits(model), expected) < FP8_ERROR
 
-    def own_forward(self, x, *_):
-        return x
+    usual = experts.forward
 
-    experts.__class__ = type("Own", (type(experts),), {"forward": own_forward})
-    with pytest.raises(RuntimeError, match=r"the adapter on .* was left out"):
+    def in_chunks(_, *routing, **ignored):
+        return torch.cat(
+            [usual(*part) for part in zip(*(x.chunk(4) for x in routing), strict=True)]
+        )
+
+    add_hook_to_module(experts, AlignDevicesHook("cpu"))
+    with Calls() as calls:
+        assert error_of(logits(model), expected) < FP8_ERROR
+    assert calls.largest < experts.down_proj.numel()
+    remove_hook_from_module(experts)
+    experts.forward = partial(in_chunks, experts)
+    assert error_of(logits(model), expected) < FP8_ERROR
+    add_hook_to_module(experts, AlignDevicesHook("cpu"))
+    assert error_of(logits(model), expected) < FP8_ERROR
+    del remove_hook_from_module(experts).forward
+    experts.__class__ = type("Own", (type(experts),), {"forward": in_chunks})
+    assert error_of(logits(model), expected) < FP8_ERROR
+
+
+def test_calls_that_overlap_each_get_the_adapter_on_experts():
+    """One starts and ends inside the other, as another thread's may."""
+    model = with_strong_adapter(wide_model("experts"), "experts")
+    expected, inner = logits(torch_fp8.quantize_model(model)), []
+
+    def overlap(*_):
+        hook.remove()
+        inner.append(logits(model))
+
+    hook = experts_of(model).get_base_layer().register_forward_pre_hook(overlap)
+    assert torch.equal(logits(model), expected) and torch.equal(*inner, expected)
+
+
+def test_an_adapter_on_experts_is_never_left_out_in_silence():
+    model = torch_fp8.quantize_model(with_strong_adapter(wide_model("experts"), "experts"))
+
+    def widen(layer, _):
+        layer.down_proj = torch.nn.Parameter(layer.down_proj.dequantize())
+
+    experts_of(model).get_base_layer().register_forward_pre_hook(widen)
+    with pytest.raises(RuntimeError, match="adapter would be left out"):
         logits(model)
 
 

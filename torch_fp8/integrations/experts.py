@@ -1,21 +1,19 @@
 """An implementation of experts for transformers, for modules that keep their own weights."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
+from transformers.integrations import moe
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from torch_fp8.nn import expert_layers, experts, functional
 from torch_fp8.nn.expert_layers import LowRank
 from torch_fp8.nn.functional import Frozen
-from torch_fp8.nn.linear import has_replaced
 from torch_fp8.nn.scaled_tensor import ScaledTensor
 
 NAME = "torch_fp8"
-_TERMS = "fp8_terms"  # By the weight's name, those that the layer's next call is to add.
 
 
 def _names(layer: Any) -> tuple[str, str]:
@@ -28,32 +26,21 @@ def _frozen(weight: Tensor, transposed: bool) -> Frozen | None:
     return weight.frozen if weight.is_whole and weight.transposed == transposed else None
 
 
+def _has_transformers_forward(layer: Any) -> bool:
+    """That one passes its keywords on to the implementation, and another may not. accelerate's hook
+    passes them to the method that it replaced."""
+    method = layer._old_forward if hasattr(layer, "_hf_hook") else layer.forward
+    return hasattr(method, "__code__") and method.__code__.co_filename == moe.__file__
+
+
 def takes_terms(layer: Any, name: str) -> bool:
     """Whether `name` is one of the layer's weights, and `forward` will run both on their codes."""
     if not hasattr(layer, "fp8_gate") or layer.config._experts_implementation != NAME:
         return False
-    # Dynamo takes every method for a replaced one, so the cheaper question comes first.
-    is_patched = "forward" in vars(layer) and has_replaced(layer, "forward")
-    if name not in _names(layer) or (is_patched and not hasattr(layer, "_hf_hook")):
+    if name not in _names(layer) or not _has_transformers_forward(layer):
         return False
     weights = [getattr(layer, each) for each in _names(layer)]
     return all(not x.is_meta and _frozen(x, layer.is_transposed) is not None for x in weights)
-
-
-@contextmanager
-def adding(layer: Any, name: str, terms: Sequence[LowRank]) -> Iterator[None]:
-    """The layer's call within this adds the terms to its product with that weight."""
-    pending = vars(layer).setdefault(_TERMS, {})
-    pending[name] = terms
-    try:
-        yield
-    finally:
-        is_left = vars(layer).pop(_TERMS, None) is pending
-    if is_left:
-        raise RuntimeError(
-            f"{type(layer).__name__} did not run on torch_fp8's experts, so the adapter on {name} "
-            "was left out. Choose another implementation with set_experts_implementation."
-        )
 
 
 def _projection(
@@ -72,10 +59,23 @@ def _projection(
 
 
 def forward(
-    layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    layer: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    fp8_terms: Mapping[str, Sequence[LowRank]] | None = None,
 ) -> Tensor:
-    """A config serves all of a model's experts, so those that are wide go back to transformers."""
-    routing = (hidden_states, top_k_index, top_k_weights)
+    """A config serves all of a model's experts, so those that are wide go back to transformers.
+
+    Args:
+        fp8_terms: what adapters add to the product with each weight, by the weight's name.
+    """
+    routing, terms = (hidden_states, top_k_index, top_k_weights), fp8_terms or {}
+    if not all(takes_terms(layer, name) for name in terms):
+        raise RuntimeError(
+            f"a hook changed the weights of {type(layer).__name__}, so its adapter would be left "
+            "out. Choose another implementation with set_experts_implementation."
+        )
     if hasattr(layer, "fp8_gate"):
         names = _names(layer)
         weights = [getattr(layer, name) for name in names]
@@ -83,7 +83,6 @@ def forward(
         up, down = (_frozen(weight, layer.is_transposed) for weight in weights)
         scaling = layer.fp8_training
         if up is not None and down is not None:
-            terms = vars(layer).pop(_TERMS) if hasattr(layer, _TERMS) else {}
             is_plain = layer.fp8_gate is not None and not any(terms.values())
             if is_plain and expert_layers.can_fuse(up, down, *biases, *routing):
                 return expert_layers.fused(*routing, up, down, biases[0], biases[1], layer.fp8_gate)

@@ -7,10 +7,10 @@ keeps them so until the backward pass.
 import functools
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 from peft.tuners.lora import layer as lora
+from torch import Tensor
 from torch.nn import Module
 
 from torch_fp8.nn.expert_layers import LowRank
@@ -33,14 +33,22 @@ def _term(wrapper: Any, adapter: str, is_transposed: bool) -> LowRank:
     return LowRank(left, right, scaling) if is_transposed else LowRank(right.mT, left.mT, scaling)
 
 
-def _beside_the_weights(activate: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(activate)
-    def wrapper(self: Any, active_adapters: list[str]) -> AbstractContextManager[None]:
+def _beside_the_weights(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """The terms are an argument of the call and no state of the layer, so threads can share it."""
+
+    @functools.wraps(forward)
+    def wrapper(self: Any, x: Tensor, *arguments: Any, **keywords: Any) -> Any:
         plugin, layer, name = _plugin(), self.get_base_layer(), self.parameter_name
-        if not (plugin and plugin.takes_terms(layer, name)):
-            return activate(self, active_adapters)
-        own = (each for each in active_adapters if each in self.lora_A)
-        return plugin.adding(layer, name, [_term(self, each, layer.is_transposed) for each in own])
+        is_mixed = keywords.get("adapter_names") is not None  # peft has the error for that.
+        is_active = not (self.disable_adapters or self.merged or is_mixed)
+        if not (is_active and plugin and plugin.takes_terms(layer, name)):
+            return forward(self, x, *arguments, **keywords)
+        keywords.pop("adapter_names", None)
+        active = (each for each in self.active_adapters if each in self.lora_A)
+        own = [_term(self, each, layer.is_transposed) for each in active]
+        terms = keywords.pop("fp8_terms", {})  # Each weight has a wrapper, and they nest.
+        terms = terms | {name: [*terms.get(name, ()), *own]}
+        return self.base_layer(x, *arguments, **keywords, fp8_terms=terms)
 
     return wrapper
 
@@ -48,5 +56,5 @@ def _beside_the_weights(activate: Callable[..., Any]) -> Callable[..., Any]:
 def register() -> None:
     """Earlier releases of peft give only the factors' product."""
     kind: Any = getattr(lora, "ParamWrapper", None)
-    if hasattr(kind, "get_delta_factors") and hasattr(kind, "_activate_lora"):
-        kind._activate_lora = _beside_the_weights(kind._activate_lora)
+    if hasattr(kind, "get_delta_factors"):
+        kind.forward = _beside_the_weights(kind.forward)
