@@ -147,6 +147,23 @@ def test_the_backward_pass_of_groups_reads_no_value_on_the_host(monkeypatch, sca
     assert x.grad.shape == x.shape
 
 
+@pytest.mark.parametrize("scaling", WEIGHT_LAYOUTS)
+def test_autocast_around_a_backward_pass_changes_nothing(real_device, scaling):
+    weight = torch_fp8.ScaledTensor.from_float(normal((24, 64), FP32, real_device), scaling)
+    y = torch.nn.functional.linear(x := normal((3, 64), FP32, real_device).requires_grad_(), weight)
+    upstream = torch.full_like(y, 1e6)
+    (expected,) = torch.autograd.grad(y, x, upstream, retain_graph=True)
+    with torch.autocast(real_device.type, FP16):
+        assert torch.equal(*torch.autograd.grad(y, x, upstream), expected)
+
+
+def test_infinity_in_fp32_stays_infinite_along_n(real_device):
+    weight = torch_fp8.ScaledTensor.from_float(torch.ones(16, 32, device=real_device))
+    x = torch.ones(3, 16, device=real_device)
+    x[:, 0] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    torch.testing.assert_close(x @ weight, x[:, :1].expand(3, 32), equal_nan=True)
+
+
 def test_small_scales_do_not_flush_an_fp16_gradient(real_device):
     weight = integers((16, 32), E4M3, real_device)
     scale = scale_for(weight.shape, "row", real_device) * 2.0**-16

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ def _product(
 ) -> Tensor:
     """An fp32 gradient is multiplied in three bf16 parts, which keep all of its bits."""
     if grad.dtype not in HALF_DTYPES:
-        rest = grad - (high := _high_half(grad))
+        rest = (grad - (high := _high_half(grad))).masked_fill(grad.isinf(), 0)
         parts = (high, middle := _high_half(rest), rest - middle)
         first, second, third = (
             _product(part.bfloat16(), weight, scale, offsets, torch.float32) for part in parts
@@ -83,7 +84,9 @@ def _by_slabs(
     columns = []
     for slab in _slabs(weight, scale, global_scale, wide):
         if offsets is None:
-            columns.append((grad @ slab).to(dtype))
+            # An autocast to fp16 around the backward pass would overflow.
+            with nullcontext() if grad.is_meta else torch.autocast(grad.device.type, enabled=False):
+                columns.append((grad @ slab).to(dtype))
         else:
             columns.append(_product(grad, slab, None, offsets, dtype))
         del slab  # Or it would live on while the next is made.
