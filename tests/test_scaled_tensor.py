@@ -181,6 +181,21 @@ def test_bad_input_is_named():
             call()
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_shapes_that_torch_refuses_are_not_broadcast(transposed):
+    stack = ScaledTensor.from_float(torch.ones(3, 16, 16), transposed=transposed)
+    x = torch.ones(3, 2, 16)
+    for call, cause in [
+        (lambda: torch.mm(x, stack[0]), "must be a matrix"),
+        (lambda: torch.mm(stack[0], x.mT), "must be a matrix"),
+        (lambda: torch.addmm(x[0, 0], x, stack[0]), "must be a matrix"),
+        (lambda: torch.bmm(x[:1], stack), "Expected size"),
+        (lambda: torch._grouped_mm(x[0], stack), "provide offsets"),
+    ]:
+        with pytest.raises(RuntimeError, match=cause):
+            call()
+
+
 def test_a_weight_is_read_and_used_after_a_graph_break():
     weight, x = ScaledTensor.from_float(uneven(16, 16)), torch.randn(2, 16)
 

@@ -55,18 +55,30 @@ def _product(x: Tensor, weight: Tensor, bias: Any = None, offsets: Any = None) -
     return y if bias is None else (y + bias).to(x.dtype)
 
 
-@_handles("aten::mm", "aten::bmm")
-def _mm(a: Tensor, b: Tensor) -> Tensor | None:
+def _from_either_side(a: Tensor, b: Tensor) -> Tensor | None:
     if isinstance(b, ScaledTensor):
         return _product(a, b)
     y = _product(b.mT, a.mT)
     return None if y is None else y.mT.contiguous()
 
 
+# Our products broadcast, so these leave the shapes that torch refuses to torch.
+@_handles("aten::mm")
+def _mm(a: Tensor, b: Tensor) -> Tensor | None:
+    return _from_either_side(a, b) if a.dim() == b.dim() == 2 else None
+
+
+@_handles("aten::bmm")
+def _bmm(a: Tensor, b: Tensor) -> Tensor | None:
+    fits = a.dim() == b.dim() == 3 and a.shape[0] == b.shape[0]
+    return _from_either_side(a, b) if fits else None
+
+
 @_handles("aten::addmm")
 def _addmm(bias: Tensor, x: Tensor, weight: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor | None:
     is_bias = bias.shape == weight.shape[1:] and not isinstance(bias, ScaledTensor)
-    return _product(x, weight, bias) if is_bias and beta == alpha == 1 else None
+    is_plain = is_bias and beta == alpha == 1 and x.dim() == weight.dim() == 2
+    return _product(x, weight, bias) if is_plain else None
 
 
 @_handles("aten::_grouped_mm", "transformers::grouped_mm_fallback")
@@ -75,7 +87,7 @@ def _grouped_mm(
 ) -> Tensor | None:
     if (x.dim(), weight.dim()) != (2, 3) or bias is not None or out_dtype not in (None, x.dtype):
         return None
-    return _product(x, weight, None, offs)
+    return None if offs is None else _product(x, weight, None, offs)
 
 
 @_handles("aten::convolution")
