@@ -358,7 +358,8 @@ def test_other_readers_get_the_values_of_saved_convolutions(tmp_path, make):
     assert not any(found.values())
     names, state = filters_of(model), own_state(model)
     assert names and all(torch.equal(theirs.get_parameter(k), state[k].dequantize()) for k in names)
-    assert filters_of(torch_fp8.load(tmp_path, "cpu", dtype=torch.bfloat16)) == names
+    loaded = torch_fp8.load(tmp_path / "config.json", "cpu", dtype=torch.bfloat16)
+    assert filters_of(loaded) == names
 
 
 def test_convolutions_that_learn_are_saved_quantised(tmp_path):

@@ -86,6 +86,11 @@ def _warn_of_widening(model: Any, quantized: list[str]) -> None:
         )
 
 
+def _folder_of(path: Path) -> Path:
+    """A checkpoint may be named by its config file."""
+    return path if path.is_dir() else path.parent
+
+
 def _open(folder: Path, config: Any, options: dict[str, Any]) -> Any:
     scheme_of, described = schemes.read(config), schemes.described(config)
     tensors, filters = Tensors(folder), convolutions.read(folder)
@@ -150,7 +155,8 @@ def load(
     hub = {option: options.pop(option) for option in _HUB_OPTIONS if option in options}
     first = [str(inside / each) for each in ("*.json", convolutions.FILE)]
     config = hugging_face.read_config(place := hugging_face.fetch(name, first, **hub) / inside)
-    if (place / convolutions.FILE).exists() and not getattr(config, "quantization_config", None):
+    has_filters = (_folder_of(place) / convolutions.FILE).exists()
+    if has_filters and not getattr(config, "quantization_config", None):
         config.quantization_config = schemes.write({}, [])  # Nothing else is quantised.
     described = schemes.described(config)
     schemes.read(config)  # A scheme that is not supported fails before the weights are fetched.
@@ -165,7 +171,7 @@ def load(
         raise ValueError(f"dtype is {dtype}, but it must be float32, bfloat16, float16 or 'auto'.")
     config.update({field: options.pop(field) for field in list(options) if hasattr(config, field)})
 
-    model = _open(folder if folder.is_dir() else folder.parent, config, options)
+    model = _open(_folder_of(folder), config, options)
     model.name_or_path = model.config.name_or_path = name
     usual = model.hf_quantizer.quantization_config
     integrations.detach(model)  # Unlike transformers' quantised models, this one takes `.half()`.
