@@ -79,14 +79,11 @@ def serving() -> Iterator[tuple[str, float, float, float]]:
             yield f"{name}, {scaling}, {tokens} tokens", us, floor, us / floor
 
 
-def training() -> Iterator[Row]:
-    layer, tokens = LAYERS["OLMoE"], 4096
-    up, down = (weight.requires_grad_() for weight in layer.weights())
-    rows, offsets = (
-        random(tokens * layer.top_k, layer.hidden).requires_grad_(),
-        uneven_offsets(tokens * layer.top_k, layer.experts).to(GPU),
-    )
-    upstream = random(len(rows), 2 * layer.width)
+def grouped_backward() -> Row:
+    layer, count = LAYERS["OLMoE"], 32768
+    up = layer.weights()[0].requires_grad_()
+    rows = random(count, layer.hidden).requires_grad_()
+    offsets, upstream = uneven_offsets(count, layer.experts).to(GPU), random(count, 2 * layer.width)
     ours, peer = (
         [
             lambda product=product: torch.autograd.grad(
@@ -95,8 +92,13 @@ def training() -> Iterator[Row]:
         ]
         for product in (torch_fp8.grouped_gemm, torch._grouped_mm)
     )
-    yield compare("bf16 grouped_gemm, forward and backward, beside _grouped_mm", ours, peer)
+    return compare("bf16 grouped_gemm, forward and backward, beside _grouped_mm", ours, peer)
 
+
+def training(name: str, tokens: int) -> Iterator[Row]:
+    """The peer has our routing and gate, so that only the products differ."""
+    layer = LAYERS[name]
+    up, down = (weight.requires_grad_() for weight in layer.weights())
     x, routing = random(tokens, layer.hidden).requires_grad_(), layer.routing(tokens)
 
     def step(scaling: str | None) -> object:
@@ -113,7 +115,7 @@ def training() -> Iterator[Row]:
 
     for scaling in ("row", "block"):
         yield compare(
-            f"a training step with {scaling} scaling, beside bf16",
+            f"a training step of {name}, {scaling}, {tokens} tokens, beside bf16",
             [partial(step, scaling)],
             [partial(step, None)],
         )
@@ -127,4 +129,6 @@ if __name__ == "__main__":
     print_table(["layer", "us", "floor, us", "over the floor"], results)
     ratios = [each[3] for each in results]
     print(f"Over the floor: mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}")
-    print_table(["work", "ours, us", "peer, us", "ratio"], list(training()))
+    cases = itertools.product(("Mixtral 8x7B", "OLMoE"), (4096, 16384))
+    steps = [row for case in cases for row in training(*case)]
+    print_table(["work", "ours, us", "peer, us", "ratio"], [grouped_backward(), *steps])

@@ -1,4 +1,4 @@
-"""The routing of a layer of experts in plain torch, through which gradients can pass."""
+"""The routing of a layer of experts in plain torch."""
 
 from typing import NamedTuple
 

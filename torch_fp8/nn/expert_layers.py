@@ -12,6 +12,7 @@ from torch_fp8 import ops, reference
 from torch_fp8.formats import ceil_div, half_like
 from torch_fp8.nn import functional
 from torch_fp8.nn.functional import Frozen
+from torch_fp8.nn.permutation import Permutation
 from torch_fp8.routes import Routes
 
 # Takes the sorted rows and the offsets.
@@ -100,8 +101,9 @@ def by_projections(
     down: Projection,
 ) -> Tensor:
     routes = Routes.of(ids, experts)
-    rows = down(gate(up(routes.gather(x), routes.offsets)), routes.offsets)
-    return routes.combine(rows, weights).to(x.dtype)
+    permutation = Permutation(routes)
+    rows = down(gate(up(permutation.gather(x), routes.offsets)), routes.offsets)
+    return permutation.combine(rows, weights).to(x.dtype)
 
 
 def can_fuse(up: Frozen, down: Frozen, *others: Tensor | None) -> bool:
