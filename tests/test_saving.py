@@ -23,6 +23,12 @@ def test_a_compiled_model_is_saved_as_the_model_inside(tmp_path):
     assert torch.equal(logits(torch_fp8.load(tmp_path, "cpu")), expected)
 
 
+def test_whoever_can_read_the_config_can_read_the_weights(tmp_path):
+    torch_fp8.save(torch_fp8.convert(tiny("llama")), tmp_path)
+    (tmp_path / "usual").touch()
+    assert len({file.stat().st_mode for file in tmp_path.iterdir()}) == 1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["granitemoe", "mixtral", "gpt_oss", "llama4_text"])
 def test_transformers_finds_the_experts(tmp_path, model_type):

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -281,3 +282,5 @@ def save(model: Any, path: str | os.PathLike[str], max_shard_size: int | str = "
         _config_of(model, quantization if layers else None).save_pretrained(draft)
         if model.can_generate():
             model.generation_config.save_pretrained(draft)
+        for file in draft.iterdir():  # safetensors makes files that only their owner can read.
+            shutil.copymode(draft / "config.json", file)
