@@ -171,4 +171,10 @@ def test_a_layers_kind_may_depend_on_its_rows():
         assert [problem.scaling for problem in seen] == ["tensor", "row"]
         assert workloads.of_model(each, ROWS, BF16) == Counter(seen)
     with pytest.raises(ValueError, match="meta device"):
-        workloads.of_model(layer.to("meta"), ROWS, BF16)
+        workloads.of_model(plain.to("meta"), ROWS, BF16)
+
+
+def test_an_offloaded_layer_has_its_problems():
+    layer = nn.Linear(256, 64, scaling="block")
+    expected = workloads.of_model(layer, ROWS, BF16)
+    assert workloads.of_model(layer.to("meta"), ROWS, BF16) == expected

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from torch_fp8 import files
+from torch_fp8.formats import NAMES
 from torch_fp8.nn import GatedMLP, Linear
 from torch_fp8.nn.scaled_tensor import ScaledTensor
 from torch_fp8.tuning import recording, shape_lists
@@ -72,6 +73,11 @@ def of_model(model: torch.nn.Module, rows: Sequence[int], dtype: torch.dtype) ->
         if layer in fused or not (found := _input_of(layer)):
             continue
         width, device = found
+        if device.type == "meta" and type(layer) is Linear:  # It is offloaded.
+            a, b = (NAMES[each] for each in layer.operand_dtypes(dtype))
+            kind = Problem(1, layer.out_features, width, a, b, NAMES[dtype], layer.scaling)
+            workload.update(kind._replace(m=m) for m in rows)
+            continue
         if device.type == "meta":
             raise ValueError(f"{name or 'the layer'} is on the meta device, where no kernel runs")
         for m in rows:
