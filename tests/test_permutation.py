@@ -23,3 +23,12 @@ def test_values_and_gradients_equal_those_of_indexing(real_device, dtype, tokens
         return y, *torch.autograd.grad(y, (x, weights), upstream)
 
     torch.testing.assert_close(results(Permutation(routes)), results(routes), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("of_grad", "of_rows"), [(2.0**-20, 2.0**-7), (1024.0, 128.0)])
+def test_the_routers_gradient_may_lie_outside_fp16(of_grad, of_rows):
+    permutation = Permutation(Routes.of(torch.zeros(1, 1, dtype=torch.int64), 1))
+    weights = torch.ones(1, 1, requires_grad=True)
+    y = permutation.combine(torch.full((1, 8), of_rows, dtype=torch.float16), weights)
+    y.backward(torch.full_like(y, of_grad))
+    assert weights.grad.item() == 8 * of_grad * of_rows

@@ -1,6 +1,6 @@
 """Tokens to their experts' rows and back, for training. Each direction is the other's gradient.
 
-`Routes` gives the same values, but autograd would scatter with a sort, and weigh in fp32 copies.
+Through `Routes`, autograd would scatter with a sort, and weigh in fp32 copies.
 """
 
 from typing import Any
@@ -43,7 +43,9 @@ class _Unpermute(torch.autograd.Function):
         rows, weights, slots, tokens, places = ctx.saved_tensors
         spread, grad_weights = grad.index_select(0, tokens), None
         if ctx.needs_input_grad[1]:
-            grad_weights = (spread * rows).sum(1, dtype=weights.dtype)[places]
+            # Products of fp16 could leave its range.
+            factor = spread.float() if spread.dtype == torch.float16 else spread
+            grad_weights = (factor * rows).sum(1, dtype=weights.dtype)[places]
         return spread * weights.flatten()[slots, None].to(grad.dtype), grad_weights, *[None] * 3
 
 
