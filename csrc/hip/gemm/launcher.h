@@ -40,8 +40,11 @@ struct Launcher : K {
     const float rows = K::Acc::kTilesM * Mma::kM, columns = K::Acc::kTilesN * Mma::kN;
     const float conversion = (Math::A::kInstructions / kTileN + Math::B::kInstructions / kTileM) *
                              Mma::kMacsPerCycle / Arch::kLanesPerCycle;
-    // With a scale for every 32 elements, a slow instruction hides more of the vector work.
-    const float fine = std::clamp(.25f * Mma::kMacsPerCycle / Arch::kLanesPerCycle, 1.f, 4.f);
+    // The skinny loop loads each output's scales for every 32 elements. A slow instruction hides
+    // more of that.
+    const float fine = K::kWavesK == 1
+                           ? 1
+                           : std::clamp(.25f * Mma::kMacsPerCycle / Arch::kLanesPerCycle, 1.f, 4.f);
     const float promotion = K::kScaling == Scaling::fine      ? fine
                             : K::kScaling == Scaling::fine128 ? .7f
                             : K::kScaling == Scaling::row     ? 0

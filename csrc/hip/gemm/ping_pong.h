@@ -69,7 +69,7 @@ struct PingPongGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
 
 #pragma unroll 1
     for (int step = steps.first; step < steps.end; ++step) {
-      step_scales.begin(step);
+      step_scales.begin();
       step_scales.load(clamped(step + 1));
       scheduling_barrier();
       typename Acc::Slice slice;

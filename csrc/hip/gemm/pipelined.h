@@ -111,7 +111,7 @@ struct PipelinedGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
 
 #pragma unroll 1
     for (int step = steps.end - 1; step >= steps.first; --step) {
-      step_scales.begin(step);
+      step_scales.begin();
       const typename Acc::Scales scales = step_scales.of_span(0);
       unrolled<kRows * kColumns>([&](auto slot) {
         constexpr int i = slot % kRows, j = slot / kRows, kLateSlots = (kHalf - 1) * kRows;

@@ -90,7 +90,7 @@ struct TiledGemm : BlockTile<Math, Shape, kScaling, Epilogue> {
 
 #pragma unroll 1
     for (int step = steps.end - 1; step >= steps.first; --step) {
-      scales.begin(step);
+      scales.begin();
       scales.load(greater(step - 1, spare));
 #pragma unroll
       for (int index = 0; index < kSlices - 1; ++index) {

@@ -67,6 +67,21 @@ class ScaleReader {
     }
   }
 
+  // Calls `body<Stored>()` with an unsigned integer of a scale's size.
+  template <class Body>
+  FP8_DEVICE void with_storage(Body body) const {
+    if (type() == Type::fp32) return body.template operator()<uint32_t>();
+    type() == Type::e8m0 ? body.template operator()<uint8_t>()
+                         : body.template operator()<uint16_t>();
+  }
+
+  FP8_DEVICE float decode(uint32_t code) const {
+    return or_one(type() == Type::fp32   ? float_from(code)
+                  : type() == Type::e8m0 ? decode_e8m0(code)
+                  : type() == Type::bf16 ? decode_bf16(code)
+                                         : unpack_fp16(code).x);
+  }
+
  private:
   static constexpr bool kHasFp32Blocks = kScaling == Scaling::block || kScaling == Scaling::fine128;
 

@@ -24,6 +24,6 @@ using Largest = CdnaHalfShapes::Largest;
 constexpr auto kKernels =
     widening<Half, CdnaHalfShapes>() + tiled<E4m3, row, Largest> + tiled<E4m3, block, Largest> +
     tiled<Exact, fine, Small> + list<Exact, fine, Small> + im2col<Exact, Small> +
-    gated<Exact, fine, TileShape<16, 256, 32, 1, 4>> + cdna_integer<MfmaInt8<Cdna2>>;
+    gated<Exact, fine, TileShape<16, 256, 32, 1, 4, 1>> + cdna_integer<MfmaInt8<Cdna2>>;
 
 }  // namespace fp8::cdna2

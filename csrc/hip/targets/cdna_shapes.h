@@ -11,6 +11,7 @@ struct CdnaHalfShapes {
   using Largest = Pipelined<TileShape<256, 256, 64, 4, 2, 1>>;
   using Large = Pipelined<TileShape<128, 128, 64, 2, 2>>;
   using Fine = Large;
+  using LargeAny = TileShape<128, 128, 64, 2, 4, 1>;
   using Medium = TileShape<64, 128, 64, 2, 2>;
   using Small = TileShape<32, 64, 128, 2, 2>;
   using Transposing = TileShape<32, 128, 64, 1, 4>;
@@ -20,6 +21,7 @@ struct CdnaHalfShapes {
   using LargeGated = TileShape<128, 256, 64, 2, 4, 1>;
   using Gated = TileShape<64, 256, 64, 2, 4, 1>;
   using SmallGated = TileShape<16, 256, 64, 1, 4, 1>;
+  using FineGated = SmallGated;
   using SkinnyGated = SkinnyShape<16, 32, 4, 2>;
 };
 

@@ -15,13 +15,14 @@ using Half = MmaSync<kType>;
 
 struct Shapes {
   using Large = TileShape<128, 64, 64, 4, 2, 1>;
+  using LargeAny = TileShape<128, 128, 64, 2, 4, 1>;
   using Medium = TileShape<64, 64, 64, 2, 4>;
   using Small = TileShape<32, 64, 128, 2, 2>;
   using Transposing = TileShape<32, 128, 64, 1, 4>;
   using Skinny = SkinnyShape<8, 16, 8, 2, 3>;
   using SkinnyAny = SkinnyShape<8, 16, 8, 1>;
   using Gated = TileShape<32, 256, 64, 2, 4, 1>;
-  using SmallGated = TileShape<32, 256, 64, 2, 4, 1>;
+  using FineGated = TileShape<32, 256, 64, 2, 4, 1>;
   using SkinnyGated = SkinnyShape<8, 32, 8, 1>;
 };
 using Square = TileShape<128, 128, 128, 2, 4, 1>;

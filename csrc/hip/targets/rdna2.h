@@ -16,13 +16,14 @@ using Half = FmaTile<Rdna2, kType>;
 
 struct Shapes {
   using Large = TileShape<128, 64, 32, 4, 2>;
+  using LargeAny = TileShape<64, 64, 32, 4, 2>;
   using Medium = TileShape<64, 64, 32, 2, 2>;
   using Small = TileShape<16, 64, 32, 1, 4>;
   using Transposing = TileShape<16, 64, 32, 1, 4>;
   using Skinny = SkinnyShape<4, 16, 4, 2>;
   using SkinnyAny = SkinnyShape<2, 16, 4, 1>;
   using Gated = TileShape<32, 256, 32, 2, 4>;
-  using SmallGated = TileShape<16, 256, 32, 1, 8>;
+  using FineGated = TileShape<16, 256, 32, 1, 8>;
   using SkinnyGated = Skinny;
 };
 using Tiled = Math<FmaTile<Rdna2, fp16>, e4m3fn, e4m3fn>;

@@ -18,6 +18,7 @@ struct Shapes {
   using Large = TileShape<128, 128, 64, 4, 2>;
   using FourBit = Unscaled;
   using Fine = TileShape<128, 64, 64, 4, 2>;
+  using LargeAny = TileShape<128, 64, 32, 4, 2>;
   using Medium = TileShape<64, 64, 32, 2, 2, 4>;
   using Small = TileShape<16, 64, 64, 1, 4, 3>;
   using Transposing = TileShape<16, 64, 64, 1, 4>;
@@ -27,6 +28,7 @@ struct Shapes {
   using LargeGated = TileShape<64, 256, 32, 2, 4>;
   using Gated = TileShape<32, 256, 32, 2, 4>;
   using SmallGated = TileShape<16, 256, 32, 1, 4>;
+  using FineGated = TileShape<16, 256, 32, 1, 8>;
   using SkinnyGated = SkinnyWide;
 };
 

@@ -15,13 +15,14 @@ using Half = WmmaRdna4<kType>;
 
 struct Shapes {
   using Large = TileShape<128, 128, 64, 4, 2>;
+  using LargeAny = TileShape<128, 64, 64, 4, 2>;
   using Medium = TileShape<64, 64, 64, 2, 2, 4>;
   using Small = TileShape<16, 64, 64, 1, 4, 3>;
   using Transposing = TileShape<16, 64, 64, 1, 4>;
   using Skinny = SkinnyShape<16, 16, 8, 4>;
   using SkinnyAny = SkinnyShape<16, 16, 8, 1>;
   using Gated = TileShape<64, 256, 32, 2, 4>;
-  using SmallGated = TileShape<16, 256, 32, 1, 4>;
+  using FineGated = TileShape<16, 256, 32, 1, 4>;
   using SkinnyGated = SkinnyShape<16, 32, 8, 2>;
 };
 using Largest = TileShape<128, 256, 128, 2, 4>;

@@ -95,8 +95,8 @@ constexpr auto four_bit() {
       skinny_gated<FourBitMath<SkinnyMma>, row, Skinny>;
   if constexpr (Mma::kTypeA == Type::bf16) {
     using Fp8 = FourBitMath<Mma, kAnyType>;
-    return own + tiled<Fp8, fine, typename Shapes::Small> +
-           gated<Fp8, fine, typename Shapes::SmallGated>;
+    return own + tiled<Fp8, fine, typename Shapes::LargeAny, typename Shapes::Small> +
+           gated<Fp8, fine, typename Shapes::FineGated>;
   } else {
     return own;
   }
@@ -131,14 +131,15 @@ constexpr auto sixteen_bit() {
   using SkinnyAny = Math<SkinnyMma, kAnyType, kAnyType>;
   return tiled<Weights, block, typename Shapes::Large, typename Shapes::Small> +
          skinny<SkinnyWeights, block, typename Shapes::Skinny> +
-         tiled<Any, block, typename Shapes::Medium> + tiled<Any, fine, typename Shapes::Small> +
+         tiled<Any, block, typename Shapes::LargeAny, typename Shapes::Medium> +
+         tiled<Any, fine, typename Shapes::LargeAny, typename Shapes::Small> +
          skinny<SkinnyAny, block, typename Shapes::SkinnyAny> +
          skinny<SkinnyAny, fine, typename Shapes::SkinnyAny> +
          list<Any, fine, typename Shapes::Small> +
          transposing<Any, fine, typename Shapes::Transposing> +
          im2col<Any, typename Shapes::Medium> + gated<Weights, block, typename Shapes::Gated> +
          skinny_gated<SkinnyWeights, block, typename Shapes::SkinnyGated> +
-         gated<Any, fine, typename Shapes::SmallGated> + four_bit<Mma, Shapes, SkinnyMma>();
+         gated<Any, fine, typename Shapes::FineGated> + four_bit<Mma, Shapes, SkinnyMma>();
 }
 
 // The table of a family with a 16-bit matrix unit, `Half<type>`, and no FP8 one.
