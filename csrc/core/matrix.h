@@ -1,6 +1,8 @@
 // A strided view of a tensor: a batch of matrices.
 #pragma once
 
+#include <initializer_list>
+
 #include "core/scaling.h"
 
 namespace fp8 {
@@ -66,5 +68,13 @@ struct Matrix {
     return column_stride == 1 && ((reinterpret_cast<uintptr_t>(data) | strides) & (bytes - 1)) == 0;
   }
 };
+
+// Makes each matrix that was given start at that element.
+inline void advance(std::initializer_list<Matrix*> matrices, BatchIndex batch, int row = 0,
+                    int column = 0) {
+  for (Matrix* matrix : matrices) {
+    if (matrix->data) matrix->data = matrix->address(batch, row, column);
+  }
+}
 
 }  // namespace fp8

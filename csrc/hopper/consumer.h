@@ -71,8 +71,7 @@ class Consumer : StageReader<L> {
   static FP8_DEVICE void issue_transposed(float (&acc)[kPartAcc], uint32_t a, uint32_t b,
                                           bool add) {
     constexpr bool kBoth = L::Math::kTransposesA;
-    // In a cluster, an address has its block's rank where the distance between boxes goes.
-    const Descriptors x(a), y(b & 0x3ffff, L::kTileK * 128);
+    const Descriptors x(a), y(b, L::kTileK * 128);
     pin(acc);
     wgmma_fence();
 #pragma unroll

@@ -47,7 +47,7 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
   FP8_DEVICE void finish(const typename L::Factors& factors) {
     if (tile.row + Buffer::first_row(warp_) >= tile.row_end) return;
     if constexpr (L::Epilogue::kSumsIntegers) {
-      if (params_.epilogue.keeps_sums) return store_general(params_.epilogue.out);
+      if (params_.epilogue.stores_int32) return store_general(params_.epilogue.out);
 #pragma unroll
       for (float& each : value) each = bit_cast<int>(each);
     }

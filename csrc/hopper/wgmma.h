@@ -11,9 +11,14 @@ class Descriptors {
   static constexpr uint64_t kEightRows = 1024 >> 4, kSwizzle128 = 1;
 
  public:
-  // A transposed operand has a row for each k, and a box for each 64 of its width.
-  FP8_DEVICE explicit Descriptors(uint32_t address, uint32_t box_bytes = 0)
-      : first_(address >> 4 | box_bytes >> 4 << 16 | kEightRows << 32 | kSwizzle128 << 62) {}
+  FP8_DEVICE explicit Descriptors(uint32_t address)
+      : first_(address >> 4 | kEightRows << 32 | kSwizzle128 << 62) {}
+
+  // A transposed operand has a row for each k, and a box for each 64 of its width. In a cluster, an
+  // address has its block's rank where the distance between boxes goes.
+  FP8_DEVICE Descriptors(uint32_t address, uint32_t box_bytes) : Descriptors(address & 0x3ffff) {
+    first_ |= box_bytes >> 4 << 16;
+  }
 
   FP8_DEVICE uint64_t operator[](int i) const { return first_ + 2 * i; }
 

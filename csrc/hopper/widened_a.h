@@ -78,14 +78,10 @@ struct Slab {
       y.m -= row = x.m = round_up(x.m / 2, kRowMultiple);
       second.rows_before += row;
     }
-    const auto skip = [&](std::initializer_list<Matrix*> matrices, int rows) {
-      for (Matrix* matrix : matrices) {
-        if (matrix->data) matrix->data = matrix->address(skipped, rows, 0);
-      }
-    };
     Epilogue& epilogue = y.epilogue;
-    skip({&y.a.values, &y.a.scale, &epilogue.out, &epilogue.addend, &epilogue.out_scales}, row);
-    skip({&y.b.values, &y.b.scale, &y.group_scales, &epilogue.bias}, 0);
+    advance({&y.a.values, &y.a.scale, &epilogue.out, &epilogue.addend, &epilogue.out_scales},
+            skipped, row);
+    advance({&y.b.values, &y.b.scale, &y.group_scales, &epilogue.bias}, skipped);
     return {first, second};
   }
 

@@ -92,20 +92,21 @@ struct ColumnPackKernel {
     Vec128 vec;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      constexpr uint32_t kHalves = kRow % 2 ? 0x7632 : 0x5410;
+      constexpr uint32_t kSelector = kRow % 2 ? 0x7632 : 0x5410;
       constexpr uint32_t kTwoRows = kRow / 2 % 2 ? 0x7362 : 0x5140;
       if constexpr (sizeof(Element) == 1) {
         vec.word[i] =
-            permute_bytes<kHalves>(permute_bytes<kTwoRows>(word(4 * i), word(4 * i + 1)),
-                                   permute_bytes<kTwoRows>(word(4 * i + 2), word(4 * i + 3)));
+            permute_bytes<kSelector>(permute_bytes<kTwoRows>(word(4 * i), word(4 * i + 1)),
+                                     permute_bytes<kTwoRows>(word(4 * i + 2), word(4 * i + 3)));
       } else {
-        vec.word[i] = permute_bytes<kHalves>(word(2 * i), word(2 * i + 1));
+        vec.word[i] = permute_bytes<kSelector>(word(2 * i), word(2 * i + 1));
       }
     }
     return vec;
   }
 
   static FP8_DEVICE void run(const Arguments& arguments) {
+    static_assert(kSmallBlock == 256, "The threads lie in a square of 16.");
     const auto& [job, across, down] = arguments;
     const uint32_t line = across.divide(blockIdx.x), matrix = down.divide(line),
                    thread = threadIdx.x;

@@ -77,7 +77,7 @@ struct alignas(16) TileFactors {
   template <class Registers>
   FP8_DEVICE void scale(const Epilogue& epilogue, Registers& tile) const {
     if constexpr (Epilogue::kSumsIntegers) {
-      if (epilogue.keeps_sums) return;
+      if (epilogue.stores_int32) return;
       // Or the compiler converts every strip ahead of the loop over them, and spills.
 #pragma unroll
       for (float& value : tile.value) value = int32_t(opaque(bits_of(value)));

@@ -12,12 +12,12 @@ struct FromIntegers : Base {
       Base::kCapabilities | Capabilities{.required = {Feature::integer_sums}};
   static constexpr bool kSumsIntegers = true;
 
-  bool keeps_sums;  // An int32 output has no passes, so the store of an fp32 serves it.
+  bool stores_int32;  // An int32 output has no passes, so the store of an fp32 serves it.
 
   FromIntegers() = default;
   explicit FromIntegers(const Epilogue& from)
-      : Base(from), keeps_sums(from.out.type == Type::int32) {
-    if (keeps_sums) this->out.type = Type::fp32;
+      : Base(from), stores_int32(from.out.type == Type::int32) {
+    if (stores_int32) this->out.type = Type::fp32;
   }
 
   static FP8_DEVICE float add(float x, float y) { return float_from(bits_of(x) + bits_of(y)); }

@@ -78,7 +78,7 @@ FP8_DEVICE StepRange steps_of_group(const Offsets& offsets, int group) {
 // The hardware deals blocks to chiplets in turn. This gives each chiplet, and so each L2, one
 // contiguous run of tiles.
 template <int kChiplets>
-FP8_DEVICE uint32_t gather_by_chiplet(uint32_t block, uint32_t blocks) {
+FP8_DEVICE uint32_t swizzle_for_xcds(uint32_t block, uint32_t blocks) {
   const uint32_t chiplet = block % kChiplets;
   return chiplet * (blocks / kChiplets) + lesser(chiplet, blocks % kChiplets) + block / kChiplets;
 }

@@ -73,6 +73,7 @@ struct BlockTile {
   static FP8_DEVICE void compute(const Arguments& arguments, const Work& work) {
     const Wave wave = Wave::own();
     Acc acc;
+    // Each copy of the loop loses its own tests of the type.
     if (Math::kHasLoopForE2m1 && arguments.b.type == Type::e2m1) {
       if (work.steps.count() > 0) Loop::main_loop(arguments, work, wave, acc);
     } else {
@@ -87,7 +88,7 @@ struct BlockTile {
     wait_for_previous_kernel();
     launch_dependents();
     Work work;
-    if (!arguments.find(gather_by_chiplet<Arch::kChiplets>(blockIdx.x, gridDim.x), work)) return;
+    if (!arguments.find(swizzle_for_xcds<Arch::kChiplets>(blockIdx.x, gridDim.x), work)) return;
     if (kTakesKGroups && arguments.k_offsets.data)
       work.steps = steps_of_group<kStepK>(arguments.k_offsets, work.tile.batch.inner);
     compute<Loop>(arguments, work);
@@ -115,20 +116,21 @@ struct BlockTile {
     }
 
     const Epilogue& epilogue = arguments.epilogue;
-    // The usual case is straight-line code, with no test for edges or passes between its stores.
-    constexpr bool kHasUsualCase = kStrips > 1 && kParts == 1;
-    const bool is_usual = kHasUsualCase && epilogue.only_rounds() &&
-                          strip_at(0).has_whole_vectors(epilogue.out) &&
-                          work.tile.row_end - work.tile.row >= kTileM &&
-                          arguments.scheduler.n - work.tile.column >= kTileN;
-    const bool has_factors = kScaling == Scaling::row || !is_usual || !Factors::are_ones(arguments);
+    // The fast path is straight-line code, with no test for edges or passes between its stores.
+    constexpr bool kHasFastPath = kStrips > 1 && kParts == 1;
+    const bool is_fast_path = kHasFastPath && epilogue.only_rounds() &&
+                              strip_at(0).has_whole_vectors(epilogue.out) &&
+                              work.tile.row_end - work.tile.row >= kTileM &&
+                              arguments.scheduler.n - work.tile.column >= kTileN;
+    const bool has_factors =
+        kScaling == Scaling::row || !is_fast_path || !Factors::are_ones(arguments);
     if (has_factors) {
       typename Factors::template Loader<kThreads> loader;
       loader.load(arguments, work.tile, thread);
       loader.store(shared.factors, epilogue, thread);
       barrier();
     }
-    if constexpr (kHasUsualCase) {
+    if constexpr (kHasFastPath) {
       const auto store_strips = [&]<Type kType>() {
         unrolled<kStrips>([&](auto strip) {
           Registers tile = strip_at(strip);
@@ -138,7 +140,7 @@ struct BlockTile {
           tile.template store_as<kType, true>(epilogue.out);
         });
       };
-      if (is_usual) {
+      if (is_fast_path) {
         return epilogue.out.type == Type::bf16 ? store_strips.template operator()<Type::bf16>()
                                                : store_strips.template operator()<Type::fp16>();
       }

@@ -14,7 +14,7 @@ namespace fp8 {
 template <int kM, int kN, int kWaveCount, int kStepsAtOnce, int kBlocks = 2>
 struct SkinnyShape {
   static constexpr int kTileM = kM, kTileN = kN, kWaves = kWaveCount;
-  static constexpr int kBurst = kStepsAtOnce, kResident = kBlocks;
+  static constexpr int kUnroll = kStepsAtOnce, kResident = kBlocks;
 };
 
 template <class MathType, class Shape, Scaling kLoopScaling, concepts::Epilogue EpilogueType>
@@ -28,10 +28,10 @@ struct SkinnyGemm {
   static constexpr const char* kOrder = "interleaved";
   static constexpr Scaling kScaling = kLoopScaling;
   static constexpr int kTileM = Shape::kTileM, kTileN = Shape::kTileN;
-  static constexpr int kWaves = Shape::kWaves, kBurst = Shape::kBurst, kWavesK = kWaves;
+  static constexpr int kWaves = Shape::kWaves, kUnroll = Shape::kUnroll, kWavesK = kWaves;
   static constexpr int kThreads = kWaves * Arch::kWave, kResident = Shape::kResident;
   static constexpr int kStepK = lesser(kScaleBlock, 2 * Mma::kGroups * kKPack);
-  static constexpr int kTileK = kStepK * kWaves * kBurst;
+  static constexpr int kTileK = kStepK * kWaves * kUnroll;
   static constexpr Overheads kOverheads = {
       .step = 1700, .tile = 800, .per_output = .3f, .reduction = 3200};
   static constexpr float kExposedShare = 1;
@@ -97,15 +97,15 @@ struct SkinnyGemm {
 #pragma unroll 1
     for (int first_k = begin_k; first_k < end_k; first_k += kTileK) {
       constexpr int kStride = kWaves * kStepK;
-      typename A::Step a_steps[kBurst];
-      typename B::Step b_steps[kBurst];
-      typename Acc::Scales scales[kBurst][kSpans];
+      typename A::Step a_steps[kUnroll];
+      typename B::Step b_steps[kUnroll];
+      typename Acc::Scales scales[kUnroll][kSpans];
       const auto load = [&]<bool kWhole>() {
 #pragma unroll
-        for (int step = 0; step < kBurst; ++step)
+        for (int step = 0; step < kUnroll; ++step)
           b.template load<kWhole>(b_steps[step], first_k, step * kStride, end_k);
 #pragma unroll
-        for (int step = 0; step < kBurst; ++step)
+        for (int step = 0; step < kUnroll; ++step)
           a.template load<kWhole>(a_steps[step], first_k, step * kStride, end_k);
       };
       if (!kPredicatesLoads && end_k - first_k >= kTileK - kStride + kStepK) {
@@ -115,7 +115,7 @@ struct SkinnyGemm {
       }
       const Scales source(arguments, tile.batch, rows_a, rows_b, 0, 0);
 #pragma unroll
-      for (int i = 0; i < kBurst * kSpans; ++i) {
+      for (int i = 0; i < kUnroll * kSpans; ++i) {
         const int k = first_k + i / kSpans * kStride + i % kSpans * kMxBlock;
         source.read(scales[i / kSpans][i % kSpans], lesser(k, end_k - 1), lane);
       }
@@ -123,7 +123,7 @@ struct SkinnyGemm {
       scheduling_barrier();  // Every load is in flight before the first is waited for.
 
 #pragma unroll
-      for (int step = 0; step < kBurst; ++step) {
+      for (int step = 0; step < kUnroll; ++step) {
 #pragma unroll
         for (int round = 0; round < A::kRounds; ++round) {
           typename Acc::Slice slices[A::kRoundSlices];
@@ -216,6 +216,7 @@ struct SkinnyGemm {
     const auto meanwhile = [&] {
       if (!kOverlapsLaunches) load_factors();
     };
+    // Each copy of the loop loses its own tests of the type.
     if (Math::kHasLoopForE2m1 && arguments.b.type == Type::e2m1) {
       main_loop(arguments, work, wave, lane, acc, meanwhile);
     } else {

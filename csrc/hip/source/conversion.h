@@ -50,11 +50,11 @@ struct NoGroupScales {
 template <class Arch, Type kFrom, Type kTo>
 struct Conversion {
   static constexpr bool kIsAny = kFrom == kAnyType;
-  static constexpr bool kHalves = kFrom == Type::e4m3fn && kTo == Type::e4m3fnuz;
-  static_assert(kFrom == kTo || kHalves || is_half(kTo));
+  static constexpr bool kRecodes = kFrom == Type::e4m3fn && kTo == Type::e4m3fnuz;
+  static_assert(kFrom == kTo || kRecodes || is_half(kTo));
 
   // What the epilogue multiplies by to undo `convert`.
-  static constexpr float kCorrection = kHalves ? 2 : 1;
+  static constexpr float kCorrection = kRecodes ? 2 : 1;
   // For the cost model, and for one element.
   static constexpr float kInstructions = kIsAny ? 5 : kFrom == kTo ? 0 : 2.5f;
   static constexpr int kLoads = kIsAny ? 2 : size_of(kFrom);
@@ -107,7 +107,7 @@ struct Conversion {
   FP8_DEVICE Converted convert(const Raw& raw) const {
     if constexpr (kFrom == kTo) {
       return bit_cast<Converted>(raw);
-    } else if constexpr (kHalves) {
+    } else if constexpr (kRecodes) {
       Converted converted;
 #pragma unroll
       for (int i = 0; i < 4; ++i) converted.vec[0].word[i] = halve_to_fnuz(raw.vec[0].word[i]);

@@ -5,16 +5,16 @@
 
 namespace fp8 {
 
-// With kHalves, the tile's rows are groups of twice that many. No pass then has rows from both the
-// first halves of the groups and the second.
-template <class Mma, class Convert, int kRows, int kTileK, int kThreads, int kHalves = kThreads>
+// With kHalfRows, the tile's rows are groups of twice that many. No pass then has rows from both
+// the first halves of the groups and the second.
+template <class Mma, class Convert, int kRows, int kTileK, int kThreads, int kHalfRows = kThreads>
 class TilePasses {
   static constexpr int kRowKPacks = kTileK / kpack_of(Convert::kTarget);
 
  public:
   static constexpr int kPassRows = kThreads / kRowKPacks;
   static constexpr int kPasses = ceil_div(kRows, kPassRows);
-  static constexpr int kRun = lesser(kHalves, kPassRows);  // Of consecutive rows in a pass.
+  static constexpr int kRun = lesser(kHalfRows, kPassRows);  // Of consecutive rows in a pass.
   static_assert(kThreads % kRowKPacks == 0 && kRun % Mma::Arch::kSwizzlePeriod == 0);
   static_assert(kRun == kPassRows || (kPassRows % kRun == 0 && kRows % (2 * kPassRows) == 0));
 

@@ -5,9 +5,9 @@
 
 namespace fp8 {
 
-template <class Mma, class Convert, class Rows, int kTileK, int kThreads, int kHalves = kThreads>
-class StridedSource : public TilePasses<Mma, Convert, Rows::kCount, kTileK, kThreads, kHalves> {
-  using Base = TilePasses<Mma, Convert, Rows::kCount, kTileK, kThreads, kHalves>;
+template <class Mma, class Convert, class Rows, int kTileK, int kThreads, int kHalfRows = kThreads>
+class StridedSource : public TilePasses<Mma, Convert, Rows::kCount, kTileK, kThreads, kHalfRows> {
+  using Base = TilePasses<Mma, Convert, Rows::kCount, kTileK, kThreads, kHalfRows>;
   using Base::kpack;
   static constexpr int kElements = kpack_of(Convert::kTarget);
 
