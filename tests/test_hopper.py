@@ -119,6 +119,27 @@ def assert_read_in_place(call, expected, kernel):
         assert torch.equal(forced(config)(call)(), expected), config
 
 
+@pytest.mark.parametrize("ends", [[0, 0, 64, 65, 333], [5, 333, 20, 10**9], [-7, 0]], ids=str)
+@pytest.mark.parametrize("at_start", [True, False])
+def test_transposed_operands_with_groups_along_k(hopper, ends, at_start):
+    """Each operand lies at an edge of an allocation, where TMA faults if it reaches beyond it."""
+
+    def at_edge(x):
+        torch.cuda.empty_cache()
+        memory = x.new_empty(16 << 20)
+        return (memory[: x.numel()] if at_start else memory[-x.numel() :]).view_as(x).copy_(x)
+
+    a, b = (at_edge(integers((341, size), BF16, hopper, 2)) for size in (136, 520))
+    a[333:] = b[333:] = a[0, 3] = torch.nan
+    call = partial(grouped_gemm, a.t(), b, torch.tensor(ends, device=hopper), out_dtype=FP32)
+    starts = [max(start, 0) for start in (0, *ends)]
+    parts = map(slice, starts, starts[1:])
+    expected = torch.stack([a[part].float().t() @ b[part].float() for part in parts])
+    assert_read_in_place(
+        lambda: call().nan_to_num(0.5), expected.nan_to_num(0.5), "hopper_transposed_ab"
+    )
+
+
 @pytest.mark.parametrize("shape", [(8, 8, 16), (136, 520, 336), (264, 72, 45)], ids=str)
 def test_transposed_operands_in_batches_and_groups(hopper, shape):
     m, n, k = shape

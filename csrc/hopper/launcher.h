@@ -51,9 +51,10 @@ struct Launcher : Gemm<L> {
   // wgmma gives the same bits whichever operand takes its 64-row side.
   static void write_summation(std::span<char> name) {
     snprintf(name.data(), name.size(), "%s_%s_%s_%s",
-             L::kIsSkinny ? "mma"
-             : L::kIm2col ? "wgmma_im2col"
-                          : "wgmma",
+             L::kIsSkinny         ? "mma"
+             : L::kIm2col         ? "wgmma_im2col"
+             : Math::kTransposesA ? "wgmma_transposed"
+                                  : "wgmma",
              name_of(L::kTypeA), name_of(L::kTypeB),
              L::kPromotion == Promotion::none ? "whole" : loop_name(kScaling));
   }
@@ -191,7 +192,8 @@ struct Launcher : Gemm<L> {
     if (auto error = describe(cudaSetDevice(context.device_index))) return error;
     const int channels = problem.batch.inner * problem.im2col.channels.value;
     const auto transposed = [&](TensorMap& map, const Matrix& operand, int width) {
-      return make_map(map, operand.transposed(), problem.k, width, batch, L::kTileK, 128);
+      return make_transposed_map(map, operand, width, problem.k, batch, L::kTileK,
+                                 problem.k_offsets.data);
     };
     if (auto error =
             L::kIm2col ? make_im2col_map(maps.a, a, problem.im2col.window, channels, rows_a)

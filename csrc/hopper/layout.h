@@ -64,8 +64,8 @@ struct Layout : Shape {
   static constexpr int kWarps = 4 * kWarpgroups;  // That multiply. One more warpgroup loads.
   static constexpr int kBlockThreads = 32 * (kWarps + 4);
   static constexpr bool kIm2col = kIsConvolution, kGathersA = Epilogue::kParts > 1;
-  static constexpr bool kTakesKGroups =
-      supports<Epilogue>(Feature::addend) && !kIm2col && !Math::kWidens && !Math::kTransposesB;
+  static constexpr bool kTakesKGroups = supports<Epilogue>(Feature::addend) && !kIm2col &&
+                                        !Math::kWidens && Math::kTransposesA == Math::kTransposesB;
   static constexpr bool kWidensAny = requires { requires Math::kFrom == kAnyType; };
   static constexpr bool kIsSkinny = Math::kBitsB == 4 && kWidth == 16;
   // So many warps take turns with the slices of their rows of b.

@@ -48,7 +48,7 @@ class Producer {
     if constexpr (L::kIm2col) {
       return Im2colSource<L>(maps_.a, params_, tile, cursor);
     } else if constexpr (L::Math::kTransposesA) {
-      return TransposedSource<L, L::kTileM>(maps_.a, params_.mask_a, tile.batch, tile.row,
+      return TransposedSource<L, L::kTileM>(maps_.a, params_, params_.mask_a, tile.batch, tile.row,
                                             is_multicast, cursor);
     } else {
       return SourceA(maps_.a, params_.mask_a, tile.batch, {tile.row, m}, m, is_multicast, cursor);
@@ -58,8 +58,8 @@ class Producer {
   FP8_DEVICE auto source_of_b(const Tile& tile, const typename L::Cursor& cursor) const {
     const bool is_multicast = params_.blocks_m > 1;
     if constexpr (L::Math::kTransposesB) {
-      return TransposedSource<L, L::kTileN>(maps_.b, params_.mask_b, tile.batch, tile.column,
-                                            is_multicast, cursor);
+      return TransposedSource<L, L::kTileN>(maps_.b, params_, params_.mask_b, tile.batch,
+                                            tile.column, is_multicast, cursor);
     } else {
       return SourceB(maps_.b, params_.mask_b, tile.batch,
                      params_.template rows_b<typename L::RowsB>(tile), params_.scheduler.n,

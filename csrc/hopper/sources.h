@@ -71,23 +71,36 @@ class TmaSource {
 };
 
 // An operand that runs along M or N. Each block of a multicast group loads half of the boxes.
+//
+// With groups along K, the map has one dimension for a box's rows and another for where they start.
+// A group's last box begins before row 0, which TMA fills with zeros, so it ends with the group.
 template <class L, int kWidth>
 class TransposedSource {
   static constexpr int kBoxWidth = 64, kBoxes = kWidth / kBoxWidth, kBoxBytes = L::kTileK * 128;
   static_assert(kBoxes % 2 == 0);
 
  public:
-  FP8_DEVICE TransposedSource(const TensorMap& map, BatchMask mask, BatchIndex batch, int first,
-                              bool is_multicast, const typename L::Cursor& cursor)
+  FP8_DEVICE TransposedSource(const TensorMap& map, const typename L::Params& params,
+                              BatchMask mask, BatchIndex batch, int first, bool is_multicast,
+                              const typename L::Cursor& cursor)
       : map_(map),
         blocks_(multicast_mask(is_multicast, cursor)),
         first_box_(is_multicast * cursor.multicast_rank() * kBoxes / 2),
-        at_(mask.coordinates(batch, 0, first)) {}
+        at_(mask.coordinates(batch, 0, first)) {
+    if constexpr (L::kTakesKGroups) {
+      if (const Offsets& offsets = params.k_offsets; offsets.data)
+        group_ = {offsets.start(batch.inner), offsets.end(batch.inner)};
+    }
+  }
 
   template <class Boxes>
   FP8_DEVICE void load(Boxes& boxes, int k, Mbarrier& landed) const {
     Coordinates at = at_;
     at.row = k;
+    if (group_.end > 0) {
+      at.inner = group_.first + k;
+      at.row = lesser(group_.end - at.inner - L::kTileK, 0);
+    }
 #pragma unroll 1
     for (int box = first_box_; box < first_box_ + (blocks_ ? kBoxes / 2 : kBoxes); ++box) {
       at.column = at_.column + box * kBoxWidth;
@@ -102,6 +115,7 @@ class TransposedSource {
   uint16_t blocks_;
   int first_box_;
   Coordinates at_;
+  ColumnSpan group_ = {0, 0};
 };
 
 // The patches of a convolution, by TMA's im2col mode. It fills in the padding, and the channels

@@ -47,6 +47,15 @@ inline const char* make_map(TensorMap& map, const Matrix& matrix, int rows, int 
                                                   steps);
 }
 
+// For TransposedSource, whose boxes have `depth` rows.
+inline const char* make_transposed_map(TensorMap& map, const Matrix& operand, int width, int k,
+                                       Batch batch, int depth, bool has_k_groups) {
+  Matrix matrix = operand.transposed();
+  if (!has_k_groups) return make_map(map, matrix, k, width, batch, depth, 128);
+  matrix.inner_stride = matrix.row_stride;
+  return make_map(map, matrix, depth, width, {1, k}, depth, 128);
+}
+
 // How far the last window's first tap lies beyond the image's last pixel.
 inline int64_t last_corner(const WindowAxis& axis) {
   return axis.padding - int64_t(axis.taps.value - 1) * axis.dilation;

@@ -22,7 +22,12 @@ class TileCursor {
     if constexpr (L::kTakesKGroups) {
       if (__builtin_expect(arguments_.k_offsets.data != nullptr, false)) {
         wait_for_previous_kernel();
-        return steps_of_group<L::kTileK>(arguments_.k_offsets, tile.batch.inner);
+        const Offsets& offsets = arguments_.k_offsets;
+        const int group = tile.batch.inner;
+        if constexpr (!L::Math::kTransposesA) return steps_of_group<L::kTileK>(offsets, group);
+        // Such operands have no gaps, and their steps count from the group's start.
+        return {
+            0, ceil_div(uniform(greater(offsets.end(group) - offsets.start(group), 0)), L::kTileK)};
       }
     }
     return arguments_.k_split.range(tile, split());
