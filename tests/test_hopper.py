@@ -42,6 +42,7 @@ def own_configs(call):
         ("mx", BF16, "mx"),
         ("row", FP16, None),
         ("128x128", BF16, None),
+        ("128x128", FP16, None),
         ("mxfp4", BF16, None),
         ("int4-zero-points", FP16, None),
     ],

@@ -30,8 +30,9 @@ float widening(const Traits& kernel, const Problem& problem) {
   const float of_any = kernel.b_bits == 4 ? 123
                                           : 38.4f + 64.5f * (problem.scaling() == Scaling::mx) +
                                                 50 * is_fnuz(problem.b.values.type);
-  const float slice = kernel.is_skinny ? 130 + 2 * std::min(problem.m, kernel.width)
-                                       : 129 + kernel.widens_any * of_any;
+  const int skinny_rows = problem.m <= kernel.width - 8 ? kernel.width - 8 : kernel.width;
+  const float slice =
+      kernel.is_skinny ? 83 + 3.35f * skinny_rows : 129 + kernel.widens_any * of_any;
   return slice * kernel.parts * kernel.tile_k / 64;
 }
 
@@ -58,17 +59,18 @@ TileCosts tile_costs(const Traits& kernel, const Problem& problem, const Config&
   const float widen = widening(kernel, problem), promote = promotion(kernel, problem);
   // Rows that are not whole boxes of 64 bytes take TMA longer.
   const float store = kernel.is_swapped ? .12f : .074f + .027f * (kernel.tile_n % 32 != 0);
-  return {.multiplies = kernel.warpgroups * wgmma * rows / kernel.tile_m,
-          .busy = overlapped(kernel.warpgroups * wgmma * (scales ? .68f : .42f), shared_bytes / 332,
-                             kernel.warpgroups * (widen + .66f * promote)),
-          .latency = 5.41f + .0059f * wgmma + widen + promote +
-                     5.49f * (config.multicast != Multicast::none) + float(1040) / kernel.stages,
-          .step_bytes = a_bytes + b_bytes,
-          .cache_bytes = a_bytes / (config.multicast == Multicast::a ? 2 : 1) +
-                         b_bytes / (config.multicast == Multicast::b ? 2 : 1),
-          .epilogue = kernel.tile_m * kernel.tile_n *
-                      (store + .029f * kernel.quantizes + .12f * (config.split_k > 1)),
-          .start = float(434 + 1700 * scales + 1000 * (problem.groups > 0))};
+  return {
+      .multiplies = kernel.warpgroups * wgmma * rows / kernel.tile_m,
+      .busy = overlapped(kernel.warpgroups * wgmma * (scales ? .68f : .42f), shared_bytes / 332,
+                         kernel.warpgroups * (widen + .66f * promote)),
+      .latency = 5.41f + .0059f * wgmma + widen + promote +
+                 5.49f * (config.multicast != Multicast::none) + float(1040) / kernel.stages,
+      .step_bytes = a_bytes + b_bytes,
+      .cache_bytes = a_bytes / (config.multicast == Multicast::a ? 2 : 1) +
+                     b_bytes / (config.multicast == Multicast::b ? 2 : 1),
+      .epilogue = kernel.tile_m * kernel.tile_n *
+                  (store + .029f * kernel.quantizes + .12f * (config.split_k > 1)),
+      .start = float(434 + 1700 * scales + 1100 * kernel.is_skinny + 1000 * (problem.groups > 0))};
 }
 
 // What a launch spends once, on filling and draining its pipeline and on its clusters.

@@ -45,9 +45,6 @@ struct Gemm : L {
     Tile first;
     const bool has_tiles = cursor.next(first);
     const StepRange first_steps = has_tiles ? cursor.steps(first) : StepRange{0, -1};
-    if constexpr (L::Math::kHasGroupScales) {
-      if (has_tiles) Scales::prefetch(params, first, first_steps, warp * 32 + lane);
-    }
     MainLoop consumer(params, warp, lane, cursor.rank(), first_steps.first);
     int steps = first_steps.count();
     const ClusterReduction<L> reduction(params, cursor, warp, lane);

@@ -43,17 +43,6 @@ class GroupScaleLoader {
     wait_for_copies();
   }
 
-  // For the threads that multiply, which are idle at first. The first scales then do not queue
-  // behind every stage's codes.
-  static FP8_DEVICE void prefetch(const typename L::Params& params, const Tile& tile,
-                                  StepRange steps, int thread) {
-    const Matrix& scales = params.widening.group_scales;
-    if (!scales.data || thread >= L::kTileN || steps.count() == 0) return;
-    const auto rows = params.template rows_b<typename L::RowsB>(tile);
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(
-        scales.address(tile.batch, rows.first + rows.offset_at(thread), steps.first * L::kTileK)));
-  }
-
  private:
   // Returns where the first lies. A row may have any alignment, so whole vectors around it are
   // copied. Groups past the last get zeros.

@@ -98,6 +98,8 @@ struct Launcher : Gemm<L> {
   }
 
   static bool reaches_operands(const Problem& problem, const Config& config) {
+    // A box spans at most 256 rows, and a gate's has the up rows between its own.
+    if (problem.epilogue.interleaved && L::kTileN > 256) return false;
     if constexpr (Math::kHasGroupScales) {
       // Packing leaves a 4-bit b in rows that start on 8 bytes.
       if (!problem.b.values.rows_aligned(16)) return false;

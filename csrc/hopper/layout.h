@@ -67,7 +67,7 @@ struct Layout : Shape {
   static constexpr bool kTakesKGroups = supports<Epilogue>(Feature::addend) && !kIm2col &&
                                         !Math::kWidens && Math::kTransposesA == Math::kTransposesB;
   static constexpr bool kWidensAny = requires { requires Math::kFrom == kAnyType; };
-  static constexpr bool kIsSkinny = Math::kBitsB == 4 && kWidth == 16;
+  static constexpr bool kIsSkinny = Math::kIsSkinny;
   // So many warps take turns with the slices of their rows of b.
   static constexpr int kSharers = kIsSkinny && kParts == 1 ? 2 : 1;
   // A warp multiplies so many runs of 16 rows of b.

@@ -18,7 +18,7 @@ struct Direct {
   static constexpr Type kTypeA = kA, kTypeB = kB;
   static constexpr int kBitsB = width_of(kB);
   static constexpr bool kWidens = false, kHasGroupScales = false;
-  static constexpr bool kTransposesA = false, kTransposesB = false;
+  static constexpr bool kTransposesA = false, kTransposesB = false, kIsSkinny = false;
   static constexpr const char* kNameB = name_of(kB);
   static constexpr Capabilities kCapabilities = {{kA}, {kB}};
   using Accumulator = std::conditional_t<kA == Type::int8, int, float>;
@@ -72,6 +72,12 @@ struct WidenedFourBit : WidenedAny<kHalf> {
   static constexpr Capabilities kCapabilities = {{kHalf}, kEveryFourBit};
 
   static Matrix group_scales(const Problem& problem) { return problem.group_scales; }
+};
+
+// The same on mma.sync, for a few rows of a.
+template <Type kHalf>
+struct SkinnyFourBit : WidenedFourBit<kHalf> {
+  static constexpr bool kIsSkinny = true;
 };
 
 }  // namespace fp8::hopper

@@ -93,15 +93,23 @@ constexpr auto kKernels =
              Broad<176, 64>, Tall<256, 1, 64>> +
     widening<GatedEpilogue, none, WidenedMx, Narrow<16, 1, 2>> +
     widening<Quantizing, none, WidenedMx, Tall<128, 2, 64>> +
-    widening<LinearEpilogue, none, WidenedFourBit<bf16>, Narrow<16, 2>, Narrow<16, 2, 1, 256>,
-             Narrow<16, 1, 1, 256>, Narrow<32, 2>, Tall<64>, Tall<128>, Broad<176, 64>, Tall<256, 1, 64>> +
-    widening<GatedEpilogue, none, WidenedFourBit<bf16>, Narrow<16, 1, 2>, Tall<64, 2>, Tall<128, 2, 64>> +
-    linear<none, WidenedFourBit<fp16>, Narrow<16, 2>, Tall<64>, Tall<256, 1, 64>> +
-    kernels<GatedEpilogue, none, WidenedFourBit<fp16>, Narrow<16, 1, 2>, Tall<128, 2, 64>> +
+    widening<LinearEpilogue, none, SkinnyFourBit<bf16>, Narrow<16, 2>, Narrow<16, 2, 1, 256>,
+             Narrow<16, 1, 1, 256>, Broad<16, 256>, Tall<32, 1, 256>, Broad<32, 256>> +
+    widening<LinearEpilogue, none, WidenedFourBit<bf16>, Narrow<32, 2>, Tall<64>, Tall<128>,
+             Broad<176, 64>, Tall<256, 1, 64>> +
+    widening<GatedEpilogue, none, SkinnyFourBit<bf16>, Narrow<16, 1, 2>, Shape<3, 16, 2, true>, Tall<32, 2, 256>> +
+    widening<GatedEpilogue, none, WidenedFourBit<bf16>, Tall<64, 2>, Tall<128, 2, 64>> +
+    linear<none, SkinnyFourBit<fp16>, Narrow<16, 2>, Narrow<16, 1, 1, 256>, Broad<16, 256>> +
+    linear<none, WidenedFourBit<fp16>, Tall<64>, Tall<256, 1, 64>> +
+    kernels<GatedEpilogue, none, SkinnyFourBit<fp16>, Narrow<16, 1, 2>> +
+    kernels<GatedEpilogue, none, WidenedFourBit<fp16>, Tall<128, 2, 64>> +
     kernels<FromIntegers<LinearEpilogue>, none, Direct<int8>, Wide<256>, Wide<128>, Narrow<64>> +
     kernels<FromIntegers<GatedEpilogue>, none, Direct<int8>, Wide<128, 2>, Narrow<16, 1, 2>> +
     widening<LinearEpilogue, none, Direct<bf16>, Wide<256, 1, 64>, Wide<128, 1, 64>, Narrow<32, 1, 1, 64>> +
     widening<LinearEpilogue, none, Direct<fp16>, Wide<256, 1, 64>, Narrow<32, 1, 1, 64>> +
+    widening<GatedEpilogue, none, Direct<bf16>, Wide<128, 2, 64>, Narrow<32, 1, 2, 64>> +
+    widening<GatedEpilogue, fine, WidenedAny<bf16>, Tall<64, 2>> +
+    kernels<GatedEpilogue, fine, WidenedAny<fp16>, Tall<64, 2>> +
     linear<fine, WidenedAny<fp16>, Narrow<16>, Tall<128>> +
     linear<none, Transposed<bf16, false>, Wide<256, 1, 64>> +
     linear<none, Transposed<bf16, true>, Wide<256, 1, 64>>;
