@@ -257,6 +257,14 @@ def test_a_long_prefill(gpu, size):
         check_paged(paged(gpu, 16, [270, 0, 150], [530, 5, 150], (8, 1), size))
 
 
+@pytest.mark.parametrize(("sequences", "dtype", "size"), [(5, BF16, 128), (14, FP16, 64)], ids=str)
+def test_a_prefill_with_more_tiles_than_blocks(gpu, sequences, dtype, size):
+    """On sm_90 a block takes one after another, and some of them have no keys."""
+    q, k, v = operands(gpu, (16, 4), 260, 300, size, (dtype, E4M3, E4M3), sequences)
+    lengths = torch.linspace(0, 300, sequences, device=gpu).int()
+    check(q, k, v, None, scale_like(k, gpu), scale_like(v, gpu), key_lengths=lengths, causal=True)
+
+
 def test_a_prefill_whose_widened_keys_outgrow_the_workspace(gpu):
     """One head at a time gives the same bits, and is widened whole."""
     q, k, v = operands(gpu, (20, 5), 9000, 26000, 128)

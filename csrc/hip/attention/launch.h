@@ -37,7 +37,7 @@ struct AttentionLauncher {
     return {split, most, split > 1 ? split * part_floats(job) * sizeof(float) : 0};
   }
 
-  // `more` completes the arguments of a kernel that has its own.
+  // `more` completes the arguments of a kernel that has its own, whose blocks may be persistent.
   template <class... More>
   static const char* start(const Attention& job, const Context& context, More... more) {
     const int count = plan(job, context.compute_units).split;
@@ -50,7 +50,8 @@ struct AttentionLauncher {
                           .outer_stride = job.tokens * of_token,
                           .inner_stride = width};
     const AttentionArguments arguments = {job, {first, part_floats(job), count}, uint32_t(tiles)};
-    if (auto error = launch<K>({arguments, more...}, blocks, context)) return error;
+    const int64_t grid = std::min({blocks, more.most_blocks(context)...});
+    if (auto error = launch<K>({arguments, more...}, grid, context)) return error;
     if (count == 1) return nullptr;
     return count <= JoinFew::kMaxParts
                ? launch<JoinFew>(arguments, JoinFew::blocks(job, rows(job)), context)

@@ -36,10 +36,10 @@ struct AttentionArguments {
   // False if the block has no queries. Steps start on multiples of kKeys, so a row's sum does not
   // depend on the tile's other rows.
   template <int kRows, int kKeys>
-  FP8_DEVICE bool find(AttentionWork& work) const {
+  FP8_DEVICE bool find(AttentionWork& work, uint32_t item = blockIdx.x) const {
     // The last queries see the most keys, so they start first.
-    const uint32_t index = blockIdx.x / parts.count;
-    work.part = blockIdx.x % parts.count;
+    const uint32_t index = item / parts.count;
+    work.part = item % parts.count;
     work.tile = job.tile(tiles - 1 - index / job.kv_heads, index % job.kv_heads, kRows);
     if (work.tile.rows == 0) return false;
     const KeyRange all = job.visible(work.tile);
@@ -57,20 +57,27 @@ struct RowDestination {
   Type type;
   float factor;
 
-  FP8_DEVICE RowDestination(const AttentionArguments& arguments, const AttentionWork& work, int row,
-                            float total)
-      : total_(total) {
+  static FP8_DEVICE char* address_of(const AttentionArguments& arguments, const AttentionWork& work,
+                                     int row) {
     const auto& [job, parts, tiles] = arguments;
     const BatchIndex batch = job.batch_of(work.tile, row);
     const int token = job.matrix_row(work.tile, row);
-    if (float* part = parts.first.data ? parts.row(batch, token, work.part) : nullptr) {
-      address = reinterpret_cast<char*>(part), type = Type::fp32, factor = 1,
-      more_ = part + job.size;
+    return parts.first.data ? reinterpret_cast<char*>(parts.row(batch, token, work.part))
+                            : job.out.address(batch, token, 0);
+  }
+
+  FP8_DEVICE RowDestination(const AttentionArguments& arguments, char* own, float total)
+      : address(own), total_(total) {
+    if (arguments.parts.first.data) {
+      type = Type::fp32, factor = 1, more_ = reinterpret_cast<float*>(own) + arguments.job.size;
     } else {
-      address = job.out.address(batch, token, 0), type = job.out.type;
-      factor = total == 0 ? 0 : 1 / total;
+      type = arguments.job.out.type, factor = total == 0 ? 0 : 1 / total;
     }
   }
+
+  FP8_DEVICE RowDestination(const AttentionArguments& arguments, const AttentionWork& work, int row,
+                            float total)
+      : RowDestination(arguments, address_of(arguments, work, row), total) {}
 
   FP8_DEVICE void store(int column, float sum) const {
     const float x = sum * factor;

@@ -9,18 +9,22 @@ namespace fp8::hopper {
 template <class Arch, class L>
 class PrefillLauncher {
   using Base = AttentionLauncher<AttentionKernel<Arch, L>>;
+  static constexpr int kCounterBytes = sizeof(uint32_t);  // It follows the widened steps.
 
  public:
   static AttentionPlan plan(const Attention& job, int units) {
     AttentionPlan plan = Base::plan(job, units);
-    plan.workspace_bytes += heads_to_widen(job, units) * head_bytes(job);
+    if (const int heads = heads_to_widen(job, units))
+      plan.workspace_bytes += heads * head_bytes(job) + kCounterBytes;
     return plan;
   }
 
   static const char* start(const Attention& job, const Context& context) {
     const int heads = heads_to_widen(job, context.compute_units);
     if (heads == 0) return Base::start(job, context, WidenedSteps<L>());
-    const WidenedSteps<L> steps = {static_cast<typename L::Step*>(context.workspace),
+    char* workspace = static_cast<char*>(context.workspace);
+    const WidenedSteps<L> steps = {reinterpret_cast<typename L::Step*>(workspace),
+                                   reinterpret_cast<uint32_t*>(workspace + heads * head_bytes(job)),
                                    uint32_t(ceil_div(job.keys, L::kKeys))};
     for (int first = 0; first < job.kv_heads; first += heads) {
       Attention slab = heads_of(job, first, lesser(heads, job.kv_heads - first));
@@ -41,7 +45,7 @@ class PrefillLauncher {
   // How many heads of keys are widened at a time. It is 0 if too few tiles share a step, or if the
   // heads that fit in the workspace would leave SMs idle.
   static int heads_to_widen(const Attention& job, int units) {
-    constexpr int64_t kMaxBytes = 64 << 20, kLeastTiles = 8, kLeastWaves = 4;
+    constexpr int64_t kMaxBytes = (64 << 20) - kCounterBytes, kLeastTiles = 8, kLeastWaves = 4;
     const int64_t tiles = job.tiles_for_each_head(L::kRows), fit = kMaxBytes / head_bytes(job);
     if (fit == 0 || tiles < kLeastTiles * job.sequences || Base::plan(job, units).split > 1)
       return 0;
@@ -51,14 +55,9 @@ class PrefillLauncher {
 
   static Attention heads_of(Attention job, int first, int count) {
     const int first_of_q = first * job.group.value;
-    const auto skip = [](std::initializer_list<Matrix*> matrices, int heads) {
-      for (Matrix* matrix : matrices) {
-        if (matrix->data) matrix->data = matrix->address({0, heads}, 0, 0);
-      }
-    };
-    skip({&job.k.values, &job.k.scale, &job.v.values, &job.v.scale}, first);
-    skip({&job.q.values, &job.q.scale, &job.out}, first_of_q);
-    if (job.sinks.data) job.sinks.data = job.sinks.address({}, 0, first_of_q);
+    advance({&job.k.values, &job.k.scale, &job.v.values, &job.v.scale}, {0, first});
+    advance({&job.q.values, &job.q.scale, &job.out}, {0, first_of_q});
+    advance({&job.sinks}, {}, 0, first_of_q);
     job.kv_heads = count;
     return job;
   }

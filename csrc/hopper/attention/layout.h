@@ -36,6 +36,18 @@ struct AttentionLayout {
     Factors factors;
   };
 
+  // All that the warps that multiply need to know of their work. After a block's last, a tile has
+  // no rows.
+  struct Item {
+    AttentionWork work;
+    struct Row {
+      const char* query;
+      char* out;
+      float scale, sink;
+      KeyRange visible;
+    } rows[kRows];
+  };
+
   struct Stages {
     Mbarrier full[kStages], empty[kStages];
   };
@@ -44,8 +56,9 @@ struct AttentionLayout {
     Queries queries;
     Keys keys[kStages], values[kStages];
     Factors factors[kStages + 1];  // They come with their keys, and are used for one step more.
-    float ones[kKeys];
-    Stages of_keys, of_values;
+    Item items[kStages];
+    Stages of_keys, of_values, of_items;
+    Mbarrier queries_full, queries_empty;
   };
 
   static FP8_DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory); }

@@ -1,8 +1,8 @@
 // The online softmax of a lane's two rows, on wgmma's accumulators. Scores are in powers of two.
 //
-// bf16 weights have fp32's range, so they lose nothing if a row's shift lags behind its largest
-// score. A step therefore keeps the shift, and looks for a maximum only if its weights come out
-// large.
+// Scores become weights in their own registers, so that can run while the last step's weights are
+// multiplied. bf16 weights have fp32's range, and lose nothing if a row's shift lags behind its
+// largest score. The shift therefore seldom rises, and the accumulators are seldom rescaled.
 #pragma once
 
 #include "hip/tile/packed.h"
@@ -21,50 +21,45 @@ class LaneSoftmax {
 
   // A row's weights are 2^(score - largest). Each of its lanes has a part of their total.
   struct Row {
-    float scale, largest, total;
-    KeyRange visible;
+    float largest, total;
   } rows[2];
 
+  // What each row's accumulators must be multiplied by, before this step's values are added.
+  struct Decay {
+    bool is_needed = false;
+    float of_row[2] = {1, 1};
+  };
+
   // A sink is the first of a row's scores.
-  FP8_DEVICE LaneSoftmax(const Attention& job, const AttentionWork& work, int first_row, int lane)
-      : first_(Factors::place_of(lane % 4 * 2)) {
+  FP8_DEVICE LaneSoftmax(const typename L::Item& item, int warp, int lane)
+      : of_warp_(item.rows + 16 * warp),
+        lane_(lane),
+        seen_by_all_{uniform(of_warp_[15].visible.first), uniform(of_warp_[0].visible.end)} {
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const int row = first_row + 8 * h;
-      const BatchIndex batch = job.batch_of(work.tile, row);
-      rows[h] = {.scale = job.q.scale.factor(batch, job.matrix_row(work.tile, row), 0, 1),
-                 .largest = work.part == 0 ? job.sink(batch.inner) * kLog2E : -__builtin_inff(),
-                 .total = float(first_ == 0),
-                 .visible = job.visible(work.tile, row)};
-    }
-    any_is_huge_ = __any_sync(~0u, is_huge(0) | is_huge(1));
+    for (int h = 0; h < 2; ++h) rows[h] = {own(h).sink, float(lane % 4 == 0)};
   }
 
-  // Turns the scores of the step that starts at `key` into weights times the values' scales. If a
-  // shift rises, `decay(factors)` must multiply what each row has summed before.
-  template <class Decay>
-  FP8_DEVICE void update(const Attention& job, Scores& x, const Factors& keys, int key,
-                         Weights& weights, Decay decay) {
-    constexpr float kMostTotal = 1 << 10;
-    const bool is_masked = !sees_all(keys, key);
-    const float* of_key = keys.of_key;
-    if (job.q.scale.data || job.soft_cap != 0) scale(job, x, of_key);
-    bool rises[2], has_risen[2] = {};
-    float totals[2];
-    for (int h = 0; h < 2; ++h) rises[h] = rows[h].largest == -__builtin_inff();
-    bool is_rare = __any_sync(~0u, rises[0] | rises[1]);
-#pragma unroll 1
-    do {
-      if (__builtin_expect(is_rare, false)) {
-        raise(x, keys, of_key, rises, decay);
-        for (int h = 0; h < 2; ++h) has_risen[h] |= rises[h];
-      }
-      is_masked || any_is_huge_ ? weigh<true>(x, keys, of_key, weights, totals)
-                                : weigh<false>(x, keys, of_key, weights, totals);
-      for (int h = 0; h < 2; ++h) rises[h] = !has_risen[h] && totals[h] > kMostTotal;
-      is_rare = __any_sync(~0u, rises[0] | rises[1]);
-    } while (__builtin_expect(is_rare, false));
-    for (int h = 0; h < 2; ++h) rows[h].total += totals[h];
+  // For the step that starts at `key`, before its scores are issued. While wgmma reads shared
+  // memory, other loads are slow.
+  FP8_DEVICE void prepare(const Factors& keys, int key) {
+    is_masked_ = !sees_all(keys, key);
+    hold(keys.of_key);
+  }
+
+  // Turns the scores into weights times the values' scales. Most steps take straight-line code.
+  FP8_DEVICE Decay update(const Attention& job, Scores& x, const Factors& keys) {
+    return is_masked_ | bool(job.q.scale.data) | (job.soft_cap != 0) ? weigh<false>(job, x, keys)
+                                                                     : weigh<true>(job, x, keys);
+  }
+
+  FP8_DEVICE void start(const Attention& job, Scores& x, const Factors& keys) {
+    weigh<false>(job, x, keys);
+  }
+
+  static FP8_DEVICE void round(const Scores& x, Weights& weights) {
+#pragma unroll
+    for (int i = 0; i < L::kKeys / 4; ++i)
+      weights[i / 4].word[i % 4] = opaque(pack_bf16(x[2 * i], x[2 * i + 1]));
   }
 
   FP8_DEVICE float total(int h) const {
@@ -72,79 +67,83 @@ class LaneSoftmax {
   }
 
  private:
-  // Calls `body(score, h, of)`, where `of(array)` is the key's entry in an array of factors.
+  FP8_DEVICE const typename L::Item::Row& own(int h) const { return of_warp_[lane_ / 4 + 8 * h]; }
+
+  // Calls `body(score, h, key)`, where `key` counts the lane's own.
   template <class Body>
-  FP8_DEVICE void for_each(Scores& x, Body body) const {
-    unrolled<L::kKeys / 2>([&](auto i) {
-      const auto of = [&]<class T>(const T* array) {
-        return bit_cast<T>(load128(array + first_ + i / 8 * 16).word[i % 8 / 4 * 2 + i % 2]);
-      };
-      body(x[i], i / 2 % 2, of);
-    });
+  static FP8_DEVICE void for_each(Scores& x, Body body) {
+    unrolled<L::kKeys / 2>([&](auto i) { body(x[i], i / 2 % 2, i / 4 * 2 + i % 2); });
   }
 
-  // Applies all that a score's one FMA cannot, and then stands ones in for the keys' factors.
-  FP8_DEVICE void scale(const Attention& job, Scores& x, const float*& of_key) const {
-    for_each(x, [&](float& score, int h, auto of) {
-      score = apply_scales(score, rows[h].scale, of(of_key));
-    });
-    if (job.soft_cap != 0) {
+  template <class T>
+  FP8_DEVICE T entry(const T* array, int key) const {
+    return bit_cast<T>(
+        load128(array + Factors::place_of(lane_ % 4 * 2) + key / 4 * 16).word[key % 4]);
+  }
+
+  FP8_DEVICE void hold(const float* factors) {
 #pragma unroll
-      for (float& score : x) score = job.capped<FastMath>(score * (1 / kLog2E)) * kLog2E;
+    for (int key = 0; key < L::kKeys / 4; ++key) held_[key] = entry(factors, key);
+  }
+
+  // A score is rounded before it is shifted. An FMA would leave the rounding error of the largest,
+  // which could be too large an exponent.
+  template <bool kIsPlain>
+  FP8_DEVICE Decay weigh(const Attention& job, Scores& x, const Factors& keys) {
+    const float of_row[] = {kIsPlain ? 1 : own(0).scale, kIsPlain ? 1 : own(1).scale};
+    for_each(
+        x, [&](float& score, int h, int key) { score = __fmul_rn(score, of_row[h] * held_[key]); });
+    hold(keys.of_value);
+    if (!kIsPlain && job.soft_cap != 0) {
+#pragma unroll
+      for (float& score : x) score = __fmul_rn(job.capped<FastMath>(score * (1 / kLog2E)), kLog2E);
     }
-    of_key = L::shared().ones;
+    if (!kIsPlain && is_masked_) mask(x, keys, -__builtin_inff());
+    const Decay decay = raise(x);
+    for_each(x, [&](float& score, int h, int key) {
+      const float weight = FastMath::exp2(score - softmax_shift(rows[h].largest));
+      rows[h].total += weight;
+      score = weight * held_[key];
+    });
+    if (!kIsPlain && is_masked_) mask(x, keys, 0);  // The scale of a value may be NaN.
+    return decay;
+  }
+
+  FP8_DEVICE void mask(Scores& x, const Factors& keys, float unseen) const {
+    const KeyRange visible[] = {own(0).visible, own(1).visible};
+    for_each(x, [&](float& score, int h, int key) {
+      if (!visible[h].has(entry(keys.position, key))) score = unseen;
+    });
   }
 
   // Each row decides for itself, so that its bits do not depend on the warp's other rows.
-  template <class Decay>
-  FP8_DEVICE void raise(Scores& x, const Factors& keys, const float* of_key, bool (&rises)[2],
-                        Decay decay) {
-    float largest[2] = {rows[0].largest, rows[1].largest}, factors[2];
-    for_each(x, [&](float score, int h, auto of) {
-      if (rows[h].visible.has(of(keys.position)))
-        largest[h] = fmaxf(largest[h], score * of(of_key));
-    });
+  FP8_DEVICE Decay raise(Scores& x) {
+    constexpr float kMostLag = 8;
+    const auto rises = [&](int h, float largest) {
+      return largest > rows[h].largest + kMostLag || rows[h].largest == -__builtin_inff();
+    };
+    Decay decay;
+    float most[2][2] = {{x[0], x[1]}, {x[2], x[3]}};
+    for_each(
+        x, [&](float score, int h, int key) { most[h][key % 2] = fmaxf(most[h][key % 2], score); });
+    float largest[] = {fmaxf(most[0][0], most[0][1]), fmaxf(most[1][0], most[1][1])};
+    decay.is_needed = __any_sync(~0u, rises(0, largest[0]) | rises(1, largest[1]));
+    if (__builtin_expect(!decay.is_needed, true)) return decay;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       Row& row = rows[h];
-      rises[h] = over_row(rises[h], [](float a, float b) { return a + b; });
-      largest[h] = over_row(largest[h], [](float a, float b) { return fmaxf(a, b); });
-      factors[h] = rises[h] ? FastMath::exp2(row.largest - softmax_shift(largest[h])) : 1;
-      if (rises[h]) row.largest = largest[h];
-      row.total *= factors[h];
+      largest[h] =
+          over_row(fmaxf(largest[h], row.largest), [](float a, float b) { return fmaxf(a, b); });
+      if (!rises(h, largest[h])) continue;
+      row.total *= decay.of_row[h] = FastMath::exp2(row.largest - softmax_shift(largest[h]));
+      row.largest = largest[h];
     }
-    decay(factors);
-    any_is_huge_ = __any_sync(~0u, is_huge(0) | is_huge(1));
+    return decay;
   }
 
-  // An FMA leaves the rounding error of the largest score, which could then be too large an
-  // exponent. Such a row's scores are rounded before they are shifted.
-  FP8_DEVICE bool is_huge(int h) const { return fabsf(softmax_shift(rows[h].largest)) > 1 << 20; }
-
-  template <bool kIsGeneral>
-  FP8_DEVICE void weigh(Scores& x, const Factors& keys, const float* of_key, Weights& weights,
-                        float (&totals)[2]) const {
-    const float shifts[] = {softmax_shift(rows[0].largest), softmax_shift(rows[1].largest)};
-    float before;
-    int i = 0;
-    totals[0] = totals[1] = 0;
-    for_each(x, [&](float score, int h, auto of) {
-      const bool is_seen = !kIsGeneral || rows[h].visible.has(of(keys.position));
-      const float weight =
-          FastMath::exp2(kIsGeneral && is_huge(h) ? __fmul_rn(score, of(of_key)) - shifts[h]
-                                                  : fmaf(score, of(of_key), -shifts[h]));
-      const float scaled = is_seen ? weight * of(keys.of_value) : 0;
-      totals[h] += is_seen ? weight : 0;
-      if (i % 2) weights[i / 8].word[i / 2 % 4] = pack_bf16(before, scaled);
-      before = scaled, ++i;
-    });
-  }
-
-  // The second row stands no earlier than the first.
   FP8_DEVICE bool sees_all(const Factors& keys, int key) const {
     const auto [a, b, c, d] = load128(&keys.unseen).word;
-    return __all_sync(~0u, !(a | b | c | d) && key >= rows[1].visible.first &&
-                               key + L::kKeys <= rows[0].visible.end);
+    return !(a | b | c | d) & (key >= seen_by_all_.first) & (key + L::kKeys <= seen_by_all_.end);
   }
 
   template <class Combine>
@@ -153,8 +152,11 @@ class LaneSoftmax {
     return combine(x, float_from(shuffle_xor(bits_of(x), 2)));
   }
 
-  uint32_t first_;
-  bool any_is_huge_;  // Of the warp's rows.
+  const typename L::Item::Row* of_warp_;
+  uint32_t lane_;
+  KeyRange seen_by_all_;  // No row stands earlier than the one before.
+  bool is_masked_;
+  float held_[L::kKeys / 4];  // The scales of the lane's keys, and then those of their values.
 };
 
 }  // namespace fp8::hopper

@@ -9,7 +9,12 @@ namespace fp8::hopper {
 template <class L>
 struct WidenedSteps {
   typename L::Step* data;  // Null if the attention kernel widens for itself.
+  uint32_t* items_taken;   // By the persistent blocks, beyond their first two.
   uint32_t count;          // For one head of one sequence.
+
+  int64_t most_blocks(const Context& context) const {
+    return data ? context.compute_units : INT64_MAX;
+  }
 
   FP8_DEVICE typename L::Step& at(const Attention& job, const QueryTile& tile, int key) const {
     return data[(tile.sequence * job.kv_heads + tile.kv_head) * count + uint32_t(key) / L::kKeys];
@@ -32,6 +37,7 @@ struct StepWideningKernel {
     const int first = blockIdx.x % steps.count * L::kKeys;
     wait_for_previous_kernel();
     launch_dependents();
+    if (blockIdx.x == 0 && thread == 0) *steps.items_taken = 0;
     const QueryTile all = job.whole(matrix / job.kv_heads, matrix % job.kv_heads);
     if (all.rows == 0) return;
     const VisibleKeys visible = {job, all.sequence, all.kv_head, job.visible(all)};
@@ -51,31 +57,51 @@ struct StepWideningKernel {
   }
 };
 
-// For one thread. A step's keys are needed together with the values of the step before.
+// The thread of a persistent block that copies the steps of its items.
 template <class L>
-FP8_DEVICE void copy_steps(const Attention& job, const AttentionWork& work,
-                           const WidenedSteps<L>& steps) {
-  auto& shared = L::shared();
-  const typename L::Step* step = &steps.at(job, work.tile, work.first_key);
-  Ring<L::kStages> keys, values;
-  Ring<L::kStages + 1> factors;
-  const auto copy_keys = [&](const typename L::Step& from) {
-    Mbarrier& full = shared.of_keys.full[keys.stage];
-    shared.of_keys.empty[keys.stage].wait(keys.parity ^ 1);
-    full.arrive_expecting(sizeof(from.keys) + sizeof(from.factors));
-    bulk_load(shared.keys[keys.stage], from.keys, full);
-    bulk_load(shared.factors[factors.stage], from.factors, full);
-    keys.advance(), factors.advance();
-  };
-  copy_keys(*step);
+class StepCopier {
+ public:
+  static FP8_DEVICE void run(const Attention& job, const WidenedSteps<L>& steps) {
+    auto& shared = L::shared();
+    StepCopier copier;
 #pragma unroll 1
-  for (int key = work.first_key; key < work.range.end; ++step, values.advance()) {
-    if ((key += L::kKeys) < work.range.end) copy_keys(step[1]);
-    Mbarrier& full = shared.of_values.full[values.stage];
-    shared.of_values.empty[values.stage].wait(values.parity ^ 1);
-    full.arrive_expecting(sizeof(step->values));
-    bulk_load(shared.values[values.stage], step->values, full);
+    for (Ring<L::kStages> items;; items.advance()) {
+      shared.of_items.full[items.stage].wait(items.parity);
+      const AttentionWork work = shared.items[items.stage].work;
+      shared.of_items.empty[items.stage].arrive();
+      if (work.tile.rows == 0) return;
+      if (work.range.first < work.range.end)
+        copier.copy(&steps.at(job, work.tile, work.first_key), work);
+    }
   }
-}
+
+ private:
+  FP8_DEVICE void copy_keys(const typename L::Step& step) {
+    auto& shared = L::shared();
+    Mbarrier& full = shared.of_keys.full[keys_.stage];
+    shared.of_keys.empty[keys_.stage].wait(keys_.parity ^ 1);
+    full.arrive_expecting(sizeof(step.keys) + sizeof(step.factors));
+    bulk_load(shared.keys[keys_.stage], step.keys, full);
+    bulk_load(shared.factors[factors_.stage], step.factors, full);
+    keys_.advance(), factors_.advance();
+  }
+
+  // A step's keys are needed together with the values of the step before.
+  FP8_DEVICE void copy(const typename L::Step* step, const AttentionWork& work) {
+    auto& shared = L::shared();
+    copy_keys(*step);
+#pragma unroll 1
+    for (int key = work.first_key; key < work.range.end; ++step, values_.advance()) {
+      if ((key += L::kKeys) < work.range.end) copy_keys(step[1]);
+      Mbarrier& full = shared.of_values.full[values_.stage];
+      shared.of_values.empty[values_.stage].wait(values_.parity ^ 1);
+      full.arrive_expecting(sizeof(step->values));
+      bulk_load(shared.values[values_.stage], step->values, full);
+    }
+  }
+
+  Ring<L::kStages> keys_, values_;
+  Ring<L::kStages + 1> factors_;
+};
 
 }  // namespace fp8::hopper
