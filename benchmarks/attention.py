@@ -16,18 +16,21 @@ from torch_fp8.tuning.problem import Problem
 PEER = SDPBackend.FLASH_ATTENTION if torch.version.hip else SDPBackend.CUDNN_ATTENTION
 # The heads of queries, and of keys.
 MODELS = {"Llama 3 8B": (32, 8), "Qwen2.5 7B": (28, 4), "Llama 3 70B": (64, 8)}
-# The sequences, and the queries and the keys of each.
+# The sequences, the queries and the keys of each, and the scaling of keys and values.
 WORK = {
-    "decode, batched": [(32, 1, 4096), (128, 1, 2048)],
-    "decode, one long sequence": [(1, 1, 32768), (1, 1, 131072)],
-    "causal prefill": [(1, 8192, 8192)],
+    "decode, batched": [(32, 1, 4096, "row"), (128, 1, 2048, "row")],
+    "decode, one long sequence": [(1, 1, 32768, "row"), (1, 1, 131072, "row")],
+    "causal prefill": [(1, 8192, 8192, "row")],
+    "causal prefill, tensor scales": [(1, 8192, 8192, "tensor")],
 }
 
 
-def row_of(model: str, sequences: int, queries: int, keys: int) -> Row:
+def row_of(model: str, sequences: int, queries: int, keys: int, scaling: str) -> Row:
     (heads, kv_heads), fp8 = MODELS[model], devices.target_of(GPU).native_type
     name = f"{model}, {sequences} x {queries} queries, {keys} keys"
-    problem = Problem(sequences, keys, 128, "bf16", fp8, queries=queries, causal=True)
+    problem = Problem(
+        sequences, keys, 128, "bf16", fp8, scaling=scaling, queries=queries, causal=True
+    )
     operands = AttentionOperands.make(problem._replace(heads=heads, kv_heads=kv_heads), GPU)
     error_of = operands.checker()
     # PyTorch states no bound of its own.

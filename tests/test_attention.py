@@ -265,6 +265,24 @@ def test_a_prefill_with_more_tiles_than_blocks(gpu, sequences, dtype, size):
     check(q, k, v, None, scale_like(k, gpu), scale_like(v, gpu), key_lengths=lengths, causal=True)
 
 
+@pytest.mark.parametrize(("tokens", "size"), [(40, 64), (40, 256), (260, 128)])
+@pytest.mark.parametrize("keys", [500, 1100], ids=["whole", "split"])
+def test_a_prefill_with_a_scale_for_each_head(gpu, tokens, size, keys):
+    """On sm_90 its steps load no scales. A sequence with no keys may have any."""
+    q, k, v = operands(gpu, (8, 2), tokens, keys, size, batch=3)
+    scale_k, scale_v = (scale_like(x[:, :, :1], gpu) for x in (k, v))
+    scale_k[0, 0] *= -1
+    scale_k[2] = scale_v[2] = torch.nan
+    lengths, sinks = torch.tensor([keys, 300, 0], device=gpu), torch.randn(8, device=gpu)
+    check(q, k, v, scale_like(q, gpu), scale_k, scale_v, key_lengths=lengths, causal=True)
+    check(q, k, v, None, scale_k, scale_v, key_lengths=lengths, sinks=sinks)
+    check(q, k, v, None, scale_k, scale_v, key_lengths=lengths, soft_cap=2.0)
+    *arguments, _, _ = paged(gpu, 16, [tokens, 0, 30], [keys, 5, 30], (8, 2), size)
+    by_page = [scale_like(x[:, :, :1], gpu) for x in arguments[1:3]]
+    for of_k, of_v in ((scale_k[1], scale_v[1]), by_page):
+        check_paged((*arguments, of_k / 128, of_v))  # The cache's codes reach 448.
+
+
 def test_a_prefill_whose_widened_keys_outgrow_the_workspace(gpu):
     """One head at a time gives the same bits, and is widened whole."""
     q, k, v = operands(gpu, (20, 5), 9000, 26000, 128)

@@ -168,6 +168,7 @@ struct alignas(16) KeyFactors {
     }
 
     FP8_DEVICE void scale_keys(float factor) { of_key_ *= factor; }
+    FP8_DEVICE void leave_values_unscaled() { of_value_ = 1; }
     FP8_DEVICE bool is_seen() const { return position_ >= 0; }
 
     FP8_DEVICE void store(KeyFactors& factors, uint32_t key) const {

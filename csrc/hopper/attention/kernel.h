@@ -25,7 +25,9 @@ struct AttentionKernel : L {
   static FP8_DEVICE void finish(const Arguments& arguments, const typename L::Item& item,
                                 int first_row, int lane, const Softmax& softmax, const Acc& acc) {
     unrolled<2>([&](auto h) {
-      const RowDestination to(arguments, item.rows[first_row + 8 * h].out, softmax.total(h));
+      const auto& row = item.rows[first_row + 8 * h];
+      RowDestination to(arguments, row.out, softmax.total(h));
+      to.factor *= row.out_scale;
       if (first_row + 8 * h >= item.work.tile.rows) return;
       if (lane % 4 == 0) to.store_more(softmax.rows[h].largest * (1 / kLog2E));
       const auto store = [&](auto round) {
@@ -54,7 +56,7 @@ struct AttentionKernel : L {
       const auto& item = shared.items[items.stage];
       shared.of_items.full[items.stage].wait(items.parity);
       if (uniform(item.work.tile.rows) == 0) break;
-      Softmax softmax(item, warp, lane);
+      Softmax softmax(arguments.job, item, warp, lane);
       Acc acc = {};
       consumer.accumulate(arguments.job, item.work, softmax, acc);
       finish(arguments, item, first_row, lane, softmax, acc);

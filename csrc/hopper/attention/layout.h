@@ -7,6 +7,15 @@
 
 namespace fp8::hopper {
 
+// Whether all keys of a head share their scales. Most steps then load none, and the values' scale
+// waits for the end. That rounds otherwise, so batch invariance does without.
+FP8_DEVICE bool has_head_scales(const Attention& job) {
+  const auto varies = [&](const Matrix& scale) {
+    return scale.row_stride || (job.block_table.data && scale.outer_stride);
+  };
+  return job.may_split_keys && !varies(job.k.scale) && !varies(job.v.scale);
+}
+
 // Heads of up to kHeadSize columns.
 template <Type kQueryType, int kHeadSize>
 struct AttentionLayout {
@@ -43,7 +52,7 @@ struct AttentionLayout {
     struct Row {
       const char* query;
       char* out;
-      float scale, sink;
+      float scale, out_scale, sink;
       KeyRange visible;
     } rows[kRows];
   };

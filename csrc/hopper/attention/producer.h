@@ -80,6 +80,7 @@ class FactorSource {
     const uint32_t unseen = ballot(has_key() && !own_.is_seen());
     if (thread_ % 32 == 0) factors.unseen.word[thread_ / 32] = unseen;
     own_.scale_keys(job.softmax_scale * kLog2E);
+    if (has_head_scales(job)) own_.leave_values_unscaled();
     if (has_key())
       own_.store(factors, L::Factors::place_of(WideningSource<L>::first_key(thread_) + in_run()));
   }

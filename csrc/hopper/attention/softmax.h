@@ -31,10 +31,11 @@ class LaneSoftmax {
   };
 
   // A sink is the first of a row's scores.
-  FP8_DEVICE LaneSoftmax(const typename L::Item& item, int warp, int lane)
+  FP8_DEVICE LaneSoftmax(const Attention& job, const typename L::Item& item, int warp, int lane)
       : of_warp_(item.rows + 16 * warp),
         lane_(lane),
-        seen_by_all_{uniform(of_warp_[15].visible.first), uniform(of_warp_[0].visible.end)} {
+        seen_by_all_{uniform(of_warp_[15].visible.first), uniform(of_warp_[0].visible.end)},
+        can_be_plain_(has_head_scales(job) && job.soft_cap == 0) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) rows[h] = {own(h).sink, float(lane % 4 == 0)};
   }
@@ -43,17 +44,16 @@ class LaneSoftmax {
   // memory, other loads are slow.
   FP8_DEVICE void prepare(const Factors& keys, int key) {
     is_masked_ = !sees_all(keys, key);
-    hold(keys.of_key);
+#pragma unroll
+    for (int h = 0; h < 2; ++h) plain_scale_[h] = own(h).scale * keys.of_key[0];
   }
 
-  // Turns the scores into weights times the values' scales. Most steps take straight-line code.
-  FP8_DEVICE Decay update(const Attention& job, Scores& x, const Factors& keys) {
-    return is_masked_ | bool(job.q.scale.data) | (job.soft_cap != 0) ? weigh<false>(job, x, keys)
-                                                                     : weigh<true>(job, x, keys);
-  }
-
+  // These turn the scores into weights times the values' scales.
   FP8_DEVICE void start(const Attention& job, Scores& x, const Factors& keys) {
-    weigh<false>(job, x, keys);
+    weigh(job, x, keys);
+  }
+  FP8_DEVICE Decay update(const Attention& job, Scores& x, const Factors& keys) {
+    return is_plain() ? weigh_plainly(x) : weigh(job, x, keys);
   }
 
   static FP8_DEVICE void round(const Scores& x, Weights& weights) {
@@ -86,26 +86,37 @@ class LaneSoftmax {
     for (int key = 0; key < L::kKeys / 4; ++key) held_[key] = entry(factors, key);
   }
 
+  FP8_DEVICE bool is_plain() const { return can_be_plain_ & !is_masked_; }
+
   // A score is rounded before it is shifted. An FMA would leave the rounding error of the largest,
   // which could be too large an exponent.
-  template <bool kIsPlain>
+  FP8_DEVICE float add_weight(float score, int h) {
+    const float weight = FastMath::exp2(score - softmax_shift(rows[h].largest));
+    rows[h].total += weight;
+    return weight;
+  }
+
+  FP8_DEVICE Decay weigh_plainly(Scores& x) {
+    for_each(x, [&](float& score, int h, int) { score = __fmul_rn(score, plain_scale_[h]); });
+    const Decay decay = raise(x);
+    for_each(x, [&](float& score, int h, int) { score = add_weight(score, h); });
+    return decay;
+  }
+
   FP8_DEVICE Decay weigh(const Attention& job, Scores& x, const Factors& keys) {
-    const float of_row[] = {kIsPlain ? 1 : own(0).scale, kIsPlain ? 1 : own(1).scale};
+    hold(keys.of_key);
+    const float of_row[] = {own(0).scale, own(1).scale};
     for_each(
         x, [&](float& score, int h, int key) { score = __fmul_rn(score, of_row[h] * held_[key]); });
     hold(keys.of_value);
-    if (!kIsPlain && job.soft_cap != 0) {
+    if (job.soft_cap != 0) {
 #pragma unroll
       for (float& score : x) score = __fmul_rn(job.capped<FastMath>(score * (1 / kLog2E)), kLog2E);
     }
-    if (!kIsPlain && is_masked_) mask(x, keys, -__builtin_inff());
+    if (is_masked_) mask(x, keys, -__builtin_inff());
     const Decay decay = raise(x);
-    for_each(x, [&](float& score, int h, int key) {
-      const float weight = FastMath::exp2(score - softmax_shift(rows[h].largest));
-      rows[h].total += weight;
-      score = weight * held_[key];
-    });
-    if (!kIsPlain && is_masked_) mask(x, keys, 0);  // The scale of a value may be NaN.
+    for_each(x, [&](float& score, int h, int key) { score = add_weight(score, h) * held_[key]; });
+    if (is_masked_) mask(x, keys, 0);  // The scale of a value may be NaN.
     return decay;
   }
 
@@ -155,7 +166,8 @@ class LaneSoftmax {
   const typename L::Item::Row* of_warp_;
   uint32_t lane_;
   KeyRange seen_by_all_;  // No row stands earlier than the one before.
-  bool is_masked_;
+  bool can_be_plain_, is_masked_;
+  float plain_scale_[2];      // Of each row's scores, if the keys share a scale.
   float held_[L::kKeys / 4];  // The scales of the lane's keys, and then those of their values.
 };
 
