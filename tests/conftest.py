@@ -8,6 +8,8 @@ _DATABASE = tempfile.TemporaryDirectory(prefix="torch_fp8_tests_")
 os.environ["TORCH_FP8_TUNING_DB"] = _DATABASE.name
 # Test workers share the cores, so a thread that spins would hold up the one that it waits for.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# On a GPU, transformers would download kernels as it loads a model.
+os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 import pytest  # noqa: E402
 import simulator  # noqa: E402
