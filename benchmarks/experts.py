@@ -114,6 +114,7 @@ def training(name: str, tokens: int) -> Iterator[Row]:
         return torch.autograd.grad(y, (x, up, down), x)
 
     for scaling in ("row", "block"):
+        torch.cuda.empty_cache()  # Each graph leaves a pool of its own.
         yield compare(
             f"a training step of {name}, {scaling}, {tokens} tokens, beside bf16",
             [partial(step, scaling)],
