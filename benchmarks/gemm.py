@@ -89,7 +89,8 @@ def other_classes(base: Problem) -> Iterator[Class]:
     for name, kind in kinds.items():
         for size, rows in shapes.ROWS.items():
             problems = dense(base._replace(**kind), rows, shapes.WEIGHTS[1::3])
-            yield Class(f"other {size} {name}", problems, ["bf16"])
+            optional = ["int_mm"] * (name == "int8" and size == "prefill")
+            yield Class(f"other {size} {name}", problems, ["bf16", *optional])
     # For 4 bits, tensor stands for MXFP4, and row for NVFP4 and for zero points.
     kinds = {
         "int4": {"a": "bf16", "b": "int4"},

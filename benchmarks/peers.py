@@ -61,7 +61,13 @@ def humming_call(operands: Operands) -> timing.Call:
     return _checked(lambda: layer(operands.a), operands, slice(None))
 
 
+def int_mm_call(operands: Operands) -> timing.Call:
+    """int32 sums with no scales, which is less work than ours."""
+    return lambda: torch._int_mm(operands.a, operands.b)
+
+
 def add_installed() -> None:
+    measure.PEERS["int_mm"] = int_mm_call
     for name, call in (("deep_gemm", deep_gemm_call), ("humming", humming_call)):
         if find_spec(name):
             measure.PEERS[name] = call
