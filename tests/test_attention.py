@@ -283,6 +283,21 @@ def test_a_prefill_with_a_scale_for_each_head(gpu, tokens, size, keys):
         check_paged((*arguments, of_k / 128, of_v))  # The cache's codes reach 448.
 
 
+def test_a_tiny_scale_of_all_values(gpu):
+    """There are enough heads that the keys are not split."""
+    q, k, v = operands(gpu, (160, 1), 128, 1 << 20, 16)
+    v, scale = torch.full_like(v, 256.0), torch.tensor(2.0**-126 * 1.3, device=gpu)
+    result = attention(q * 0, k, v, None, None, scale, out_dtype=FP32)
+    torch.testing.assert_close(result, (256 * scale).expand_as(result), rtol=2.0**-8, atol=0)
+
+
+def test_masked_pages_give_zeros_whatever_the_scale(real_device):
+    q, k, v, table, *rest = paged(real_device, 16, [40], [300])[:6]
+    scale, sinks = (torch.full((n,), x, device=real_device) for n, x in ((1, torch.nan), (4, 1.0)))
+    result = paged_attention(q, k, v, table * 0 - 1, *rest, None, None, scale, sinks=sinks)
+    oracle.assert_equal(result, torch.zeros(q.shape))
+
+
 def test_a_prefill_whose_widened_keys_outgrow_the_workspace(gpu):
     """One head at a time gives the same bits, and is widened whole."""
     q, k, v = operands(gpu, (20, 5), 9000, 26000, 128)

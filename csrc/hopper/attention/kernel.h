@@ -26,8 +26,11 @@ struct AttentionKernel : L {
                                 int first_row, int lane, const Softmax& softmax, const Acc& acc) {
     unrolled<2>([&](auto h) {
       const auto& row = item.rows[first_row + 8 * h];
-      RowDestination to(arguments, row.out, softmax.total(h));
-      to.factor *= row.out_scale;
+      const RowDestination to(arguments, row.out, softmax.total(h));
+      // The two factors' product could underflow. A row that saw no key may have any scale.
+      const auto result = [&, scale = row.out_scale](int i) {
+        return acc[i] == 0 ? 0 : acc[i] * to.factor * scale;
+      };
       if (first_row + 8 * h >= item.work.tile.rows) return;
       if (lane % 4 == 0) to.store_more(softmax.rows[h].largest * (1 / kLog2E));
       const auto store = [&](auto round) {
@@ -35,8 +38,7 @@ struct AttentionKernel : L {
 #pragma unroll
         for (int j = 0; j < kSize / 8; ++j) {
           if (8 * j < arguments.job.size)
-            pairs[4 * j] =
-                round(acc[4 * j + 2 * h] * to.factor, acc[4 * j + 2 * h + 1] * to.factor);
+            pairs[4 * j] = round(result(4 * j + 2 * h), result(4 * j + 2 * h + 1));
         }
       };
       if (to.type == Type::bf16) return store([](float x, float y) { return pack_bf16(x, y); });

@@ -54,15 +54,14 @@ class QueryLoader {
     for (int row = first_row_ + lane_; row < L::kRows; row += row_stride_) {
       const BatchIndex batch = job.batch_of(work.tile, row);
       const int token = job.matrix_row(work.tile, row);
-      const KeyRange visible = job.visible(work.tile, row);
-      const bool scales_out = has_head_scales(job) && visible.first < visible.end;
       const BatchIndex of_keys = {work.tile.sequence, work.tile.kv_head};
-      item.rows[row] = {.query = row_address(job.q.values, batch, token, 2),
-                        .out = RowDestination::address_of(arguments_, work, row),
-                        .scale = job.q.scale.factor(batch, token, 0, 1),
-                        .out_scale = scales_out ? job.v.scale.factor(of_keys, 0, 0, 1) : 1,
-                        .sink = work.part == 0 ? job.sink(batch.inner) * kLog2E : -__builtin_inff(),
-                        .visible = visible};
+      item.rows[row] = {
+          .query = row_address(job.q.values, batch, token, 2),
+          .out = RowDestination::address_of(arguments_, work, row),
+          .scale = job.q.scale.factor(batch, token, 0, 1),
+          .out_scale = has_head_scales(job) ? job.v.scale.factor(of_keys, 0, 0, 1) : 1,
+          .sink = work.part == 0 ? job.sink(batch.inner) * kLog2E : -__builtin_inff(),
+          .visible = job.visible(work.tile, row)};
     }
   }
 

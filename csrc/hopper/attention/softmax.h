@@ -40,8 +40,7 @@ class LaneSoftmax {
     for (int h = 0; h < 2; ++h) rows[h] = {own(h).sink, float(lane % 4 == 0)};
   }
 
-  // For the step that starts at `key`, before its scores are issued. While wgmma reads shared
-  // memory, other loads are slow.
+  // For the step that starts at `key`, before its scores are issued.
   FP8_DEVICE void prepare(const Factors& keys, int key) {
     is_masked_ = !sees_all(keys, key);
 #pragma unroll
