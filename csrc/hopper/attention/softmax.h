@@ -80,9 +80,9 @@ class LaneSoftmax {
         load128(array + Factors::place_of(lane_ % 4 * 2) + key / 4 * 16).word[key % 4]);
   }
 
-  FP8_DEVICE void hold(const float* factors) {
+  FP8_DEVICE void hold(float (&held)[L::kKeys / 4], const float* factors) const {
 #pragma unroll
-    for (int key = 0; key < L::kKeys / 4; ++key) held_[key] = entry(factors, key);
+    for (int key = 0; key < L::kKeys / 4; ++key) held[key] = entry(factors, key);
   }
 
   FP8_DEVICE bool is_plain() const { return can_be_plain_ & !is_masked_; }
@@ -103,18 +103,19 @@ class LaneSoftmax {
   }
 
   FP8_DEVICE Decay weigh(const Attention& job, Scores& x, const Factors& keys) {
-    hold(keys.of_key);
+    float held[L::kKeys / 4];  // The scales of the lane's keys, and then those of their values.
+    hold(held, keys.of_key);
     const float of_row[] = {own(0).scale, own(1).scale};
     for_each(
-        x, [&](float& score, int h, int key) { score = __fmul_rn(score, of_row[h] * held_[key]); });
-    hold(keys.of_value);
+        x, [&](float& score, int h, int key) { score = __fmul_rn(score, of_row[h] * held[key]); });
+    hold(held, keys.of_value);
     if (job.soft_cap != 0) {
 #pragma unroll
       for (float& score : x) score = __fmul_rn(job.capped<FastMath>(score * (1 / kLog2E)), kLog2E);
     }
     if (is_masked_) mask(x, keys, -__builtin_inff());
     const Decay decay = raise(x);
-    for_each(x, [&](float& score, int h, int key) { score = add_weight(score, h) * held_[key]; });
+    for_each(x, [&](float& score, int h, int key) { score = add_weight(score, h) * held[key]; });
     if (is_masked_) mask(x, keys, 0);  // The scale of a value may be NaN.
     return decay;
   }
@@ -166,8 +167,7 @@ class LaneSoftmax {
   uint32_t lane_;
   KeyRange seen_by_all_;  // No row stands earlier than the one before.
   bool can_be_plain_, is_masked_;
-  float plain_scale_[2];      // Of each row's scores, if the keys share a scale.
-  float held_[L::kKeys / 4];  // The scales of the lane's keys, and then those of their values.
+  float plain_scale_[2];  // Of each row's scores, if the keys share a scale.
 };
 
 }  // namespace fp8::hopper
