@@ -44,6 +44,10 @@ class Target:
         kernels = tuple(map(Kernel.from_description, fields["kernels"]))
         return cls(fields["target"], fields["compute_units"], fields["native_type"], kernels)
 
+    @property
+    def is_gpu(self) -> bool:
+        return self.name.startswith(("gfx", "sm_"))
+
 
 def resolve(device: DeviceLike = None) -> torch.device:
     """None is the current GPU if there is one, and else the CPU."""

@@ -205,7 +205,7 @@ def _problems(options: argparse.Namespace, target: devices.Target) -> list[Probl
     others = argparse.Namespace(**vars(options) | {"page_size": None}) if options.keys else options
     template = common.template_of(others, target.native_type)
     workload = common.named_workload(options, template, has_model=bool(options.model))
-    on_cpu = not target.name.startswith(("gfx", "sm_"))
+    on_cpu = not target.is_gpu
     rows = options.batch_sizes or (workloads.CPU_ROWS if on_cpu else workloads.GPU_ROWS)
     if options.model:
         config = hugging_face.read_config(options.model)

@@ -30,7 +30,7 @@ def on_copies(causes: Mapping[str, str]) -> Iterator[str]:
 
 def on_output(out: Tensor | None) -> Iterator[str]:
     """A GPU stores whole vectors only in contiguous rows that start on 16 bytes."""
-    if out is None or not target_of(out.device).name.startswith(("gfx", "sm_")):
+    if out is None or not target_of(out.device).is_gpu:
         return
     *sizes, n = out.shape
     *steps, along_n = out.stride()
