@@ -80,9 +80,11 @@ def of_model(model: torch.nn.Module, rows: Sequence[int], dtype: torch.dtype) ->
             continue
         if device.type == "meta":
             raise ValueError(f"{name or 'the layer'} is on the meta device, where no kernel runs")
-        for m in rows:
-            x = torch.zeros(few(m), width, dtype=dtype, device=device)
-            workload.update(each.problem._replace(m=m) for each in observe(partial(layer, x)))
+        seen = {
+            count: observe(partial(layer, torch.zeros(count, width, dtype=dtype, device=device)))
+            for count in set(map(few, rows))
+        }
+        workload.update(each.problem._replace(m=m) for m in rows for each in seen[few(m)])
     return workload
 
 
