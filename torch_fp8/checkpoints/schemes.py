@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_fp8.four_bit import GROUPS, LEAST_GROUP
-from torch_fp8.nn.scaled_tensor import check_scaling
+from torch_fp8.nn.scaled_tensor import check_flags, check_scaling
 from torch_fp8.recipes import (
     BLOCK_1X128,
     CODE_DTYPES,
@@ -57,12 +57,8 @@ class UnsupportedError(ValueError):
 
 
 def _flag(fields: dict[str, Any], name: str, default: bool = False) -> bool:
-    """The text "false" would count as true."""
-    if (value := fields.get(name)) not in (None, False, True):
-        raise ValueError(
-            f"the checkpoint's config has {name} {value!r}, but it must be true or false, with no "
-            "quotes"
-        )
+    value = fields.get(name)
+    check_flags(**{f"the checkpoint's {name}": value})
     return default if value is None else bool(value)
 
 
