@@ -214,14 +214,8 @@ def test_shipped_files_say_how_they_were_made():
             assert all(each.time_us for each in entries)
 
 
-@pytest.mark.parametrize("is_installed", [True, False])
-def test_an_estimate_names_the_compiler_of_the_kernels(monkeypatch, is_installed):
-    def absent(name):
-        raise metadata.PackageNotFoundError(name)
-
+def test_an_estimate_names_the_compiler_of_the_kernels():
     own = metadata.version("torch_fp8")
-    if not is_installed:
-        monkeypatch.setattr(metadata, "version", absent)
     libraries = b"\0clang version 9.1.7 (https://example.org/llvm 966d)\0"
     kernels = b"\0Linker: AMD LLD 23.0.0\0AMD clang version 22.0.0git (roc-7.1.0)\0"
     for objects, compiler in [

@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -84,14 +83,7 @@ def describe(device: torch.device) -> str:
 
 
 def own_version() -> str:
-    """A source tree that was built in place has it only in its pyproject.toml."""
-    try:
-        return metadata.version("torch_fp8")
-    except metadata.PackageNotFoundError:
-        project = Path(__file__).parent.parent / "pyproject.toml"
-        text = project.read_text() if project.exists() else ""
-        found = re.search(r'^name = "torch[_-]fp8"\nversion = "(.+)"$', text, re.MULTILINE)
-        return found[1] if found else "(not installed)"
+    return metadata.version("torch_fp8")
 
 
 def versions() -> str:
