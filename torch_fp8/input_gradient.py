@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -66,6 +67,12 @@ def _slabs(
             yield reference.dequantize(codes, factors).to(dtype)
 
 
+def _wide_product(grad: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    # An autocast to fp16 around the backward pass would overflow.
+    with nullcontext() if grad.is_meta else torch.autocast(grad.device.type, enabled=False):
+        return (grad @ weight).to(dtype)
+
+
 def _by_slabs(
     grad: Tensor,
     weight: Tensor,
@@ -78,17 +85,16 @@ def _by_slabs(
     parts = (each for each in (weight, scale, global_scale) if each is not None)
     if (batch := torch.broadcast_shapes(*(each.shape[:-2] for each in parts))) != weight.shape[:-2]:
         weight = weight.expand(*batch, -1, -1)
-    if offsets is None and grad.is_cpu:
-        grad = grad.float()  # Most CPUs multiply 16 bits many times more slowly than 32.
-    wide = grad.dtype if offsets is None else half_like(grad.dtype)
+    if offsets is None:
+        # Most CPUs multiply 16 bits many times more slowly than 32.
+        wide = torch.float32 if grad.is_cpu else grad.dtype
+        multiply = partial(_wide_product, grad.to(wide))
+    else:
+        wide = half_like(grad.dtype)
+        multiply = partial(_product, grad, scale=None, offsets=offsets)
     columns = []
     for slab in _slabs(weight, scale, global_scale, wide):
-        if offsets is None:
-            # An autocast to fp16 around the backward pass would overflow.
-            with nullcontext() if grad.is_meta else torch.autocast(grad.device.type, enabled=False):
-                columns.append((grad @ slab).to(dtype))
-        else:
-            columns.append(_product(grad, slab, None, offsets, dtype))
+        columns.append(multiply(slab, dtype=dtype))
         del slab  # Or it would live on while the next is made.
     return torch.cat(columns, -1)
 
