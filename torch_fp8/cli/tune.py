@@ -70,7 +70,8 @@ def make_parser() -> common.Parser:
         "--batch-sizes",
         type=_batch_sizes,
         metavar="LIST",
-        help="tokens in a call of the model, such as 1-256,2048 (default: 1 and 16 to 4096)",
+        help="tokens in a call of the model, such as 1-256,2048 (default: "
+        f"{workloads.GPU_ROWS} on a GPU, {workloads.CPU_ROWS} on a CPU)",
     )
     add(
         "--keys",
