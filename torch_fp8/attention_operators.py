@@ -26,6 +26,12 @@ def attention(
     """softmax(softmax_scale * q @ k.mT) @ v, with the shape of q. A query that sees no key gives
     zeros.
 
+    `softmax_scale` times `scale_q`, and times `scale_k`, must fit fp32, and so must 1024 times the
+    sum of a sequence's values. A weight below 2^-126 of its row's largest may count as zero.
+
+    Tensors whose rows are not contiguous, or do not start on 16 bytes, are first copied. On sm_90,
+    a long prefill widens its keys and values into a workspace of up to 64 MiB.
+
     Args:
         q: [batch, heads, tokens, size] in bf16, fp16 or FP8. size is a multiple of 16 up to 256.
         k, v: [batch, kv_heads, keys, size] in FP8. Consecutive heads of q share each of theirs.
@@ -36,9 +42,10 @@ def attention(
         soft_cap: a score becomes soft_cap * tanh(score / soft_cap).
         sinks: [heads]. Each is one more score, whose value is zero.
         key_lengths, key_starts: [batch]. A sequence has only the keys from its start up to its
-            length.
+            length. A length beyond the keys that there is room for counts as that many.
         out_dtype: bf16, fp16 or fp32. The default is the type of a 16-bit q, or else bf16.
-        out: receives the result, which is otherwise allocated.
+        out: receives the result, which is otherwise allocated. It shares no memory with the other
+            arguments. Unless its rows are contiguous and start on two elements, it takes a copy.
     """
     softmax = (causal, softmax_scale, window, soft_cap, sinks)
     rest = (key_lengths, key_starts, out_dtype)
@@ -69,7 +76,8 @@ def paged_attention(
         q: [tokens, heads, size].
         k_cache, v_cache: [pages, kv_heads, page_size, size], where page_size is a multiple of 8.
         block_table: [sequences, pages of each]. The keys of a page that is out of range are masked.
-        query_offsets: [sequences]: the end token of each. Tokens past the last give zeros.
+        query_offsets: [sequences]: the end token of each. Tokens past the last give zeros. Offsets
+            that fall give unspecified rows, but touch no other memory.
         key_lengths: [sequences], counting the keys of the queries themselves.
     """
     operands = (q, k_cache, v_cache, block_table, query_offsets, key_lengths)

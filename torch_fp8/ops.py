@@ -2,7 +2,15 @@
 
 A scale is a multiplier: real value = stored value * scale. Its shape says what it covers. Along a
 dimension of size d it has size 1 (the whole dimension), d (each row of `a` or column of `b`),
-ceil(d / 128) (blocks), or ceil(K / 32) with dtype float8_e8m0fnu (MX blocks along K).
+ceil(d / 128) (blocks), or ceil(K / 32) with dtype float8_e8m0fnu (MX blocks along K). One element
+in any shape covers the whole tensor, and scales may have any strides.
+
+A GPU applies scales that change along K in fp32, so their products must be in its range. A CPU
+needs only the result to be in range, unless a block's bare sum or the product of its two scales
+leaves fp32's. Each sum that an infinite scale enters is infinite or NaN, as the kernel decides.
+
+In `torch.ops.fp8`, the `.out` overloads return nothing, and `gated_gemm` and `norm_quantize` return
+a list.
 """
 
 from collections.abc import Sequence
@@ -53,20 +61,34 @@ def gemm(
 ) -> Tensor:
     """activation(alpha * (a * scale_a) @ (b * scale_b) + bias + beta * addend) / scale_out
 
+    A GPU reads these in place, and first copies any other operand in its own type:
+
+    - One that runs along K in rows that start on 16 bytes, if K is a multiple of 16.
+    - A row-major b whose N is a multiple of 4, unless M is so large that a copy is faster.
+    - On sm_90, two bf16 operands that are both transposed, in lines that start on 16 bytes.
+
+    It also copies 16-bit scales of int4 or of blocks of 128 to 32 bits. sm_90's wgmma takes no FNUZ
+    type, no MX scales and no pair of e5m2 operands. For those, and against a 16-bit or 4-bit b, an
+    8-bit a is first widened to 16 bits, exactly, in slabs of up to 64 MiB.
+
     Args:
         a: [..., M, K], with any strides.
         b: [K, N] or [..., K, N]. For a weight w[N, K], pass w.t() and its scale's .t(). Both
             operands are FP8, both are int8, or one is fp16 or bf16 and the other FP8, int8 or the
             same type. Against FP8 or 16 bits, b may be 4-bit data of [..., K / 2, N], with a
-            `scale_b` for each group along K.
+            `scale_b` for each group along K. Against MXFP4, a may be MXFP4 too, of [..., M, K / 2]
+            with an e8m0 `scale_a` of [..., M, K / 32].
         bias: [N].
         out_dtype: bf16, fp16, fp32 or an FP8 type, which saturates. The default is the 16-bit
-            operand's type, or else bf16. int32 gives the bare sums of int8 operands.
+            operand's type, or else bf16. int32 gives the bare sums of int8 operands, with no scale
+            or epilogue, for a K up to 131,056.
         activation: none, relu, gelu, gelu_tanh, gelu_sigmoid or silu.
         addend: broadcasts to the output. It is not read if beta is 0.
+        alpha, beta: are rounded to fp32, and one that would overflow is refused.
         scale_out: one element.
         fast_accum: lets the matrix unit accumulate all of K at its own precision.
-        out: receives the result, which is otherwise allocated.
+        out: receives the result, which is otherwise allocated. It may share a buffer with other
+            arguments, but no element, unless it is `addend` itself.
         global_scale_b: a second scale for a 4-bit b, such as NVFP4's, for all of it or each column.
     """
     arguments = (
@@ -148,7 +170,8 @@ def gated_gemm(
 
     Args:
         a, scale_a, scale_b, activation, fast_accum, global_scale_b: as for `gemm`.
-        b: [K, 2N] or [..., K, 2N], with the gate's columns first.
+        b: [K, 2N] or [..., K, 2N], with the gate's columns first. `scale_b` covers all 2N, so a
+            block of 128 may span the gate's last columns and the first up columns.
         bias: [2N].
         out_dtype: as for `gemm`. With `out_scaling` it is FP8, by default the device's native type.
         out_scaling: 1x128 or mx. The fp32 result is quantised exactly as `quantize` would.
@@ -189,7 +212,9 @@ def grouped_gemm(
     """Multiplies each group of the rows of `a` by its own matrix, in one launch.
 
     With a 2-D `b`, the groups lie along K instead, as in a weight's gradient. The result is then
-    [G, M, N], the scales are as for `gemm`, and there is no bias.
+    [G, M, N], the scales are as for `gemm`, and there is no bias. A GPU first copies both operands,
+    with 128 zeros between the groups, but sm_90 reads a bf16 x.t() by y in place if their rows
+    start on 16 bytes.
 
     Args:
         a: [rows, K]. `scale_a` covers it as a whole, whatever the groups.
@@ -248,18 +273,22 @@ def moe(
     Args:
         x: [tokens, H] in bf16, fp16 or fp32.
         w_up: [E, 2I, H] with the gate's rows first, or [E, I, H] for experts that have no gate.
-        w_down: [E, H, I].
+        w_down: [E, H, I]. Both are FP8, int8 or 4-bit, or with no `input_scaling` 16-bit.
         expert_ids, expert_weights: [tokens, top_k]. An id that is out of range adds nothing.
-        scale_up, scale_down: one element, or 3-D, covering the weights as they are given.
+        scale_up, scale_down: one element, or 3-D, covering the weights as they are given. So row
+            scales are [E, rows, 1].
         bias_up, bias_down: [E, rows of the weight].
         input_scaling: how `quantize` scales x: tensor, row, 1x128 or mx. The hidden rows get 1x128
-            scales, or mx ones. None keeps both in 16 bits.
-        input_scale_up, input_scale_down: one element: a static scale for that product's input.
+            scales, or mx ones with mx or against 4 bits. Against int8 weights both become int8,
+            with this scaling. None keeps both in 16 bits.
+        input_scale_up, input_scale_down: one element: a static scale for that product's input,
+            which becomes the e4m3 type of the weight's encoding, or int8.
         expert_map: each expert's number among the E local ones, or -1.
         weights_first: weigh the experts' inputs instead of their outputs.
         limit, up_offset: the hidden rows are
             activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset).
-        interleaved: the gate has the even rows of `w_up`, and the up projection the odd ones.
+        interleaved: the gate has the even rows of `w_up`, and the up projection the odd ones. With
+            128x128 scales, that takes a slower kernel.
         out_dtype: bf16, fp16 or fp32, and by default the type of x.
         global_scale_up, global_scale_down: for 4-bit weights, which have half as many columns.
     """
@@ -286,6 +315,7 @@ def cast(
         scale: one element, or at least 2-D with any size of scale along either dimension.
         saturate: overflow and infinity become the largest finite value. Otherwise they become
             infinity in e5m2 and NaN in the other FP8 types. A wide type keeps infinity in any case.
+            int8 always saturates, and turns NaN into 0.
         seed: one int64 on the device, which makes rounding stochastic instead of to nearest even.
     """
     return _call(_ops.cast.default, x, dtype, scale, saturate, seed)
@@ -315,7 +345,7 @@ def quantize(
     """Returns FP8 or int8 data and its scale, amax / max_value.
 
     The scalings mxfp4, nvfp4 and int4 take no other argument, and give 4-bit data and the scales of
-    their groups. For nvfp4 a global scale comes third.
+    their groups. For nvfp4 a global scale comes third, which is a power of two over 6.
 
     Args:
         dtype: by default, the device's native type.
@@ -357,7 +387,7 @@ def norm_quantize(
         residual: has the shape and type of x, and is left as it is.
         scaling: row, 1x128 or mx, as for `quantize`.
         dtype: by default, the device's native type.
-        norm: rms, or layer, which first subtracts the row's mean.
+        norm: rms is h * rsqrt(mean(h^2) + eps) * weight + bias. layer first subtracts h's mean.
     """
     dtype = dtype or native_dtype(x.device)
     return tuple(

@@ -54,6 +54,11 @@ def conv(
     """torch's conv1d, conv2d or conv3d of `x * scale_x` and `weight * scale_weight`. The arguments
     from `out_dtype` on are those of `gemm`.
 
+    Patches never reach memory. On a GPU, a copy pads each group's channels to a multiple of 16. On
+    sm_90, only e4m3fn by e4m3fn runs on wgmma, with strides up to 8, padding up to 16, windows that
+    span up to 32 pixels and reach at most 16 beyond their padding, and groups of a multiple of 128
+    channels.
+
     Args:
         x: [images, channels, ...] or [channels, ...], in FP8, fp16 or bf16.
         weight: [out channels, channels / groups, ...], in FP8 or the type of a 16-bit x.
@@ -76,7 +81,8 @@ def max_pool(
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """torch's max pooling of FP8 data. A positive scale of x is that of the result too.
+    """torch's max pooling of FP8 data. A positive scale of x is that of the result too. NaN and
+    infinity are kept.
 
     Args:
         x: [images, channels, ...]. One image may lack the first dimension, if `kernel_size` has a
