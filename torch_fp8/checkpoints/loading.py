@@ -138,6 +138,13 @@ def load(
     transformers (DeepSeek, Qwen, gpt-oss), FBGEMM, ModelOpt, Quark, AWQ, GPTQ, `save` or
     `save_pretrained`.
 
+    It refuses integer embeddings, an unknown tensor under a layer, a norm or an activation, and
+    GPTQ zero points on which that format's readers disagree: one that is stored as 15, or any but 8
+    under `sym`. An unknown tensor elsewhere gets a warning. A tensor that two files hold is read
+    from the one that the index names, and is refused if there is no index. ModelOpt's and Quark's
+    cache scales are dropped if the cache is not FP8. A convolution from `save` stays wide if it is
+    offloaded, or if another program has changed its weight.
+
     Args:
         path_or_name: a folder, or a model on the hub.
         device: by default the GPU, if there is one.

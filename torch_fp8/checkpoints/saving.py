@@ -241,6 +241,13 @@ def save(model: Any, path: str | os.PathLike[str], max_shard_size: int | str = "
 
     Layers that are being trained are quantised on the way, and an adapter is merged into a copy of
     the model. A checkpoint that is in the folder is replaced only once the new one is whole.
+
+    Sibling NVFP4 layers with the same input features are saved with the largest of their global
+    scales. No value changes, but for groups below about 2^-14 of the largest weight. A layer keeps
+    its own if sharing would cost more, as for one from another tool.
+
+    A model in which only convolutions are quantised gets no `quantization_config`. One in which
+    only joined experts are is refused, as they would be saved wide.
     """
     if not hasattr(model, "config") or not hasattr(model, "can_generate"):
         raise TypeError(

@@ -58,6 +58,14 @@ def _padding_of(layer: Any, window: Window) -> tuple[int, ...]:
 class Conv(Module):
     """One of torch's convolutions on FP8 kernels. It keeps its weight in a `Linear`.
 
+    So its keys are `linear.weight` and the like. They hold each filter as one row, and
+    `load_state_dict` cannot tell a 1x3 kernel from a 3x1 one. The output of a `Conv2d` with one
+    group is channels-last. The others' is contiguous, unless a 2-D or 3-D input is channels-last.
+
+    Where it runs on `conv`, the backward pass widens the filters. A layer from a pickle that
+    predates `conv` writes its patches to memory instead. So does any under `torch.func`, where
+    groups run wide.
+
     Args:
         layer: is left as it is. The bias is shared.
         scaling, weight_only, training: as for `Linear`. A depthwise convolution is always

@@ -150,6 +150,9 @@ def convert(
     A layer whose weight other code reads, and experts that `nn.Experts` cannot stand for, keep
     their module and get `ScaledTensor`s. A failure leaves the model as it was.
 
+    The model's `load_state_dict` also takes the state of a copy in which other linear layers or
+    convolutions were converted, and quantises or widens those.
+
     Args:
         scaling, weight_only, training: as for `nn.Linear`. Experts that learn keep their module.
         skip: glob patterns of module names to leave alone. By default, the output head. A layer

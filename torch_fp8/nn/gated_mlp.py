@@ -153,12 +153,18 @@ class GatedMLP(Module):
     It runs `norm_quantize`, `gated_gemm` and `gemm`. The weights are frozen FP8. Gradients reach
     x, the residual, the norm's parameters and the biases.
 
+    The first product's input has row scales for tensor or row weights, and 1x128 ones for block.
+    The second's has 1x128 scales. With mx weights, both have mx scales.
+
     Args:
-        norm: an RMS or layer norm, whose parameters this shares.
+        norm: an RMS or layer norm, whose parameters this shares. A layer that is not torch's needs
+            a `weight` and an `eps` or `variance_epsilon`, and is refused if a trial row differs.
         gate_up: a linear layer with the gate's rows first. `from_layers` joins two.
         down: a linear layer.
         activation: any of `gemm`'s.
-        scaling: as for `Linear`, for the layers that are wide. A `Linear` keeps its FP8 weight.
+        scaling: as for `Linear`, for the layers that are wide. A `Linear` keeps its FP8 weight
+            and scaling, but not its static input scale. `weight_only` and `training` ones are
+            refused.
     """
 
     norm_weight: Parameter
@@ -205,7 +211,8 @@ class GatedMLP(Module):
         activation: str = "silu",
         scaling: str = "row",
     ) -> "GatedMLP":
-        """Joins copies of the weights and biases of gate and up. No FP8 value changes."""
+        """Joins copies of the weights and biases of gate and up. No FP8 value changes: where
+        one scale would span both, each row gets a copy of its own."""
         gate_up = _joined(_frozen("gate", gate, scaling), _frozen("up", up, scaling))
         return cls(norm, gate_up, down, activation, scaling)
 

@@ -124,10 +124,13 @@ def quantize_model(
     returns the model. Its modules and their hooks stay. A failure leaves it as it was.
 
     A layer from `convert` or `load` becomes the module that it replaced, and keeps its FP8 values.
+    Any weight that is already quantised keeps its scaling.
 
     Args:
         scaling, weight_only: as for `ScaledTensor.from_float`.
-        skip: glob patterns of module names to leave alone. By default, the output head.
+        skip: glob patterns of module names to leave alone. By default, the output head: what
+            `get_output_embeddings()` returns, any `lm_head`, and a top-level `classifier`, `score`,
+            `qa_outputs` or `head`.
         verbose: print what was done, and why any large weight stays wide.
     """
     check_scaling(scaling)

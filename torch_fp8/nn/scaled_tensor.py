@@ -61,7 +61,10 @@ class ScaledTensor(Tensor):
     """FP8, int8 or 4-bit codes and scales, which report the type and shape of the wide weight.
 
     Products with it run on our kernels. Views, copies and shards stay quantised, in-place
-    updates quantise again, and any other operation sees the dequantised values.
+    updates quantise again, and any other operation sees the dequantised values. A 4-bit group keeps
+    its scale through a slight update, so its largest values may clip. A large one moves NVFP4's
+    global scale by a power of two, and rounds other groups again only if e4m3 cannot hold their
+    scales.
 
     Attributes:
         codes: [N, K] or [groups, N, K], with K / 2 for 4 bits. A view holds all of its base's.
