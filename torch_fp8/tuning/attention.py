@@ -1,4 +1,10 @@
-"""Tensors for a problem of attention, calls on them, and the check of a result."""
+"""Tensors for a problem of attention, calls on them, and the check of a result.
+
+The tuner tries up to 64 parts of at least 64 keys, within 64 MiB of workspace, on up to 1 GiB of
+cache. A problem has its queries rounded to a quarter of a doubling, and a paged one has their mean
+number. A window limits the keys. A call takes the entry for its own number of sequences, or else
+for up to half as many more, from a card with as many compute units.
+"""
 
 import math
 from collections.abc import Callable, Iterator

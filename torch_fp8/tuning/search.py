@@ -1,4 +1,9 @@
-"""Searches for a problem's fastest configuration, with optuna."""
+"""Searches for a problem's fastest configuration, with optuna.
+
+A candidate must be exact on small integers, which on gfx11 are not negative, as its WMMA is inexact
+when signs differ. A gated one is checked with relu and timed with silu. One for attention must be
+within the operator's bound on every element.
+"""
 
 import math
 import statistics

@@ -64,7 +64,13 @@ def observe_one(action: Callable[[], object]) -> Explanation:
 
 def explain(*arguments: Any, gated: bool = False, **keywords: Any) -> Explanation:
     """Says what `gemm`, or with `gated` `gated_gemm`, would run for these arguments, and why. Its
-    `advice` says what would make the call faster."""
+    `advice` says what would make the call faster. It leaves out a type, a scaling or batch
+    invariance that costs less than 15% in the cost model.
+
+    A `nearest` entry is passed over if the cost model says that it suits this problem 20% less well
+    than its own. Entries are tuned on an `a` that runs along K, so a call with a transposed `a`
+    ignores them if the cost model's best kernel reads it in place.
+    """
     operator = ops.gated_gemm if gated else ops.gemm
     explanations = observe(lambda: operator(*arguments, **keywords))
     if not explanations:

@@ -1,5 +1,9 @@
 """The lines that PyTorch's TunableOp and hipBLASLt log. Both are column-major, so their m is our N
-and their A is our b."""
+and their A is our b.
+
+These are read: TunableOp's ScaledGemmTunableOp lines, and hipblaslt-bench lines with an FP8 or int8
+operand, whose scale modes 3 and 1001 are mx.
+"""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,12 @@
-"""Tables with the columns M, N and K: a spreadsheet's, Markdown's and AITER's."""
+"""Tables with the columns M, N and K: a spreadsheet's, Markdown's and AITER's.
+
+A total that adds up is left out. A first cell such as #1 is a name, and any other row that starts
+with # is a comment. With --heads, columns named heads, kv_heads, queries, page_size or causal take
+the place of those options.
+
+In AITER's tables, B is the batch and q_dtype_w the type. The scaling is from w_scale_block, or else
+from blockscale, mxscale or mxfp8 in the kernel's or the file's name.
+"""
 
 import csv
 import re
