@@ -113,17 +113,31 @@ struct MmaSync {
 #pragma unroll
     for (int i = 0; i < 4 / size_of(kA); ++i) {
       const Vec64 x = four<kA>(a.vec[0][0], i);
-      const Vec64 top = four<kB>(b.vec[0][0], i), bottom = four<kB>(b.vec[1][0], i);
+      const Vec64 top = four<kB, true>(b.vec[0][0], i), bottom = four<kB, true>(b.vec[1][0], i);
       mma_sync<kA == Type::bf16 ? kA : Type::fp16>(
           acc, {top.word[0], bottom.word[0], top.word[1], bottom.word[1]}, x);
     }
   }
 
  private:
-  // The i-th four elements of a vector, 16 bits each.
+  // The instruction wants two rows of b in alternate registers. ptxas would move them there anew
+  // for each instruction, but keeps the result of arithmetic: x * 1 - 0.
   template <Type kType>
+  static FP8_DEVICE uint32_t copied(uint32_t pair) {
+    if constexpr (kType == Type::bf16) {
+      asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x3f803f80), "r"(0x80008000));
+    } else {
+      asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x3c003c00), "r"(0x80008000));
+    }
+    return pair;
+  }
+
+  // The i-th four elements of a vector, 16 bits each.
+  template <Type kType, bool kIsInterleaved = false>
   static FP8_DEVICE Vec64 four(const Vec128& vec, int i) {
     if constexpr (is_half(kType)) {
+      if (kIsInterleaved)
+        return {copied<kType>(vec.word[2 * i]), copied<kType>(vec.word[2 * i + 1])};
       return {vec.word[2 * i], vec.word[2 * i + 1]};
     } else {
       return {Nvidia::to_fp16<kType, false>(vec.word[i]),

@@ -115,13 +115,24 @@ struct Conversion {
     } else if constexpr (!kIsAny) {
       return widen<kFrom>(raw.vec[0]);
     } else {
-      if (type == Type::e4m3fn) return widen<Type::e4m3fn>(raw.vec[0]);
-      if (type == Type::e5m2) return widen<Type::e5m2>(raw.vec[0]);
-      if (type == Type::e4m3fnuz) return widen<Type::e4m3fnuz>(raw.vec[0]);
-      if (type == Type::e5m2fnuz) return widen<Type::e5m2fnuz>(raw.vec[0]);
-      if (type == Type::int8) return widen<Type::int8>(raw.vec[0]);
-      return bit_cast<Converted>(raw);
+      Converted converted;
+      with_type([&](auto convert_one) { converted = convert_one(raw); });
+      return converted;
     }
+  }
+
+  // Passes `body` a function like `convert`, so that many kpacks share one test of the type.
+  template <class Body>
+  FP8_DEVICE void with_type(Body body) const
+    requires kIsAny
+  {
+    using enum Type;
+    if (type == e4m3fn) return body([](const Raw& raw) { return widen<e4m3fn>(raw.vec[0]); });
+    if (type == e5m2) return body([](const Raw& raw) { return widen<e5m2>(raw.vec[0]); });
+    if (type == e4m3fnuz) return body([](const Raw& raw) { return widen<e4m3fnuz>(raw.vec[0]); });
+    if (type == e5m2fnuz) return body([](const Raw& raw) { return widen<e5m2fnuz>(raw.vec[0]); });
+    if (type == int8) return body([](const Raw& raw) { return widen<int8>(raw.vec[0]); });
+    body([](const Raw& raw) { return bit_cast<Converted>(raw); });
   }
 
  private:

@@ -42,6 +42,7 @@ constexpr auto kKernels =
     gated<Native, block, TileShape<64, 256, 64, 2, 4, 1>> +
     skinny_gated<Native, block, Shapes::SkinnyGated> +
     sixteen_bit<MmaSync<fp16>, Shapes>() +
+    tiled<Math<Half<fp16>, kAnyType, kAnyType>, block, Square> +
     sixteen_bit<MmaSync<bf16>, Shapes>() +
     every_widened_mx<Half<bf16>, Shapes> +
     integer<MmaSyncInt8, Square, Medium, Shapes::Skinny, TileShape<64, 256, 64, 2, 4, 1>>;
