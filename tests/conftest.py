@@ -16,6 +16,7 @@ import simulator  # noqa: E402
 import torch  # noqa: E402
 
 from torch_fp8 import _C, libraries  # noqa: E402
+from torch_fp8.devices import target_of  # noqa: E402
 from torch_fp8.tuning import database  # noqa: E402
 
 _CPU_TARGETS = ["portable", "avx2", "avx512"]
@@ -76,6 +77,13 @@ def real_device(request):
 @pytest.fixture(params=[GPU])
 def gpu(request):
     return _select(request.param)
+
+
+@pytest.fixture
+def hopper(gpu):
+    if target_of(gpu).name != "sm_90":
+        pytest.skip("the GPU is not sm_90")
+    return gpu
 
 
 @pytest.fixture

@@ -19,13 +19,6 @@ from torch_fp8.tuning.problem import Problem
 from torch_fp8.tuning.steering import forced, observe
 
 
-@pytest.fixture
-def hopper(gpu):
-    if target_of(gpu).name != "sm_90":
-        pytest.skip("the GPU is not sm_90")
-    return gpu
-
-
 def own_configs(call):
     configs = observe(call)[0].candidates
     own = [c for c in configs if c.kernel.startswith(("hopper", "swapped")) and c.split_k <= 2]

@@ -31,6 +31,8 @@ enum class Feature : uint8_t {
   integer_sums,
   // a has 16 bits, and scales that change along K. A weight-only MX kernel cannot apply them.
   scaled_half_a,
+  scaled_half_b,   // Likewise.
+  float_scaled_a,  // Its scales along K are not e8m0, so a widened a cannot hold them exactly.
   im2col,
   mxfp4_b,  // In whole blocks, each of which is an aligned vector.
   // The operand runs along M or N, in aligned vectors.
@@ -40,12 +42,12 @@ enum class Feature : uint8_t {
 
 // In the order of Feature.
 inline constexpr const char* kFeatureNames[] = {
-    "batch",         "groups",       "list",          "alpha",      "bias",
-    "addend",        "activation",   "scale_out",     "gated",      "out_scales_1x128",
-    "out_scales_mx", "block_scales", "fine_scales",   "mx_scales",  "row_major_b",
-    "ragged_k",      "fast_accum",   "k_groups",      "gathered_a", "interleaved",
-    "gate_clamp",    "integer_sums", "scaled_half_a", "im2col",     "mxfp4_b",
-    "transposed_a",  "transposed_b"};
+    "batch",         "groups",       "list",          "alpha",         "bias",
+    "addend",        "activation",   "scale_out",     "gated",         "out_scales_1x128",
+    "out_scales_mx", "block_scales", "fine_scales",   "mx_scales",     "row_major_b",
+    "ragged_k",      "fast_accum",   "k_groups",      "gathered_a",    "interleaved",
+    "gate_clamp",    "integer_sums", "scaled_half_a", "scaled_half_b", "float_scaled_a",
+    "im2col",        "mxfp4_b",      "transposed_a",  "transposed_b"};
 
 using Features = EnumSet<Feature>;
 using Types = EnumSet<Type>;
@@ -93,6 +95,8 @@ inline Features features_of(const Problem& problem) {
   features.add(gate_clamp, epilogue.clamp.changes_values());
   features.add(integer_sums, problem.sums_integers());
   features.add(scaled_half_a, is_half(problem.a.values.type) && problem.a.scale.column_stride);
+  features.add(scaled_half_b, is_half(problem.b.values.type) && problem.b.scale.column_stride);
+  features.add(float_scaled_a, problem.a.scale.column_stride && problem.a.scale.type != Type::e8m0);
   features.add(im2col, bool(problem.im2col));
   features.add(mxfp4_b, problem.has_mxfp4_b() && problem.k % kMxBlock == 0 &&
                             problem.b.values.rows_aligned(kMxBlock / 2));
@@ -128,11 +132,12 @@ constexpr Capabilities loop_capabilities(Scaling scaling) {
   using enum Feature;
   switch (scaling) {
     case Scaling::block:
-      return {.supported = {block_scales, scaled_half_a}};
+      return {.supported = {block_scales, scaled_half_a, scaled_half_b, float_scaled_a}};
     case Scaling::fine:
-      return {.supported = {block_scales, fine_scales, mx_scales, scaled_half_a}};
+      return {.supported = {block_scales, fine_scales, mx_scales, scaled_half_a, scaled_half_b,
+                            float_scaled_a}};
     case Scaling::fine128:
-      return {.supported = {block_scales, fine_scales}};
+      return {.supported = {block_scales, fine_scales, float_scaled_a}};
     case Scaling::mx:
       return {.required = {mx_scales}};
     default:

@@ -7,10 +7,10 @@
 namespace fp8 {
 namespace {
 
-constexpr Capabilities kVendor = {
-    .a = kEveryFp8,
-    .b = kEveryFp8,
-    .supported = {Feature::bias, Feature::block_scales, Feature::ragged_k}};
+constexpr Capabilities kVendor = {.a = kEveryFp8,
+                                  .b = kEveryFp8,
+                                  .supported = {Feature::bias, Feature::block_scales,
+                                                Feature::float_scaled_a, Feature::ragged_k}};
 
 std::atomic<VendorUse> use = VendorUse::if_faster;
 std::atomic<bool> handle_per_stream;

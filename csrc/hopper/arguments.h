@@ -6,6 +6,9 @@
 
 namespace fp8::hopper {
 
+// Of a widened x. So much of K is a box of the 16-bit y.
+constexpr int kSliceShift = 6, kSliceK = 1 << kSliceShift;
+
 struct Maps {
   TensorMap a, b, out;
 };
@@ -23,11 +26,29 @@ struct BatchMask {
   }
 };
 
+// What the scales of b's groups do to it as it is widened.
+enum class Decoding { unscaled, mx, split, mx_or_split, mxfp4, nvfp4, int4, int4_by_kpack };
+
 // Of a b that is widened by a type known only at run time.
 struct WideningArguments {
   Type type;
+  Decoding decoding;
   uint32_t groups;
   Matrix group_scales;  // If one serves all of K, its column shift says so.
+
+  static WideningArguments of(Type type, Matrix scales, int k) {
+    using enum Decoding;
+    if (!scales.column_stride) scales.column_shift = 31;
+    const bool is_e8m0 = scales.type == Type::e8m0;
+    const Decoding decoding = type == Type::e2m1 ? (is_e8m0 ? mxfp4 : nvfp4)
+                              : type == Type::int4
+                                  ? (scales.column_shift >= kSliceShift ? int4 : int4_by_kpack)
+                              : !scales.data ? unscaled
+                              : is_e8m0      ? mx
+                                             : split;
+    return {type, decoding, uint32_t(ceil_div(int64_t(k), int64_t(1) << scales.column_shift)),
+            scales};
+  }
 };
 
 // Of an a that TMA cannot load, as its rows are gathered.
@@ -54,6 +75,7 @@ struct Arguments : TileArguments<typename L::Epilogue> {
   uint32_t first_block, clusters;  // That work on this problem.
   KSplit k_split;
   int step_bytes;          // Less than a stage holds if a has fewer rows than a tile.
+  int tile_m;              // Less than L::kTileM only if the shape is Flexible.
   int blocks_m, blocks_n;  // Of a multicast group.
   int rows_before;         // The offsets of groups count from so many rows before the first of a.
   BatchMask mask_a, mask_b, mask_out;
@@ -67,6 +89,7 @@ struct Arguments : TileArguments<typename L::Epilogue> {
   Optional<L::kGathersA, GatherArguments> gather;
   Optional<L::kIm2col, Im2colArguments> im2col;
 
+  FP8_INLINE int height() const { return L::kIsFlexible ? tile_m : L::kTileM; }
   FP8_INLINE int multicast() const { return blocks_m * blocks_n; }
   FP8_INLINE int cluster() const { return multicast() * k_split.splits; }
 

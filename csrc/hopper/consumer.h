@@ -11,7 +11,7 @@
 namespace fp8::hopper {
 
 template <class L>
-class Consumer : StageReader<L> {
+class Consumer : public StageReader<L> {
   using Base = StageReader<L>;
   using Base::shared_, Base::warp_, Base::lane_, Base::ring_, Base::release;
   static constexpr bool kPromotes = L::kPromotion != Promotion::none;
@@ -53,7 +53,6 @@ class Consumer : StageReader<L> {
 
  private:
   FP8_DEVICE void issue_part(typename L::Accumulator (&acc)[kPartAcc], int part, bool add) const {
-    static_assert(L::BoxesA::kCount == 1);
     const Stage& stage = shared_.stages[ring_.stage];
     const uint32_t a = shared_address(&stage.a), b = shared_address(&stage.b);
     const int part_bytes = part * L::kPartN * 128, own_bytes = warp_ / 4 * 64 * 128;
@@ -61,9 +60,15 @@ class Consumer : StageReader<L> {
       static_assert(L::kParts == 1);
       issue_transposed(acc, a + own_bytes, b, add);
     } else if constexpr (L::kSwapped) {
+      static_assert(L::BoxesA::kCount == 1);
       this->issue(acc, Descriptors(b + own_bytes).after(part_bytes), Descriptors(a), add);
     } else {
-      this->issue(acc, Descriptors(a + own_bytes), Descriptors(b).after(part_bytes), add);
+      static_assert(L::BoxesA::kCount == 1 || !kPairsSteps, "Each box is a group to wait for.");
+#pragma unroll
+      for (int box = 0; box < L::BoxesA::kCount; ++box) {
+        this->issue(acc, Descriptors(a + own_bytes).after(box * sizeof(stage.a.box[0])),
+                    Descriptors(b).after(part_bytes + box * sizeof(stage.b.box[0])), add || box);
+      }
     }
   }
 

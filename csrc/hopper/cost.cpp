@@ -96,8 +96,29 @@ float memory_bytes(const Traits& kernel, const Problem& problem, float groups) {
 
 }  // namespace
 
-float modelled_us(const Traits& kernel, const Problem& problem, const Config& config, int steps,
+int tile_height(const Traits& kernel, const Problem& problem, const Config& config, int units) {
+  constexpr int kRowsOfOverhead = 48;
+  if (kernel.least_tile_m == kernel.tile_m || problem.groups) return kernel.tile_m;
+  const int blocks_m = config.multicast == Multicast::b ? 2 : 1,
+            blocks_n = config.multicast == Multicast::a ? 2 : 1;
+  const int cluster = config.split_k * blocks_m * blocks_n;
+  const int slots = std::max(cluster <= 2 ? units / cluster : 8 * (units / 8 / cluster), 1);
+  const int64_t across = ceil_div(problem.n, kernel.tile_n * blocks_n) * problem.batch.count();
+  const auto cost = [&](int height) {
+    return ceil_div(across * ceil_div(problem.m, height * blocks_m), slots) *
+           (height + kRowsOfOverhead);
+  };
+  int best = kernel.tile_m;
+  for (int height = best - kHeightStep; height >= kernel.least_tile_m; height -= kHeightStep)
+    best = cost(height) < cost(best) ? height : best;
+  return best;
+}
+
+float modelled_us(const Traits& tallest, const Problem& problem, const Config& config, int steps,
                   const Rates& rates, int units) {
+  Traits kernel = tallest;
+  if (kernel.is_swapped)
+    kernel.width = kernel.tile_m = tile_height(tallest, problem, config, units);
   // The offsets are unknown on the host, so rows are taken to choose their groups at random.
   const bool is_grouped = problem.groups;
   const float groups =

@@ -6,14 +6,19 @@
 
 namespace fp8::hopper {
 
+constexpr int kHeightStep = 32;
+
 // What it needs to know of a Layout.
 struct Traits {
-  int tile_m, tile_n, tile_k;
+  int tile_m, least_tile_m, tile_n, tile_k;
   int warpgroups, parts, width, resident, stages;
   int a_bits, b_bits;
   Promotion promotion;
   bool is_swapped, widens_any, is_skinny, pairs_steps, quantizes;
 };
+
+// The rows of a that a launch gives each tile.
+int tile_height(const Traits& kernel, const Problem& problem, const Config& config, int units);
 
 // `steps` are those of all of K. If a is narrower than the kernel takes it, widening it counts too.
 float modelled_us(const Traits& kernel, const Problem& problem, const Config& config, int steps,

@@ -39,6 +39,7 @@ class EpilogueLoader {
       if (copies) copy_addend(params, current, cursor.split(), warp, lane);
       loader.store(metadata.factors, params.epilogue, thread);
       if (thread == 0) metadata.tile = current, metadata.next_steps = next_steps;
+      if (L::kIsFlexible && thread == 0) metadata.next_rows = tile.row_end - tile.row;
       if (copies) wait_for_copies();
       metadata.full.arrive();
       if (params.k_split.splits > 1) cluster_barrier();  // The one in which the splits meet.

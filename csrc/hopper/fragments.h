@@ -76,10 +76,12 @@ class Fragments {
     }
   };
 
-  FP8_DEVICE void scale_mx(const Exponents& exponents) {
-    const auto& [first, second] = exponents.pair;
+  FP8_DEVICE void scale_mx(const SliceScales& scales) {
+    const auto [first, second] = Exponents(scales).pair;
     by_group({Pair::from_e8m0(first), Pair::from_e8m0(second)}, Pair::multiply);
   }
+
+  FP8_DEVICE void scale_rows(uint32_t pair) { by_group({pair}, Pair::multiply); }
 
   template <class Decoder>
   FP8_DEVICE void decode(const Decoder& decoder) {

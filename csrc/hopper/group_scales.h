@@ -92,18 +92,16 @@ class StagedGroupScales {
 
   FP8_DEVICE void start_tile(int warp, int lane) {
     k_ = first_k_, end_ = k_ >> scales_.column_shift;
-    if (scales_.data) acquire(warp, lane);
+    acquire(warp, lane);
   }
 
   // A buffer holds the scales of whole steps.
   FP8_DEVICE void next_step(int warp, int lane) {
     k_ += L::kTileK;
-    if (scales_.data && k_ >> scales_.column_shift >= end_) release(lane), acquire(warp, lane);
+    if (k_ >> scales_.column_shift >= end_) release(lane), acquire(warp, lane);
   }
 
-  FP8_DEVICE void end_tile(int lane) {
-    if (scales_.data) release(lane);
-  }
+  FP8_DEVICE void end_tile(int lane) { release(lane); }
 
   FP8_DEVICE SliceScales of(int run, int slice) const {
     return {reinterpret_cast<const char*>(&buffers_),

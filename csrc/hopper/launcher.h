@@ -34,6 +34,7 @@ struct Launcher : Gemm<L> {
                        Addressing<Epilogue::kParts>::kCapabilities;
     all.supported.add(Feature::ragged_k);
     all.supported.add(Feature::k_groups, L::kTakesKGroups);
+    if (!L::kScalesA) all.supported = all.supported - Features{Feature::float_scaled_a};
     all.supported.add(Feature::scaled_half_a, L::kScalesA);
     all.required.add(Feature::fast_accum, kLossy);
     all.required.add(Feature::im2col, L::kIm2col);
@@ -60,6 +61,7 @@ struct Launcher : Gemm<L> {
   }
 
   static constexpr Traits kTraits = {.tile_m = L::kTileM,
+                                     .least_tile_m = L::kSwapped ? L::kLeastWidth : L::kTileM,
                                      .tile_n = L::kTileN,
                                      .tile_k = L::kTileK,
                                      .warpgroups = L::kWarpgroups,
@@ -83,10 +85,10 @@ struct Launcher : Gemm<L> {
   static int cluster_of(const Config& config) {
     return config.split_k * blocks_m(config) * blocks_n(config);
   }
-  static int64_t cluster_tiles(const Problem& problem, const Config& config) {
+  static int64_t cluster_tiles(const Problem& problem, const Config& config, int height) {
     Problem bound = problem;
     bound.groups = lesser(problem.groups, problem.m);  // The cursor leaves no gaps for empty ones.
-    return TileScheduler::count(bound, L::kTileM * blocks_m(config), L::kTileN * blocks_n(config));
+    return TileScheduler::count(bound, height * blocks_m(config), L::kTileN * blocks_n(config));
   }
 
   static int tap_steps(const Problem& problem) {
@@ -97,6 +99,13 @@ struct Launcher : Gemm<L> {
                       : ceil_div(problem.k, L::kTileK);
   }
 
+  // SplitScales rescales in the first of a block's steps.
+  static bool splits_at_blocks(const Problem& problem, const Config& config) {
+    constexpr int kBlockSteps = ceil_div(kScaleBlock, L::kTileK);
+    return kBlockSteps == 1 || config.split_k == 1 ||
+           steps_of(problem) % (kBlockSteps * config.split_k) == 0;
+  }
+
   static bool reaches_operands(const Problem& problem, const Config& config) {
     // A box spans at most 256 rows, and a gate's has the up rows between its own.
     if (problem.epilogue.interleaved && L::kTileN > 256) return false;
@@ -104,6 +113,10 @@ struct Launcher : Gemm<L> {
       // Packing leaves a 4-bit b in rows that start on 8 bytes.
       if (!problem.b.values.rows_aligned(16)) return false;
       const Matrix scales = Math::group_scales(problem);
+      if (is_half(scales.type)) return false;  // Packing leaves those beside MX scales of a.
+      if (Math::kBitsB == 8 && scales.data && scales.type == Type::fp32 &&
+          !splits_at_blocks(problem, config))
+        return false;
       const int64_t held = L::GroupScaleBuffers::kRowBytes / size_of(scales.type);
       if (scales.column_stride && held << scales.column_shift < L::kTileK) return false;
       // TMA fills in codes of 0, which the last group's scale could take beyond fp16's range.
@@ -126,9 +139,10 @@ struct Launcher : Gemm<L> {
     return problem.k > 0 && cluster_of(config) <= kMaxCluster && L::has_slots_for(config.split_k) &&
            config.split_k <= (problem.k_offsets.data ? 1 : steps_of(problem)) &&
            reaches_operands(problem, config) &&
-           (config.multicast != Multicast::b || problem.m > L::kTileM) &&
+           (config.multicast != Multicast::b || problem.m > kTraits.least_tile_m) &&
            (config.multicast != Multicast::a || problem.n > L::kTileN) &&
-           cluster_tiles(problem, config) * cluster_of(config) < TileScheduler::kMaxTiles / 2;
+           cluster_tiles(problem, config, kTraits.least_tile_m) * cluster_of(config) <
+               TileScheduler::kMaxTiles / 2;
   }
 
   static float estimate_us(const Kernel&, const Problem& problem, const Config& config,
@@ -144,11 +158,13 @@ struct Launcher : Gemm<L> {
       return matrix.rows_aligned(16) && problem.out_columns() * size_of(matrix.type) % 16 == 0;
     };
     const int steps = steps_of(problem);
-    params = {TileArguments<Epilogue>::of(problem, L::kTileM * blocks_m(config),
+    const int height = tile_height(kTraits, problem, config, context.compute_units);
+    params = {TileArguments<Epilogue>::of(problem, height * blocks_m(config),
                                           L::kTileN * blocks_n(config), config.tile_order)};
+    params.tile_m = height;
     params.k_split = KSplit::of(steps, config.split_k);
     params.blocks_m = blocks_m(config), params.blocks_n = blocks_n(config);
-    params.clusters = cluster_tiles(problem, config);
+    params.clusters = cluster_tiles(problem, config, height);
     if (config.split_k == 1 && !L::kGathersInStages) {
       params.clusters = lesser<uint32_t>(params.clusters,
                                          context.compute_units * L::kResident / params.multicast());
@@ -162,12 +178,8 @@ struct Launcher : Gemm<L> {
     params.stages_addend = addend.data && is_half(addend.type) && has_whole_vecs(addend);
     params.only_rounds = params.epilogue.only_rounds();
     if constexpr (L::kTakesKGroups) params.k_offsets = problem.k_offsets;
-    if constexpr (L::kWidensAny) params.widening.type = b.type;
-    if constexpr (Math::kHasGroupScales) {
-      Matrix& scales = params.widening.group_scales = Math::group_scales(problem);
-      if (!scales.column_stride) scales.column_shift = 31;
-      params.widening.groups = ceil_div(int64_t(problem.k), int64_t(1) << scales.column_shift);
-    }
+    if constexpr (L::kWidensAny)
+      params.widening = WideningArguments::of(b.type, Math::group_scales(problem), problem.k);
     if constexpr (L::kGathersA) {
       params.gather = {static_cast<const char*>(a.data), uint32_t(a.row_stride * size_of(a.type)),
                        uint32_t(problem.k * size_of(a.type))};
@@ -183,9 +195,9 @@ struct Launcher : Gemm<L> {
   static const char* make_maps(Params& params, Maps& maps, const Problem& problem,
                                const Context& context) {
     const Matrix &a = problem.a.values, &b = problem.b.values, &out = problem.epilogue.out;
-    const int rows_a = params.blocks_n > 1  ? Producer<L>::SourceA::box_rows(true)
+    const int rows_a = params.blocks_n > 1  ? Producer<L>::SourceA::box_rows(true, params.tile_m)
                        : Math::kTransposesA ? L::kTileM
-                                            : lesser(problem.m, L::kTileM);
+                                            : lesser(problem.m, params.tile_m);
     const int rows_b = Producer<L>::SourceB::box_rows(params.blocks_m > 1);
     params.step_bytes =
         L::kTileK * rows_a * params.blocks_n * size_of(L::kTypeA) + sizeof(typename L::BoxesB);

@@ -5,13 +5,10 @@
 #include <type_traits>
 
 #include "hip/epilogue/gated.h"
-#include "hopper/math.h"
+#include "hopper/cost.h"
 #include "hopper/tile_cursor.h"
 
 namespace fp8::hopper {
-
-// Of a widened x. So much of K is a box of the 16-bit y.
-constexpr int kSliceShift = 6, kSliceK = 1 << kSliceShift;
 
 // One wgmma multiplies 64 rows of x by kWidth rows of y. x is a, unless kSwapped: for small M, b
 // takes the 64-row side and a the narrow one. The warpgroups lie along x. Each issues kParts wgmma
@@ -22,6 +19,15 @@ struct Shape {
   static constexpr int kWarpgroups = kWarpgroupCount, kWidth = kPartWidth, kParts = kPartCount;
   static constexpr bool kSwapped = kSwap;
   static constexpr int kResident = kBlocks, kTileK = kStepK;
+  static constexpr int kLeastWidth = kWidth;
+};
+
+// A swapped tile that may have fewer rows of a, for which it issues narrower wgmma. Then tiles can
+// share M evenly, and fill the last wave.
+template <class Shape>
+struct Flexible : Shape {
+  static_assert(Shape::kSwapped);
+  static constexpr int kLeastWidth = Shape::kWidth - 3 * kHeightStep;
 };
 
 // One step of an operand, in TMA's boxes. Their rows are swizzled over their own length.
@@ -58,6 +64,7 @@ struct Layout : Shape {
                 "A lane must hold each gate and its up projection.");
 
   static constexpr int kTileM = kSwapped ? kWidth : 64 * kWarpgroups;
+  static constexpr bool kIsFlexible = Shape::kLeastWidth < kWidth;
   static constexpr int kSlices = kTileK / kSliceK;
   static constexpr int kPartN = kSwapped ? 64 * kWarpgroups : kWidth, kTileN = kParts * kPartN;
   static constexpr int kOutColumns = kTileN / Epilogue::kParts;
@@ -94,7 +101,7 @@ struct Layout : Shape {
 
   using BoxesA = Boxes<kTileM, kTileK, width_of(kTypeA)>;
   using BoxesB = Boxes<kTileN, kTileK, Math::kBitsB>;
-  static_assert(BoxesA::kRowBytes == 128 && BoxesB::kCount == 1);
+  static_assert(BoxesA::kRowBytes == 128 && (BoxesB::kCount == 1 || !Math::kWidens));
   // A transposed operand has as many bytes, in boxes of 64 columns with a row for each k.
   struct Stage {
     BoxesA a;
@@ -118,7 +125,8 @@ struct Layout : Shape {
   };
   // A row's scales begin at its `start`, which keeps their alignment in memory.
   struct GroupScaleBuffers {
-    static constexpr int kRowBytes = 32;
+    // Half as many leave a tall tile room for a fifth stage.
+    static constexpr int kRowBytes = Math::kBitsB == 8 && kTileK < kScaleBlock ? 16 : 32;
     struct alignas(16) {
       char row[kTileN][kRowBytes + sizeof(Vec128)];
       uint8_t start[kTileN];
@@ -135,6 +143,7 @@ struct Layout : Shape {
     Factors factors;
     Tile tile;
     int next_steps;  // Of the next tile, or -1 if there is none.
+    int next_rows;
     Mbarrier full, empty;
   };
 

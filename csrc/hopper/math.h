@@ -51,13 +51,16 @@ struct WidenedAny : WidenedE4m3<kHalf> {
   static constexpr Type kFrom = kAnyType;
   static constexpr const char* kNameB = "any";
   static constexpr Capabilities kCapabilities = {{kHalf}, kEveryByte};
+
+  static Matrix group_scales(const Problem&) { return {}; }
 };
 
-// It also applies MX scales, if b has them. fp16 lacks their range.
+// It also applies b's scales along K, MX or fp32, if it has them. fp16 lacks their range.
 struct WidenedMx : WidenedAny<Type::bf16> {
   static constexpr bool kHasGroupScales = true;
   static constexpr const char* kNameB = "anymx";
-  static constexpr Capabilities kCapabilities = {{Type::bf16}, kEveryByte, {Feature::mx_scales}};
+  static constexpr Capabilities kCapabilities = {
+      {Type::bf16}, kEveryByte, {Feature::mx_scales, Feature::block_scales, Feature::fine_scales}};
 
   static Matrix group_scales(const Problem& problem) {
     return problem.b.scale.column_stride ? problem.b.scale : Matrix();

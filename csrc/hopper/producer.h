@@ -51,7 +51,8 @@ class Producer {
       return TransposedSource<L, L::kTileM>(maps_.a, params_, params_.mask_a, tile.batch, tile.row,
                                             is_multicast, cursor);
     } else {
-      return SourceA(maps_.a, params_.mask_a, tile.batch, {tile.row, m}, m, is_multicast, cursor);
+      return SourceA(maps_.a, params_.mask_a, tile.batch, {tile.row, m}, m, is_multicast, cursor,
+                     params_.height());
     }
   }
 

@@ -14,7 +14,7 @@
 namespace fp8::hopper {
 
 template <class L>
-class SkinnyConsumer : StageReader<L> {
+class SkinnyConsumer : public StageReader<L> {
   using Base = StageReader<L>;
   using Base::shared_, Base::warp_, Base::lane_, Base::ring_;
   using Accumulators = typename L::Accumulators;
@@ -40,7 +40,7 @@ class SkinnyConsumer : StageReader<L> {
     group_scales_.start_tile(warp_, lane_);
     if (params_.widening.type == Type::int4) {
       run<Int4Decoder<L::kTypeX>>(steps, sums);
-    } else if (params_.widening.group_scales.type == Type::e8m0) {
+    } else if (params_.widening.decoding == Decoding::mxfp4) {
       run<Mxfp4Decoder<L::kTypeX>>(steps, sums);
     } else {
       run<Nvfp4Decoder<L::kTypeX>>(steps, sums);

@@ -16,20 +16,20 @@ FP8_DEVICE uint16_t multicast_mask(bool is_multicast, const Cursor& cursor) {
 template <class Rows, class Boxes>
 class TmaSource {
   static constexpr bool kIsInHalves = Rows::kPartRows < Rows::kCount;
-  static constexpr int kHalfRows = Rows::kCount / 2, kHalfBytes = kHalfRows * Boxes::kRowBytes;
+  static constexpr int kHalfBytes = Rows::kCount / 2 * Boxes::kRowBytes;
 
  public:
-  static constexpr int box_rows(bool is_multicast) {
-    return is_multicast || kIsInHalves ? kHalfRows : Rows::kCount;
+  static constexpr int box_rows(bool is_multicast, int height = Rows::kCount) {
+    return is_multicast || kIsInHalves ? height / 2 : height;
   }
 
   template <class Cursor>
   FP8_DEVICE TmaSource(const TensorMap& map, BatchMask mask, BatchIndex batch, Rows rows, int count,
-                       bool is_multicast, const Cursor& cursor)
+                       bool is_multicast, const Cursor& cursor, int height = Rows::kCount)
       : map_(map), blocks_(multicast_mask(is_multicast, cursor)) {
     const int half = is_multicast * cursor.multicast_rank();
-    half_rows_ = kIsInHalves ? rows.part_stride : kHalfRows;
-    offset_ = half * kHalfBytes;
+    half_rows_ = kIsInHalves ? rows.part_stride : height / 2;
+    offset_ = half * (height / 2) * Boxes::kRowBytes;
     const int row = rows.first + half * half_rows_;
     // TMA is slow to fill in what lies past the edge, and those results are not stored.
     at_ = mask.coordinates(batch, row < count ? row : 0, 0);

@@ -1,6 +1,7 @@
 // What the main loops share: a multiplying warp's place in the rings of stages and of scales.
 #pragma once
 
+#include "hip/tile/register_tile.h"
 #include "hopper/layout.h"
 #include "hopper/wgmma.h"
 
@@ -8,6 +9,12 @@ namespace fp8::hopper {
 
 template <class L>
 class StageReader {
+ public:
+  // Of the next tile.
+  FP8_DEVICE void set_rows(int rows) {
+    width_ = uniform(uint32_t(greater(rows - L::kLeastWidth, 0) + kHeightStep - 1) / kHeightStep);
+  }
+
  protected:
   FP8_DEVICE StageReader(const typename L::Params& params, int warp, int lane, int rank)
       : shared_(L::shared_once()),
@@ -17,14 +24,17 @@ class StageReader {
 
   // Four multiplies, which take 128 bytes of each row of y.
   template <class X>
-  static FP8_DEVICE void issue(typename L::Accumulator (&acc)[L::kPartAcc], const X& x,
-                               Descriptors y, bool add) {
+  FP8_DEVICE void issue(typename L::Accumulator (&acc)[L::kPartAcc], const X& x, Descriptors y,
+                        bool add) const {
     pin(acc);
-    wgmma_fence();
+    with_constant<(L::kWidth - L::kLeastWidth) / kHeightStep + 1>(width_, [&](auto width) {
+      using Instruction = Wgmma<L::kLeastWidth + width * kHeightStep>;
+      wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      Wgmma<L::kWidth>::template multiply<L::kTypeX, L::kTypeY>(acc, x[i], y[i], add || i > 0);
-    wgmma_commit();
+      for (int i = 0; i < 4; ++i)
+        Instruction::template multiply<L::kTypeX, L::kTypeY>(acc, x[i], y[i], add || i > 0);
+      wgmma_commit();
+    });
   }
 
   // Both blocks of a multicast group write to this stage, so both are told.
@@ -46,6 +56,7 @@ class StageReader {
   typename L::Shared& shared_;
   int warp_, lane_;
   int release_to_;  // The block that this lane tells of a free stage, or -1.
+  int width_ = 0;   // Of wgmma, in steps above the least.
   Ring<L::kStages> ring_;
   Ring<2> scale_ring_;
 };

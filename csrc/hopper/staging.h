@@ -65,6 +65,30 @@ struct Staging {
     }
   }
 
+  // A strip of a swapped tile. All its loads come first, as a branch around each would cost more
+  // than the rest of the epilogue.
+  template <int kElementBytes>
+  static FP8_DEVICE void store_strip(const Matrix& out, const Tile& strip, int columns, int warp,
+                                     uint32_t lane) {
+    constexpr uint32_t kRoundRows = 32 / kElementBytes,
+                       kRounds = ceil_div(L::kWarpRows, kRoundRows);
+    const int row = lane / kElementBytes, vec = lane % kElementBytes;
+    const int column = uint32_t(strip.column) / L::Epilogue::kParts + first_column(warp) +
+                       vec * sizeof(Vec128) / kElementBytes;
+    const int rows = column < columns ? lesser(strip.row_end - strip.row, L::kWarpRows) : 0;
+    char* address = static_cast<char*>(out.data) +
+                    (out.batch_offset(strip.batch) + (strip.row + row) * out.row_stride + column) *
+                        kElementBytes;
+    Vec128 staged[kRounds];
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i)
+      staged[i] = load128(of(warp) + offset<kElementBytes>(i * kRoundRows + row, vec));
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i, address += kRoundRows * kElementBytes * out.row_stride) {
+      if (int(i * kRoundRows + row) < rows) store128(address, staged[i]);
+    }
+  }
+
   // Hands the boxes that `warp` staged to TMA. Starting a store can block, so a warp that does not
   // multiply does it, while the next tile's main loop runs.
   static FP8_DEVICE void store_boxes(const Params& params, const Maps& maps, const Tile& tile,

@@ -40,7 +40,8 @@ class TileCursor {
     if (__builtin_expect(scheduler.groups == 0, true) ? !scheduler.in_batch(index_, tile)
                                                       : !in_groups(tile))
       return false;
-    tile.row += (multicast_rank() & (arguments_.blocks_m - 1)) * L::kTileM;
+    tile.row += (multicast_rank() & (arguments_.blocks_m - 1)) * arguments_.height();
+    if (L::kIsFlexible) tile.row_end = lesser(tile.row_end, tile.row + arguments_.height());
     tile.column += (multicast_rank() & (arguments_.blocks_n - 1)) * L::kTileN;
     index_ += arguments_.clusters;
     return true;

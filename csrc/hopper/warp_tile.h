@@ -51,23 +51,7 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
 #pragma unroll
       for (float& each : value) each = bit_cast<int>(each);
     }
-    // Reading a scale for each column takes longer than the arithmetic, so it is done only if
-    // needed. A pass that always ran would write to other registers, which a large tile lacks.
-    const Matrix& scale_b = params_.scale_b;
-    const bool per_column = !L::kSwapped    ? scale_b.row_stride && !scale_b.column_stride
-                            : L::kAcc <= 64 ? true
-                                            : !L::Factors::are_ones(params_);
-    if (per_column) factors.scale_floats(*this);
-    if constexpr (!L::kSwapped) {
-      // Not an else: the compiler would merge the two, and hold a factor for every value.
-      const float whole = factors.column[0];
-      const float of_row[] = {per_column ? 1 : factors.row[row] * whole,
-                              per_column ? 1 : factors.row[row + 8] * whole};
-      if (of_row[0] != 1 || of_row[1] != 1) {
-#pragma unroll
-        for (int i = 0; i < L::kAcc; ++i) value[i] *= of_row[Base::Layout::row_index(i)];
-      }
-    }
+    scale(factors);
     factors.add_bias(params_.epilogue, *this);
     // The usual case has its own copy of the store. Where it joins the other passes, the compiler
     // moves every value to other registers, and puts the store far away in the code.
@@ -101,6 +85,30 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
   }
 
  private:
+  // Reading a scale for each row of y takes longer than the arithmetic, so it is done only if
+  // needed. A pass that always ran would write to other registers, which a large tile lacks.
+  FP8_DEVICE void scale(const typename L::Factors& factors) {
+    if constexpr (L::kSwapped && L::kAcc <= 64) return factors.scale_floats(*this);
+    const Matrix& of_y = L::kSwapped ? params_.scale_a : params_.scale_b;
+    const bool varies = of_y.row_stride && !of_y.column_stride;
+    if (varies) factors.scale_floats(*this);
+    // Not an else: the compiler would merge the two, and hold a factor for every value.
+    constexpr int kParts = L::kSwapped ? L::Epilogue::kParts : 1;
+    const float whole = L::kSwapped ? factors.row[0] : factors.column[0];
+    float of_x[kParts][2];
+    bool are_ones = true;
+#pragma unroll
+    for (int i = 0; i < 2 * kParts; ++i) {
+      const float own = L::kSwapped ? factors.column[i / 2 * L::kOutColumns + column + i % 2 * 8]
+                                    : factors.row[row + i * 8];
+      of_x[i / 2][i % 2] = varies ? 1 : own * whole;
+      are_ones &= of_x[i / 2][i % 2] == 1;
+    }
+    if (are_ones) return;
+#pragma unroll
+    for (int i = 0; i < L::kAcc; ++i) value[i] *= of_x[i / (L::kAcc / kParts)][i / 2 % 2];
+  }
+
   // The lane's row of a fragment, for ldmatrix and stmatrix.
   FP8_DEVICE uint32_t fragment_address(int fragment) const {
     const uint32_t lane = lane_;
@@ -207,10 +215,15 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
     if (__builtin_expect(Buffer::stores_by_tma(params_, tile, warp_), true))
       return fence_async_proxy();
     wave_barrier();
-    Buffer::template for_each_vec<kElementBytes, L::kSwapped ? kStaged : 2>(
-        out, strip_at(fragment), out_columns, warp_, lane_,
-        [](const char* staged, char* address) { store128(address, load128(staged)); });
-    if (L::kStrips > 1) wave_barrier();
+    if constexpr (L::kSwapped) {
+      Buffer::template store_strip<kElementBytes>(out, strip_at(fragment), out_columns, warp_,
+                                                  lane_);
+      if (L::kStrips > 1) wave_barrier();
+    } else {
+      Buffer::template for_each_vec<kElementBytes, 2>(
+          out, tile, out_columns, warp_, lane_,
+          [](const char* staged, char* address) { store128(address, load128(staged)); });
+    }
   }
 
   // Transposes a fragment at a time, so that each lane has four columns of a row.

@@ -53,6 +53,7 @@ FP8_DEVICE void pin(int (&acc)[kCount]) {
 }
 
 // multiply<x's type, y's type>(acc, x, y, add): x is a descriptor, or four registers of y's type.
+// The first kWidth / 2 accumulators take part.
 template <int kWidth>
 struct Wgmma;
 
@@ -116,7 +117,7 @@ struct Wgmma;
   template <>                                                                                     \
   struct Wgmma<width> {                                                                           \
     template <Type kX, Type kY, bool kTransposesY = false, bool kTransposesX = false, class T>    \
-    static FP8_DEVICE void multiply(T (&d)[width / 2], uint64_t x, uint64_t y, bool add) {        \
+    static FP8_DEVICE void multiply(T* d, uint64_t x, uint64_t y, bool add) {                     \
       static_assert(kX == Type::e4m3fn || kY == Type::e4m3fn || (kX == kY && !is_fp8(kX)));       \
       static_assert(is_half(kX) || !(kTransposesX || kTransposesY));                              \
       if constexpr (kX == Type::int8) {                                                           \
@@ -134,8 +135,7 @@ struct Wgmma;
       }                                                                                           \
     }                                                                                             \
     template <Type kX, Type kY, bool kTransposesY = false>                                        \
-    static FP8_DEVICE void multiply(float (&d)[width / 2], const Vec128& x, uint64_t y,           \
-                                    bool add) {                                                   \
+    static FP8_DEVICE void multiply(float* d, const Vec128& x, uint64_t y, bool add) {            \
       if constexpr (kY == Type::bf16) {                                                           \
         FP8_FROM_REGISTERS(width, "bf16.bf16", i0, i1, i2, i3, i4, i5, i6);                       \
       } else {                                                                                    \

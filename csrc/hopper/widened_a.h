@@ -124,10 +124,9 @@ struct WidensA : Launcher<L> {
   static_assert(is_half(L::kTypeA));
   static constexpr Capabilities kCapabilities = {
       Base::kCapabilities.a | kEveryByte, Base::kCapabilities.b,
-      Base::kCapabilities.supported |
-          (L::kTypeA == Type::bf16 && L::kPromotion == Promotion::none && L::Math::kHasGroupScales
-               ? Features{Feature::mx_scales}
-               : Features()),
+      Base::kCapabilities.supported | (L::kTypeA == Type::bf16 && L::kPromotion == Promotion::none
+                                           ? Features{Feature::mx_scales}
+                                           : Features()),
       Base::kCapabilities.required};
 
   static bool is_narrow(const Problem& problem) { return problem.a.values.type != L::kTypeA; }

@@ -1,18 +1,19 @@
 // The Hopper main loop for a b that is widened in registers.
 //
-// A wgmma that reads registers holds up its warp until it starts, so a warp widens mostly while
-// another warpgroup multiplies. To keep that short, two slices take turns: the codes of one are on
-// their way from shared memory while the other is multiplied.
+// Two slices take turns: one is read and widened while the other is multiplied. A warp has no other
+// to hide its latencies, and each branch costs it about 30 cycles. So a tile chooses once among
+// copies of the loop, of which those for the usual weights have no test of a type.
 #pragma once
 
 #include "hopper/fragments.h"
 #include "hopper/lane_scales.h"
+#include "hopper/split_scales.h"
 #include "hopper/stage_reader.h"
 
 namespace fp8::hopper {
 
 template <class L>
-class WideningConsumer : StageReader<L> {
+class WideningConsumer : public StageReader<L> {
   using Base = StageReader<L>;
   using Base::shared_, Base::warp_, Base::lane_, Base::ring_;
   using Accumulators = typename L::Accumulators;
@@ -35,45 +36,73 @@ class WideningConsumer : StageReader<L> {
         }()) {}
 
   FP8_DEVICE void accumulate(int steps, Accumulators& acc) {
+    using enum Decoding;
 #pragma unroll
     for (int i = 0; i < L::kAcc; ++i) acc[i] = 0;
     if (steps == 0) return;
-    if constexpr (kHasGroupScales) group_scales_.start_tile(warp_, lane_);
-    if constexpr (L::kPromotion == Promotion::fine && L::kScalesA) {
-      params_.scale_a.column_stride ? run<true>(steps, acc) : run<false>(steps, acc);
+    if constexpr (L::Math::kBitsB == 4) {
+      const Decoding own = params_.widening.decoding;
+      own == int4    ? run<int4>(steps, acc)
+      : own == mxfp4 ? run<mxfp4>(steps, acc)
+      : own == nvfp4 ? run<nvfp4>(steps, acc)
+                     : run<int4_by_kpack>(steps, acc);
+    } else if constexpr (kHasGroupScales) {
+      const Decoding own = params_.widening.decoding;
+      own == unscaled                         ? run<unscaled>(steps, acc)
+      : params_.widening.type != Type::e4m3fn ? run<mx_or_split>(steps, acc)
+      : own == mx                             ? run<mx, Type::e4m3fn>(steps, acc)
+                                              : run<split, Type::e4m3fn>(steps, acc);
+    } else if constexpr (L::kPromotion == Promotion::fine && L::kScalesA) {
+      params_.scale_a.column_stride ? run<unscaled>(steps, acc)
+                                    : run<unscaled, L::Math::kFrom, false>(steps, acc);
     } else {
-      run<L::kScalesA>(steps, acc);
+      run<unscaled>(steps, acc);
     }
-    if constexpr (kHasGroupScales) group_scales_.end_tile(lane_);
   }
 
  private:
-  FP8_DEVICE void read(Slice& x, int turn) {
+  template <Decoding kDecoding>
+  FP8_DEVICE bool splits_scales() const {
+    if constexpr (kDecoding == Decoding::mx_or_split)
+      return params_.widening.decoding == Decoding::split;
+    return kDecoding == Decoding::split;
+  }
+
+  FP8_DEVICE void read(Slice& x, int turn) const {
     if (turn == 0) shared_.full[ring_.stage].wait(ring_.parity);
     x.read(shared_.stages[ring_.stage].b, turn / L::kSlices * L::kPartN + warp_ * 16,
            turn % L::kSlices, lane_);
   }
 
-  FP8_DEVICE void widen(Slice& x, int turn) const {
-    const auto& b = params_.widening;
-    if constexpr (!L::kWidensAny) {
-      x.template widen<L::Math::kFrom>();
-    } else if constexpr (!kHasGroupScales) {
-      x.widen(b.type);
-    } else {
+  template <Decoding kDecoding, bool kStartsBlock>
+  FP8_DEVICE Float2 start_block(SplitScales& split_scales, int part) const {
+    if constexpr (kStartsBlock) {
+      if (splits_scales<kDecoding>()) return split_scales.advance(group_scales_.of(part, 0));
+    }
+    return {1, 1};
+  }
+
+  template <Decoding kDecoding, Type kFrom>
+  FP8_DEVICE void widen(Slice& x, int turn, const SplitScales& split_scales) const {
+    using enum Decoding;
+    if constexpr (kFrom != kAnyType) {
+      x.template widen<kFrom>();
+    } else if constexpr (L::Math::kBitsB == 8) {
+      x.widen(params_.widening.type);
+    }
+    if constexpr (kDecoding != unscaled) {
       const SliceScales scales = group_scales_.of(turn / L::kSlices, turn % L::kSlices);
-      const Type type = b.group_scales.type;
-      if constexpr (L::Math::kBitsB == 8) {
-        if (!b.group_scales.data) return x.widen(b.type);
-        const typename Slice::Exponents exponents(scales);
-        x.widen(b.type);
-        x.scale_mx(exponents);
-      } else if (b.type == Type::e2m1) {
-        type == Type::e8m0 ? x.dequantize_mxfp4(scales) : x.dequantize_nvfp4(scales);
-      } else if (scales.shift >= kSliceShift) {
-        x.template dequantize_int4<1>(scales, type);
+      if constexpr (kDecoding == mxfp4) {
+        x.dequantize_mxfp4(scales);
+      } else if constexpr (kDecoding == nvfp4) {
+        x.dequantize_nvfp4(scales);
+      } else if constexpr (L::Math::kBitsB == 4) {
+        constexpr int kGroups = kDecoding == int4 ? 1 : kSliceK / kLeastGroup;
+        x.template dequantize_int4<kGroups>(scales, params_.widening.group_scales.type);
+      } else if (splits_scales<kDecoding>()) {
+        x.scale_rows(split_scales.powers());
       } else {
-        x.template dequantize_int4<kSliceK / kLeastGroup>(scales, type);
+        x.scale_mx(scales);
       }
     }
   }
@@ -87,11 +116,16 @@ class WideningConsumer : StageReader<L> {
   }
 
   // A part is promoted in the turn after its last, when its multiplies have surely ended.
-  template <bool kScalesA>
+  template <Decoding kDecoding, Type kFrom = L::Math::kFrom, bool kScalesA = L::kScalesA>
   FP8_DEVICE void run(int steps, Accumulators& acc) {
+    constexpr bool kIsScaled = kDecoding != Decoding::unscaled;
+    constexpr bool kMaySplit = kDecoding == Decoding::split || kDecoding == Decoding::mx_or_split;
+    // Steps differ in which slice is first, or in whether they start a block.
+    constexpr bool kHasOddSteps = kTurns % 2 || (kMaySplit && L::kTileK < kScaleBlock);
     Slice x[2];
     float fresh[L::kPartAcc] = {};
     std::conditional_t<L::kScales, LaneScales<L, kScalesA>, Absent<void>> scales = {};
+    SplitScales split_scales[L::kParts];
     const auto promote = [&](int part) {
       if constexpr (L::kScales) {
         pin(fresh);
@@ -101,40 +135,52 @@ class WideningConsumer : StageReader<L> {
     };
     int step = 0, previous = -1;
     // False after the last step.
-    const auto run_step = [&]<int kFirst>() {
+    const auto run_step = [&]<bool kIsOdd>() {
       const int stage = ring_.stage;
       const bool has_next = step + 1 < steps;
       unrolled<kTurns>([&](auto turn) {
-        constexpr int kPart = turn / L::kSlices, kSlice = turn % L::kSlices;
-        Slice &own = x[(kFirst + turn) % 2], &other = x[(kFirst + turn + 1) % 2];
-        widen(own, turn), own.pin();
+        constexpr int kTurn = decltype(turn)::value, kOwn = (kIsOdd * kTurns + kTurn) % 2;
+        constexpr int kPart = kTurn / L::kSlices, kSlice = kTurn % L::kSlices;
+        constexpr bool kStartsBlock = kMaySplit && kSlice == 0 && !kIsOdd;
+        const Float2 ratios = start_block<kDecoding, kStartsBlock>(split_scales[kPart], kPart);
+        widen<kDecoding, kFrom>(x[kOwn], kTurn, split_scales[kPart]), x[kOwn].pin();
         wgmma_wait<0>();
-        if (turn == 0 && previous >= 0) this->release(previous);
+        if (kTurn == 0 && previous >= 0) this->release(previous);
         if (kSlice == 0) promote((kPart + L::kParts - 1) % L::kParts);
-        if (turn + 1 == kTurns) ring_.advance();
-        if (turn + 1 < kTurns || has_next) read(other, (turn + 1) % kTurns);
-        this->issue(L::kScales ? fresh : acc.part[kPart], own,
+        if (kStartsBlock && splits_scales<kDecoding>())
+          SplitScales::rescale(acc.part[kPart], ratios);
+        if (kTurn + 1 == kTurns) ring_.advance();
+        // Without a branch here, ptxas widens early, runs out of registers and serialises wgmma.
+        if (has_next || (kTurn + 1 < kTurns && steps > opaque(0u)))
+          read(x[1 - kOwn], (kTurn + 1) % kTurns);
+        this->issue(L::kScales ? fresh : acc.part[kPart], x[kOwn],
                     Descriptors(shared_address(shared_.stages[stage].a.box[kSlice])),
                     !L::kScales || kSlice > 0);
-        if (turn == 0) read_scales(scales, step, has_next);
+        if (kTurn == 0) read_scales(scales, step, has_next);
       });
       previous = stage, ++step;
-      if constexpr (kHasGroupScales) {
+      if constexpr (kIsScaled) {
         if (has_next) group_scales_.next_step(warp_, lane_);
       }
       return has_next;
     };
+    if constexpr (kIsScaled) group_scales_.start_tile(warp_, lane_);
     read(x[0], 0);
 #pragma unroll 1
-    while (run_step.template operator()<0>()) {
-      if constexpr (kTurns % 2) {
-        if (!run_step.template operator()<1>()) break;
+    while (run_step.template operator()<false>()) {
+      if constexpr (kHasOddSteps) {
+        if (!run_step.template operator()<true>()) break;
       }
     }
+    if constexpr (kIsScaled) group_scales_.end_tile(lane_);
     wgmma_wait<0>();
     this->release(previous);
     promote(L::kParts - 1);
-    for (auto& part : acc.part) pin(part);
+#pragma unroll
+    for (int part = 0; part < L::kParts; ++part) {
+      pin(acc.part[part]);
+      if constexpr (kMaySplit) SplitScales::rescale(acc.part[part], split_scales[part].units());
+    }
   }
 
   const typename L::Params& params_;

@@ -31,6 +31,9 @@ using Tall = Shape<2, kRows, kParts, true, 1, kStepK>;
 template <int kRows, int kStepK = 128>
 using Broad = Shape<3, kRows, 1, true, 1, kStepK>;
 
+// A widened b serves the most rows of a in this.
+using Tallest = Flexible<Tall<256, 1, 64>>;
+
 template <class Epilogue, Promotion kPromotion, class Math, class... Shapes>
 constexpr KernelList<Launcher<Layout<Shapes, kPromotion, Math, Epilogue>>...> kernels;
 
@@ -80,8 +83,8 @@ constexpr auto kKernels =
     e4m3_gated<add> + e4m3_gated<scale> +
     kernels<GatedEpilogue, none, WidenedE4m3<bf16>, Narrow<16, 1, 2>, Tall<64, 2>, Tall<128, 2>> +
     kernels<GatedEpilogue, none, WidenedE4m3<fp16>, Narrow<16, 1, 2>, Tall<128, 2>> +
-    linear<add, E4m3, Deep<128>, Deep<96>, Deep<80>, Tall<96>, Tall<112>, Broad<112>> +
-    linear<scale, E4m3, Deep<128>, Deep<96>, Deep<80>, Wide<160>> +
+    linear<add, E4m3, Deep<128>, Deep<112>, Deep<96>, Deep<80>, Tall<96>, Tall<112>, Tall<176>, Broad<112>> +
+    linear<scale, E4m3, Deep<128>, Deep<112>, Deep<96>, Deep<80>, Wide<160>> +
     linear<fine, E4m3, Narrow<16>, Tall<64>, Tall<128>, Broad<96>> +
     kernels<Quantizing, fine, E4m3, Tall<16, 2>, Tall<64, 2>> +
     im2col<Deep<128>, Wide<160>, Wide<128>, Wide<64>> +
@@ -90,23 +93,26 @@ constexpr auto kKernels =
     kernels<GatedEpilogue, fine, WidenedE4m3<bf16>, Narrow<16, 1, 2>, Tall<96, 2>> +
     widening<LinearEpilogue, fine, WidenedAny<bf16>, Narrow<16>, Tall<128>> +
     widening<LinearEpilogue, none, WidenedMx, Narrow<16, 2>, Narrow<32, 2>, Tall<64>, Tall<128>,
-             Broad<176, 64>, Tall<256, 1, 64>> +
+             Flexible<Broad<176, 64>>, Tallest> +
     widening<GatedEpilogue, none, WidenedMx, Narrow<16, 1, 2>> +
-    widening<Quantizing, none, WidenedMx, Tall<128, 2, 64>> +
+    widening<Quantizing, none, WidenedMx, Flexible<Tall<128, 2, 64>>> +
     widening<LinearEpilogue, none, SkinnyFourBit<bf16>, Narrow<16, 2>, Narrow<16, 2, 1, 256>,
              Narrow<16, 1, 1, 256>, Broad<16, 256>, Tall<32, 1, 256>, Broad<32, 256>> +
     widening<LinearEpilogue, none, WidenedFourBit<bf16>, Narrow<32, 2>, Tall<64>, Tall<128>,
-             Broad<176, 64>, Tall<256, 1, 64>> +
+             Flexible<Broad<176, 64>>, Tallest> +
     widening<GatedEpilogue, none, SkinnyFourBit<bf16>, Narrow<16, 1, 2>, Shape<3, 16, 2, true>, Tall<32, 2, 256>> +
-    widening<GatedEpilogue, none, WidenedFourBit<bf16>, Tall<64, 2>, Tall<128, 2, 64>> +
+    widening<GatedEpilogue, none, WidenedFourBit<bf16>, Tall<64, 2>> +
+    widening<Quantizing, none, WidenedFourBit<bf16>, Flexible<Tall<128, 2, 64>>> +
     linear<none, SkinnyFourBit<fp16>, Narrow<16, 2>, Narrow<16, 1, 1, 256>, Broad<16, 256>> +
-    linear<none, WidenedFourBit<fp16>, Tall<64>, Tall<256, 1, 64>> +
+    linear<none, WidenedFourBit<fp16>, Tall<64>, Tallest> +
     kernels<GatedEpilogue, none, SkinnyFourBit<fp16>, Narrow<16, 1, 2>> +
     kernels<GatedEpilogue, none, WidenedFourBit<fp16>, Tall<128, 2, 64>> +
     kernels<FromIntegers<LinearEpilogue>, none, Direct<int8>, Wide<256>, Wide<128>, Narrow<64>> +
     kernels<FromIntegers<GatedEpilogue>, none, Direct<int8>, Wide<128, 2>, Narrow<16, 1, 2>> +
     widening<LinearEpilogue, none, Direct<bf16>, Wide<256, 1, 64>, Wide<128, 1, 64>, Narrow<32, 1, 1, 64>> +
     widening<LinearEpilogue, none, Direct<fp16>, Wide<256, 1, 64>, Narrow<32, 1, 1, 64>> +
+    widening<LinearEpilogue, scale, Direct<bf16>, Wide<112>> +
+    widening<LinearEpilogue, scale, Direct<fp16>, Wide<112>> +
     widening<GatedEpilogue, none, Direct<bf16>, Wide<128, 2, 64>, Narrow<32, 1, 2, 64>> +
     widening<GatedEpilogue, fine, WidenedAny<bf16>, Tall<64, 2>> +
     kernels<GatedEpilogue, fine, WidenedAny<fp16>, Tall<64, 2>> +

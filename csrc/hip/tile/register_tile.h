@@ -14,7 +14,7 @@ namespace fp8 {
 template <int kEnd, int kFirst = 0, class Body>
 FP8_DEVICE void with_constant(int index, Body body) {
   if constexpr (kEnd - kFirst == 1) {
-    body(kFirst);
+    body(std::integral_constant<int, kFirst>());
   } else if (constexpr int kMiddle = (kFirst + kEnd) / 2; index < kMiddle) {
     with_constant<kMiddle, kFirst>(index, body);
   } else {
