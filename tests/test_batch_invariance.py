@@ -15,7 +15,7 @@ from torch_fp8 import _C, batch_invariant, explain, gated_gemm, gemm, gemm_list,
 from torch_fp8.devices import target_of
 from torch_fp8.tuning.steering import forced, observe
 
-COVERS = [("row", "row"), ("1x128", "128x128"), ("mx", "mx"), (None, "row")]
+COVERS = [("row", "row"), ("1x128", "128x128"), ("mx", "mx"), (None, "row"), (None, "1x128")]
 
 
 def operands(device, covers, m, n, k):

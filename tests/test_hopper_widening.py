@@ -5,11 +5,12 @@ from functools import partial
 import oracle
 import pytest
 import torch
-from oracle import BF16, E4M3, E4M3Z, E5M2, E5M2Z, FP16, FP32, INT8
+from oracle import BF16, E4M3, E4M3Z, E5M2, E5M2Z, E8M0, FP16, FP32, INT8
 from samples import integers, normal, scale_for, transposed
 from test_hopper import own_configs
 
 from torch_fp8 import gated_gemm, gemm
+from torch_fp8.devices import target_of
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import Problem
 from torch_fp8.tuning.steering import forced, observe
@@ -23,19 +24,71 @@ def mx_configs(call):
     return configs
 
 
-@pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize(("a", "b"), [("bf16", "e4m3fn"), ("bf16", "int4"), ("fp16", "e2m1")])
-def test_every_height_of_a_tile(hopper, a, b, gated):
+def flexible_configs(call, device):
+    names = {kernel.name for kernel in target_of(device).kernels if "Flexible" in kernel.symbol}
+    configs = [config for config in own_configs(call) if config.kernel in names]
+    assert configs
+    return configs
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {"a": "bf16", "scaling": "block"},
+        {"a": "bf16", "scaling": "mx", "out": "e4m3fn", "batch": 2},
+        {"a": "bf16", "b": "int4", "gated": True, "out": "e4m3fn", "out_scaling": "1x128"},
+        {"scaling": "mx", "gated": True},
+        {"a": "fp16", "b": "e2m1"},
+    ],
+    ids=str,
+)
+def test_every_height_of_a_tile(hopper, kind):
     """With a tile of b for each SM, the height is the least that holds M."""
-    units = torch.cuda.get_device_properties(hopper).multi_processor_count
+    problem = Problem(1, 1, 384)._replace(**kind)
     for m in [*range(29, 257, 16), 333]:
-        n = units * (256 if gated else 128 if m > 176 else 192)
-        operands = Operands.exact(Problem(m, n, 384, a, b, scaling="row", gated=gated), hopper)
+        width = 256 if problem.gated else 128 if m > 176 else 192
+        n = target_of(hopper).compute_units * width // problem.batch
+        operands = Operands.exact(problem._replace(m=m, n=n), hopper)
         expected = operands.expected().float()
-        for config in own_configs(operands.run):
-            if "x64_" in config.kernel:
-                result = forced(config)(operands.run_poisoned)()
-                assert torch.equal(result.float(), expected), (m, config)
+        for config in flexible_configs(operands.run, hopper):
+            result = forced(config)(operands.run_poisoned)()
+            assert torch.equal(result.float(), expected), (m, config)
+
+
+def test_a_short_tile_takes_only_its_rows_of_an_addend(hopper):
+    a, b = integers((500, 256), BF16, hopper), integers((264, 256), E4M3, hopper)
+    addend = integers((500, 264), BF16, hopper)
+    expected = oracle.product(a, b.t())[0] + oracle.exact(addend)
+
+    def in_place():
+        out = addend.clone()
+        return gemm(a, b.t(), addend=out, out=out)
+
+    for config in flexible_configs(in_place, hopper):
+        oracle.assert_equal(forced(config)(in_place)(), expected)
+
+
+@pytest.mark.parametrize("k", [384, 1168])
+@pytest.mark.parametrize("cover_a", [None, "mx"])
+@pytest.mark.parametrize("cover", ["1x128", "128x128", "Rx128"])
+@pytest.mark.parametrize("dtype", [FP32, BF16, FP16, E8M0], ids=oracle.name)
+def test_every_split_of_k_with_scales_of_every_type(hopper, dtype, cover, cover_a, k):
+    """Packing converts some scales after the kernel has been chosen. These lie along N."""
+    a = integers((2, 100, k), E4M3 if cover_a else BF16, hopper)
+    b = integers((2, 256, k), E4M3, hopper)
+    scale_b = scale_for(b.shape, cover, hopper, dtype).mT.contiguous()
+    arguments = (a, b.mT, scale_for(a.shape, cover_a, hopper), scale_b)
+    expected, _ = oracle.product(*arguments)
+    call = partial(gemm, *arguments, out_dtype=FP32)
+    for config in observe(call)[0].candidates:
+        if config.multicast == "none":
+            assert torch.equal(oracle.exact(forced(config)(call)()), expected), config
+
+
+def test_scales_that_would_round_a_widened_a_are_left_to_other_kernels(hopper):
+    a, b = integers((64, 256), E4M3, hopper), integers((64, 256), E5M2, hopper)
+    candidates = observe(partial(gemm, a, b.t(), scale_for(a.shape, "1x128", hopper)))[0].candidates
+    assert not [config for config in candidates if "anymx" in config.kernel]
 
 
 @pytest.mark.parametrize("cover", [None, "mx", "1x128", "128x128"])

@@ -31,7 +31,8 @@ enum class Feature : uint8_t {
   integer_sums,
   // a has 16 bits, and scales that change along K. A weight-only MX kernel cannot apply them.
   scaled_half_a,
-  scaled_half_b,   // Likewise.
+  // The same of b. A kernel for 16 bits by 16 may apply the MX scales of a alone.
+  scaled_half_b,
   float_scaled_a,  // Its scales along K are not e8m0, so a widened a cannot hold them exactly.
   im2col,
   mxfp4_b,  // In whole blocks, each of which is an aligned vector.

@@ -204,7 +204,7 @@ std::vector<Config> Request::candidates() const {
 
 Choice choose(const Request& request) {
   constexpr size_t kMostRemembered = 1 << 16;
-  using Key = std::tuple<ProblemKey, Features, const Device*, int, bool, int, bool>;
+  using Key = std::tuple<ProblemKey, Features, const Device*, int, bool, int, bool, Type>;
   thread_local std::map<Key, Choice> remembered;
   thread_local uint64_t generation = 0;
   if (const uint64_t current = tuning_generation();
@@ -222,11 +222,12 @@ Choice choose(const Request& request) {
     }
     return choose_afresh(restricted);
   };
-  // The size of a 4-bit b's groups and its alignment decide which kernels there are to choose from.
+  // The size of b's groups, its alignment and its scales' type decide which kernels there are to
+  // choose from.
   const Matrix& groups = request.problem.group_scales;
   const Key key(request.key, request.features, &request.device, request.compute_units, invariant,
                 groups.column_stride ? groups.column_shift : 0,
-                request.problem.b.values.rows_aligned(16));
+                request.problem.b.values.rows_aligned(16), request.problem.b.scale.type);
   const auto found = remembered.find(key);
   if (found == remembered.end()) return remembered.emplace(key, afresh()).first->second;
   // Strides are not part of the key, and a kernel may refuse them.

@@ -26,8 +26,9 @@ struct BatchMask {
   }
 };
 
-// What the scales of b's groups do to it as it is widened.
-enum class Decoding { unscaled, mx, split, mx_or_split, mxfp4, nvfp4, int4, int4_by_kpack };
+// What the scales of b's groups do to it as it is widened. mx_or_fp32 is only a copy of the main
+// loop, which tests for either.
+enum class Decoding { unscaled, mx, fp32_blocks, mx_or_fp32, mxfp4, nvfp4, int4, int4_by_kpack };
 
 // Of a b that is widened by a type known only at run time.
 struct WideningArguments {
@@ -36,6 +37,7 @@ struct WideningArguments {
   uint32_t groups;
   Matrix group_scales;  // If one serves all of K, its column shift says so.
 
+  // It also sees scales that packing has yet to make, which have no data.
   static WideningArguments of(Type type, Matrix scales, int k) {
     using enum Decoding;
     if (!scales.column_stride) scales.column_shift = 31;
@@ -43,9 +45,9 @@ struct WideningArguments {
     const Decoding decoding = type == Type::e2m1 ? (is_e8m0 ? mxfp4 : nvfp4)
                               : type == Type::int4
                                   ? (scales.column_shift >= kSliceShift ? int4 : int4_by_kpack)
-                              : !scales.data ? unscaled
-                              : is_e8m0      ? mx
-                                             : split;
+                              : !scales.column_stride ? unscaled
+                              : is_e8m0               ? mx
+                                                      : fp32_blocks;
     return {type, decoding, uint32_t(ceil_div(int64_t(k), int64_t(1) << scales.column_shift)),
             scales};
   }

@@ -1,5 +1,6 @@
-// The figures are fitted together to timings of random problems on an H100. So they rank kernels,
-// and no one of them is a measurement. Times are in cycles, unless a name says otherwise.
+// The figures are fitted together to the timings that benchmarks/cost_model.py takes on an H100. So
+// they rank kernels, and no one of them is a measurement. Times are in cycles, unless a name says
+// otherwise.
 #include "hopper/cost.h"
 
 #include <algorithm>
@@ -11,102 +12,183 @@ namespace {
 // The longest of times that overlap, and some of the others.
 template <class... Times>
 float overlapped(Times... times) {
-  return std::sqrt(((float(times) * float(times)) + ...));
+  return std::cbrt(((float(times) * float(times) * float(times)) + ...));
 }
 
-// One block's work on one tile.
-struct TileCosts {
-  float multiplies;   // Of a step, for the rows that exist.
-  float busy;         // What a step takes of an SM, whichever blocks share it.
-  float latency;      // Of a step. Another resident block hides it.
-  float step_bytes;   // That come to the block.
-  float cache_bytes;  // That leave L2, which multicast lowers.
-  float epilogue, start;
+struct Cluster {
+  int blocks_m, blocks_n, blocks;
+
+  explicit Cluster(const Config& config)
+      : blocks_m(config.multicast == Multicast::b ? 2 : 1),
+        blocks_n(config.multicast == Multicast::a ? 2 : 1),
+        blocks(config.split_k * blocks_m * blocks_n) {}
+
+  // How many run at once. One of more than two blocks must fit in a GPC. Cards differ in those, and
+  // these sizes explain the timings of one with 132 SMs.
+  int at_once(int resident, int units) const {
+    if (blocks <= 2) return std::max(units * resident / blocks, 1);
+    int count = 0;
+    for (int size : {18, 18, 16, 16, 16, 16, 16, 8}) count += size * resident / blocks;
+    return std::max(count * units / 132, 1);
+  }
 };
+
+// The offsets are unknown on the host, so rows are taken to choose their groups at random.
+float groups_with_rows(const Problem& problem) {
+  if (!problem.groups) return 1;
+  return std::max(-problem.groups * std::expm1(-float(problem.m) / problem.groups), 1.f);
+}
+
+bool rescales(const Traits& kernel, const Problem& problem) {
+  const Matrix& scale = problem.b.scale;
+  return kernel.has_group_scales && scale.column_stride && scale.type == Type::fp32;
+}
 
 // What one warpgroup spends on widening b in a step.
 float widening(const Traits& kernel, const Problem& problem) {
   if (kernel.b_bits == kernel.a_bits) return 0;
-  const float of_any = kernel.b_bits == 4 ? 123
-                                          : 38.4f + 64.5f * (problem.scaling() == Scaling::mx) +
-                                                50 * is_fnuz(problem.b.values.type);
-  const int skinny_rows = problem.m <= kernel.width - 8 ? kernel.width - 8 : kernel.width;
-  const float slice =
-      kernel.is_skinny ? 83 + 3.35f * skinny_rows : 129 + kernel.widens_any * of_any;
-  return slice * kernel.parts * kernel.tile_k / 64;
+  const float slices = kernel.parts * kernel.tile_k / 64;
+  if (kernel.is_skinny) {
+    const int rows = problem.m <= kernel.width - 8 ? kernel.width - 8 : kernel.width;
+    return slices * (90 + 3.2f * rows);
+  }
+  const bool is_nvfp4 = problem.group_scales.type == Type::e4m3fn;
+  const float of_scales = kernel.b_bits == 4          ? 99 + 47 * is_nvfp4
+                          : rescales(kernel, problem) ? 97
+                          : kernel.has_group_scales && problem.b.scale.column_stride ? 74
+                                                                                     : 0;
+  return slices * (120 + of_scales + 87 * is_fnuz(problem.b.values.type)) *
+         (problem.a.values.type == Type::fp16 ? .85f : 1);
 }
 
-// Likewise on promotion.
+// Likewise on promotion, for each accumulator.
 float promotion(const Traits& kernel, const Problem& problem) {
+  if (kernel.promotion == Promotion::none) return rescales(kernel, problem) ? 2.8f : 0;
+  if (kernel.promotion == Promotion::add) return kernel.pairs_steps ? 0 : .48f;
   const bool has_two_scales = kernel.b_bits == kernel.a_bits || problem.a.scale.column_stride;
-  const float each = kernel.promotion == Promotion::none  ? 0
-                     : kernel.promotion == Promotion::add ? (kernel.pairs_steps ? .0025f : .57f)
-                     : kernel.promotion == Promotion::fine && has_two_scales ? 6.26f
-                                                                             : .33f;
-  return each * kernel.parts * kernel.width / 2;
+  if (kernel.promotion == Promotion::fine && has_two_scales) return 7;
+  return kernel.is_swapped ? 4 : 2.4f;
 }
 
-TileCosts tile_costs(const Traits& kernel, const Problem& problem, const Config& config,
-                     float rows) {
-  const bool scales = kernel.promotion >= Promotion::scale;
+// One block's work on one tile.
+struct TileCosts {
+  // Of a step. Blocks that share an SM add up the first two, and hide each other's latency.
+  float arithmetic, loads, latency;
+  float traffic;  // What a step adds when every SM runs, as L2 and the limit on power are shared.
+  float epilogue, start;
+};
+
+// TMA is slow to fill in the rows past the edge of a, and the block that has them ends last.
+int rows_past_edge(const Traits& kernel, const Problem& problem, const Cluster& cluster) {
+  if (problem.groups || (problem.m <= kernel.tile_m && cluster.blocks_n == 1)) return 0;
+  return round_up<int64_t>(problem.m, kernel.tile_m) - problem.m;
+}
+
+TileCosts tile_costs(const Traits& kernel, const Problem& problem, const Config& config) {
+  const Cluster cluster(config);
+  const bool is_flexible = kernel.least_tile_m < kernel.tile_m;
+  const float rows = std::min<float>(problem.m / groups_with_rows(problem), kernel.tile_m);
+  const float width = problem.groups && is_flexible
+                          ? std::clamp<float>(rows + 16, kernel.least_tile_m, kernel.width)
+                          : kernel.width;
   const float a_row = kernel.tile_k * kernel.a_bits / 8, b_row = kernel.tile_k * kernel.b_bits / 8;
-  const float a_bytes = rows * a_row, b_bytes = kernel.tile_n * b_row;
-  const float wgmma =
-      kernel.is_skinny ? 0 : kernel.parts * kernel.width * a_row / 64;  // Of a warpgroup.
+  const bool has_whole_box = cluster.blocks_n > 1 || problem.m > kernel.tile_m;
+  const float a_bytes = (has_whole_box ? kernel.tile_m : rows) * a_row;
+  const float b_bytes = kernel.tile_n * b_row;
+  const float cache_bytes =
+      a_bytes * (problem.im2col ? 2.1f : 1) / cluster.blocks_n + b_bytes / cluster.blocks_m;
   const float shared_bytes =
-      kernel.warpgroups * kernel.parts * (64 * b_row + kernel.width * a_row) +
-      kernel.tile_m * a_row + b_bytes;
-  const float widen = widening(kernel, problem), promote = promotion(kernel, problem);
+      kernel.warpgroups * kernel.parts * (64 * b_row + width * a_row) + a_bytes + b_bytes;
+  const float wgmma = kernel.is_skinny ? 0 : kernel.parts * width * a_row / 64;
+  const float vector =
+      widening(kernel, problem) + promotion(kernel, problem) * kernel.parts * width / 2;
   // Rows that are not whole boxes of 64 bytes take TMA longer.
-  const float store = kernel.is_swapped ? .12f : .074f + .027f * (kernel.tile_n % 32 != 0);
-  return {
-      .multiplies = kernel.warpgroups * wgmma * rows / kernel.tile_m,
-      .busy = overlapped(kernel.warpgroups * wgmma * (scales ? .68f : .42f), shared_bytes / 332,
-                         kernel.warpgroups * (widen + .66f * promote)),
-      .latency = 5.41f + .0059f * wgmma + widen + promote +
-                 5.49f * (config.multicast != Multicast::none) + float(1040) / kernel.stages,
-      .step_bytes = a_bytes + b_bytes,
-      .cache_bytes = a_bytes / (config.multicast == Multicast::a ? 2 : 1) +
-                     b_bytes / (config.multicast == Multicast::b ? 2 : 1),
-      .epilogue = kernel.tile_m * kernel.tile_n *
-                  (store + .029f * kernel.quantizes + .12f * (config.split_k > 1)),
-      .start = float(434 + 1700 * scales + 1100 * kernel.is_skinny + 1000 * (problem.groups > 0))};
+  const float store = kernel.is_swapped ? .158f : .075f + .04f * (kernel.tile_n % 32 != 0);
+  const bool quantizes = problem.epilogue.out_scaling != Scaling::tensor;
+  const bool splits = config.split_k > 1;
+  return {.arithmetic = kernel.warpgroups * overlapped(.53f * wgmma, 1.02f * vector),
+          .loads = 73 + cache_bytes / 147 + a_bytes * (cluster.blocks_n > 1) / 207 +
+                   rows_past_edge(kernel, problem, cluster) * a_row / cluster.blocks_n / 69,
+          .latency = overlapped(113 + vector, 932.f / (kernel.stages - 1)),
+          .traffic = cache_bytes / 320 + shared_bytes / 515,
+          .epilogue = kernel.tile_m * kernel.tile_n * (store + .168f * quantizes + .194f * splits),
+          .start = float(218 + 808 * (kernel.promotion >= Promotion::scale) +
+                         648 * kernel.has_group_scales + 151 * kernel.is_skinny +
+                         297 * config.split_k * splits)};
 }
 
-// What a launch spends once, on filling and draining its pipeline and on its clusters.
-float launch_cycles(const Traits& kernel, const Config& config) {
-  const float stage_bytes =
-      kernel.tile_k * (kernel.tile_m * kernel.a_bits + kernel.tile_n * kernel.b_bits) / 8;
-  const float multicast = config.multicast == Multicast::a   ? 1110
-                          : config.multicast == Multicast::b ? 287
-                                                             : 0;
-  // With one block on an SM, it cannot start before the last kernel's has ended.
-  return .0018f * stage_bytes + .044f * kernel.tile_m * kernel.tile_n + multicast +
-         425 * config.split_k * (config.split_k > 1) + 702 * (kernel.resident == 1);
+// A launch's blocks, and how many of them run at once.
+struct Grid {
+  float blocks, slots;
+
+  float whole_waves() const { return std::floor(blocks / slots); }
+  float in_short_wave() const { return blocks - whole_waves() * slots; }
+};
+
+Grid grid_of(const Traits& kernel, const Problem& problem, const Config& config, int units) {
+  const Cluster cluster(config);
+  const float groups = groups_with_rows(problem);
+  const float down = problem.m / groups / (kernel.tile_m * cluster.blocks_m);
+  const float tiles_m = problem.groups ? groups * std::max(down + .43f, 1.f) : std::ceil(down);
+  return {tiles_m * ceil_div(problem.n, kernel.tile_n * cluster.blocks_n) * cluster.blocks *
+              problem.batch.count(),
+          float(cluster.at_once(kernel.resident, units) * cluster.blocks)};
 }
 
-// `groups` have rows. A convolution reads each pixel from memory once.
-float memory_bytes(const Traits& kernel, const Problem& problem, float groups) {
+float compute_cycles(const Traits& kernel, const Problem& problem, const Config& config, int steps,
+                     const Grid& grid, int units) {
+  const TileCosts tile = tile_costs(kernel, problem, config);
+  const int own_steps = ceil_div(
+      problem.k_offsets.data ? ceil_div(steps, problem.batch.inner) : steps, config.split_k);
+  const float usable = Cluster(config).blocks <= 2 ? units : units * 10.f / 11;
+  const auto wave = [&](float blocks) {
+    const float each = blocks / usable;
+    float sharers = problem.groups ? std::max(each, 1.f) : std::ceil(each);
+    // Blocks start while the last kernel's still run, so some share an SM though others are free.
+    if (kernel.resident > sharers && kernel.b_bits < kernel.a_bits)
+      sharers += .685f * std::pow(std::min(each, 1.f), 4.f);
+    const float step = overlapped(sharers * tile.arithmetic, sharers * tile.loads, tile.latency) +
+                       blocks / units * tile.traffic;
+    return own_steps * step + sharers * tile.epilogue + tile.start;
+  };
+  if (problem.groups && grid.blocks > .9f * grid.slots)
+    return (grid.blocks / grid.slots + .45f) * wave(grid.slots);
+  const float rest = grid.in_short_wave();
+  return grid.whole_waves() * wave(grid.slots) + (rest > 0 ? wave(std::max(rest, 1.f)) : 0);
+}
+
+// The operands' bytes, and more where SMs take unequal shares. A convolution reads each pixel once.
+float memory_bytes(const Traits& kernel, const Problem& problem, const Config& config,
+                   const Grid& grid, int units) {
   const float a =
       float(problem.m) * kernel.a_bits / (problem.im2col ? problem.im2col.window.taps() : 1);
-  return problem.batch.count() *
-         (problem.mean_k() * (a + groups * problem.n * kernel.b_bits) / 8 +
-          float(problem.m) * problem.out_columns() * size_of(problem.epilogue.out.type));
+  const float b = groups_with_rows(problem) * problem.n * kernel.b_bits;
+  const float waves = std::ceil(grid.blocks / grid.slots), each = grid.blocks / units;
+  const float idle = waves > 1 ? 1 - grid.blocks / (waves * grid.slots) : 0;
+  const float alone = kernel.resident == 2 && each > 1 ? std::max(2 - each, 0.f) : 0;
+  return problem.batch.count() * problem.mean_k() * (a + b) / 8 *
+         (1 + .128f * idle + .116f * alone + .0265f * (config.split_k - 1));
+}
+
+// What a launch spends once. With one block on an SM, it cannot start before the last kernel's has
+// ended.
+float launch_cycles(const Traits& kernel, const Config& config) {
+  return .066f * kernel.tile_m * kernel.tile_n + 579 * (config.multicast == Multicast::a) +
+         1170 * (kernel.resident == 1);
 }
 
 }  // namespace
 
 int tile_height(const Traits& kernel, const Problem& problem, const Config& config, int units) {
-  constexpr int kRowsOfOverhead = 48;
+  constexpr int kRowsOfOverhead = 48;  // A tile widens all its b, however few rows it has.
   if (kernel.least_tile_m == kernel.tile_m || problem.groups) return kernel.tile_m;
-  const int blocks_m = config.multicast == Multicast::b ? 2 : 1,
-            blocks_n = config.multicast == Multicast::a ? 2 : 1;
-  const int cluster = config.split_k * blocks_m * blocks_n;
-  const int slots = std::max(cluster <= 2 ? units / cluster : 8 * (units / 8 / cluster), 1);
-  const int64_t across = ceil_div(problem.n, kernel.tile_n * blocks_n) * problem.batch.count();
+  const Cluster cluster(config);
+  const int64_t slots = cluster.at_once(kernel.resident, units);
+  const int64_t across =
+      ceil_div(problem.n, kernel.tile_n * cluster.blocks_n) * problem.batch.count();
   const auto cost = [&](int height) {
-    return ceil_div(across * ceil_div(problem.m, height * blocks_m), slots) *
-           (height + kRowsOfOverhead);
+    const int64_t waves = ceil_div(across * ceil_div(problem.m, height * cluster.blocks_m), slots);
+    return waves * (height + kRowsOfOverhead);
   };
   int best = kernel.tile_m;
   for (int height = best - kHeightStep; height >= kernel.least_tile_m; height -= kHeightStep)
@@ -119,52 +201,16 @@ float modelled_us(const Traits& tallest, const Problem& problem, const Config& c
   Traits kernel = tallest;
   if (kernel.is_swapped)
     kernel.width = kernel.tile_m = tile_height(tallest, problem, config, units);
-  // The offsets are unknown on the host, so rows are taken to choose their groups at random.
-  const bool is_grouped = problem.groups;
-  const float groups =
-      is_grouped ? std::max(-problem.groups * std::expm1(-float(problem.m) / problem.groups), 1.f)
-                 : 1;
-  const float rows = problem.m / groups;
-  const int blocks_m = config.multicast == Multicast::b ? 2 : 1,
-            blocks_n = config.multicast == Multicast::a ? 2 : 1;
-  const float down = rows / (kernel.tile_m * blocks_m);
-  const int cluster = config.split_k * blocks_m * blocks_n;
-  const float blocks =
-      (is_grouped ? groups * std::max<float>(down + .22f + .028f * (blocks_m > 1), 1)
-                  : std::ceil(down)) *
-      ceil_div(problem.n, kernel.tile_n * blocks_n) * cluster * problem.batch.count();
-
-  // A cluster lies within one of eight groups of about 16 SMs, so large ones leave some idle.
-  const int usable = cluster <= 2 ? units : units - units / 9 - 1;
-  const int in_groups = 8 * (units / 8 * kernel.resident / cluster) * cluster;
-  const float slots =
-      std::max(std::min(cluster <= 2 ? INT32_MAX : in_groups, usable * kernel.resident), cluster);
-
-  const TileCosts tile = tile_costs(kernel, problem, config, std::min<float>(kernel.tile_m, rows));
-  const int own_steps = ceil_div(
-      problem.k_offsets.data ? ceil_div(steps, problem.batch.inner) : steps, config.split_k);
-  // The last term stands for the card's limit on power.
-  const auto round = [&](float running) {
-    const float share = is_grouped ? std::max(running / usable, 1.f) : std::ceil(running / usable);
-    const float load = running / units;
-    const float step = overlapped(share * tile.busy, tile.latency, share * tile.step_bytes / 145,
-                                  load * tile.cache_bytes / (1.11f * rates.cache_bytes_per_cycle),
-                                  .36f * load * tile.multiplies);
-    return own_steps * step + overlapped(share * tile.epilogue, tile.epilogue + tile.start);
-  };
-  const float whole = std::floor(blocks / slots), rest = blocks - whole * slots;
-  const float cycles = is_grouped && blocks > .9f * slots
-                           ? (blocks / slots + .5f) * round(slots)
-                           : whole * round(slots) + (rest > 0 ? round(std::max(rest, 1.f)) : 0);
-
-  const double compute_us = cycles / rates.cycles_per_us;
-  const double memory_us =
-      memory_bytes(kernel, problem, groups) / (1.12f * rates.memory_bytes_per_us);
-  const float widened_bytes = 3.f * problem.batch.count() * problem.m * problem.k;
+  const Grid grid = grid_of(kernel, problem, config, units);
+  const float compute_us =
+      compute_cycles(kernel, problem, config, steps, grid, units) / rates.cycles_per_us;
+  const float memory_us =
+      memory_bytes(kernel, problem, config, grid, units) / (1.13f * rates.memory_bytes_per_us);
+  const float elements_of_a = float(problem.batch.count()) * problem.m * problem.k;
   const bool widens_a = width_of(problem.a.values.type) < kernel.a_bits;
-  return .99f + std::cbrt(std::pow(compute_us, 3) + std::pow(memory_us, 3)) +
+  return .92f + overlapped(compute_us, memory_us) +
          launch_cycles(kernel, config) / rates.cycles_per_us +
-         widens_a * (1.5f + widened_bytes / rates.memory_bytes_per_us);
+         widens_a * (.4f + 6.9f * elements_of_a / rates.memory_bytes_per_us);
 }
 
 }  // namespace fp8::hopper

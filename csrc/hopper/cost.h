@@ -6,7 +6,8 @@
 
 namespace fp8::hopper {
 
-constexpr int kHeightStep = 32;
+// A flexible tile has one of kHeights heights, which are so many rows apart.
+constexpr int kHeights = 4, kHeightStep = 32;
 
 // What it needs to know of a Layout.
 struct Traits {
@@ -14,7 +15,7 @@ struct Traits {
   int warpgroups, parts, width, resident, stages;
   int a_bits, b_bits;
   Promotion promotion;
-  bool is_swapped, widens_any, is_skinny, pairs_steps, quantizes;
+  bool is_swapped, has_group_scales, is_skinny, pairs_steps, is_im2col, quantizes;
 };
 
 // The rows of a that a launch gives each tile.

@@ -47,7 +47,8 @@ struct Gemm : L {
     const StepRange first_steps = has_tiles ? cursor.steps(first) : StepRange{0, -1};
     MainLoop consumer(params, warp, lane, cursor.rank(), first_steps.first);
     int steps = first_steps.count();
-    if constexpr (L::kIsFlexible) consumer.set_rows(has_tiles ? first.row_end - first.row : 0);
+    if constexpr (L::kIsFlexible)
+      consumer.set_next_tile_rows(has_tiles ? first.row_end - first.row : 0);
     const ClusterReduction<L> reduction(params, cursor, warp, lane);
     for (uint32_t parity = 0; steps >= 0; parity ^= 1) {
       typename L::Accumulators acc;
@@ -55,7 +56,7 @@ struct Gemm : L {
       if (params.k_split.splits > 1) reduction.run(params.k_split.splits, acc, warp, lane);
       metadata.full.wait(parity);
       steps = uniform(metadata.next_steps);
-      if constexpr (L::kIsFlexible) consumer.set_rows(metadata.next_rows);
+      if constexpr (L::kIsFlexible) consumer.set_next_tile_rows(metadata.next_rows);
       if (reduction.is_owner())
         WarpTile<L>(params, metadata.tile, acc, warp, lane).finish(metadata.factors);
       wave_barrier();

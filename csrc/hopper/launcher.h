@@ -73,9 +73,10 @@ struct Launcher : Gemm<L> {
                                      .b_bits = Math::kBitsB,
                                      .promotion = L::kPromotion,
                                      .is_swapped = L::kSwapped,
-                                     .widens_any = L::kWidensAny,
+                                     .has_group_scales = Math::kHasGroupScales,
                                      .is_skinny = L::kIsSkinny,
                                      .pairs_steps = Consumer<L>::kPairsSteps,
+                                     .is_im2col = L::kIm2col,
                                      .quantizes = ReducesRows<Epilogue>};
 
   static float macs_per_cycle() { return 4096 / size_of(L::kTypeA); }
@@ -99,7 +100,11 @@ struct Launcher : Gemm<L> {
                       : ceil_div(problem.k, L::kTileK);
   }
 
-  // SplitScales rescales in the first of a block's steps.
+  static WideningArguments widening_of(const Problem& problem) {
+    return WideningArguments::of(problem.b.values.type, Math::group_scales(problem), problem.k);
+  }
+
+  // Accumulators are rescaled in the first of a block's steps.
   static bool splits_at_blocks(const Problem& problem, const Config& config) {
     constexpr int kBlockSteps = ceil_div(kScaleBlock, L::kTileK);
     return kBlockSteps == 1 || config.split_k == 1 ||
@@ -113,8 +118,9 @@ struct Launcher : Gemm<L> {
       // Packing leaves a 4-bit b in rows that start on 8 bytes.
       if (!problem.b.values.rows_aligned(16)) return false;
       const Matrix scales = Math::group_scales(problem);
-      if (is_half(scales.type)) return false;  // Packing leaves those beside MX scales of a.
-      if (Math::kBitsB == 8 && scales.data && scales.type == Type::fp32 &&
+      // Packing does not widen 16-bit scales when a has MX scales.
+      if (is_half(scales.type)) return false;
+      if (widening_of(problem).decoding == Decoding::fp32_blocks &&
           !splits_at_blocks(problem, config))
         return false;
       const int64_t held = L::GroupScaleBuffers::kRowBytes / size_of(scales.type);
@@ -158,7 +164,8 @@ struct Launcher : Gemm<L> {
       return matrix.rows_aligned(16) && problem.out_columns() * size_of(matrix.type) % 16 == 0;
     };
     const int steps = steps_of(problem);
-    const int height = tile_height(kTraits, problem, config, context.compute_units);
+    const int height =
+        L::kIsFlexible ? tile_height(kTraits, problem, config, context.compute_units) : L::kTileM;
     params = {TileArguments<Epilogue>::of(problem, height * blocks_m(config),
                                           L::kTileN * blocks_n(config), config.tile_order)};
     params.tile_m = height;
@@ -178,8 +185,7 @@ struct Launcher : Gemm<L> {
     params.stages_addend = addend.data && is_half(addend.type) && has_whole_vecs(addend);
     params.only_rounds = params.epilogue.only_rounds();
     if constexpr (L::kTakesKGroups) params.k_offsets = problem.k_offsets;
-    if constexpr (L::kWidensAny)
-      params.widening = WideningArguments::of(b.type, Math::group_scales(problem), problem.k);
+    if constexpr (L::kWidensAny) params.widening = widening_of(problem);
     if constexpr (L::kGathersA) {
       params.gather = {static_cast<const char*>(a.data), uint32_t(a.row_stride * size_of(a.type)),
                        uint32_t(problem.k * size_of(a.type))};

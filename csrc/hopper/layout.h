@@ -6,6 +6,7 @@
 
 #include "hip/epilogue/gated.h"
 #include "hopper/cost.h"
+#include "hopper/math.h"
 #include "hopper/tile_cursor.h"
 
 namespace fp8::hopper {
@@ -27,7 +28,8 @@ struct Shape {
 template <class Shape>
 struct Flexible : Shape {
   static_assert(Shape::kSwapped);
-  static constexpr int kLeastWidth = Shape::kWidth - 3 * kHeightStep;
+  static constexpr int kLeastWidth = Shape::kWidth - (kHeights - 1) * kHeightStep;
+  static_assert(kLeastWidth > 0 && kLeastWidth % 16 == 0, "Multicast halves it in runs of 8 rows.");
 };
 
 // One step of an operand, in TMA's boxes. Their rows are swizzled over their own length.
@@ -65,6 +67,7 @@ struct Layout : Shape {
 
   static constexpr int kTileM = kSwapped ? kWidth : 64 * kWarpgroups;
   static constexpr bool kIsFlexible = Shape::kLeastWidth < kWidth;
+  static_assert(!kIsFlexible || kPromotion == Promotion::none, "ptxas would serialise wgmma.");
   static constexpr int kSlices = kTileK / kSliceK;
   static constexpr int kPartN = kSwapped ? 64 * kWarpgroups : kWidth, kTileN = kParts * kPartN;
   static constexpr int kOutColumns = kTileN / Epilogue::kParts;

@@ -11,8 +11,9 @@ template <class L>
 class StageReader {
  public:
   // Of the next tile.
-  FP8_DEVICE void set_rows(int rows) {
-    width_ = uniform(uint32_t(greater(rows - L::kLeastWidth, 0) + kHeightStep - 1) / kHeightStep);
+  FP8_DEVICE void set_next_tile_rows(int rows) {
+    width_steps_ =
+        uniform(uint32_t(greater(rows - L::kLeastWidth, 0) + kHeightStep - 1) / kHeightStep);
   }
 
  protected:
@@ -27,7 +28,7 @@ class StageReader {
   FP8_DEVICE void issue(typename L::Accumulator (&acc)[L::kPartAcc], const X& x, Descriptors y,
                         bool add) const {
     pin(acc);
-    with_constant<(L::kWidth - L::kLeastWidth) / kHeightStep + 1>(width_, [&](auto width) {
+    with_constant<(L::kWidth - L::kLeastWidth) / kHeightStep + 1>(width_steps_, [&](auto width) {
       using Instruction = Wgmma<L::kLeastWidth + width * kHeightStep>;
       wgmma_fence();
 #pragma unroll
@@ -55,8 +56,8 @@ class StageReader {
 
   typename L::Shared& shared_;
   int warp_, lane_;
-  int release_to_;  // The block that this lane tells of a free stage, or -1.
-  int width_ = 0;   // Of wgmma, in steps above the least.
+  int release_to_;       // The block that this lane tells of a free stage, or -1.
+  int width_steps_ = 0;  // Of wgmma, in steps above the least.
   Ring<L::kStages> ring_;
   Ring<2> scale_ring_;
 };

@@ -49,7 +49,7 @@ struct WideningKernel {
 template <Type kTo>
 struct Slab {
   static constexpr int64_t kMaxBytes = 64 << 20;
-  static constexpr int kRowMultiple = 256;  // Of every tile and every scale's block.
+  static constexpr int kRowMultiple = 256;  // Of every scale's block.
 
   Problem problem;
   int rows_before = 0;

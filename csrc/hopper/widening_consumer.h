@@ -7,7 +7,7 @@
 
 #include "hopper/fragments.h"
 #include "hopper/lane_scales.h"
-#include "hopper/split_scales.h"
+#include "hopper/rescaler.h"
 #include "hopper/stage_reader.h"
 
 namespace fp8::hopper {
@@ -49,9 +49,9 @@ class WideningConsumer : public StageReader<L> {
     } else if constexpr (kHasGroupScales) {
       const Decoding own = params_.widening.decoding;
       own == unscaled                         ? run<unscaled>(steps, acc)
-      : params_.widening.type != Type::e4m3fn ? run<mx_or_split>(steps, acc)
+      : params_.widening.type != Type::e4m3fn ? run<mx_or_fp32>(steps, acc)
       : own == mx                             ? run<mx, Type::e4m3fn>(steps, acc)
-                                              : run<split, Type::e4m3fn>(steps, acc);
+                                              : run<fp32_blocks, Type::e4m3fn>(steps, acc);
     } else if constexpr (L::kPromotion == Promotion::fine && L::kScalesA) {
       params_.scale_a.column_stride ? run<unscaled>(steps, acc)
                                     : run<unscaled, L::Math::kFrom, false>(steps, acc);
@@ -62,10 +62,10 @@ class WideningConsumer : public StageReader<L> {
 
  private:
   template <Decoding kDecoding>
-  FP8_DEVICE bool splits_scales() const {
-    if constexpr (kDecoding == Decoding::mx_or_split)
-      return params_.widening.decoding == Decoding::split;
-    return kDecoding == Decoding::split;
+  FP8_DEVICE bool rescales() const {
+    if constexpr (kDecoding == Decoding::mx_or_fp32)
+      return params_.widening.decoding == Decoding::fp32_blocks;
+    return kDecoding == Decoding::fp32_blocks;
   }
 
   FP8_DEVICE void read(Slice& x, int turn) const {
@@ -75,15 +75,15 @@ class WideningConsumer : public StageReader<L> {
   }
 
   template <Decoding kDecoding, bool kStartsBlock>
-  FP8_DEVICE Float2 start_block(SplitScales& split_scales, int part) const {
+  FP8_DEVICE Float2 start_block(Rescaler& rescaler, int part) const {
     if constexpr (kStartsBlock) {
-      if (splits_scales<kDecoding>()) return split_scales.advance(group_scales_.of(part, 0));
+      if (rescales<kDecoding>()) return rescaler.advance(group_scales_.of(part, 0));
     }
     return {1, 1};
   }
 
   template <Decoding kDecoding, Type kFrom>
-  FP8_DEVICE void widen(Slice& x, int turn, const SplitScales& split_scales) const {
+  FP8_DEVICE void widen(Slice& x, int turn, const Rescaler& rescaler) const {
     using enum Decoding;
     if constexpr (kFrom != kAnyType) {
       x.template widen<kFrom>();
@@ -99,8 +99,8 @@ class WideningConsumer : public StageReader<L> {
       } else if constexpr (L::Math::kBitsB == 4) {
         constexpr int kGroups = kDecoding == int4 ? 1 : kSliceK / kLeastGroup;
         x.template dequantize_int4<kGroups>(scales, params_.widening.group_scales.type);
-      } else if (splits_scales<kDecoding>()) {
-        x.scale_rows(split_scales.powers());
+      } else if (rescales<kDecoding>()) {
+        x.scale_rows(rescaler.powers());
       } else {
         x.scale_mx(scales);
       }
@@ -119,13 +119,15 @@ class WideningConsumer : public StageReader<L> {
   template <Decoding kDecoding, Type kFrom = L::Math::kFrom, bool kScalesA = L::kScalesA>
   FP8_DEVICE void run(int steps, Accumulators& acc) {
     constexpr bool kIsScaled = kDecoding != Decoding::unscaled;
-    constexpr bool kMaySplit = kDecoding == Decoding::split || kDecoding == Decoding::mx_or_split;
+    constexpr bool kMayRescale =
+        kDecoding == Decoding::fp32_blocks || kDecoding == Decoding::mx_or_fp32;
+    static_assert(!kMayRescale || L::kTileK <= kScaleBlock);
     // Steps differ in which slice is first, or in whether they start a block.
-    constexpr bool kHasOddSteps = kTurns % 2 || (kMaySplit && L::kTileK < kScaleBlock);
+    constexpr bool kHasOddSteps = kTurns % 2 || (kMayRescale && L::kTileK < kScaleBlock);
     Slice x[2];
     float fresh[L::kPartAcc] = {};
     std::conditional_t<L::kScales, LaneScales<L, kScalesA>, Absent<void>> scales = {};
-    SplitScales split_scales[L::kParts];
+    Rescaler rescalers[L::kParts];
     const auto promote = [&](int part) {
       if constexpr (L::kScales) {
         pin(fresh);
@@ -141,16 +143,16 @@ class WideningConsumer : public StageReader<L> {
       unrolled<kTurns>([&](auto turn) {
         constexpr int kTurn = decltype(turn)::value, kOwn = (kIsOdd * kTurns + kTurn) % 2;
         constexpr int kPart = kTurn / L::kSlices, kSlice = kTurn % L::kSlices;
-        constexpr bool kStartsBlock = kMaySplit && kSlice == 0 && !kIsOdd;
-        const Float2 ratios = start_block<kDecoding, kStartsBlock>(split_scales[kPart], kPart);
-        widen<kDecoding, kFrom>(x[kOwn], kTurn, split_scales[kPart]), x[kOwn].pin();
+        constexpr bool kStartsBlock = kMayRescale && kSlice == 0 && !kIsOdd;
+        const Float2 ratios = start_block<kDecoding, kStartsBlock>(rescalers[kPart], kPart);
+        widen<kDecoding, kFrom>(x[kOwn], kTurn, rescalers[kPart]), x[kOwn].pin();
         wgmma_wait<0>();
         if (kTurn == 0 && previous >= 0) this->release(previous);
         if (kSlice == 0) promote((kPart + L::kParts - 1) % L::kParts);
-        if (kStartsBlock && splits_scales<kDecoding>())
-          SplitScales::rescale(acc.part[kPart], ratios);
+        if (kStartsBlock && rescales<kDecoding>()) Rescaler::rescale(acc.part[kPart], ratios);
         if (kTurn + 1 == kTurns) ring_.advance();
-        // Without a branch here, ptxas widens early, runs out of registers and serialises wgmma.
+        // The last test always holds. Without its branch, ptxas widens early, runs out of registers
+        // and serialises wgmma.
         if (has_next || (kTurn + 1 < kTurns && steps > opaque(0u)))
           read(x[1 - kOwn], (kTurn + 1) % kTurns);
         this->issue(L::kScales ? fresh : acc.part[kPart], x[kOwn],
@@ -179,7 +181,7 @@ class WideningConsumer : public StageReader<L> {
 #pragma unroll
     for (int part = 0; part < L::kParts; ++part) {
       pin(acc.part[part]);
-      if constexpr (kMaySplit) SplitScales::rescale(acc.part[part], split_scales[part].units());
+      if constexpr (kMayRescale) Rescaler::rescale(acc.part[part], rescalers[part].units());
     }
   }
 

@@ -133,11 +133,10 @@ struct MmaSync {
   }
 
   // The i-th four elements of a vector, 16 bits each.
-  template <Type kType, bool kIsInterleaved = false>
+  template <Type kType, bool kCopies = false>
   static FP8_DEVICE Vec64 four(const Vec128& vec, int i) {
     if constexpr (is_half(kType)) {
-      if (kIsInterleaved)
-        return {copied<kType>(vec.word[2 * i]), copied<kType>(vec.word[2 * i + 1])};
+      if (kCopies) return {copied<kType>(vec.word[2 * i]), copied<kType>(vec.word[2 * i + 1])};
       return {vec.word[2 * i], vec.word[2 * i + 1]};
     } else {
       return {Nvidia::to_fp16<kType, false>(vec.word[i]),

@@ -83,12 +83,12 @@ constexpr auto kKernels =
     e4m3_gated<add> + e4m3_gated<scale> +
     kernels<GatedEpilogue, none, WidenedE4m3<bf16>, Narrow<16, 1, 2>, Tall<64, 2>, Tall<128, 2>> +
     kernels<GatedEpilogue, none, WidenedE4m3<fp16>, Narrow<16, 1, 2>, Tall<128, 2>> +
-    linear<add, E4m3, Deep<128>, Deep<112>, Deep<96>, Deep<80>, Tall<96>, Tall<112>, Tall<176>, Broad<112>> +
-    linear<scale, E4m3, Deep<128>, Deep<112>, Deep<96>, Deep<80>, Wide<160>> +
+    linear<add, E4m3, Deep<128>, Deep<96>, Deep<80>, Tall<96>, Tall<112>, Tall<176>, Broad<112>> +
+    linear<scale, E4m3, Deep<128>, Deep<96>, Deep<80>, Wide<160>> +
     linear<fine, E4m3, Narrow<16>, Tall<64>, Tall<128>, Broad<96>> +
     kernels<Quantizing, fine, E4m3, Tall<16, 2>, Tall<64, 2>> +
     im2col<Deep<128>, Wide<160>, Wide<128>, Wide<64>> +
-    linear<fine, WidenedE4m3<bf16>, Tall<128>, Tall<176>, Broad<96>> +
+    linear<fine, WidenedE4m3<bf16>, Tall<176>, Broad<96>> +
     linear<fine, WidenedE4m3<fp16>, Narrow<16>, Tall<128>> +
     kernels<GatedEpilogue, fine, WidenedE4m3<bf16>, Narrow<16, 1, 2>, Tall<96, 2>> +
     widening<LinearEpilogue, fine, WidenedAny<bf16>, Narrow<16>, Tall<128>> +
@@ -103,7 +103,7 @@ constexpr auto kKernels =
     widening<GatedEpilogue, none, SkinnyFourBit<bf16>, Narrow<16, 1, 2>, Shape<3, 16, 2, true>, Tall<32, 2, 256>> +
     widening<GatedEpilogue, none, WidenedFourBit<bf16>, Tall<64, 2>> +
     widening<Quantizing, none, WidenedFourBit<bf16>, Flexible<Tall<128, 2, 64>>> +
-    linear<none, SkinnyFourBit<fp16>, Narrow<16, 2>, Narrow<16, 1, 1, 256>, Broad<16, 256>> +
+    linear<none, SkinnyFourBit<fp16>, Narrow<16, 2>, Narrow<16, 1, 1, 256>> +
     linear<none, WidenedFourBit<fp16>, Tall<64>, Tallest> +
     kernels<GatedEpilogue, none, SkinnyFourBit<fp16>, Narrow<16, 1, 2>> +
     kernels<GatedEpilogue, none, WidenedFourBit<fp16>, Tall<128, 2, 64>> +

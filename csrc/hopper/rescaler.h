@@ -10,7 +10,7 @@
 namespace fp8::hopper {
 
 // Those of a lane's two rows of b.
-class SplitScales {
+class Rescaler {
   // Every 8-bit code times such a power is exact. What lies beyond stays in the rest.
   static constexpr int kLeastExponent = 127 - 116, kMostExponent = 127 + 112;
 
