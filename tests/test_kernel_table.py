@@ -393,7 +393,8 @@ def test_forcing_a_kernel_that_takes_no_list_launches_the_items_apart(device):
     # On a CPU, every kernel takes lists too.
     takes_lists = alone.config in together.candidates
     assert takes_lists != target_of(device).name.startswith(("gfx", "sm"))
-    for config, is_listed in [(alone.config, takes_lists), (together.config, True)]:
+    for_any_m = alone.config._replace(multicast="none")
+    for config, is_listed in [(for_any_m, takes_lists), (together.config, True)]:
         launches = forced(config)(observe)(call)
         found = [(each.problem.listed, each.config, each.source) for each in launches]
         assert found == [(is_listed, config, "forced")] * (1 if is_listed else len(shapes))

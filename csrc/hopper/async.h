@@ -132,6 +132,12 @@ FP8_DEVICE void copy128_or_less(void* shared, const void* global, int bytes) {
       "l"(global), "r"(bytes)
       : "memory");
 }
+// The same through L1, for bytes that many lanes and blocks want, which would queue at L2.
+FP8_DEVICE void copy128_or_less_cached(void* shared, const void* global, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(bytes)
+               : "memory");
+}
 FP8_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // A CUtensorMap, with the alignment that the hardware needs. The toolkit's type asks for twice

@@ -50,24 +50,25 @@ float widening(const Traits& kernel, const Problem& problem) {
   const float slices = kernel.parts * kernel.tile_k / 64;
   if (kernel.is_skinny) {
     const int rows = problem.m <= kernel.width - 8 ? kernel.width - 8 : kernel.width;
-    return slices * (90 + 3.2f * rows);
+    return slices * (98 + 3.2f * rows);
   }
   const bool is_nvfp4 = problem.group_scales.type == Type::e4m3fn;
-  const float of_scales = kernel.b_bits == 4          ? 99 + 47 * is_nvfp4
-                          : rescales(kernel, problem) ? 97
-                          : kernel.has_group_scales && problem.b.scale.column_stride ? 74
+  const float of_scales = kernel.b_bits == 4          ? 89 + 45 * is_nvfp4
+                          : rescales(kernel, problem) ? 89
+                          : kernel.has_group_scales && problem.b.scale.column_stride ? 58
                                                                                      : 0;
-  return slices * (120 + of_scales + 87 * is_fnuz(problem.b.values.type)) *
-         (problem.a.values.type == Type::fp16 ? .85f : 1);
+  return 120 + slices * (82 + of_scales + 73 * is_fnuz(problem.b.values.type)) *
+                   (problem.a.values.type == Type::fp16 ? .81f : 1);
 }
 
 // Likewise on promotion, for each accumulator.
 float promotion(const Traits& kernel, const Problem& problem) {
-  if (kernel.promotion == Promotion::none) return rescales(kernel, problem) ? 2.8f : 0;
-  if (kernel.promotion == Promotion::add) return kernel.pairs_steps ? 0 : .48f;
+  if (kernel.promotion == Promotion::none)
+    return rescales(kernel, problem) ? 3.1f * kernel.tile_k / kScaleBlock : 0;
+  if (kernel.promotion == Promotion::add) return kernel.pairs_steps ? 0 : .95f;
   const bool has_two_scales = kernel.b_bits == kernel.a_bits || problem.a.scale.column_stride;
   if (kernel.promotion == Promotion::fine && has_two_scales) return 7;
-  return kernel.is_swapped ? 4 : 2.4f;
+  return kernel.b_bits < kernel.a_bits ? 3 : kernel.is_swapped ? 4.5f : 2.55f;
 }
 
 // One block's work on one tile.
@@ -96,25 +97,25 @@ TileCosts tile_costs(const Traits& kernel, const Problem& problem, const Config&
   const float a_bytes = (has_whole_box ? kernel.tile_m : rows) * a_row;
   const float b_bytes = kernel.tile_n * b_row;
   const float cache_bytes =
-      a_bytes * (problem.im2col ? 2.1f : 1) / cluster.blocks_n + b_bytes / cluster.blocks_m;
+      a_bytes * (problem.im2col ? 1.9f : 1) / cluster.blocks_n + b_bytes / cluster.blocks_m;
   const float shared_bytes =
       kernel.warpgroups * kernel.parts * (64 * b_row + width * a_row) + a_bytes + b_bytes;
   const float wgmma = kernel.is_skinny ? 0 : kernel.parts * width * a_row / 64;
   const float vector =
       widening(kernel, problem) + promotion(kernel, problem) * kernel.parts * width / 2;
   // Rows that are not whole boxes of 64 bytes take TMA longer.
-  const float store = kernel.is_swapped ? .158f : .075f + .04f * (kernel.tile_n % 32 != 0);
+  const float store = kernel.is_swapped ? .147f : .079f + .035f * (kernel.tile_n % 32 != 0);
   const bool quantizes = problem.epilogue.out_scaling != Scaling::tensor;
   const bool splits = config.split_k > 1;
-  return {.arithmetic = kernel.warpgroups * overlapped(.53f * wgmma, 1.02f * vector),
-          .loads = 73 + cache_bytes / 147 + a_bytes * (cluster.blocks_n > 1) / 207 +
+  return {.arithmetic = kernel.warpgroups * overlapped(.51f * wgmma, vector),
+          .loads = 60 + cache_bytes / 130 + a_bytes * (cluster.blocks_n > 1) / 198 +
                    rows_past_edge(kernel, problem, cluster) * a_row / cluster.blocks_n / 69,
-          .latency = overlapped(113 + vector, 932.f / (kernel.stages - 1)),
-          .traffic = cache_bytes / 320 + shared_bytes / 515,
-          .epilogue = kernel.tile_m * kernel.tile_n * (store + .168f * quantizes + .194f * splits),
-          .start = float(218 + 808 * (kernel.promotion >= Promotion::scale) +
-                         648 * kernel.has_group_scales + 151 * kernel.is_skinny +
-                         297 * config.split_k * splits)};
+          .latency = overlapped(92 + vector, 921.f / (kernel.stages - 1)),
+          .traffic = cache_bytes / 302 + shared_bytes / 548,
+          .epilogue = kernel.tile_m * kernel.tile_n * (store + .167f * quantizes + .191f * splits),
+          .start = float(229 + 822 * (kernel.promotion >= Promotion::scale) +
+                         290 * kernel.has_group_scales + 482 * kernel.is_skinny +
+                         277 * config.split_k * splits)};
 }
 
 // A launch's blocks, and how many of them run at once.
@@ -129,7 +130,7 @@ Grid grid_of(const Traits& kernel, const Problem& problem, const Config& config,
   const Cluster cluster(config);
   const float groups = groups_with_rows(problem);
   const float down = problem.m / groups / (kernel.tile_m * cluster.blocks_m);
-  const float tiles_m = problem.groups ? groups * std::max(down + .43f, 1.f) : std::ceil(down);
+  const float tiles_m = problem.groups ? groups * std::max(down + .49f, 1.f) : std::ceil(down);
   return {tiles_m * ceil_div(problem.n, kernel.tile_n * cluster.blocks_n) * cluster.blocks *
               problem.batch.count(),
           float(cluster.at_once(kernel.resident, units) * cluster.blocks)};
@@ -146,13 +147,13 @@ float compute_cycles(const Traits& kernel, const Problem& problem, const Config&
     float sharers = problem.groups ? std::max(each, 1.f) : std::ceil(each);
     // Blocks start while the last kernel's still run, so some share an SM though others are free.
     if (kernel.resident > sharers && kernel.b_bits < kernel.a_bits)
-      sharers += .685f * std::pow(std::min(each, 1.f), 4.f);
+      sharers += .63f * std::pow(std::min(each, 1.f), 4.f);
     const float step = overlapped(sharers * tile.arithmetic, sharers * tile.loads, tile.latency) +
                        blocks / units * tile.traffic;
     return own_steps * step + sharers * tile.epilogue + tile.start;
   };
   if (problem.groups && grid.blocks > .9f * grid.slots)
-    return (grid.blocks / grid.slots + .45f) * wave(grid.slots);
+    return (grid.blocks / grid.slots + .44f) * wave(grid.slots);
   const float rest = grid.in_short_wave();
   return grid.whole_waves() * wave(grid.slots) + (rest > 0 ? wave(std::max(rest, 1.f)) : 0);
 }
@@ -167,14 +168,14 @@ float memory_bytes(const Traits& kernel, const Problem& problem, const Config& c
   const float idle = waves > 1 ? 1 - grid.blocks / (waves * grid.slots) : 0;
   const float alone = kernel.resident == 2 && each > 1 ? std::max(2 - each, 0.f) : 0;
   return problem.batch.count() * problem.mean_k() * (a + b) / 8 *
-         (1 + .128f * idle + .116f * alone + .0265f * (config.split_k - 1));
+         (1 + .131f * idle + .118f * alone + .03f * (config.split_k - 1));
 }
 
 // What a launch spends once. With one block on an SM, it cannot start before the last kernel's has
 // ended.
 float launch_cycles(const Traits& kernel, const Config& config) {
-  return .066f * kernel.tile_m * kernel.tile_n + 579 * (config.multicast == Multicast::a) +
-         1170 * (kernel.resident == 1);
+  return .052f * kernel.tile_m * kernel.tile_n + 550 * (config.multicast == Multicast::a) +
+         100 * (config.multicast == Multicast::b) + 1110 * (kernel.resident == 1);
 }
 
 }  // namespace
@@ -205,12 +206,12 @@ float modelled_us(const Traits& tallest, const Problem& problem, const Config& c
   const float compute_us =
       compute_cycles(kernel, problem, config, steps, grid, units) / rates.cycles_per_us;
   const float memory_us =
-      memory_bytes(kernel, problem, config, grid, units) / (1.13f * rates.memory_bytes_per_us);
+      memory_bytes(kernel, problem, config, grid, units) / (1.12f * rates.memory_bytes_per_us);
   const float elements_of_a = float(problem.batch.count()) * problem.m * problem.k;
   const bool widens_a = width_of(problem.a.values.type) < kernel.a_bits;
-  return .92f + overlapped(compute_us, memory_us) +
+  return 1 + overlapped(compute_us, memory_us) +
          launch_cycles(kernel, config) / rates.cycles_per_us +
-         widens_a * (.4f + 6.9f * elements_of_a / rates.memory_bytes_per_us);
+         widens_a * (1 + 4.5f * elements_of_a / rates.memory_bytes_per_us);
 }
 
 }  // namespace fp8::hopper

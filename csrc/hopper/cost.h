@@ -15,7 +15,7 @@ struct Traits {
   int warpgroups, parts, width, resident, stages;
   int a_bits, b_bits;
   Promotion promotion;
-  bool is_swapped, has_group_scales, is_skinny, pairs_steps, is_im2col, quantizes;
+  bool is_swapped, has_group_scales, is_skinny, pairs_steps;
 };
 
 // The rows of a that a launch gives each tile.

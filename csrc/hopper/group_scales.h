@@ -24,6 +24,8 @@ class GroupScaleLoader {
       const StepRange steps = cursor.steps(tile);
       if (steps.count() == 0) continue;
       const auto rows = params.template rows_b<typename L::RowsB>(tile);
+      const char* end = scales.address(tile.batch, params.scheduler.n - 1, 0) +
+                        params.widening.groups * size_of(scales.type);
       const uint32_t last = (steps.end * L::kTileK - 1) >> scales.column_shift;
       wait_for_previous_kernel();
 #pragma unroll 1
@@ -34,7 +36,7 @@ class GroupScaleLoader {
 #pragma unroll 1
         for (int position = lane; position < L::kTileN; position += 32) {
           const char* row = scales.address(tile.batch, rows.first + rows.offset_at(position), 0);
-          buffer.start[position] = copy_row(buffer.row[position], row, first, params.widening);
+          buffer.start[position] = copy_row(buffer.row[position], row, first, params.widening, end);
         }
         buffers.full[ring.stage].arrive();
         buffers.full[ring.stage].arrive_after_copies();
@@ -45,13 +47,14 @@ class GroupScaleLoader {
 
  private:
   // Returns where the first lies. A row may have any alignment, so whole vectors around it are
-  // copied. Groups past the last get zeros.
+  // copied, unless one would cross the `end` of the scales. Groups past the last get zeros.
   static FP8_DEVICE int copy_row(char* to, const char* row, uint32_t first,
-                                 const WideningArguments& b) {
+                                 const WideningArguments& b, const char* end) {
     const int size = size_of(b.group_scales.type);
     const int bytes = lesser<uint32_t>((b.groups - first) * size, Buffers::kRowBytes);
     const char* from = row + first * b.group_scales.column_stride * size;
-    if (b.group_scales.column_stride > 1) {
+    const uintptr_t whole_end = reinterpret_cast<uintptr_t>(end) / sizeof(Vec128) * sizeof(Vec128);
+    if (b.group_scales.column_stride > 1 || reinterpret_cast<uintptr_t>(from + bytes) > whole_end) {
 #pragma unroll 4
       for (int i = 0; i < Buffers::kRowBytes; ++i) {
         const int byte = i & (size - 1);
@@ -59,11 +62,13 @@ class GroupScaleLoader {
       }
       return 0;
     }
+    const bool is_shared = L::Math::kBitsB == 8 && !b.group_scales.varies_by_row();
     const int start = reinterpret_cast<uintptr_t>(from) % sizeof(Vec128);
 #pragma unroll
     for (int i = 0; i <= Buffers::kRowBytes; i += sizeof(Vec128)) {
       const int own = lesser<int>(greater(start + bytes - i, 0), sizeof(Vec128));
-      copy128_or_less(to + i, from - start + (own ? i : 0), own);
+      const char* vec = from - start + (own ? i : 0);
+      is_shared ? copy128_or_less_cached(to + i, vec, own) : copy128_or_less(to + i, vec, own);
     }
     return start;
   }

@@ -151,10 +151,10 @@ class WideningConsumer : public StageReader<L> {
         if (kSlice == 0) promote((kPart + L::kParts - 1) % L::kParts);
         if (kStartsBlock && rescales<kDecoding>()) Rescaler::rescale(acc.part[kPart], ratios);
         if (kTurn + 1 == kTurns) ring_.advance();
-        // The last test always holds. Without its branch, ptxas widens early, runs out of registers
-        // and serialises wgmma.
-        if (has_next || (kTurn + 1 < kTurns && steps > opaque(0u)))
-          read(x[1 - kOwn], (kTurn + 1) % kTurns);
+        // With several loops and no branch here, ptxas widens early, runs out of registers and
+        // serialises wgmma. There are always steps.
+        const bool is_in_step = kTurn + 1 < kTurns && (!kHasGroupScales || steps > opaque(0u));
+        if (has_next || is_in_step) read(x[1 - kOwn], (kTurn + 1) % kTurns);
         this->issue(L::kScales ? fresh : acc.part[kPart], x[kOwn],
                     Descriptors(shared_address(shared_.stages[stage].a.box[kSlice])),
                     !L::kScales || kSlice > 0);

@@ -71,8 +71,9 @@ struct Launcher : K {
 
   static float estimate_us(const Kernel& kernel, const Problem& problem, const Config& config,
                            const Rates& rates, int units) {
-    // A card whose own formats are OCP converts FNUZ in software.
-    const bool is_foreign = is_fnuz(problem.b.values.type) && !is_fnuz(Arch::kE4m3);
+    // A card whose own formats are OCP converts FNUZ in software, which a skinny loop cannot hide.
+    const bool is_foreign =
+        K::kWavesK > 1 && is_fnuz(problem.b.values.type) && !is_fnuz(Arch::kE4m3);
     return (is_foreign ? 1.8f : 1) * model_us(kernel, problem, config, rates, units,
                                               units * kernel.resident_blocks, K::kOverheads);
   }
