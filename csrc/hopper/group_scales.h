@@ -20,23 +20,27 @@ class GroupScaleLoader {
     Buffers& buffers = L::shared().scales;
     typename L::Cursor cursor(params);
     Ring<2> ring;
+    const uint32_t held = Buffers::kRowBytes / size_of(scales.type);
     for (Tile tile; cursor.next(tile);) {
       const StepRange steps = cursor.steps(tile);
       if (steps.count() == 0) continue;
       const auto rows = params.template rows_b<typename L::RowsB>(tile);
-      const char* end = scales.address(tile.batch, params.scheduler.n - 1, 0) +
-                        params.widening.groups * size_of(scales.type);
+      const auto row_at = [&](int position) {
+        return scales.address(tile.batch, rows.first + rows.offset_at(position), 0);
+      };
+      const uint32_t ragged = first_ragged_group(params, tile, row_at(L::kTileN - 1));
       const uint32_t last = (steps.end * L::kTileK - 1) >> scales.column_shift;
       wait_for_previous_kernel();
 #pragma unroll 1
       for (uint32_t first = steps.first * L::kTileK >> scales.column_shift; first <= last;
-           first += Buffers::kRowBytes / size_of(scales.type), ring.advance()) {
+           first += held, ring.advance()) {
+        const bool by_bytes = scales.column_stride > 1 || first + held > ragged;
         auto& buffer = buffers.buffer[ring.stage];
         buffers.empty[ring.stage].wait(ring.parity ^ 1);
 #pragma unroll 1
         for (int position = lane; position < L::kTileN; position += 32) {
-          const char* row = scales.address(tile.batch, rows.first + rows.offset_at(position), 0);
-          buffer.start[position] = copy_row(buffer.row[position], row, first, params.widening, end);
+          buffer.start[position] =
+              copy_row(buffer.row[position], row_at(position), first, params.widening, by_bytes);
         }
         buffers.full[ring.stage].arrive();
         buffers.full[ring.stage].arrive_after_copies();
@@ -46,15 +50,25 @@ class GroupScaleLoader {
   }
 
  private:
+  // The first group of `row` that lies in the scales' last vector, if that is not a whole one. No
+  // vector is read there, as memcheck counts all its bytes.
+  static FP8_DEVICE uint32_t first_ragged_group(const typename L::Params& params, const Tile& tile,
+                                                const char* row) {
+    const Matrix& scales = params.widening.group_scales;
+    const int size = size_of(scales.type), row_bytes = params.widening.groups * size;
+    const char* end = scales.address(tile.batch, params.scheduler.n - 1, 0) + row_bytes;
+    const int64_t whole = end - row - reinterpret_cast<uintptr_t>(end) % sizeof(Vec128);
+    return whole >= row_bytes ? UINT32_MAX : greater(int(whole), 0) / size;
+  }
+
   // Returns where the first lies. A row may have any alignment, so whole vectors around it are
-  // copied, unless one would cross the `end` of the scales. Groups past the last get zeros.
+  // copied. Groups past the last get zeros.
   static FP8_DEVICE int copy_row(char* to, const char* row, uint32_t first,
-                                 const WideningArguments& b, const char* end) {
+                                 const WideningArguments& b, bool by_bytes) {
     const int size = size_of(b.group_scales.type);
     const int bytes = lesser<uint32_t>((b.groups - first) * size, Buffers::kRowBytes);
     const char* from = row + first * b.group_scales.column_stride * size;
-    const uintptr_t whole_end = reinterpret_cast<uintptr_t>(end) / sizeof(Vec128) * sizeof(Vec128);
-    if (b.group_scales.column_stride > 1 || reinterpret_cast<uintptr_t>(from + bytes) > whole_end) {
+    if (by_bytes) {
 #pragma unroll 4
       for (int i = 0; i < Buffers::kRowBytes; ++i) {
         const int byte = i & (size - 1);

@@ -88,6 +88,7 @@ constexpr auto kKernels =
     linear<fine, E4m3, Narrow<16>, Tall<64>, Tall<128>, Broad<96>> +
     kernels<Quantizing, fine, E4m3, Tall<16, 2>, Tall<64, 2>> +
     im2col<Deep<128>, Wide<160>, Wide<128>, Wide<64>> +
+    linear<fine, WidenedE4m3<bf16>, Tall<128>, Tall<176>, Broad<96>> +
     linear<fine, WidenedE4m3<fp16>, Narrow<16>, Tall<128>> +
     kernels<GatedEpilogue, fine, WidenedE4m3<bf16>, Narrow<16, 1, 2>, Tall<96, 2>> +
     widening<LinearEpilogue, fine, WidenedAny<bf16>, Narrow<16>, Tall<128>> +
