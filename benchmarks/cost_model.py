@@ -1,6 +1,6 @@
 """How much slower the cost model's pick is than the best configuration, on random problems.
 
-The best is the fastest of those that the model ranks first, and of a few drawn from the rest.
+The best is sought only among those that the model ranks near its pick, so the loss may be more.
 """
 
 import argparse

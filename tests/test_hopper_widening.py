@@ -85,6 +85,17 @@ def test_every_split_of_k_with_scales_of_every_type(hopper, dtype, cover, cover_
             assert torch.equal(oracle.exact(forced(config)(call)()), expected), config
 
 
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("scaling", ["fine", "mx"])
+def test_scales_that_end_within_a_vector(hopper, scaling, gated):
+    """A tile's first buffers are copied in vectors, and its last in bytes."""
+    problem = Problem(40, 202, 1664, "bf16", scaling=scaling, gated=gated)
+    operands = Operands.exact(problem, hopper)
+    expected = operands.expected().float()
+    for config in mx_configs(operands.run):
+        assert torch.equal(forced(config)(operands.run_poisoned)().float(), expected), config
+
+
 def test_scales_that_would_round_a_widened_a_are_left_to_other_kernels(hopper):
     a, b = integers((64, 256), E4M3, hopper), integers((64, 256), E5M2, hopper)
     candidates = observe(partial(gemm, a, b.t(), scale_for(a.shape, "1x128", hopper)))[0].candidates

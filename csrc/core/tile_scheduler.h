@@ -103,7 +103,7 @@ struct TileScheduler {
   static TileScheduler cover(const Problem& problem, int tile_m, int tile_n, int band) {
     const uint32_t tiles_n = ceil_div(problem.n, tile_n);
     const int64_t tiles_m = tiles_down(problem, tile_m);
-    // Each band reads all of b, so the others share a last one that would be less than half full.
+    // Each band reads all of b, so their number is rounded to the nearest and not up.
     if (!problem.groups && tiles_m > band) band = ceil_div(tiles_m, (tiles_m + band / 2) / band);
     const auto raster = Raster<FastDivisor>::cover(tiles_m, tiles_n, band);
     return {.m = problem.m,

@@ -1,6 +1,6 @@
-// The figures are fitted together to the timings that benchmarks/cost_model.py takes on an H100. So
-// they rank kernels, and no one of them is a measurement. Times are in cycles, unless a name says
-// otherwise.
+// The figures are fitted together to timings of random problems on an H100. So they rank kernels,
+// and no one of them is a measurement. benchmarks/cost_model.py judges the picks. Times are in
+// cycles, unless a name says otherwise.
 #include "hopper/cost.h"
 
 #include <algorithm>

@@ -17,6 +17,7 @@ struct Amd {
   static constexpr bool kPinsSharedReads = true;  // With load128_shared.
   static constexpr int kChiplets = 1;
   static constexpr int kMaxSharedBytes = 64 << 10;
+  static constexpr float kFnuzSlowdown = 1;
   static constexpr Type kE4m3 = kOwnE4m3, kE5m2 = kOwnE5m2;
   static constexpr bool converts(Type type) { return type == kE4m3 || type == kE5m2; }
   static constexpr bool kRoundsStochastically = true;

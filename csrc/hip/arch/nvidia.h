@@ -10,6 +10,8 @@ struct Nvidia {
   static constexpr int kWave = 32;
   static constexpr int kLanesPerCycle = 128;
   static constexpr float kExposedShare = 1;
+  // Of a skinny loop, which cannot hide a conversion in software.
+  static constexpr float kFnuzSlowdown = 1.8f;
   static constexpr bool kPinsSharedReads = false;
   static constexpr int kChiplets = 1;
   static constexpr Type kE4m3 = Type::e4m3fn, kE5m2 = Type::e5m2;

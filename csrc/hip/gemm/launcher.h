@@ -71,11 +71,10 @@ struct Launcher : K {
 
   static float estimate_us(const Kernel& kernel, const Problem& problem, const Config& config,
                            const Rates& rates, int units) {
-    // A card whose own formats are OCP converts FNUZ in software, which a skinny loop cannot hide.
-    const bool is_foreign =
-        K::kWavesK > 1 && is_fnuz(problem.b.values.type) && !is_fnuz(Arch::kE4m3);
-    return (is_foreign ? 1.8f : 1) * model_us(kernel, problem, config, rates, units,
-                                              units * kernel.resident_blocks, K::kOverheads);
+    const bool waits_for_fnuz = K::kWavesK > 1 && is_fnuz(problem.b.values.type);
+    return (waits_for_fnuz ? Arch::kFnuzSlowdown : 1) *
+           model_us(kernel, problem, config, rates, units, units * kernel.resident_blocks,
+                    K::kOverheads);
   }
 
   static const char* start(const Kernel&, const Problem& problem, const Config& config,
