@@ -59,14 +59,15 @@ class StridedSource : public TilePasses<Mma, Convert, Rows::kCount, kTileK, kThr
   }
 
   FP8_DEVICE void store(Shared& tile) const {
-    const auto store_all = [&](auto convert) {
+    if constexpr (requires { requires Convert::kIsAny; }) {
+      convert_.with_type([&](auto convert) {
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) Base::store_kpack(tile, pass, convert(raw_[pass]));
-    };
-    if constexpr (requires { convert_.with_type(store_all); }) {
-      convert_.with_type(store_all);
+        for (int pass = 0; pass < kPasses; ++pass)
+          Base::store_kpack(tile, pass, convert(raw_[pass]));
+      });
     } else {
-      store_all([&](const auto& raw) { return convert_.convert(raw); });
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) store_pass(tile, pass);
     }
   }
 
