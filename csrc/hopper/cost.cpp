@@ -15,23 +15,14 @@ float overlapped(Times... times) {
   return std::cbrt(((float(times) * float(times) * float(times)) + ...));
 }
 
-struct Cluster {
-  int blocks_m, blocks_n, blocks;
-
-  explicit Cluster(const Config& config)
-      : blocks_m(config.multicast == Multicast::b ? 2 : 1),
-        blocks_n(config.multicast == Multicast::a ? 2 : 1),
-        blocks(config.split_k * blocks_m * blocks_n) {}
-
-  // How many run at once. One of more than two blocks must fit in a GPC. Cards differ in those, and
-  // these sizes explain the timings of one with 132 SMs.
-  int at_once(int resident, int units) const {
-    if (blocks <= 2) return std::max(units * resident / blocks, 1);
-    int count = 0;
-    for (int size : {18, 18, 16, 16, 16, 16, 16, 8}) count += size * resident / blocks;
-    return std::max(count * units / 132, 1);
-  }
-};
+// How many run at once. One of more than two blocks must fit in a GPC. Cards differ in those, and
+// these sizes explain the timings of one with 132 SMs.
+int clusters_at_once(const Cluster& cluster, int resident, int units) {
+  if (cluster.blocks <= 2) return std::max(units * resident / cluster.blocks, 1);
+  int count = 0;
+  for (int size : {18, 18, 16, 16, 16, 16, 16, 8}) count += size * resident / cluster.blocks;
+  return std::max(count * units / 132, 1);
+}
 
 // The offsets are unknown on the host, so rows are taken to choose their groups at random.
 float groups_with_rows(const Problem& problem) {
@@ -133,7 +124,7 @@ Grid grid_of(const Traits& kernel, const Problem& problem, const Config& config,
   const float tiles_m = problem.groups ? groups * std::max(down + .49f, 1.f) : std::ceil(down);
   return {tiles_m * ceil_div(problem.n, kernel.tile_n * cluster.blocks_n) * cluster.blocks *
               problem.batch.count(),
-          float(cluster.at_once(kernel.resident, units) * cluster.blocks)};
+          float(clusters_at_once(cluster, kernel.resident, units) * cluster.blocks)};
 }
 
 float compute_cycles(const Traits& kernel, const Problem& problem, const Config& config, int steps,
@@ -184,7 +175,7 @@ int tile_height(const Traits& kernel, const Problem& problem, const Config& conf
   constexpr int kRowsOfOverhead = 48;  // A tile widens all its b, however few rows it has.
   if (kernel.least_tile_m == kernel.tile_m || problem.groups) return kernel.tile_m;
   const Cluster cluster(config);
-  const int64_t slots = cluster.at_once(kernel.resident, units);
+  const int64_t slots = clusters_at_once(cluster, kernel.resident, units);
   const int64_t across =
       ceil_div(problem.n, kernel.tile_n * cluster.blocks_n) * problem.batch.count();
   const auto cost = [&](int height) {

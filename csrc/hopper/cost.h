@@ -9,6 +9,16 @@ namespace fp8::hopper {
 // A flexible tile has one of kHeights heights, which are so many rows apart.
 constexpr int kHeights = 4, kHeightStep = 32;
 
+// The blocks of a cluster: a multicast group for each split of K.
+struct Cluster {
+  int blocks_m, blocks_n, blocks;
+
+  explicit Cluster(const Config& config)
+      : blocks_m(config.multicast == Multicast::b ? 2 : 1),
+        blocks_n(config.multicast == Multicast::a ? 2 : 1),
+        blocks(config.split_k * blocks_m * blocks_n) {}
+};
+
 // What it needs to know of a Layout.
 struct Traits {
   int tile_m, least_tile_m, tile_n, tile_k;

@@ -79,15 +79,10 @@ struct Launcher : Gemm<L> {
 
   static float macs_per_cycle() { return 4096 / size_of(L::kTypeA); }
 
-  static int blocks_m(const Config& config) { return config.multicast == Multicast::b ? 2 : 1; }
-  static int blocks_n(const Config& config) { return config.multicast == Multicast::a ? 2 : 1; }
-  static int cluster_of(const Config& config) {
-    return config.split_k * blocks_m(config) * blocks_n(config);
-  }
-  static int64_t cluster_tiles(const Problem& problem, const Config& config, int height) {
+  static int64_t cluster_tiles(const Problem& problem, const Cluster& cluster, int height) {
     Problem bound = problem;
     bound.groups = lesser(problem.groups, problem.m);  // The cursor leaves no gaps for empty ones.
-    return TileScheduler::count(bound, height * blocks_m(config), L::kTileN * blocks_n(config));
+    return TileScheduler::count(bound, height * cluster.blocks_m, L::kTileN * cluster.blocks_n);
   }
 
   static int tap_steps(const Problem& problem) {
@@ -140,12 +135,13 @@ struct Launcher : Gemm<L> {
   static size_t workspace_bytes(const Kernel&, const Problem&, const Config&, int) { return 0; }
 
   static bool supports(const Kernel&, const Problem& problem, const Config& config) {
-    return problem.k > 0 && cluster_of(config) <= kMaxCluster && L::has_slots_for(config.split_k) &&
+    const Cluster cluster(config);
+    return problem.k > 0 && cluster.blocks <= kMaxCluster && L::has_slots_for(config.split_k) &&
            config.split_k <= (problem.k_offsets.data ? 1 : steps_of(problem)) &&
            reaches_operands(problem, config) &&
            (config.multicast != Multicast::b || problem.m > kTraits.least_tile_m) &&
            (config.multicast != Multicast::a || problem.n > L::kTileN) &&
-           cluster_tiles(problem, config, kTraits.least_tile_m) * cluster_of(config) <
+           cluster_tiles(problem, cluster, kTraits.least_tile_m) * cluster.blocks <
                TileScheduler::kMaxTiles / 2;
   }
 
@@ -161,15 +157,16 @@ struct Launcher : Gemm<L> {
     const auto has_whole_vecs = [&](const Matrix& matrix) {
       return matrix.rows_aligned(16) && problem.out_columns() * size_of(matrix.type) % 16 == 0;
     };
+    const Cluster cluster(config);
     const int steps = steps_of(problem);
     const int height =
         L::kIsFlexible ? tile_height(kTraits, problem, config, context.compute_units) : L::kTileM;
-    params = {TileArguments<Epilogue>::of(problem, height * blocks_m(config),
-                                          L::kTileN * blocks_n(config), config.tile_order)};
+    params = {TileArguments<Epilogue>::of(problem, height * cluster.blocks_m,
+                                          L::kTileN * cluster.blocks_n, config.tile_order)};
     params.tile_m = height;
     params.k_split = KSplit::of(steps, config.split_k);
-    params.blocks_m = blocks_m(config), params.blocks_n = blocks_n(config);
-    params.clusters = cluster_tiles(problem, config, height);
+    params.blocks_m = cluster.blocks_m, params.blocks_n = cluster.blocks_n;
+    params.clusters = cluster_tiles(problem, cluster, height);
     if (config.split_k == 1 && !L::kGathersInStages) {
       params.clusters = lesser<uint32_t>(params.clusters,
                                          context.compute_units * L::kResident / params.multicast());

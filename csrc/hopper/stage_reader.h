@@ -10,7 +10,6 @@ namespace fp8::hopper {
 template <class L>
 class StageReader {
  public:
-  // Of the next tile.
   FP8_DEVICE void set_next_tile_rows(int rows) {
     width_steps_ =
         uniform(uint32_t(greater(rows - L::kLeastWidth, 0) + kHeightStep - 1) / kHeightStep);
