@@ -116,8 +116,10 @@ struct Wgmma;
 #define FP8_DEFINE_WGMMA(width, i0, i1, i2, i3, i4, i5, i6)                                       \
   template <>                                                                                     \
   struct Wgmma<width> {                                                                           \
-    template <Type kX, Type kY, bool kTransposesY = false, bool kTransposesX = false, class T>    \
-    static FP8_DEVICE void multiply(T* d, uint64_t x, uint64_t y, bool add) {                     \
+    template <Type kX, Type kY, bool kTransposesY = false, bool kTransposesX = false, class T,    \
+              int kCount>                                                                         \
+    static FP8_DEVICE void multiply(T (&d)[kCount], uint64_t x, uint64_t y, bool add) {           \
+      static_assert(kCount >= width / 2);                                                         \
       static_assert(kX == Type::e4m3fn || kY == Type::e4m3fn || (kX == kY && !is_fp8(kX)));       \
       static_assert(is_half(kX) || !(kTransposesX || kTransposesY));                              \
       if constexpr (kX == Type::int8) {                                                           \
@@ -134,8 +136,9 @@ struct Wgmma;
         FP8_FROM_SHARED(width, "+f", "k32.f32.e4m3.e4m3", ", 1, 1", i0, i1, i2);                  \
       }                                                                                           \
     }                                                                                             \
-    template <Type kX, Type kY, bool kTransposesY = false>                                        \
-    static FP8_DEVICE void multiply(float* d, const Vec128& x, uint64_t y, bool add) {            \
+    template <Type kX, Type kY, bool kTransposesY = false, int kCount>                            \
+    static FP8_DEVICE void multiply(float (&d)[kCount], const Vec128& x, uint64_t y, bool add) {  \
+      static_assert(kCount >= width / 2);                                                         \
       if constexpr (kY == Type::bf16) {                                                           \
         FP8_FROM_REGISTERS(width, "bf16.bf16", i0, i1, i2, i3, i4, i5, i6);                       \
       } else {                                                                                    \
