@@ -117,6 +117,13 @@ def test_the_report_promises_no_memory_in_training(capsys):
     assert "1 weight of Sequential will train with FP8 products" in capsys.readouterr().err
 
 
+def test_the_report_names_a_scaling_that_is_kept(capsys):
+    model = torch_fp8.quantize_model(torch.nn.Sequential(torch.nn.Linear(32, 16)), "block")
+    assert "Kept" not in capsys.readouterr().err
+    assert torch_fp8.quantize_model(model, "int4")[0].weight.scaling == "block"
+    assert "Kept as block: 1 weight, already quantised" in capsys.readouterr().err
+
+
 @each_route
 def test_the_report(route, capsys, monkeypatch):
     model = torch.nn.ModuleDict(

@@ -143,6 +143,7 @@ def quantize_model(
     integrations.attach(model, scaling, weight_only)
     if verbose:
         report.show(model, len(weights), plan.reasons, before)
+        report.show_kept(model, scaling)
     return model
 
 

@@ -31,6 +31,10 @@ def _size(count: int) -> str:
     return f"{count / 1024**unit:.1f} {'KMG'[unit - 1]}iB"
 
 
+def _weights(count: int) -> str:
+    return f"{count} weight{'s' * (count != 1)}"
+
+
 def with_progress(items: Sequence[Item], memory: int, verbose: bool) -> Iterable[Item]:
     if not verbose or memory < _SLOW_BYTES:
         return items
@@ -50,7 +54,7 @@ def show(
         is_wide = name in reasons and weight.itemsize > 1 and not isinstance(weight, ScaledTensor)
         if is_wide and weight.dim() > 1:
             wide[re.sub(r"(?<=\.)\d+(?=\.)", "*", name), reasons[name]] += weight.nbytes
-    weights = f"{count} weight{'s' * (count != 1)} of {type(model).__name__}"
+    weights = f"{_weights(count)} of {type(model).__name__}"
     memory = f"Memory: {_size(before)} before, {_size(after)} after."
     lines = [
         f"torch_fp8: {weights} will train with FP8 products, and stay wide in memory."
@@ -63,3 +67,15 @@ def show(
         if size >= _LARGE_SHARE * after or reason == RAGGED
     ]
     print("\n".join(lines), file=sys.stderr)
+
+
+def show_kept(model: Module, scaling: str) -> None:
+    """Names the weights that were already quantised in another way."""
+    found = Counter(x.scaling for x in model.parameters() if isinstance(x, ScaledTensor))
+    for other, count in found.items():
+        if other != scaling:
+            print(
+                f"  Kept as {other}: {_weights(count)}, already quantised. To change that, call "
+                "dequantize_model first.",
+                file=sys.stderr,
+            )
