@@ -55,8 +55,13 @@ def draw(source: random.Random) -> tuple[str, Problem]:
             return kind, problem
 
 
-def times_us(problem: Problem, device: torch.device, source: random.Random) -> dict[Config, float]:
-    """The model's pick comes first."""
+def measure(
+    problem: Problem, device: torch.device, source: random.Random
+) -> tuple[dict[Config, float], float]:
+    """Each configuration's time, and the pick's over the best one's.
+
+    The least of many noisy times is too low, so those two are timed again, as the tuner does.
+    """
     torch.cuda.empty_cache()  # Each graph leaves a pool of its own.
     operands = Operands.make(problem, device)
     explanation = observe_one(operands.run)
@@ -70,7 +75,12 @@ def times_us(problem: Problem, device: torch.device, source: random.Random) -> d
     copies = [operands, *(operands.with_own_weights() for _ in range(count - 1))]
     repeats = math.ceil(PASS_US / max(least_us, 5) / count)
     timers = [timing.Timer([forced(c)(x.run) for x in copies] * repeats, device) for c in configs]
-    return dict(zip(configs, timing.median_times_us(timers, 3), strict=True))
+    times = timing.median_times_us(timers, 3)
+    ratio = 1.0
+    if best := times.index(min(times)):
+        pick_us, best_us = timing.median_times_us([timers[0], timers[best]], 7)
+        ratio = max(pick_us / best_us, 1)
+    return dict(zip(configs, times, strict=True)), ratio
 
 
 def main() -> None:
@@ -88,9 +98,9 @@ def main() -> None:
     losses, records = defaultdict(list), []
     for kind, problem in [draw(source) for _ in range(options.problems)]:
         with torch.inference_mode():
-            times = times_us(problem, device, source)
+            times, ratio = measure(problem, device, source)
         for name in (kind, "all"):
-            losses[name].append(100 * (next(iter(times.values())) / min(times.values()) - 1))
+            losses[name].append(100 * (ratio - 1))
         records.append({"problem": problem.fields(), "times_us": list(times.items())})
     rows = [
         (name, len(each), statistics.mean(each), sorted(each)[len(each) * 9 // 10], max(each))

@@ -261,3 +261,16 @@ def test_slabs_keep_a_broadcast_a_and_their_own_addend(hopper):
         expected = getattr(reference, operator.__name__)(*arguments, out_dtype=FP32, **options)
         expected = expected[0] if operator is gated_gemm else expected
         assert torch.equal(forced(own_configs(call)[0])(call)(), expected)
+
+
+@pytest.mark.parametrize("covers", [("row", "row"), ("tensor", "tensor"), ("1x128", "128x128")])
+def test_the_short_way_of_swiglu_gives_the_bits_of_the_long_one(hopper, covers):
+    a, b = normal((300, 384), E4M3, hopper), normal((768, 384), E4M3, hopper)
+    scales = (
+        scale_for(a.shape, covers[0], hopper) / 3,
+        scale_for(b.shape, covers[1], hopper).t() / 7,
+    )
+    call = partial(gated_gemm, a, b.t(), *scales, activation="silu", out_dtype=FP32)
+    zeros = torch.zeros(768, device=hopper)
+    for config in own_configs(call):
+        assert torch.equal(forced(config)(call)(), forced(config)(call)(bias=zeros)), config

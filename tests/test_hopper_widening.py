@@ -39,6 +39,9 @@ def flexible_configs(call, device):
         {"a": "bf16", "b": "int4", "gated": True, "out": "e4m3fn", "out_scaling": "1x128"},
         {"scaling": "mx", "gated": True},
         {"a": "fp16", "b": "e2m1"},
+        {"a": "e4m3fnuz", "b": "e4m3fnuz"},
+        {"scaling": "row"},
+        {"scaling": "tensor", "out": "e4m3fn", "groups": 3},
     ],
     ids=str,
 )

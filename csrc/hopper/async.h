@@ -171,17 +171,22 @@ FP8_DEVICE void bulk_load(T& shared, const T& global, Mbarrier& landed) {
       : "memory");
 }
 
-// With `blocks`, a mask of cluster ranks, the box lands in each of them and signals each barrier.
+// With multicast, a box lands in each block of a mask of cluster ranks, and signals each barrier.
+struct Receivers {
+  bool is_multicast = false;
+  uint16_t ranks = 0;
+};
+
 FP8_DEVICE void tma_load(uint32_t shared, const TensorMap& map, Coordinates at, Mbarrier& landed,
-                         uint16_t blocks) {
+                         Receivers receivers) {
 #define FP8_TMA_LOAD(multicast, mask)                                                              \
   asm volatile(                                                                                    \
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast      \
       " [%0], [%1, {%2, %3, %4, %5}], [%6]" mask ";" ::"r"(shared),                                \
       "l"(&map), "r"(at.column), "r"(at.row), "r"(at.inner), "r"(at.outer), "r"(landed.address()), \
-      "h"(blocks)                                                                                  \
+      "h"(receivers.ranks)                                                                         \
       : "memory")
-  if (blocks) {
+  if (receivers.is_multicast) {
     FP8_TMA_LOAD(".multicast::cluster", ", %7");
   } else {
     FP8_TMA_LOAD("", "");
@@ -196,7 +201,7 @@ struct PixelCoordinates {
 
 // Each row of the box is the pixel at `tap` of one more window. That counts z, y and x.
 FP8_DEVICE void tma_load_im2col(uint32_t shared, const TensorMap& map, PixelCoordinates at,
-                                const uint32_t (&tap)[3], Mbarrier& landed, uint16_t blocks) {
+                                const uint32_t (&tap)[3], Mbarrier& landed, Receivers receivers) {
 #define FP8_TMA_LOAD(multicast, mask)                                                             \
   asm volatile(                                                                                   \
       "cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::"             \
@@ -204,9 +209,9 @@ FP8_DEVICE void tma_load_im2col(uint32_t shared, const TensorMap& map, PixelCoor
       ";" ::"r"(shared),                                                                          \
       "l"(&map), "r"(at.channel), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.image),                 \
       "r"(landed.address()), "h"(uint16_t(tap[2])), "h"(uint16_t(tap[1])), "h"(uint16_t(tap[0])), \
-      "h"(blocks)                                                                                 \
+      "h"(receivers.ranks)                                                                        \
       : "memory")
-  if (blocks) {
+  if (receivers.is_multicast) {
     FP8_TMA_LOAD(".multicast::cluster", ", %11");
   } else {
     FP8_TMA_LOAD("", "");

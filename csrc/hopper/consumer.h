@@ -23,11 +23,12 @@ class Consumer : public StageReader<L> {
  public:
   // A narrow tile's step is too short to hide the wait for it, so two are issued together.
   // With block scales that was measured to be slower.
-  static constexpr bool kPairsSteps = L::kPromotion == Promotion::add && L::kParts == 1 &&
-                                      L::kWidth <= (L::kWarpgroups == 3 ? 96 : 128) &&
-                                      L::kResident == 1;
+  static constexpr int kWidestPaired =
+      L::kPromotion != Promotion::add || L::kParts > 1 || L::kResident > 1 ? 0
+      : L::kWarpgroups == 3                                                ? 96
+                                                                           : 128;
   static constexpr int kAccRegisters =
-      L::kAcc + (kPromotes + kPairsSteps) * kPartAcc + kIsFine * kPartAcc / 2;
+      L::kAcc + (kPromotes + (L::kWidth <= kWidestPaired)) * kPartAcc + kIsFine * kPartAcc / 2;
 
   FP8_DEVICE Consumer(const typename L::Params& params, int warp, int lane, int rank, int)
       : Base(params, warp, lane, rank) {}
@@ -40,34 +41,34 @@ class Consumer : public StageReader<L> {
       for (; steps > 0; steps -= L::kScaleSteps)
         accumulate_buffer(lesser(steps, L::kScaleSteps), acc);
     } else if constexpr (kPromotes) {
-      if constexpr (kPairsSteps) {
-#pragma unroll 1
-        for (; steps > 1; steps -= 2) accumulate_two_steps(acc);
-      }
-#pragma unroll 1
-      for (; steps > 0; --steps) accumulate_step(acc, [](int, int) { return 1.f; }, [] {});
+      this->with_width([&](auto width) { accumulate_promoted<width>(steps, acc); });
     } else {
       accumulate_unpromoted(steps, acc);
     }
   }
 
  private:
-  FP8_DEVICE void issue_part(typename L::Accumulator (&acc)[kPartAcc], int part, bool add) const {
+  template <int kWidth>
+  FP8_DEVICE void issue_part(typename L::Accumulator (&acc)[kWidth / 2], int part, bool add) const {
     const Stage& stage = shared_.stages[ring_.stage];
     const uint32_t a = shared_address(&stage.a), b = shared_address(&stage.b);
     const int part_bytes = part * L::kPartN * 128, own_bytes = warp_ / 4 * 64 * 128;
+    pin(acc);
     if constexpr (L::Math::kTransposesB) {
       static_assert(L::kParts == 1);
       issue_transposed(acc, a + own_bytes, b, add);
     } else if constexpr (L::kSwapped) {
       static_assert(L::BoxesA::kCount == 1);
-      this->issue(acc, Descriptors(b + own_bytes).after(part_bytes), Descriptors(a), add);
+      Base::template issue<kWidth>(acc, Descriptors(b + own_bytes).after(part_bytes),
+                                   Descriptors(a), add);
     } else {
-      static_assert(L::BoxesA::kCount == 1 || !kPairsSteps, "Each box is a group to wait for.");
+      static_assert(L::BoxesA::kCount == 1 || kWidth > kWidestPaired,
+                    "Each box is a group to wait for.");
 #pragma unroll
       for (int box = 0; box < L::BoxesA::kCount; ++box) {
-        this->issue(acc, Descriptors(a + own_bytes).after(box * sizeof(stage.a.box[0])),
-                    Descriptors(b).after(part_bytes + box * sizeof(stage.b.box[0])), add || box);
+        Base::template issue<kWidth>(
+            acc, Descriptors(a + own_bytes).after(box * sizeof(stage.a.box[0])),
+            Descriptors(b).after(part_bytes + box * sizeof(stage.b.box[0])), add || box);
       }
     }
   }
@@ -77,7 +78,6 @@ class Consumer : public StageReader<L> {
                                           bool add) {
     constexpr bool kBoth = L::Math::kTransposesA;
     const Descriptors x(a), y(b, L::kTileK * 128);
-    pin(acc);
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -94,7 +94,8 @@ class Consumer : public StageReader<L> {
     for (; steps > 0; --steps, ring_.advance()) {
       shared_.full[ring_.stage].wait(ring_.parity);
 #pragma unroll
-      for (int part = 0; part < L::kParts; ++part) issue_part(acc.part[part], part, true);
+      for (int part = 0; part < L::kParts; ++part)
+        issue_part<L::kWidth>(acc.part[part], part, true);
       wgmma_wait<L::kParts>();
       if (previous >= 0) release(previous);
       previous = ring_.stage;
@@ -104,15 +105,26 @@ class Consumer : public StageReader<L> {
     if (previous >= 0) release(previous);
   }
 
+  // Each width has a loop of its own, as ptxas serialises wgmma if promotion follows a branch.
+  template <int kWidth>
+  FP8_DEVICE void accumulate_promoted(int steps, Accumulators& acc) {
+    if constexpr (kWidth <= kWidestPaired) {
+#pragma unroll 1
+      for (; steps > 1; steps -= 2) accumulate_two_steps<kWidth>(acc);
+    }
+#pragma unroll 1
+    for (; steps > 0; --steps) accumulate_step<kWidth>(acc, [](int, int) { return 1.f; }, [] {});
+  }
+
   // `meanwhile` runs during the step's first multiplies.
-  template <class Factor, class Meanwhile>
+  template <int kWidth = L::kWidth, class Factor, class Meanwhile>
   FP8_DEVICE void accumulate_step(Accumulators& acc, Factor factor, Meanwhile meanwhile) {
     const int stage = ring_.stage;
     if (!landed_) shared_.full[stage].wait(ring_.parity);
 #pragma unroll
     for (int part = 0; part < L::kParts; ++part) {
-      float fresh[kPartAcc];
-      issue_part(fresh, part, false);
+      float fresh[kWidth / 2];
+      issue_part<kWidth>(fresh, part, false);
       if (part == 0) meanwhile();
       if (part == L::kParts - 1) {
         ring_.advance();
@@ -122,19 +134,20 @@ class Consumer : public StageReader<L> {
       pin(fresh);
       if (part == L::kParts - 1) release(stage);
 #pragma unroll
-      for (int i = 0; i < kPartAcc; ++i) acc.part[part][i] += fresh[i] * factor(part, i);
+      for (int i = 0; i < kWidth / 2; ++i) acc.part[part][i] += fresh[i] * factor(part, i);
     }
   }
 
   // The second step is multiplied while the first is promoted.
+  template <int kWidth>
   FP8_DEVICE void accumulate_two_steps(Accumulators& acc) {
-    float fresh[2][kPartAcc];
+    float fresh[2][kWidth / 2];
     int stages[2];
 #pragma unroll
     for (int s = 0; s < 2; ++s) {
       stages[s] = ring_.stage;
       if (!landed_) shared_.full[ring_.stage].wait(ring_.parity);
-      issue_part(fresh[s], 0, false);
+      issue_part<kWidth>(fresh[s], 0, false);
       ring_.advance();
       landed_ = shared_.full[ring_.stage].has_ended(ring_.parity);
     }
@@ -144,7 +157,7 @@ class Consumer : public StageReader<L> {
       pin(fresh[s]);
       release(stages[s]);
 #pragma unroll
-      for (int i = 0; i < kPartAcc; ++i) acc[i] += fresh[s][i];
+      for (int i = 0; i < kWidth / 2; ++i) acc[i] += fresh[s][i];
     }
   }
 

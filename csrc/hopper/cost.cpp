@@ -56,7 +56,7 @@ float widening(const Traits& kernel, const Problem& problem) {
 float promotion(const Traits& kernel, const Problem& problem) {
   if (kernel.promotion == Promotion::none)
     return rescales(kernel, problem) ? 3.1f * kernel.tile_k / kScaleBlock : 0;
-  if (kernel.promotion == Promotion::add) return kernel.pairs_steps ? 0 : .95f;
+  if (kernel.promotion == Promotion::add) return kernel.width <= kernel.widest_paired ? 0 : .95f;
   const bool has_two_scales = kernel.b_bits == kernel.a_bits || problem.a.scale.column_stride;
   if (kernel.promotion == Promotion::fine && has_two_scales) return 7;
   return kernel.b_bits < kernel.a_bits ? 3 : kernel.is_swapped ? 4.5f : 2.55f;
@@ -183,7 +183,8 @@ int tile_height(const Traits& kernel, const Problem& problem, const Config& conf
     return waves * (height + kRowsOfOverhead);
   };
   int best = kernel.tile_m;
-  for (int height = best - kHeightStep; height >= kernel.least_tile_m; height -= kHeightStep)
+  const int step = (kernel.tile_m - kernel.least_tile_m) / (kHeights - 1);
+  for (int height = best - step; height >= kernel.least_tile_m; height -= step)
     best = cost(height) < cost(best) ? height : best;
   return best;
 }

@@ -6,8 +6,8 @@
 
 namespace fp8::hopper {
 
-// A flexible tile has one of kHeights heights, which are so many rows apart.
-constexpr int kHeights = 4, kHeightStep = 32;
+// A flexible tile has one of kHeights heights, which are evenly spaced.
+constexpr int kHeights = 4;
 
 // The blocks of a cluster: a multicast group for each split of K.
 struct Cluster {
@@ -25,7 +25,8 @@ struct Traits {
   int warpgroups, parts, width, resident, stages;
   int a_bits, b_bits;
   Promotion promotion;
-  bool is_swapped, has_group_scales, is_skinny, pairs_steps;
+  bool is_swapped, has_group_scales, is_skinny;
+  int widest_paired;  // Wider wgmma are issued one step at a time.
 };
 
 // The rows of a that a launch gives each tile.

@@ -69,14 +69,15 @@ class Fragments {
   struct Exponents {
     uint32_t pair[kMxBlocks];
 
-    FP8_DEVICE explicit Exponents(const SliceScales& scales) {
+    FP8_DEVICE explicit Exponents(const auto& scales) {
 #pragma unroll
       for (int i = 0; i < kMxBlocks; ++i)
-        pair[i] = scales.of<uint8_t>(2 * i, 0) | scales.of<uint8_t>(2 * i, 1) << 16;
+        pair[i] = scales.template of<uint8_t>(2 * i, 0) | scales.template of<uint8_t>(2 * i, 1)
+                                                              << 16;
     }
   };
 
-  FP8_DEVICE void scale_mx(const SliceScales& scales) {
+  FP8_DEVICE void scale_mx(const auto& scales) {
     const auto [first, second] = Exponents(scales).pair;
     by_group({Pair::from_e8m0(first), Pair::from_e8m0(second)}, Pair::multiply);
   }
@@ -89,7 +90,7 @@ class Fragments {
     map([&](uint32_t codes, int, int w) { return decoder.decode(codes, w / 2, w % 2); });
   }
 
-  FP8_DEVICE void dequantize_mxfp4(const SliceScales& scales) {
+  FP8_DEVICE void dequantize_mxfp4(const auto& scales) {
     const Exponents exponents(scales);
     map([](uint32_t codes, int, int w) { return Pair::tiny_from_e2m1(apart(codes, w)); });
     if constexpr (kIsBf16 && !kByKPacks) {
@@ -111,11 +112,11 @@ class Fragments {
     scale(each);
   }
 
-  FP8_DEVICE void dequantize_nvfp4(const SliceScales& scales) {
+  FP8_DEVICE void dequantize_nvfp4(const auto& scales) {
     uint32_t pairs[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      pairs[i] = scales.of<uint8_t>(i, 0) | scales.of<uint8_t>(i, 1) << 8;
+      pairs[i] = scales.template of<uint8_t>(i, 0) | scales.template of<uint8_t>(i, 1) << 8;
     map([](uint32_t codes, int, int w) {
       return Pair::multiply(Pair::tiny_from_e2m1(apart(codes, w)), Pair::kE2m1Gain);
     });
@@ -124,13 +125,15 @@ class Fragments {
   }
 
   template <int kGroups>
-  FP8_DEVICE void dequantize_int4(const SliceScales& scales, Type type) {
+  FP8_DEVICE void dequantize_int4(const auto& scales, Type type) {
     Float2 each[kGroups];
     uint32_t zeros[kGroups];
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) {
-      const Int4Group top = Int4Group::of(scales.of<uint32_t>(i * kCount / kGroups, 0), type);
-      const Int4Group bottom = Int4Group::of(scales.of<uint32_t>(i * kCount / kGroups, 1), type);
+      const Int4Group top =
+          Int4Group::of(scales.template of<uint32_t>(i * kCount / kGroups, 0), type);
+      const Int4Group bottom =
+          Int4Group::of(scales.template of<uint32_t>(i * kCount / kGroups, 1), type);
       each[i] = {top.scale, bottom.scale};
       zeros[i] = Pair::kIntegerBase | top.zero_point | bottom.zero_point << 16;
     }

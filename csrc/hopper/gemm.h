@@ -57,8 +57,10 @@ struct Gemm : L {
       metadata.full.wait(parity);
       steps = uniform(metadata.next_steps);
       if constexpr (L::kIsFlexible) consumer.set_next_tile_rows(metadata.next_rows);
+      // Or the compiler would hold the epilogue's addresses throughout the main loop.
+      const int own_lane = opaque(lane) % 32;
       if (reduction.is_owner())
-        WarpTile<L>(params, metadata.tile, acc, warp, lane).finish(metadata.factors);
+        WarpTile<L>(params, metadata.tile, acc, warp, own_lane).finish(metadata.factors);
       wave_barrier();
       if (lane == 0) metadata.empty.arrive();
     }

@@ -101,6 +101,26 @@ struct SliceScales {
   }
 };
 
+// The same in registers, so that they can be read ahead. The compiler drops those that are not
+// used.
+template <class Stored>
+class HeldScales {
+ public:
+  FP8_DEVICE explicit HeldScales(const SliceScales& scales) {
+#pragma unroll
+    for (int i = 0; i < 2 * kFragments; ++i) stored_[i] = scales.of<Stored>(i / 2, i % 2);
+  }
+
+  template <std::same_as<Stored>>
+  FP8_DEVICE uint32_t of(int fragment, int h) const {
+    return stored_[2 * fragment + h];
+  }
+
+ private:
+  static constexpr int kFragments = kSliceK / kKPack;
+  uint32_t stored_[2 * kFragments];
+};
+
 template <class L>
 class StagedGroupScales {
   using Buffers = typename L::GroupScaleBuffers;

@@ -75,7 +75,7 @@ struct Launcher : Gemm<L> {
                                      .is_swapped = L::kSwapped,
                                      .has_group_scales = Math::kHasGroupScales,
                                      .is_skinny = L::kIsSkinny,
-                                     .pairs_steps = Consumer<L>::kPairsSteps};
+                                     .widest_paired = Consumer<L>::kWidestPaired};
 
   static float macs_per_cycle() { return 4096 / size_of(L::kTypeA); }
 

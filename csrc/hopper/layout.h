@@ -20,16 +20,16 @@ struct Shape {
   static constexpr int kWarpgroups = kWarpgroupCount, kWidth = kPartWidth, kParts = kPartCount;
   static constexpr bool kSwapped = kSwap;
   static constexpr int kResident = kBlocks, kTileK = kStepK;
-  static constexpr int kLeastWidth = kWidth;
+  static constexpr int kLeastWidth = kWidth, kWidthStep = kWidth;
 };
 
 // A swapped tile that may have fewer rows of a, for which it issues narrower wgmma. Then tiles can
 // share M evenly, and fill the last wave.
-template <class Shape>
+template <class Shape, int kStep = 32>
 struct Flexible : Shape {
   static_assert(Shape::kSwapped);
-  static constexpr int kLeastWidth = Shape::kWidth - (kHeights - 1) * kHeightStep;
-  static_assert(kLeastWidth > 0 && kLeastWidth % 16 == 0, "Multicast halves it in runs of 8 rows.");
+  static constexpr int kWidthStep = kStep, kLeastWidth = Shape::kWidth - (kHeights - 1) * kStep;
+  static_assert(kLeastWidth > 0 && kStep % 16 == 0, "Multicast halves it in runs of 8 rows.");
 };
 
 // One step of an operand, in TMA's boxes. Their rows are swizzled over their own length.
@@ -67,7 +67,7 @@ struct Layout : Shape {
 
   static constexpr int kTileM = kSwapped ? kWidth : 64 * kWarpgroups;
   static constexpr bool kIsFlexible = Shape::kLeastWidth < kWidth;
-  static_assert(!kIsFlexible || kPromotion == Promotion::none, "ptxas would serialise wgmma.");
+  static_assert(!kIsFlexible || !kScales, "A lane's scales are those of the full width.");
   static constexpr int kSlices = kTileK / kSliceK;
   static constexpr int kPartN = kSwapped ? 64 * kWarpgroups : kWidth, kTileN = kParts * kPartN;
   static constexpr int kOutColumns = kTileN / Epilogue::kParts;

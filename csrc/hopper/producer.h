@@ -9,6 +9,10 @@ template <class L>
 class Producer {
   using Params = typename L::Params;
   using Stage = typename L::Stage;
+  // Memory would idle between one kernel's last load and the next one's first. So the next may
+  // start only kLeadSteps before that load, and then prefetches enough of its b to fill the gap.
+  // Any earlier, and the prefetch would only delay the kernel that runs.
+  static constexpr int kLeadSteps = 3, kPrefetchSteps = (48 << 10) / sizeof(typename L::BoxesB);
 
  public:
   using SourceA = TmaSource<TileRows<L::kTileM>, typename L::BoxesA>;
@@ -23,12 +27,14 @@ class Producer {
     bool first = true;
     for (Tile tile; cursor.next(tile); first = false) {
       const StepRange steps = cursor.steps(tile);
-      const auto b = producer.source_of_b(tile, cursor);
       if (params.gathers_a()) {
         if (first) launch_dependents();  // The cursor has waited, as a gathered a is in groups.
-        producer.load_gathered(tile, steps, b, lane);
+        producer.load_gathered(tile, steps, producer.source_of_b(tile, cursor, params.blocks_m > 1),
+                               lane);
       } else if (is_elected()) {
-        producer.load(tile, steps, b, cursor, first);
+        params.blocks_n > 1   ? producer.template load<Multicast::a>(tile, steps, cursor, first)
+        : params.blocks_m > 1 ? producer.template load<Multicast::b>(tile, steps, cursor, first)
+                              : producer.template load<Multicast::none>(tile, steps, cursor, first);
       }
       wave_barrier();
     }
@@ -40,13 +46,14 @@ class Producer {
   }
 
  private:
-  FP8_DEVICE Producer(const Params& params, const Maps& maps) : params_(params), maps_(maps) {}
+  FP8_DEVICE Producer(const Params& params, const Maps& maps)
+      : params_(params), maps_(maps), shared_(L::shared_once()) {}
 
-  FP8_DEVICE auto source_of_a(const Tile& tile, const typename L::Cursor& cursor) const {
-    const bool is_multicast = params_.blocks_n > 1;
+  FP8_DEVICE auto source_of_a(const Tile& tile, const typename L::Cursor& cursor,
+                              bool is_multicast) const {
     const int m = params_.scheduler.m;
     if constexpr (L::kIm2col) {
-      return Im2colSource<L>(maps_.a, params_, tile, cursor);
+      return Im2colSource<L>(maps_.a, params_, tile, is_multicast, cursor);
     } else if constexpr (L::Math::kTransposesA) {
       return TransposedSource<L, L::kTileM>(maps_.a, params_, params_.mask_a, tile.batch, tile.row,
                                             is_multicast, cursor);
@@ -56,8 +63,8 @@ class Producer {
     }
   }
 
-  FP8_DEVICE auto source_of_b(const Tile& tile, const typename L::Cursor& cursor) const {
-    const bool is_multicast = params_.blocks_m > 1;
+  FP8_DEVICE auto source_of_b(const Tile& tile, const typename L::Cursor& cursor,
+                              bool is_multicast) const {
     if constexpr (L::Math::kTransposesB) {
       return TransposedSource<L, L::kTileN>(maps_.b, params_, params_.mask_b, tile.batch,
                                             tile.column, is_multicast, cursor);
@@ -71,21 +78,24 @@ class Producer {
   // Calls `fill(stage, step, full)` as each stage becomes free.
   template <class Fill>
   FP8_DEVICE void for_each_stage(StepRange steps, Fill fill) {
-    auto& shared = L::shared();
 #pragma unroll 1
     for (int step = steps.first; step < steps.end; ++step, ring_.advance()) {
-      shared.empty[ring_.stage].wait(ring_.parity ^ 1);
-      fill(shared.stages[ring_.stage], step, shared.full[ring_.stage]);
+      shared_.empty[ring_.stage].wait(ring_.parity ^ 1);
+      fill(shared_.stages[ring_.stage], step, shared_.full[ring_.stage]);
     }
   }
 
-  FP8_DEVICE void load(const Tile& tile, StepRange steps, const auto& b,
-                       const typename L::Cursor& cursor, bool first) {
-    const auto a = source_of_a(tile, cursor);
+  // Nothing hides the latency of one lane's instructions, and each delays a stage's refill. So each
+  // kind of multicast has a loop of its own, with no test for it.
+  template <Multicast kMulticast>
+  FP8_DEVICE void load(const Tile& tile, StepRange steps, const typename L::Cursor& cursor,
+                       bool first) {
+    const auto a = source_of_a(tile, cursor, kMulticast == Multicast::a);
+    const auto b = source_of_b(tile, cursor, kMulticast == Multicast::b);
+    const int trigger = cursor.has_more() ? -1 : greater(steps.end - 1 - kLeadSteps, steps.first);
     if (first) {
-      b.prefetch(steps);
+      b.prefetch({steps.first, lesser(steps.end, steps.first + kPrefetchSteps)});
       wait_for_previous_kernel();
-      launch_dependents();
     }
     for_each_stage(steps, [&](Stage& stage, int step, Mbarrier& full) {
       full.arrive_expecting(params_.step_bytes);
@@ -95,6 +105,7 @@ class Producer {
         b.load(stage.b, step * L::kTileK, full);
         a.load(stage.a, step * L::kTileK, full);
       }
+      if (step == trigger) launch_dependents();
     });
   }
 
@@ -115,6 +126,7 @@ class Producer {
 
   const Params& params_;
   const Maps& maps_;
+  typename L::Shared& shared_;
   Ring<L::kStages> ring_;
 };
 

@@ -19,12 +19,12 @@ class Rescaler {
   FP8_DEVICE uint32_t powers() const { return powers_; }
 
   // Starts a block. Returns what brings the accumulators into its units.
-  FP8_DEVICE Float2 advance(const SliceScales& scales) {
+  FP8_DEVICE Float2 advance(const auto& scales) {
     uint32_t power[2];
     float ratio[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const uint32_t bits = scales.of<uint32_t>(0, h);
+      const uint32_t bits = scales.template of<uint32_t>(0, h);
       const int exponent = lesser(greater<int>(bits >> 23 & 255, kLeastExponent), kMostExponent);
       const bool is_zero = float_from(bits) == 0;
       const float unit = is_zero ? unit_[h] : float_from(bits) * float_from((254 - exponent) << 23);

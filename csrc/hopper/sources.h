@@ -5,10 +5,9 @@
 
 namespace fp8::hopper {
 
-// The blocks of a multicast group, as TMA names them.
 template <class Cursor>
-FP8_DEVICE uint16_t multicast_mask(bool is_multicast, const Cursor& cursor) {
-  return is_multicast ? 3 << (cursor.rank() & ~1) : 0;
+FP8_DEVICE Receivers receivers_of(bool is_multicast, const Cursor& cursor) {
+  return {is_multicast, uint16_t(3 << (cursor.rank() & ~1))};
 }
 
 // One operand's tiles, by TMA. A tile is one box, or two halves: each block of a multicast group
@@ -26,7 +25,7 @@ class TmaSource {
   template <class Cursor>
   FP8_DEVICE TmaSource(const TensorMap& map, BatchMask mask, BatchIndex batch, Rows rows, int count,
                        bool is_multicast, const Cursor& cursor, int height = Rows::kCount)
-      : map_(map), blocks_(multicast_mask(is_multicast, cursor)) {
+      : map_(map), receivers_(receivers_of(is_multicast, cursor)) {
     const int half = is_multicast * cursor.multicast_rank();
     half_rows_ = kIsInHalves ? rows.part_stride : height / 2;
     offset_ = half * (height / 2) * Boxes::kRowBytes;
@@ -40,20 +39,20 @@ class TmaSource {
     for (int box = 0; box < Boxes::kCount; ++box) {
       const int own = k + box * Boxes::kDepth;
       const uint32_t shared = shared_address(boxes.box[box]);
-      tma_load(shared + offset_, map_, at(0, own), landed, blocks_);
-      if (kIsInHalves && !blocks_) tma_load(shared + kHalfBytes, map_, at(1, own), landed, 0);
+      tma_load(shared + offset_, map_, at(0, own), landed, receivers_);
+      if (kIsInHalves && !receivers_.is_multicast)
+        tma_load(shared + kHalfBytes, map_, at(1, own), landed, {});
     }
   }
 
-  // Starts the first steps on their way to L2. For a wide tile, even one step costs more than it
-  // saves.
+  // Starts these steps on their way to L2, which fetches 256 bytes of a row at a time.
   FP8_DEVICE void prefetch(StepRange steps) const {
-    const int end = lesser<int>(steps.end, steps.first + kPrefetchBytes / sizeof(Boxes));
+    constexpr int kStride = ceil_div(256, Boxes::kCount * Boxes::kRowBytes);
 #pragma unroll 1
-    for (int step = steps.first; step < end; ++step) {
+    for (int step = steps.first; step < steps.end; step += kStride) {
       const int k = step * Boxes::kCount * Boxes::kDepth;
       tma_prefetch(map_, at(0, k));
-      if (kIsInHalves && !blocks_) tma_prefetch(map_, at(1, k));
+      if (kIsInHalves && !receivers_.is_multicast) tma_prefetch(map_, at(1, k));
     }
   }
 
@@ -64,7 +63,7 @@ class TmaSource {
   }
 
   const TensorMap& map_;
-  uint16_t blocks_;
+  Receivers receivers_;
   Coordinates at_;
   int half_rows_;
   uint32_t offset_;
@@ -84,7 +83,7 @@ class TransposedSource {
                               BatchMask mask, BatchIndex batch, int first, bool is_multicast,
                               const typename L::Cursor& cursor)
       : map_(map),
-        blocks_(multicast_mask(is_multicast, cursor)),
+        receivers_(receivers_of(is_multicast, cursor)),
         first_box_(is_multicast * cursor.multicast_rank() * kBoxes / 2),
         at_(mask.coordinates(batch, 0, first)) {
     if constexpr (L::kTakesKGroups) {
@@ -102,9 +101,10 @@ class TransposedSource {
       at.row = lesser(group_.end - at.inner - L::kTileK, 0);
     }
 #pragma unroll 1
-    for (int box = first_box_; box < first_box_ + (blocks_ ? kBoxes / 2 : kBoxes); ++box) {
+    for (int box = first_box_; box < first_box_ + (receivers_.is_multicast ? kBoxes / 2 : kBoxes);
+         ++box) {
       at.column = at_.column + box * kBoxWidth;
-      tma_load(shared_address(&boxes) + box * kBoxBytes, map_, at, landed, blocks_);
+      tma_load(shared_address(&boxes) + box * kBoxBytes, map_, at, landed, receivers_);
     }
   }
 
@@ -112,7 +112,7 @@ class TransposedSource {
 
  private:
   const TensorMap& map_;
-  uint16_t blocks_;
+  Receivers receivers_;
   int first_box_;
   Coordinates at_;
   ColumnSpan group_ = {0, 0};
@@ -124,9 +124,9 @@ template <class L>
 class Im2colSource {
  public:
   FP8_DEVICE Im2colSource(const TensorMap& map, const typename L::Params& params, const Tile& tile,
-                          const typename L::Cursor& cursor)
-      : map_(map), im2col_(params.im2col), blocks_(multicast_mask(params.blocks_n > 1, cursor)) {
-    const int down = blocks_ ? cursor.multicast_rank() * L::kTileM / 2 : 0;
+                          bool is_multicast, const typename L::Cursor& cursor)
+      : map_(map), im2col_(params.im2col), receivers_(receivers_of(is_multicast, cursor)) {
+    const int down = is_multicast ? cursor.multicast_rank() * L::kTileM / 2 : 0;
     const int row = tile.row + down < params.scheduler.m ? tile.row + down : 0;
     const Place corner = im2col_.window.corner(row);
     offset_ = down * L::BoxesA::kRowBytes;
@@ -141,14 +141,15 @@ class Im2colSource {
     const Place offset = im2col_.window.offset(tap);
     PixelCoordinates at = at_;
     at.channel += channel;
-    tma_load_im2col(shared_address(boxes.box[0]) + offset_, map_, at, offset.at, landed, blocks_);
+    tma_load_im2col(shared_address(boxes.box[0]) + offset_, map_, at, offset.at, landed,
+                    receivers_);
     return tap * im2col_.channels + channel;
   }
 
  private:
   const TensorMap& map_;
   const Im2colArguments& im2col_;
-  uint16_t blocks_;
+  Receivers receivers_;
   PixelCoordinates at_;
   uint32_t offset_;
 };

@@ -12,7 +12,7 @@ class StageReader {
  public:
   FP8_DEVICE void set_next_tile_rows(int rows) {
     width_steps_ =
-        uniform(uint32_t(greater(rows - L::kLeastWidth, 0) + kHeightStep - 1) / kHeightStep);
+        uniform(uint32_t(greater(rows - L::kLeastWidth, 0) + L::kWidthStep - 1) / L::kWidthStep);
   }
 
  protected:
@@ -22,19 +22,22 @@ class StageReader {
         lane_(L::kScales || L::Math::kWidens ? kept_in_register(lane) % 32 : lane),
         release_to_(kept_in_register(lane < params.multicast() ? rank ^ lane : -1)) {}
 
-  // Four multiplies, which take 128 bytes of each row of y.
-  template <class X>
-  FP8_DEVICE void issue(typename L::Accumulator (&acc)[L::kPartAcc], const X& x, Descriptors y,
-                        bool add) const {
-    pin(acc);
-    with_constant<(L::kWidth - L::kLeastWidth) / kHeightStep + 1>(width_steps_, [&](auto width) {
-      using Instruction = Wgmma<L::kLeastWidth + width * kHeightStep>;
-      wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        Instruction::template multiply<L::kTypeX, L::kTypeY>(acc, x[i], y[i], add || i > 0);
-      wgmma_commit();
+  // Calls `body(width)` with the width of this tile's wgmma, as a constant.
+  template <class Body>
+  FP8_DEVICE void with_width(Body body) const {
+    with_constant<L::kIsFlexible ? kHeights : 1>(width_steps_, [&](auto steps) {
+      body(std::integral_constant<int, L::kLeastWidth + steps * L::kWidthStep>());
     });
+  }
+
+  // Four multiplies, which take 128 bytes of each row of y.
+  template <int kWidth, class Accumulators, class X>
+  static FP8_DEVICE void issue(Accumulators& acc, const X& x, Descriptors y, bool add) {
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      Wgmma<kWidth>::template multiply<L::kTypeX, L::kTypeY>(acc, x[i], y[i], add || i > 0);
+    wgmma_commit();
   }
 
   // Both blocks of a multicast group write to this stage, so both are told.

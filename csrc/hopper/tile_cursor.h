@@ -47,6 +47,13 @@ class TileCursor {
     return true;
   }
 
+  // With groups it says no, as finding out would delay the loads.
+  FP8_DEVICE bool has_more() const {
+    const TileScheduler& scheduler = arguments_.scheduler;
+    return !scheduler.groups &&
+           index_ < scheduler.matrix_tiles.value * uint32_t(scheduler.batch.count());
+  }
+
  private:
   // Groups past the last have no rows, but for the first, which is the padding.
   FP8_DEVICE int group_end(int group) const {

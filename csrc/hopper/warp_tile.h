@@ -51,6 +51,7 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
 #pragma unroll
       for (float& each : value) each = bit_cast<int>(each);
     }
+    if constexpr (Base::Layout::kParts > 1 && !L::kSwapped) return finish_gated(factors);
     scale(factors);
     factors.add_bias(params_.epilogue, *this);
     // The usual case has its own copy of the store. Where it joins the other passes, the compiler
@@ -85,6 +86,21 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
   }
 
  private:
+  // The activation waits for the special function unit, so passes that no branch parts from it are
+  // free.
+  FP8_DEVICE void finish_gated(const typename L::Factors& factors) {
+    const auto& epilogue = params_.epilogue;
+    if (__builtin_expect(epilogue.is_swiglu(), true)) {
+      factors.scale_floats(*this);
+      epilogue.activate_and_multiply(Activation::silu, *this);
+    } else {
+      scale(factors);
+      factors.add_bias(epilogue, *this);
+      epilogue.gate(*this);
+    }
+    epilogue.store_gated(*this);
+  }
+
   // Reading a scale for each row of y takes longer than the arithmetic, so it is done only if
   // needed. A pass that always ran would write to other registers, which a large tile lacks.
   FP8_DEVICE void scale(const typename L::Factors& factors) {

@@ -8,7 +8,8 @@
 
 namespace fp8::hopper {
 
-// A thread widens one kpack, and applies its MX scale if it has one. Only bf16 has their range.
+// Applies a's MX scales too, if it has them. Only bf16 has their range. A thread takes half of each
+// of two kpacks, so that a warp's stores fill whole sectors.
 template <Type kTo>
 struct WideningKernel {
   static constexpr int kThreads = kSmallBlock, kResident = 4, kSharedBytes = 0;
@@ -23,24 +24,35 @@ struct WideningKernel {
 
   static FP8_DEVICE void run(const Arguments& arguments) {
     const auto& [in, out, batches, row_kpacks, rows, kpacks] = arguments;
-    const uint32_t index = blockIdx.x * kThreads + threadIdx.x;
-    const uint32_t line = row_kpacks.divide(index), matrix = rows.divide(line);
-    const uint32_t row = line - matrix * rows.value;
-    const uint32_t column = (index - line * row_kpacks.value) * kKPack;
-    const BatchIndex batch = batches.locate(matrix);
+    const uint32_t first = blockIdx.x * kThreads + threadIdx.x / 2, half = threadIdx.x % 2;
     launch_dependents();  // Early, so that the product can start to prefetch b.
     wait_for_previous_kernel();
-    if (index >= kpacks) return;
-    const Vec128 codes = load128(row_address(in.values, batch, row, 1) + column);
-    const float scale = in.scale.factor(batch, row, column, 1);
-    auto wide = Conversion<Nvidia, kAnyType, kTo>{in.values.type}.convert({codes});
+    struct {
+      Vec64 half[2];
+    } codes;
+    float scales[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t index = lesser(first + i * kThreads / 2, kpacks - 1);
+      const uint32_t line = row_kpacks.divide(index), matrix = rows.divide(line);
+      const uint32_t row = line - matrix * rows.value;
+      const uint32_t column = (index - line * row_kpacks.value) * kKPack + half * kKPack / 2;
+      const BatchIndex batch = batches.locate(matrix);
+      codes.half[i] = load64(row_address(in.values, batch, row, 1) + column);
+      scales[i] = 1;
+      if (in.scale.data)
+        scales[i] = load_factor(in.scale.data, in.scale.index(batch, row, column), Type::e8m0);
+    }
+    auto wide =
+        Conversion<Nvidia, kAnyType, kTo>{in.values.type}.convert({bit_cast<Vec128>(codes)});
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       for (uint32_t& pair : wide.vec[i].word) {
         const Float2 values = unpack_pair<kTo>(pair);
-        pair = pack_pair<kTo>(values.x * scale, values.y * scale);
+        pair = pack_pair<kTo>(values.x * scales[i], values.y * scales[i]);
       }
-      store128(out + 2 * index + i, wide.vec[i]);
+      if (const uint32_t index = first + i * kThreads / 2; index < kpacks)
+        store128(out + 2 * index + half, wide.vec[i]);
     }
   }
 };

@@ -48,10 +48,12 @@ class WideningConsumer : public StageReader<L> {
                      : run<int4_by_kpack>(steps, acc);
     } else if constexpr (kHasGroupScales) {
       const Decoding own = params_.widening.decoding;
-      own == unscaled                         ? run<unscaled>(steps, acc)
-      : params_.widening.type != Type::e4m3fn ? run<mx_or_fp32>(steps, acc)
-      : own == mx                             ? run<mx, Type::e4m3fn>(steps, acc)
-                                              : run<fp32_blocks, Type::e4m3fn>(steps, acc);
+      const Type type = params_.widening.type;
+      own == unscaled&& type == Type::e4m3fnuz ? run<unscaled, Type::e4m3fnuz>(steps, acc)
+      : own == unscaled                        ? run<unscaled>(steps, acc)
+      : type != Type::e4m3fn                   ? run<mx_or_fp32>(steps, acc)
+      : own == mx                              ? run<mx, Type::e4m3fn>(steps, acc)
+                                               : run<fp32_blocks, Type::e4m3fn>(steps, acc);
     } else if constexpr (L::kPromotion == Promotion::fine && L::kScalesA) {
       params_.scale_a.column_stride ? run<unscaled>(steps, acc)
                                     : run<unscaled, L::Math::kFrom, false>(steps, acc);
@@ -68,22 +70,38 @@ class WideningConsumer : public StageReader<L> {
     return kDecoding == Decoding::fp32_blocks;
   }
 
+  FP8_DEVICE void wait_for_stage() const { shared_.full[ring_.stage].wait(ring_.parity); }
+
   FP8_DEVICE void read(Slice& x, int turn) const {
-    if (turn == 0) shared_.full[ring_.stage].wait(ring_.parity);
     x.read(shared_.stages[ring_.stage].b, turn / L::kSlices * L::kPartN + warp_ * 16,
            turn % L::kSlices, lane_);
   }
 
+  // They are read with the codes, unless there is no room or their type is not known.
+  template <Decoding kDecoding>
+  FP8_DEVICE auto group_scales_of(int turn) const {
+    using enum Decoding;
+    if constexpr (kDecoding == unscaled) {
+      return Absent<SliceScales>();
+    } else if constexpr (kDecoding == mx || kDecoding == mxfp4) {
+      return HeldScales<uint8_t>(group_scales_.of(turn / L::kSlices, turn % L::kSlices));
+    } else if constexpr (kDecoding == fp32_blocks || kDecoding == int4) {
+      return HeldScales<uint32_t>(group_scales_.of(turn / L::kSlices, turn % L::kSlices));
+    } else {
+      return group_scales_.of(turn / L::kSlices, turn % L::kSlices);
+    }
+  }
+
   template <Decoding kDecoding, bool kStartsBlock>
-  FP8_DEVICE Float2 start_block(Rescaler& rescaler, int part) const {
+  FP8_DEVICE Float2 start_block(Rescaler& rescaler, const auto& scales) const {
     if constexpr (kStartsBlock) {
-      if (rescales<kDecoding>()) return rescaler.advance(group_scales_.of(part, 0));
+      if (rescales<kDecoding>()) return rescaler.advance(scales);
     }
     return {1, 1};
   }
 
   template <Decoding kDecoding, Type kFrom>
-  FP8_DEVICE void widen(Slice& x, int turn, const Rescaler& rescaler) const {
+  FP8_DEVICE void widen(Slice& x, const auto& scales, const Rescaler& rescaler) const {
     using enum Decoding;
     if constexpr (kFrom != kAnyType) {
       x.template widen<kFrom>();
@@ -91,7 +109,6 @@ class WideningConsumer : public StageReader<L> {
       x.widen(params_.widening.type);
     }
     if constexpr (kDecoding != unscaled) {
-      const SliceScales scales = group_scales_.of(turn / L::kSlices, turn % L::kSlices);
       if constexpr (kDecoding == mxfp4) {
         x.dequantize_mxfp4(scales);
       } else if constexpr (kDecoding == nvfp4) {
@@ -101,7 +118,7 @@ class WideningConsumer : public StageReader<L> {
         x.template dequantize_int4<kGroups>(scales, params_.widening.group_scales.type);
       } else if (rescales<kDecoding>()) {
         x.scale_rows(rescaler.powers());
-      } else {
+      } else if constexpr (kDecoding != fp32_blocks) {
         x.scale_mx(scales);
       }
     }
@@ -136,6 +153,9 @@ class WideningConsumer : public StageReader<L> {
       }
     };
     int step = 0, previous = -1;
+    if constexpr (kIsScaled) group_scales_.start_tile(warp_, lane_);
+    auto of_groups = group_scales_of<kDecoding>(0);
+    wait_for_stage(), read(x[0], 0);
     // False after the last step.
     const auto run_step = [&]<bool kIsOdd>() {
       const int stage = ring_.stage;
@@ -144,30 +164,38 @@ class WideningConsumer : public StageReader<L> {
         constexpr int kTurn = decltype(turn)::value, kOwn = (kIsOdd * kTurns + kTurn) % 2;
         constexpr int kPart = kTurn / L::kSlices, kSlice = kTurn % L::kSlices;
         constexpr bool kStartsBlock = kMayRescale && kSlice == 0 && !kIsOdd;
-        const Float2 ratios = start_block<kDecoding, kStartsBlock>(rescalers[kPart], kPart);
-        widen<kDecoding, kFrom>(x[kOwn], kTurn, rescalers[kPart]), x[kOwn].pin();
+        const Float2 ratios = start_block<kDecoding, kStartsBlock>(rescalers[kPart], of_groups);
+        widen<kDecoding, kFrom>(x[kOwn], of_groups, rescalers[kPart]), x[kOwn].pin();
+        // Unless a branch parts them, ptxas moves the wait for wgmma ahead of the widening.
+        if (kTurn + 1 == kTurns) {
+          ring_.advance();
+          if (has_next) {
+            if constexpr (kIsScaled) group_scales_.next_step(warp_, lane_);
+            wait_for_stage();
+          }
+        }
         wgmma_wait<0>();
         if (kTurn == 0 && previous >= 0) this->release(previous);
         if (kSlice == 0) promote((kPart + L::kParts - 1) % L::kParts);
         if (kStartsBlock && rescales<kDecoding>()) Rescaler::rescale(acc.part[kPart], ratios);
-        if (kTurn + 1 == kTurns) ring_.advance();
         // With several loops and no branch here, ptxas widens early, runs out of registers and
         // serialises wgmma. There are always steps.
         const bool is_in_step = kTurn + 1 < kTurns && (!kHasGroupScales || steps > opaque(0u));
-        if (has_next || is_in_step) read(x[1 - kOwn], (kTurn + 1) % kTurns);
-        this->issue(L::kScales ? fresh : acc.part[kPart], x[kOwn],
-                    Descriptors(shared_address(shared_.stages[stage].a.box[kSlice])),
-                    !L::kScales || kSlice > 0);
+        if (has_next || is_in_step) {
+          read(x[1 - kOwn], (kTurn + 1) % kTurns);
+          of_groups = group_scales_of<kDecoding>((kTurn + 1) % kTurns);
+        }
+        auto& sums = L::kScales ? fresh : acc.part[kPart];
+        const Descriptors y(shared_address(shared_.stages[stage].a.box[kSlice]));
+        pin(sums);
+        this->with_width([&](auto width) {
+          Base::template issue<width>(sums, x[kOwn], y, !L::kScales || kSlice > 0);
+        });
         if (kTurn == 0) read_scales(scales, step, has_next);
       });
       previous = stage, ++step;
-      if constexpr (kIsScaled) {
-        if (has_next) group_scales_.next_step(warp_, lane_);
-      }
       return has_next;
     };
-    if constexpr (kIsScaled) group_scales_.start_tile(warp_, lane_);
-    read(x[0], 0);
 #pragma unroll 1
     while (run_step.template operator()<false>()) {
       if constexpr (kHasOddSteps) {

@@ -46,8 +46,8 @@ constexpr int64_t max_blocks(int threads) {
   return lesser<int64_t>(UINT32_MAX / threads, INT32_MAX);
 }
 
-// What a block prefetches while it waits for the previous kernel. That hides its first misses, and
-// more would take bandwidth from the kernel that is running.
+// What a skinny block prefetches while it waits for the previous kernel. That hides its first
+// misses, and more would take bandwidth from the kernel that is running.
 constexpr int kPrefetchBytes = 16 << 10;
 
 // A kernel's shared memory, or LDS. `launch` sizes it by the kernel's `kSharedBytes`.

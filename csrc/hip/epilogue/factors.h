@@ -3,6 +3,7 @@
 
 #include "hip/epilogue/epilogue.h"
 #include "hip/source/addressing.h"
+#include "hip/tile/register_tile.h"
 
 namespace fp8 {
 
@@ -29,39 +30,85 @@ struct TileArguments {
   }
 };
 
+// One of kThreads threads' share of a factor for each of kLength rows or columns.
+template <int kLength, int kThreads>
+struct FactorShare {
+  static constexpr int kCount = ceil_div(kLength, kThreads);
+  float values[kCount];
+
+  // `index_at(position)` must be within the matrix for any position below kLength.
+  template <class IndexAt>
+  FP8_DEVICE void load(const Matrix& matrix, bool is_used, float otherwise, uint32_t thread,
+                       IndexAt index_at) {
+    for (float& value : values) value = otherwise;
+    if (!is_used || !matrix.data || (kLength < kThreads && thread >= kLength)) return;
+    int64_t index[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      index[i] = index_at(lesser<uint32_t>(i * kThreads + thread, kLength - 1));
+    if (__builtin_expect(matrix.type != Type::e8m0, true))
+      return load_floats(matrix, index, values);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = load_factor(matrix.data, index[i], Type::e8m0);
+  }
+
+  FP8_DEVICE void store(float (&line)[kLength], uint32_t thread, float factor = 1) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if ((i + 1) * kThreads <= kLength || i * kThreads + thread < kLength)
+        line[i * kThreads + thread] = factor * values[i];
+    }
+  }
+};
+
 template <int kTileM, int kTileN, class Epilogue>
 struct alignas(16) TileFactors {
   static constexpr bool kHasBias = supports<Epilogue>(Feature::bias);
-  static constexpr int kEntries = 2 * kTileN + kTileM + 1;
 
   float column[kTileN];
   float bias[kTileN];
   float row[kTileM];
   float constant;  // The epilogue's own.
 
-  // One of kThreads threads' entries. `load` is apart from `store` so that a kernel can do other
+  // One of kThreads threads' share. `load` is apart from `store` so that a kernel can do other
   // work while the loads are in flight.
   template <int kThreads>
   struct Loader {
-    static constexpr int kCount = ceil_div(kEntries, kThreads);
-    float values[kCount];
+    FactorShare<kTileN, kThreads> columns, biases;
+    FactorShare<kTileM, kThreads> rows;
+    float constant;
 
+    // Zeros make a padding tile's results zero, as every activation keeps zero.
     FP8_DEVICE void load(const TileArguments<Epilogue>& arguments, const Tile& tile,
                          uint32_t thread) {
-      // The remainder tells the compiler which array each round reads.
-#pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        values[i] = load_entry(arguments, tile, i * kThreads + thread % kThreads);
+      const auto of_b = arguments.template rows_b<TileRows<kTileN, Epilogue::kParts>>(tile);
+      const auto column_at = [&](uint32_t position) {
+        return of_b.first + of_b.offset_at(position);
+      };
+      // The main loop applies a scale that changes along K.
+      const auto load_scales = [&](auto& share, const Matrix& scale, auto row_at) {
+        share.load(scale, !tile.is_padding && !scale.column_stride, !tile.is_padding, thread,
+                   [&](uint32_t position) { return scale.index(tile.batch, row_at(position), 0); });
+      };
+      load_scales(columns, arguments.scale_b, column_at);
+      load_scales(rows, arguments.scale_a, [&](uint32_t position) {
+        return arguments.addressing.row_of_a(
+            lesser<int>(tile.row + position, arguments.scheduler.m - 1));
+      });
+      if constexpr (kHasBias) {
+        const Matrix& bias = arguments.epilogue.bias;
+        biases.load(bias, !tile.is_padding, 0, thread, [&](uint32_t position) {
+          return bias.index(tile.batch, 0, column_at(position));
+        });
+      }
+      constant = arguments.epilogue.load_constant();
     }
 
     FP8_DEVICE void store(TileFactors& factors, const Epilogue& epilogue, uint32_t thread) const {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const int entry = i * kThreads + thread % kThreads;
-        if (entry >= kEntries) continue;
-        reinterpret_cast<float*>(&factors)[entry] =
-            entry < kTileN ? epilogue.alpha * values[i] : values[i];
-      }
+      columns.store(factors.column, thread, epilogue.alpha);
+      rows.store(factors.row, thread);
+      if constexpr (kHasBias) biases.store(factors.bias, thread);
+      if (thread == 0) factors.constant = constant;
     }
   };
 
@@ -117,22 +164,6 @@ struct alignas(16) TileFactors {
   static FP8_DEVICE int position(const Registers& tile, int i) {
     return i / Registers::kOutputs * (kTileN / Epilogue::kParts) +
            tile.column_of(i % Registers::kOutputs);
-  }
-
-  // Zeros make a padding tile's results zero, as every activation keeps zero.
-  static FP8_DEVICE float load_entry(const TileArguments<Epilogue>& arguments, const Tile& tile,
-                                     uint32_t entry) {
-    if (entry == kEntries - 1) return arguments.epilogue.load_constant();
-    if (tile.is_padding || entry >= kEntries) return 0;
-    if (entry >= 2 * kTileN) {
-      const int row = lesser<int>(tile.row + entry - 2 * kTileN, arguments.scheduler.m - 1);
-      return epilogue_scale(arguments.scale_a, tile.batch, arguments.addressing.row_of_a(row));
-    }
-    const auto rows = arguments.template rows_b<TileRows<kTileN, Epilogue::kParts>>(tile);
-    const int column = rows.first + rows.offset_at(entry % kTileN);
-    if (entry < kTileN) return epilogue_scale(arguments.scale_b, tile.batch, column);
-    if constexpr (kHasBias) return arguments.epilogue.bias.factor(tile.batch, 0, column, 0);
-    return 0;
   }
 };
 

@@ -18,6 +18,11 @@ struct GatedEpilogue : ActivatedEpilogue {
   GatedEpilogue() = default;
   explicit GatedEpilogue(const Epilogue& from) : ActivatedEpilogue(from), clamp(from.clamp) {}
 
+  // The usual gate. A kernel may then work out the scales in the shadow of the activation.
+  FP8_INLINE bool is_swiglu() const {
+    return activation == Activation::silu && !clamp.changes_values() && !bias.data;
+  }
+
   template <class Tile>
   FP8_DEVICE void gate(Tile& tile) const {
     if (__builtin_expect(clamp.changes_values(), false)) {
@@ -27,15 +32,25 @@ struct GatedEpilogue : ActivatedEpilogue {
         tile.value[Tile::kOutputs + i] = clamp.up(tile.value[Tile::kOutputs + i]);
       }
     }
+    activate_and_multiply(activation, tile);
+  }
+
+  template <class Tile>
+  static FP8_DEVICE void activate_and_multiply(Activation activation, Tile& tile) {
     apply_activation<FastMath>(activation, tile);
 #pragma unroll
     for (int i = 0; i < Tile::kOutputs; ++i) tile.value[i] *= tile.value[Tile::kOutputs + i];
   }
 
   template <class Tile>
+  FP8_DEVICE void store_gated(Tile& tile) const {
+    tile.store(out);
+  }
+
+  template <class Tile>
   FP8_DEVICE void finish(Tile& tile, float) const {
     gate(tile);
-    tile.store(out);
+    store_gated(tile);
   }
 };
 
@@ -61,6 +76,11 @@ struct QuantizingEpilogue : GatedEpilogue {
   template <class Tile>
   FP8_DEVICE void finish(Tile& tile, float) const {
     gate(tile);
+    store_gated(tile);
+  }
+
+  template <class Tile>
+  FP8_DEVICE void store_gated(Tile& tile) const {
     auto&& rows = tile.by_rows();
     if (out_scales.data) {
       clear_past_edge(rows);

@@ -51,7 +51,7 @@ template <Promotion kPromotion>
 constexpr auto e4m3_linear =
     linear<kPromotion, E4m3, Wide<128, 2>, Wide<112, 2>, Wide<192>, Wide<176>, Wide<144>, Wide<128>,
            Wide<112>, Wide<96>, Wide<64>, Shape<2, 64, 1, false, 2>, Narrow<16>, Narrow<32>,
-           Narrow<64>, Narrow<32, 2>, Tall<64>>;
+           Narrow<48>, Narrow<64>, Narrow<32, 2>, Narrow<48, 2>, Tall<64>>;
 
 using Quantizing = QuantizingEpilogue<kScaleBlock>;
 
@@ -83,7 +83,8 @@ constexpr auto kKernels =
     e4m3_gated<add> + e4m3_gated<scale> +
     kernels<GatedEpilogue, none, WidenedE4m3<bf16>, Narrow<16, 1, 2>, Tall<64, 2>, Tall<128, 2>> +
     kernels<GatedEpilogue, none, WidenedE4m3<fp16>, Narrow<16, 1, 2>, Tall<128, 2>> +
-    linear<add, E4m3, Deep<128>, Deep<96>, Deep<80>, Tall<96>, Tall<112>, Tall<176>, Broad<112>> +
+    linear<add, E4m3, Deep<128>, Deep<96>, Deep<80>, Flexible<Tall<112>, 16>,
+           Flexible<Tall<176>, 16>, Flexible<Broad<112>, 16>> +
     linear<scale, E4m3, Deep<128>, Deep<96>, Deep<80>, Wide<160>> +
     linear<fine, E4m3, Narrow<16>, Tall<64>, Tall<128>, Broad<96>> +
     kernels<Quantizing, fine, E4m3, Tall<16, 2>, Tall<64, 2>> +
@@ -92,8 +93,8 @@ constexpr auto kKernels =
     linear<fine, WidenedE4m3<fp16>, Narrow<16>, Tall<128>> +
     kernels<GatedEpilogue, fine, WidenedE4m3<bf16>, Narrow<16, 1, 2>, Tall<96, 2>> +
     widening<LinearEpilogue, fine, WidenedAny<bf16>, Narrow<16>, Tall<128>> +
-    widening<LinearEpilogue, none, WidenedMx, Narrow<16, 2>, Narrow<32, 2>, Tall<64>, Tall<128>,
-             Flexible<Broad<176, 64>>, Tallest> +
+    widening<LinearEpilogue, none, WidenedMx, Narrow<16, 2>, Broad<16>, Broad<48>, Tall<64>,
+             Tall<128>, Flexible<Broad<176, 64>>, Tallest> +
     widening<GatedEpilogue, none, WidenedMx, Narrow<16, 1, 2>> +
     widening<Quantizing, none, WidenedMx, Flexible<Tall<128, 2, 64>>> +
     widening<LinearEpilogue, none, SkinnyFourBit<bf16>, Narrow<16, 2>, Narrow<16, 2, 1, 256>,

@@ -24,6 +24,23 @@ FP8_DEVICE void with_constant(int index, Body body) {
 
 FP8_DEVICE float opaque_float(float value) { return float_from(opaque(bits_of(value))); }
 
+// Of fp32 or 16 bits. The type is tested outside the loops, so that the loads are in flight
+// together.
+template <int kCount>
+FP8_DEVICE void load_floats(const Matrix& matrix, const int64_t (&index)[kCount],
+                            float (&loaded)[kCount]) {
+  if (matrix.type == Type::fp32) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) loaded[i] = static_cast<float*>(matrix.data)[index[i]];
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const uint32_t code = static_cast<uint16_t*>(matrix.data)[index[i]];
+      loaded[i] = matrix.type == Type::bf16 ? decode_bf16(code) : unpack_fp16(code).x;
+    }
+  }
+}
+
 // A Layout gives each lane kOutputs values in each of kParts parts, in kRows rows. Value i of a
 // part is row_offset(row_index(i)) rows and column_offset(i) columns from the lane's first. The
 // lanes that share its rows are kLaneStride apart, and each starts kWidth columns after the last.
@@ -76,17 +93,7 @@ struct RegisterTile {
                  lesser(out_row(first + i), tile.row_end - 1) * matrix.row_stride +
                  lesser(out_column(first + i), out_columns - 1) * matrix.column_stride;
     }
-    // The type is tested outside the loops, so that the loads are in flight together.
-    if (matrix.type == Type::fp32) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) loaded[i] = static_cast<float*>(matrix.data)[index[i]];
-    } else {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const uint32_t code = static_cast<uint16_t*>(matrix.data)[index[i]];
-        loaded[i] = matrix.type == Type::bf16 ? decode_bf16(code) : unpack_fp16(code).x;
-      }
-    }
+    load_floats(matrix, index, loaded);
   }
 };
 
