@@ -15,6 +15,8 @@ class LaneScales {
   static constexpr int kCountX = L::kSwapped ? L::kParts << kIsFine : 2;
   static constexpr int kCountY = L::kSwapped ? L::kPartAcc / 2 : L::kAcc / kRun;
 
+  static_assert(!L::kSwapped || kIsFine || L::kScaleColumns == L::kPartN);
+
  public:
   // Reads of shared memory queue behind wgmma's. Where registers allow, one serves four steps.
   static constexpr int kSteps = kCountY <= 4 && L::kResident == 1 && !kIsFine ? 4 : 1;
@@ -32,9 +34,7 @@ class LaneScales {
 #pragma unroll
     for (int h = 0; h < kCountX; ++h) {
       const int row = h / 2 * L::kPartN + warp * 16 + lane / 4 + h % 2 * 8;
-      const int block =
-          L::kScaleColumns == L::kPartN ? h : (h * L::kPartN + warp * 16) / L::kScaleColumns;
-      x_[h] = of_steps(L::kSwapped ? scales.b[kIsFine ? row : block] : scales.a[row]);
+      x_[h] = of_steps(L::kSwapped ? scales.b[kIsFine ? row : h] : scales.a[row]);
     }
 #pragma unroll
     for (int j = 0; j < kScalesY * kCountY; ++j) {

@@ -30,33 +30,43 @@ struct TileArguments {
   }
 };
 
-// One of kThreads threads' share of a factor for each of kLength rows or columns.
-template <int kLength, int kThreads>
-struct FactorShare {
-  static constexpr int kCount = ceil_div(kLength, kThreads);
-  float values[kCount];
+// A factor for each of kLength rows or columns, on its way through registers. The threads from
+// kFirstThread on take turns, and hold theirs in their values from kFirst on.
+template <int kLength, int kThreads, int kFirst, int kFirstThread>
+struct FactorLine {
+  static constexpr int kCount = ceil_div(kLength, kThreads), kEnd = kFirst + kCount;
 
   // `index_at(position)` must be within the matrix for any position below kLength.
   template <class IndexAt>
-  FP8_DEVICE void load(const Matrix& matrix, bool is_used, float otherwise, uint32_t thread,
-                       IndexAt index_at) {
-    for (float& value : values) value = otherwise;
-    if (!is_used || !matrix.data || (kLength < kThreads && thread >= kLength)) return;
-    int64_t index[kCount];
+  static FP8_DEVICE void load(float* values, const Matrix& matrix, bool is_used, float otherwise,
+                              uint32_t thread, IndexAt index_at) {
+    thread -= kFirstThread;
+    if (kLength < kThreads && thread >= kLength) return;
+    float loaded[kCount];
+    for (float& value : loaded) value = otherwise;
+    if (is_used && matrix.data) {
+      int64_t index[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      index[i] = index_at(lesser<uint32_t>(i * kThreads + thread, kLength - 1));
-    if (__builtin_expect(matrix.type != Type::e8m0, true))
-      return load_floats(matrix, index, values);
+      for (int i = 0; i < kCount; ++i)
+        index[i] = index_at(lesser<uint32_t>(i * kThreads + thread, kLength - 1));
+      if (__builtin_expect(matrix.type != Type::e8m0, true)) {
+        load_floats(matrix, index, loaded);
+      } else {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = load_factor(matrix.data, index[i], Type::e8m0);
+        for (int i = 0; i < kCount; ++i) loaded[i] = load_factor(matrix.data, index[i], Type::e8m0);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[kFirst + i] = loaded[i];
   }
 
-  FP8_DEVICE void store(float (&line)[kLength], uint32_t thread, float factor = 1) const {
+  static FP8_DEVICE void store(const float* values, float (&line)[kLength], uint32_t thread,
+                               float factor = 1) {
+    thread -= kFirstThread;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if ((i + 1) * kThreads <= kLength || i * kThreads + thread < kLength)
-        line[i * kThreads + thread] = factor * values[i];
+        line[i * kThreads + thread] = factor * values[kFirst + i];
     }
   }
 };
@@ -74,9 +84,17 @@ struct alignas(16) TileFactors {
   // work while the loads are in flight.
   template <int kThreads>
   struct Loader {
-    FactorShare<kTileN, kThreads> columns, biases;
-    FactorShare<kTileM, kThreads> rows;
-    float constant;
+    // Where there are threads enough, each holds just one value.
+    static constexpr bool kIsSpread = 2 * kTileN + kTileM < kThreads;
+    template <int kLength, int kFirst, int kFirstThread>
+    using Line =
+        FactorLine<kLength, kThreads, kIsSpread ? 0 : kFirst, kIsSpread ? kFirstThread : 0>;
+    using Columns = Line<kTileN, 0, 0>;
+    using Rows = Line<kTileM, Columns::kEnd, kTileN>;
+    using Biases = Line<kTileN, Rows::kEnd, kTileN + kTileM>;
+    static constexpr int kLast = kIsSpread ? 0 : Biases::kEnd;
+
+    float values[kLast + 1] = {};
 
     // Zeros make a padding tile's results zero, as every activation keeps zero.
     FP8_DEVICE void load(const TileArguments<Epilogue>& arguments, const Tile& tile,
@@ -86,29 +104,29 @@ struct alignas(16) TileFactors {
         return of_b.first + of_b.offset_at(position);
       };
       // The main loop applies a scale that changes along K.
-      const auto load_scales = [&](auto& share, const Matrix& scale, auto row_at) {
-        share.load(scale, !tile.is_padding && !scale.column_stride, !tile.is_padding, thread,
-                   [&](uint32_t position) { return scale.index(tile.batch, row_at(position), 0); });
+      const auto load_scales = [&](auto line, const Matrix& scale, auto row_at) {
+        line.load(values, scale, !tile.is_padding && !scale.column_stride, !tile.is_padding, thread,
+                  [&](uint32_t position) { return scale.index(tile.batch, row_at(position), 0); });
       };
-      load_scales(columns, arguments.scale_b, column_at);
-      load_scales(rows, arguments.scale_a, [&](uint32_t position) {
+      load_scales(Columns(), arguments.scale_b, column_at);
+      load_scales(Rows(), arguments.scale_a, [&](uint32_t position) {
         return arguments.addressing.row_of_a(
             lesser<int>(tile.row + position, arguments.scheduler.m - 1));
       });
       if constexpr (kHasBias) {
         const Matrix& bias = arguments.epilogue.bias;
-        biases.load(bias, !tile.is_padding, 0, thread, [&](uint32_t position) {
+        Biases::load(values, bias, !tile.is_padding, 0, thread, [&](uint32_t position) {
           return bias.index(tile.batch, 0, column_at(position));
         });
       }
-      constant = arguments.epilogue.load_constant();
+      if (thread == kThreads - 1) values[kLast] = arguments.epilogue.load_constant();
     }
 
     FP8_DEVICE void store(TileFactors& factors, const Epilogue& epilogue, uint32_t thread) const {
-      columns.store(factors.column, thread, epilogue.alpha);
-      rows.store(factors.row, thread);
-      if constexpr (kHasBias) biases.store(factors.bias, thread);
-      if (thread == 0) factors.constant = constant;
+      Columns::store(values, factors.column, thread, epilogue.alpha);
+      Rows::store(values, factors.row, thread);
+      if constexpr (kHasBias) Biases::store(values, factors.bias, thread);
+      if (thread == kThreads - 1) factors.constant = values[kLast];
     }
   };
 
