@@ -206,3 +206,17 @@ def test_a_weight_is_read_and_used_after_a_graph_break():
         return x
 
     assert torch.equal(torch.compile(twice, backend="aot_eager")(x), twice(x))
+
+
+@pytest.mark.parametrize("scaling", ["row", "block", "int8", "int4"])
+@pytest.mark.parametrize(
+    "update",
+    [lambda w: w.mul_(4), lambda w: w[3].zero_(), lambda w: w.copy_(w.clone())],
+    ids=["whole", "view", "codes"],
+)
+def test_an_update_before_the_backward_pass_is_an_error(scaling, update):
+    weight = ScaledTensor.from_float(torch.randn(32, 128), scaling)
+    y = F.linear(torch.randn(2, 128, requires_grad=True), weight)
+    update(weight)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()

@@ -224,6 +224,11 @@ def _stack(tensors: Sequence[Tensor], dim: int = 0) -> ScaledTensor | None:
     return _cat([each.unsqueeze(0) for each in tensors]) if is_of_matrices else None
 
 
+def _mark_written(target: ScaledTensor) -> None:
+    """A graph saves the parts, and a write from within dispatch leaves their versions alone."""
+    torch.autograd.graph.increment_version([x for x in target.frozen if isinstance(x, Tensor)])
+
+
 @_handles("aten::copy_")
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor | None:
     """Between weights of one kind, the codes themselves are copied."""
@@ -249,6 +254,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor 
     for old, new in zip(target.frozen, frozen._replace(scale=scale), strict=True):
         if isinstance(old, Tensor) and isinstance(new, Tensor):
             functional.movable(old).copy_(functional.movable(new), non_blocking)
+    _mark_written(target)
     return target
 
 
@@ -329,6 +335,7 @@ def _update(func: Any, args: Any, kwargs: dict[str, Any], written: list[Any]) ->
     for target in targets:
         frozen, values, view = scratch[id(target)]
         updates.write(frozen, values.float(), target.dtype)
+        _mark_written(target)
         originals[id(view)] = target
     return tree_map_only(Tensor, lambda result: originals.get(id(result), result), results)
 
