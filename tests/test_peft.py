@@ -288,3 +288,19 @@ def test_an_adapter_on_experts_gets_its_gradients_in_any_way_of_training(way):
         model = torch.compile(model, backend="aot_eager", fullgraph=True)
     # Each way may round to bf16 at other places, of which there are fewer than a hundred.
     assert error_of(gradients(model), torch.cat([x.flatten() for x in expected])) < 10 * 2.0**-8
+
+
+def test_an_adapter_beside_a_checkpoint_is_applied_once(tmp_path):
+    base = torch_fp8.quantize_model(tiny("llama"))
+    torch_fp8.save(base, tmp_path)
+    without = logits(base)
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.get_peft_model(base, config)
+    adapted.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"adapter_config\.json would be applied"):
+        torch_fp8.save(adapted, tmp_path)
+    expected = logits(adapted)
+    assert (
+        error_of(logits(torch_fp8.load(tmp_path, "cpu")), expected)
+        < error_of(without, expected) / 100
+    )

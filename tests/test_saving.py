@@ -117,3 +117,11 @@ def test_a_quantised_head_can_be_resized_and_saved(tmp_path, route, tokens):
     assert result.shape[-1] == tokens and error_of(result[..., :64], expected) < FP8_ERROR / 2
     model.save_pretrained(tmp_path)
     assert torch.equal(logits(type(model).from_pretrained(tmp_path)), result)
+
+
+def test_a_read_only_checkpoint_is_not_replaced(tmp_path):
+    torch_fp8.save(model := torch_fp8.convert(tiny("llama")), tmp_path)
+    (tmp_path / "model.safetensors").chmod(0o444)
+    with pytest.raises(ValueError, match=r"model\.safetensors: it is read-only"):
+        torch_fp8.save(torch_fp8.convert(tiny("gpt2")), tmp_path)
+    assert torch.equal(logits(torch_fp8.load(tmp_path, "cpu")), logits(model))

@@ -6,7 +6,7 @@ import os
 import shutil
 import stat
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -120,7 +120,7 @@ def _locked(target: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing_together(entry: Path, earlier: Iterable[str]) -> Iterator[Path]:
+def replacing_together(entry: Path, earlier: Sequence[str]) -> Iterator[Path]:
     """A folder to fill, whose files then take the place of those beside `entry`.
 
     Readers open `entry` first. It is absent while the others move, so a writer that is killed
@@ -131,6 +131,9 @@ def replacing_together(entry: Path, earlier: Iterable[str]) -> Iterator[Path]:
         earlier: glob patterns of the old set's files. Those that the new set lacks are removed.
     """
     folder = entry.parent
+    for old in (entry, *(file for pattern in earlier for file in folder.glob(pattern))):
+        if old.is_file() and not old.is_symlink():
+            check_replaceable(old)
     with _locked(folder / "saving"):
         (draft := _draft_of(folder / "saving")).mkdir()
         try:

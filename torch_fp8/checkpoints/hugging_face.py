@@ -13,6 +13,9 @@ from torch_fp8.nn.state import own_state
 
 _REQUIREMENT = "transformers>=5.17"
 
+# transformers applies an adapter that lies beside a checkpoint.
+ADAPTER_FILE = "adapter_config.json"
+
 
 def transformers() -> Any:
     if not importlib.util.find_spec("transformers"):

@@ -186,4 +186,7 @@ def load(
     integrations.attach(model, usual.scaling, usual.weight_only)
     if described["quant_method"] == "fbgemm_fp8" and described.get("activation_scale_ub"):
         extras.bound_inputs(model, described["activation_scale_ub"])
+    has_adapter = (_folder_of(folder) / hugging_face.ADAPTER_FILE).exists()
+    if has_adapter and not hasattr(model, "peft_config"):
+        model.load_adapter(str(_folder_of(folder)))
     return model

@@ -256,6 +256,11 @@ def save(model: Any, path: str | os.PathLike[str], max_shard_size: int | str = "
         )
     hugging_face.check_version()
     shards.check_limit(max_shard_size)
+    folder = files.user_path(path)
+    if (adapter := folder / hugging_face.ADAPTER_FILE).exists():
+        raise ValueError(
+            f"{adapter} would be applied on top of the saved model. Save to another folder."
+        )
     model = _unwrapped(model)
     extras.refuse_bound(model)
     cache = getattr(model, "_cache_scales", None)
@@ -264,7 +269,7 @@ def save(model: Any, path: str | os.PathLike[str], max_shard_size: int | str = "
         raise ValueError(
             "the model has no quantised linear layers. Pass it to torch_fp8.quantize_model first."
         )
-    with files.replacing_together(files.user_path(path) / "config.json", _EARLIER_FILES) as draft:
+    with files.replacing_together(folder / "config.json", _EARLIER_FILES) as draft:
         writer = shards.Writer(draft, max_shard_size)
         layers, widened = _write_weights(model, state, writer, max_shard_size)
         convolutions.write(filters := convolutions.among(state), draft)
