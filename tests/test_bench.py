@@ -106,3 +106,26 @@ def test_bad_input(capsys, options, cause):
     with pytest.raises(SystemExit) as stop:
         bench.main(["2x2x16", "--device", "cpu", *options.split(" ", 1)])
     assert stop.value.code == 2 and cause in capsys.readouterr().err
+
+
+def test_an_unfinished_run_leaves_the_earlier_results(tmp_path, monkeypatch):
+    earlier = run(tmp_path, "1x16x16", "2x16x16", "--device", "cpu")
+    measure = bench.measure.measure
+
+    def interrupted(operands, settings):
+        if operands.problem.m == 2:
+            raise ValueError("stopped")
+        return measure(operands, settings)
+
+    monkeypatch.setattr(bench.measure, "measure", interrupted)
+    with pytest.raises(SystemExit):
+        run(tmp_path, "1x16x16", "2x16x16", "--device", "cpu")
+    assert json.loads((tmp_path / "results.json").read_text())["results"] == earlier
+    assert len(json.loads((tmp_path / "results.json.partial").read_text())["results"]) == 1
+
+
+def test_a_list_of_problems_is_not_overwritten(tmp_path, capsys):
+    (path := tmp_path / "results.json").write_text("1x16x16")
+    with pytest.raises(SystemExit):
+        run(tmp_path, path, "--device", "cpu")
+    assert "it holds the problems" in capsys.readouterr().err and path.read_text() == "1x16x16"

@@ -163,6 +163,12 @@ def test_a_log_may_begin_with_json_and_hold_any_bytes(tmp_path):
     assert workloads.read(str(path), OCP) == Counter(BOTH[1:])
 
 
+@pytest.mark.parametrize("line", ["Mx4096x4096", "batch x 4096 x 4096", "q_proj 16x4096"])
+def test_a_part_of_a_shape_is_reported(line, caplog):
+    assert read(f"Mixtral 8x7B\n16x4096x512\n{line}\n32x1024x4096") == BOTH
+    assert "passed over line 3" in caplog.text
+
+
 @pytest.mark.parametrize("line", ["Total,48,5120,4608", "16 by 4096 by 512"])
 def test_a_doubtful_line_of_a_list_is_reported(line, caplog):
     assert read(f"op,M,N,K\nq,16,4096,512\nk,32,1024,4096\n{line}") == BOTH

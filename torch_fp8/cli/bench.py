@@ -157,6 +157,8 @@ def _check_outputs(options: argparse.Namespace) -> None:
     for path in filter(None, (options.json, options.plot)):
         if not path.parent.is_dir() or path.is_dir():
             raise ValueError(f"cannot write {path}: it must name a file in a folder that exists")
+        if path.resolve() in (files.user_path(each).resolve() for each in options.problems):
+            raise ValueError(f"cannot write {path}: it holds the problems")
         files.check_replaceable(path)
     if options.plot and options.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"cannot draw {options.plot}: it must end in .png, .svg or .pdf")
@@ -244,6 +246,11 @@ def main(options: argparse.Namespace) -> int:
                 results += measure.measure(operands, settings)
                 if options.print:
                     _print_tensors(operands)
+    except BaseException:
+        if results and options.json and options.json.is_file():
+            options.json = options.json.with_name(f"{options.json.name}.partial")
+            print(f"The results so far go to {options.json}.", file=sys.stderr)
+        raise
     finally:
         if results:
             print_results(results)

@@ -35,6 +35,7 @@ _LIKE_A_SHAPE = re.compile(
     rf"|{NAMED_SIZES.pattern}",
     re.IGNORECASE,
 )
+_PART_OF_A_SHAPE = re.compile(rf"\d{TIMES}\d{{1,20}}\b")  # Mx2x3, but not 8x7B.
 _DATE_OR_TIME = re.compile(r"\b\d{1,4}([-/.:])\d\d?\1\d{1,4}\b|\b\d\d?:\d\d\b")
 
 
@@ -101,7 +102,8 @@ class _Reader:
             return self._table.read(line, self._row_template)
         else:
             self._check_text(text := without_comment(line))
-            if len(re.findall(r"\d+(?:\.\d+)?", _DATE_OR_TIME.sub("", text))) >= 3:
+            numbers = re.findall(r"\d+(?:\.\d+)?", _DATE_OR_TIME.sub("", text))
+            if len(numbers) >= 3 or _PART_OF_A_SHAPE.search(text):
                 raise Unread(f"{excerpt(text)} is not MxNxK or a table's row")
         return []
 
