@@ -124,11 +124,13 @@ def test_exactly_the_views_that_share_a_byte_are_refused():
     assert 500 < refusals < 2500
 
 
-def test_the_check_of_a_list_takes_linear_time():
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_check_of_a_list_takes_linear_time(interleaved):
     """Column slices are the hard case, because each spans all the others."""
 
     def seconds(count):
-        slices = torch.ones(2, 4 * count, dtype=BF16).split(2, 1)
+        buffer = torch.ones(2, 4 * count, dtype=BF16)
+        slices = buffer.view(2, 2, -1).unbind(2) if interleaved else buffer.split(2, 1)
         b, times = [torch.ones(2, 2, dtype=BF16)] * count, []
         for _ in range(3):
             began = time.process_time()

@@ -87,14 +87,29 @@ bool share_a_byte(const Tensor& x, const Tensor& y) {
 }
 
 // The column slices of a buffer all span each other, but differ in their remainders by its pitch.
-std::vector<Interval> fold(std::span<const Interval> spans, std::span<const Access> accesses) {
-  int64_t pitch = 0;
+// For slices that interleave, that is the pitch of their elements and not of their rows.
+int64_t pitch_of(std::span<const Interval> spans, std::span<const Access> accesses) {
+  int64_t of_rows = 0, of_elements = 0;
   for (const Interval& span : spans) {
     const Tensor& tensor = *accesses[span.index].tensor;
     int64_t largest = 0;
-    for_each_term(tensor, [&](Term term) { largest = std::max(largest, term.stride); });
-    if (largest > size_of(tensor.type())) pitch = std::gcd(pitch, largest);
+    for_each_term(tensor, [&](Term term) {
+      if (term.stride <= size_of(tensor.type())) return;
+      largest = std::max(largest, term.stride);
+      if (term.last) of_elements = std::gcd(of_elements, term.stride);
+    });
+    of_rows = std::gcd(of_rows, largest);
   }
+  const auto crowding = [&](int64_t pitch) {
+    double bytes = 0;
+    for (const Interval& span : spans) bytes += reach_of(*accesses[span.index].tensor, pitch) + 1;
+    return bytes / pitch;
+  };
+  return of_elements && crowding(of_elements) < crowding(of_rows) ? of_elements : of_rows;
+}
+
+std::vector<Interval> fold(std::span<const Interval> spans, std::span<const Access> accesses) {
+  const int64_t pitch = pitch_of(spans, accesses);
   std::vector<Interval> folded;
   for (const Interval& span : spans) {
     const int64_t reach = pitch ? reach_of(*accesses[span.index].tensor, pitch) : 0;
