@@ -13,6 +13,7 @@ from processes import ROOT
 
 from torch_fp8 import _C, devices, formats, libraries
 from torch_fp8.bench import report
+from torch_fp8.tuning import database
 from torch_fp8.tuning.problem import Problem
 
 RELEASED = Path(__file__).parent / "data/version_1"
@@ -105,7 +106,7 @@ def test_the_tables_of_scalings_hold_what_they_did():
 
 
 @pytest.mark.parametrize("target", libraries.gpu_targets())
-def test_every_kernel_that_the_released_databases_name_is_still_built(target):
+def test_every_kernel_that_a_released_or_shipped_database_names_is_still_built(target):
     """A name gives a kernel's stages, for one, so a change to its shared memory can rename it."""
     released = [line.split() for line in (RELEASED / "kernels.txt").read_text().splitlines()]
     if target.startswith("gfx"):
@@ -114,3 +115,5 @@ def test_every_kernel_that_the_released_databases_name_is_still_built(target):
         described = _C.describe_target(str(libraries.path_of("nvidia")), target)
         names = {kernel["name"] for kernel in described["kernels"]}
     assert {name for each, name in released if each == target} <= names
+    shipped = database.read(database.SHIPPED / f"{target}.json")
+    assert {entry.config.kernel for entry in shipped} <= names

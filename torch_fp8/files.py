@@ -75,6 +75,11 @@ def _output_stream(file: os.stat_result) -> int | None:
     return None
 
 
+def holds_content(path: Path) -> bool:
+    """Whether `replacing` it would lose what it holds."""
+    return path.is_file() and not _output_stream(path.stat())
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file to write, which takes the place of `path` only once it is whole and on the disk.

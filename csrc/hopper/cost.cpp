@@ -172,7 +172,7 @@ float launch_cycles(const Traits& kernel, const Config& config) {
 }  // namespace
 
 int tile_height(const Traits& kernel, const Problem& problem, const Config& config, int units) {
-  constexpr int kRowsOfOverhead = 48;  // A tile widens all its b, however few rows it has.
+  constexpr int kRowsOfOverhead = 48;  // A tile loads all its b, however few rows it has.
   if (kernel.least_tile_m == kernel.tile_m || problem.groups) return kernel.tile_m;
   const Cluster cluster(config);
   const int64_t slots = clusters_at_once(cluster, kernel.resident, units);

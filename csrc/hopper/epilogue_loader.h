@@ -2,6 +2,7 @@
 // memory. They load each tile's metadata and addend, and store the tile before.
 #pragma once
 
+#include "hopper/factor_loader.h"
 #include "hopper/staging.h"
 
 namespace fp8::hopper {
@@ -26,8 +27,7 @@ class EpilogueLoader {
     // A tile's factors are on their way while the one before it is multiplied.
     bool is_first = true;
     for (uint32_t parity = 1; found; parity ^= 1, is_first = false) {
-      typename L::Factors::template Loader<kThreads> loader;
-      loader.load(params, tile, thread);
+      const FactorLoader<L, kThreads> loader(params, tile, thread);
       const Tile current = tile;
       found = cursor.next(tile);
       const int next_steps = found ? cursor.steps(tile).count() : -1;
@@ -37,7 +37,7 @@ class EpilogueLoader {
       }
       const bool copies = L::kStrips == 1 && params.stages_addend;
       if (copies) copy_addend(params, current, cursor.split(), warp, lane);
-      loader.store(metadata.factors, params.epilogue, thread);
+      loader.store(metadata.factors);
       if (thread == 0) metadata.tile = current, metadata.next_steps = next_steps;
       if (L::kIsFlexible && thread == 0) metadata.next_rows = tile.row_end - tile.row;
       if (copies) wait_for_copies();

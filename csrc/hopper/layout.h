@@ -29,7 +29,8 @@ template <class Shape, int kStep = 32>
 struct Flexible : Shape {
   static_assert(Shape::kSwapped);
   static constexpr int kWidthStep = kStep, kLeastWidth = Shape::kWidth - (kHeights - 1) * kStep;
-  static_assert(kLeastWidth > 0 && kStep % 16 == 0, "Multicast halves it in runs of 8 rows.");
+  static_assert(kLeastWidth > 0 && (kLeastWidth | kStep) % 16 == 0,
+                "Multicast halves it in runs of 8 rows.");
 };
 
 // One step of an operand, in TMA's boxes. Their rows are swizzled over their own length.
@@ -67,7 +68,8 @@ struct Layout : Shape {
 
   static constexpr int kTileM = kSwapped ? kWidth : 64 * kWarpgroups;
   static constexpr bool kIsFlexible = Shape::kLeastWidth < kWidth;
-  static_assert(!kIsFlexible || !kScales, "A lane's scales are those of the full width.");
+  static_assert(!kIsFlexible || kPromotion == (Math::kWidens ? Promotion::none : Promotion::add),
+                "No other loop has a choice of widths.");
   static constexpr int kSlices = kTileK / kSliceK;
   static constexpr int kPartN = kSwapped ? 64 * kWarpgroups : kWidth, kTileN = kParts * kPartN;
   static constexpr int kOutColumns = kTileN / Epilogue::kParts;
@@ -163,7 +165,7 @@ struct Layout : Shape {
   static constexpr int kStages =
       lesser<int>(16, (kBudget - kWarps * kStagingBytes - sizeof(Metadata) - sizeof(Scales) - 128) /
                           (sizeof(Stage) + 2 * sizeof(Mbarrier)));
-  static_assert(kStages >= 3);
+  static_assert(kStages >= 3, "A widening loop waits for one stage while it holds two.");
 
   struct Shared {
     Stage stages[kStages];

@@ -9,9 +9,10 @@ template <class L>
 class Producer {
   using Params = typename L::Params;
   using Stage = typename L::Stage;
-  // Memory would idle between one kernel's last load and the next one's first. So the next may
-  // start only kLeadSteps before that load, and then prefetches enough of its b to fill the gap.
-  // Any earlier, and the prefetch would only delay the kernel that runs.
+  // Memory would idle between one kernel's last load and the next one's first. So the next is let
+  // in kLeadSteps before that load, and prefetches enough of its b to fill the gap. Any earlier,
+  // and the prefetch would only delay the kernel that runs. With groups it is let in during the
+  // first tile.
   static constexpr int kLeadSteps = 3, kPrefetchSteps = (48 << 10) / sizeof(typename L::BoxesB);
 
  public:
@@ -92,7 +93,8 @@ class Producer {
                        bool first) {
     const auto a = source_of_a(tile, cursor, kMulticast == Multicast::a);
     const auto b = source_of_b(tile, cursor, kMulticast == Multicast::b);
-    const int trigger = cursor.has_more() ? -1 : greater(steps.end - 1 - kLeadSteps, steps.first);
+    const int trigger =
+        cursor.may_be_done() ? greater(steps.end - 1 - kLeadSteps, steps.first) : -1;
     if (first) {
       b.prefetch({steps.first, lesser(steps.end, steps.first + kPrefetchSteps)});
       wait_for_previous_kernel();

@@ -47,11 +47,11 @@ class TileCursor {
     return true;
   }
 
-  // With groups it says no, as finding out would delay the loads.
-  FP8_DEVICE bool has_more() const {
+  // With groups, finding out would delay the loads.
+  FP8_DEVICE bool may_be_done() const {
     const TileScheduler& scheduler = arguments_.scheduler;
-    return !scheduler.groups &&
-           index_ < scheduler.matrix_tiles.value * uint32_t(scheduler.batch.count());
+    return scheduler.groups ||
+           index_ >= scheduler.matrix_tiles.value * uint32_t(scheduler.batch.count());
   }
 
  private:

@@ -86,8 +86,7 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
   }
 
  private:
-  // The activation waits for the special function unit, so passes that no branch parts from it are
-  // free.
+  // With no branch between them, the scaling overlaps the activation, which waits for the SFU.
   FP8_DEVICE void finish_gated(const typename L::Factors& factors) {
     const auto& epilogue = params_.epilogue;
     if (__builtin_expect(epilogue.is_swiglu(), true)) {

@@ -49,11 +49,11 @@ class WideningConsumer : public StageReader<L> {
     } else if constexpr (kHasGroupScales) {
       const Decoding own = params_.widening.decoding;
       const Type type = params_.widening.type;
-      own == unscaled&& type == Type::e4m3fnuz ? run<unscaled, Type::e4m3fnuz>(steps, acc)
-      : own == unscaled                        ? run<unscaled>(steps, acc)
-      : type != Type::e4m3fn                   ? run<mx_or_fp32>(steps, acc)
-      : own == mx                              ? run<mx, Type::e4m3fn>(steps, acc)
-                                               : run<fp32_blocks, Type::e4m3fn>(steps, acc);
+      (own == unscaled && type == Type::e4m3fnuz) ? run<unscaled, Type::e4m3fnuz>(steps, acc)
+      : own == unscaled                           ? run<unscaled>(steps, acc)
+      : type != Type::e4m3fn                      ? run<mx_or_fp32>(steps, acc)
+      : own == mx                                 ? run<mx, Type::e4m3fn>(steps, acc)
+                                                  : run<fp32_blocks, Type::e4m3fn>(steps, acc);
     } else if constexpr (L::kPromotion == Promotion::fine && L::kScalesA) {
       params_.scale_a.column_stride ? run<unscaled>(steps, acc)
                                     : run<unscaled, L::Math::kFrom, false>(steps, acc);
@@ -77,7 +77,7 @@ class WideningConsumer : public StageReader<L> {
            turn % L::kSlices, lane_);
   }
 
-  // They are read with the codes, unless there is no room or their type is not known.
+  // A slice's scales are read ahead with its codes, unless they are too many or of either type.
   template <Decoding kDecoding>
   FP8_DEVICE auto group_scales_of(int turn) const {
     using enum Decoding;

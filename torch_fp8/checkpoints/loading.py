@@ -143,7 +143,8 @@ def load(
     under `sym`. An unknown tensor elsewhere gets a warning. A tensor that two files hold is read
     from the one that the index names, and is refused if there is no index. ModelOpt's and Quark's
     cache scales are dropped if the cache is not FP8. A convolution from `save` stays wide if it is
-    offloaded, or if another program has changed its weight.
+    offloaded, or if another program has changed its weight. An adapter in the folder is applied, as
+    transformers does, which needs peft.
 
     Args:
         path_or_name: a folder, or a model on the hub.
@@ -167,7 +168,8 @@ def load(
         config.quantization_config = schemes.write({}, [])  # Nothing else is quantised.
     described = schemes.described(config)
     schemes.read(config)  # A scheme that is not supported fails before the weights are fetched.
-    folder = hugging_face.fetch(name, [str(inside / "*.safetensors")], **hub) / inside
+    weights = [str(inside / each) for each in ("*.safetensors", "adapter_model.bin")]
+    folder = hugging_face.fetch(name, weights, **hub) / inside
 
     older = options.pop("torch_dtype", None)
     dtype = options.pop("dtype", None) or older or "auto"

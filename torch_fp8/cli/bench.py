@@ -247,7 +247,7 @@ def main(options: argparse.Namespace) -> int:
                 if options.print:
                     _print_tensors(operands)
     except BaseException:
-        if results and options.json and options.json.is_file():
+        if results and options.json and files.holds_content(options.json):
             options.json = options.json.with_name(f"{options.json.name}.partial")
             print(f"The results so far go to {options.json}.", file=sys.stderr)
         raise

@@ -335,7 +335,8 @@ def _update(func: Any, args: Any, kwargs: dict[str, Any], written: list[Any]) ->
     for target in targets:
         frozen, values, view = scratch[id(target)]
         updates.write(frozen, values.float(), target.dtype)
-        _mark_written(target)
+        if not is_collective:  # It may only have read it, and would not mark a wide tensor.
+            _mark_written(target)
         originals[id(view)] = target
     return tree_map_only(Tensor, lambda result: originals.get(id(result), result), results)
 

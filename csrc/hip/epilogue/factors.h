@@ -3,7 +3,6 @@
 
 #include "hip/epilogue/epilogue.h"
 #include "hip/source/addressing.h"
-#include "hip/tile/register_tile.h"
 
 namespace fp8 {
 
@@ -30,103 +29,39 @@ struct TileArguments {
   }
 };
 
-// A factor for each of kLength rows or columns, on its way through registers. The threads from
-// kFirstThread on take turns, and hold theirs in their values from kFirst on.
-template <int kLength, int kThreads, int kFirst, int kFirstThread>
-struct FactorLine {
-  static constexpr int kCount = ceil_div(kLength, kThreads), kEnd = kFirst + kCount;
-
-  // `index_at(position)` must be within the matrix for any position below kLength.
-  template <class IndexAt>
-  static FP8_DEVICE void load(float* values, const Matrix& matrix, bool is_used, float otherwise,
-                              uint32_t thread, IndexAt index_at) {
-    thread -= kFirstThread;
-    if (kLength < kThreads && thread >= kLength) return;
-    float loaded[kCount];
-    for (float& value : loaded) value = otherwise;
-    if (is_used && matrix.data) {
-      int64_t index[kCount];
-#pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        index[i] = index_at(lesser<uint32_t>(i * kThreads + thread, kLength - 1));
-      if (__builtin_expect(matrix.type != Type::e8m0, true)) {
-        load_floats(matrix, index, loaded);
-      } else {
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) loaded[i] = load_factor(matrix.data, index[i], Type::e8m0);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[kFirst + i] = loaded[i];
-  }
-
-  static FP8_DEVICE void store(const float* values, float (&line)[kLength], uint32_t thread,
-                               float factor = 1) {
-    thread -= kFirstThread;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if ((i + 1) * kThreads <= kLength || i * kThreads + thread < kLength)
-        line[i * kThreads + thread] = factor * values[kFirst + i];
-    }
-  }
-};
-
 template <int kTileM, int kTileN, class Epilogue>
 struct alignas(16) TileFactors {
   static constexpr bool kHasBias = supports<Epilogue>(Feature::bias);
+  static constexpr int kEntries = 2 * kTileN + kTileM + 1;
 
   float column[kTileN];
   float bias[kTileN];
   float row[kTileM];
   float constant;  // The epilogue's own.
 
-  // One of kThreads threads' share. `load` is apart from `store` so that a kernel can do other
+  // One of kThreads threads' entries. `load` is apart from `store` so that a kernel can do other
   // work while the loads are in flight.
   template <int kThreads>
   struct Loader {
-    // Where there are threads enough, each holds just one value.
-    static constexpr bool kIsSpread = 2 * kTileN + kTileM < kThreads;
-    template <int kLength, int kFirst, int kFirstThread>
-    using Line =
-        FactorLine<kLength, kThreads, kIsSpread ? 0 : kFirst, kIsSpread ? kFirstThread : 0>;
-    using Columns = Line<kTileN, 0, 0>;
-    using Rows = Line<kTileM, Columns::kEnd, kTileN>;
-    using Biases = Line<kTileN, Rows::kEnd, kTileN + kTileM>;
-    static constexpr int kLast = kIsSpread ? 0 : Biases::kEnd;
+    static constexpr int kCount = ceil_div(kEntries, kThreads);
+    float values[kCount];
 
-    float values[kLast + 1] = {};
-
-    // Zeros make a padding tile's results zero, as every activation keeps zero.
     FP8_DEVICE void load(const TileArguments<Epilogue>& arguments, const Tile& tile,
                          uint32_t thread) {
-      const auto of_b = arguments.template rows_b<TileRows<kTileN, Epilogue::kParts>>(tile);
-      const auto column_at = [&](uint32_t position) {
-        return of_b.first + of_b.offset_at(position);
-      };
-      // The main loop applies a scale that changes along K.
-      const auto load_scales = [&](auto line, const Matrix& scale, auto row_at) {
-        line.load(values, scale, !tile.is_padding && !scale.column_stride, !tile.is_padding, thread,
-                  [&](uint32_t position) { return scale.index(tile.batch, row_at(position), 0); });
-      };
-      load_scales(Columns(), arguments.scale_b, column_at);
-      load_scales(Rows(), arguments.scale_a, [&](uint32_t position) {
-        return arguments.addressing.row_of_a(
-            lesser<int>(tile.row + position, arguments.scheduler.m - 1));
-      });
-      if constexpr (kHasBias) {
-        const Matrix& bias = arguments.epilogue.bias;
-        Biases::load(values, bias, !tile.is_padding, 0, thread, [&](uint32_t position) {
-          return bias.index(tile.batch, 0, column_at(position));
-        });
-      }
-      if (thread == kThreads - 1) values[kLast] = arguments.epilogue.load_constant();
+      // The remainder tells the compiler which array each round reads.
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        values[i] = load_entry(arguments, tile, i * kThreads + thread % kThreads);
     }
 
     FP8_DEVICE void store(TileFactors& factors, const Epilogue& epilogue, uint32_t thread) const {
-      Columns::store(values, factors.column, thread, epilogue.alpha);
-      Rows::store(values, factors.row, thread);
-      if constexpr (kHasBias) Biases::store(values, factors.bias, thread);
-      if (thread == kThreads - 1) factors.constant = values[kLast];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const int entry = i * kThreads + thread % kThreads;
+        if (entry >= kEntries) continue;
+        reinterpret_cast<float*>(&factors)[entry] =
+            entry < kTileN ? epilogue.alpha * values[i] : values[i];
+      }
     }
   };
 
@@ -182,6 +117,22 @@ struct alignas(16) TileFactors {
   static FP8_DEVICE int position(const Registers& tile, int i) {
     return i / Registers::kOutputs * (kTileN / Epilogue::kParts) +
            tile.column_of(i % Registers::kOutputs);
+  }
+
+  // Zeros make a padding tile's results zero, as every activation keeps zero.
+  static FP8_DEVICE float load_entry(const TileArguments<Epilogue>& arguments, const Tile& tile,
+                                     uint32_t entry) {
+    if (entry == kEntries - 1) return arguments.epilogue.load_constant();
+    if (tile.is_padding || entry >= kEntries) return 0;
+    if (entry >= 2 * kTileN) {
+      const int row = lesser<int>(tile.row + entry - 2 * kTileN, arguments.scheduler.m - 1);
+      return epilogue_scale(arguments.scale_a, tile.batch, arguments.addressing.row_of_a(row));
+    }
+    const auto rows = arguments.template rows_b<TileRows<kTileN, Epilogue::kParts>>(tile);
+    const int column = rows.first + rows.offset_at(entry % kTileN);
+    if (entry < kTileN) return epilogue_scale(arguments.scale_b, tile.batch, column);
+    if constexpr (kHasBias) return arguments.epilogue.bias.factor(tile.batch, 0, column, 0);
+    return 0;
   }
 };
 

@@ -18,7 +18,7 @@ struct GatedEpilogue : ActivatedEpilogue {
   GatedEpilogue() = default;
   explicit GatedEpilogue(const Epilogue& from) : ActivatedEpilogue(from), clamp(from.clamp) {}
 
-  // The usual gate. A kernel may then work out the scales in the shadow of the activation.
+  // The usual gate, for which a kernel may have a shorter way of its own.
   FP8_INLINE bool is_swiglu() const {
     return activation == Activation::silu && !clamp.changes_values() && !bias.data;
   }
