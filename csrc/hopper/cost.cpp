@@ -41,25 +41,25 @@ float widening(const Traits& kernel, const Problem& problem) {
   const float slices = kernel.parts * kernel.tile_k / 64;
   if (kernel.is_skinny) {
     const int rows = problem.m <= kernel.width - 8 ? kernel.width - 8 : kernel.width;
-    return slices * (98 + 3.2f * rows);
+    return slices * (83 + 3.15f * rows);
   }
   const bool is_nvfp4 = problem.group_scales.type == Type::e4m3fn;
-  const float of_scales = kernel.b_bits == 4          ? 89 + 45 * is_nvfp4
-                          : rescales(kernel, problem) ? 89
-                          : kernel.has_group_scales && problem.b.scale.column_stride ? 58
+  const float of_scales = kernel.b_bits == 4          ? 80 + 50 * is_nvfp4
+                          : rescales(kernel, problem) ? 58
+                          : kernel.has_group_scales && problem.b.scale.column_stride ? 70
                                                                                      : 0;
-  return 120 + slices * (82 + of_scales + 73 * is_fnuz(problem.b.values.type)) *
-                   (problem.a.values.type == Type::fp16 ? .81f : 1);
+  return 126 + slices * (79 + of_scales + 44 * is_fnuz(problem.b.values.type)) *
+                   (problem.a.values.type == Type::fp16 ? .836f : 1);
 }
 
 // Likewise on promotion, for each accumulator.
 float promotion(const Traits& kernel, const Problem& problem) {
   if (kernel.promotion == Promotion::none)
-    return rescales(kernel, problem) ? 3.1f * kernel.tile_k / kScaleBlock : 0;
-  if (kernel.promotion == Promotion::add) return kernel.width <= kernel.widest_paired ? 0 : .95f;
+    return rescales(kernel, problem) ? 2.46f * kernel.tile_k / kScaleBlock : 0;
+  if (kernel.promotion == Promotion::add) return kernel.width <= kernel.widest_paired ? 0 : .091f;
   const bool has_two_scales = kernel.b_bits == kernel.a_bits || problem.a.scale.column_stride;
-  if (kernel.promotion == Promotion::fine && has_two_scales) return 7;
-  return kernel.b_bits < kernel.a_bits ? 3 : kernel.is_swapped ? 4.5f : 2.55f;
+  if (kernel.promotion == Promotion::fine && has_two_scales) return 9.67f;
+  return kernel.b_bits < kernel.a_bits ? 3.39f : kernel.is_swapped ? 4.02f : 2.37f;
 }
 
 // One block's work on one tile.
@@ -88,24 +88,25 @@ TileCosts tile_costs(const Traits& kernel, const Problem& problem, const Config&
   const float a_bytes = (has_whole_box ? kernel.tile_m : rows) * a_row;
   const float b_bytes = kernel.tile_n * b_row;
   const float cache_bytes =
-      a_bytes * (problem.im2col ? 1.9f : 1) / cluster.blocks_n + b_bytes / cluster.blocks_m;
+      a_bytes * (problem.im2col ? 2.21f : 1) / cluster.blocks_n + b_bytes / cluster.blocks_m;
   const float shared_bytes =
       kernel.warpgroups * kernel.parts * (64 * b_row + width * a_row) + a_bytes + b_bytes;
   const float wgmma = kernel.is_skinny ? 0 : kernel.parts * width * a_row / 64;
   const float vector =
       widening(kernel, problem) + promotion(kernel, problem) * kernel.parts * width / 2;
   // Rows that are not whole boxes of 64 bytes take TMA longer.
-  const float store = kernel.is_swapped ? .147f : .079f + .035f * (kernel.tile_n % 32 != 0);
+  const float store = kernel.is_swapped ? .148f : .053f + .054f * (kernel.tile_n % 32 != 0);
   const bool quantizes = problem.epilogue.out_scaling != Scaling::tensor;
   const bool splits = config.split_k > 1;
-  return {.arithmetic = kernel.warpgroups * overlapped(.51f * wgmma, vector),
-          .loads = 60 + cache_bytes / 130 + a_bytes * (cluster.blocks_n > 1) / 198 +
-                   rows_past_edge(kernel, problem, cluster) * a_row / cluster.blocks_n / 69,
-          .latency = overlapped(92 + vector, 921.f / (kernel.stages - 1)),
-          .traffic = cache_bytes / 302 + shared_bytes / 548,
-          .epilogue = kernel.tile_m * kernel.tile_n * (store + .167f * quantizes + .191f * splits),
-          .start = float(229 + 822 * (kernel.promotion >= Promotion::scale) +
-                         290 * kernel.has_group_scales + 482 * kernel.is_skinny +
+  return {.arithmetic = kernel.warpgroups *
+                        overlapped((kernel.warpgroups == 3 ? .358f : .477f) * wgmma, vector),
+          .loads = 24 + cache_bytes / 99 + a_bytes * (cluster.blocks_n > 1) / 212 +
+                   rows_past_edge(kernel, problem, cluster) * a_row / cluster.blocks_n / 77,
+          .latency = overlapped(94 + vector, 931.f / (kernel.stages - 1)),
+          .traffic = cache_bytes / 4840 + shared_bytes / 358,
+          .epilogue = kernel.tile_m * kernel.tile_n * (store + .045f * quantizes + .188f * splits),
+          .start = float(607 + 1140 * (kernel.promotion >= Promotion::scale) +
+                         484 * kernel.has_group_scales + 1780 * kernel.is_skinny +
                          277 * config.split_k * splits)};
 }
 
@@ -121,7 +122,7 @@ Grid grid_of(const Traits& kernel, const Problem& problem, const Config& config,
   const Cluster cluster(config);
   const float groups = groups_with_rows(problem);
   const float down = problem.m / groups / (kernel.tile_m * cluster.blocks_m);
-  const float tiles_m = problem.groups ? groups * std::max(down + .49f, 1.f) : std::ceil(down);
+  const float tiles_m = problem.groups ? groups * std::max(down + .606f, 1.f) : std::ceil(down);
   return {tiles_m * ceil_div(problem.n, kernel.tile_n * cluster.blocks_n) * cluster.blocks *
               problem.batch.count(),
           float(clusters_at_once(cluster, kernel.resident, units) * cluster.blocks)};
@@ -135,16 +136,17 @@ float compute_cycles(const Traits& kernel, const Problem& problem, const Config&
   const float usable = Cluster(config).blocks <= 2 ? units : units * 10.f / 11;
   const auto wave = [&](float blocks) {
     const float each = blocks / usable;
-    float sharers = problem.groups ? std::max(each, 1.f) : std::ceil(each);
+    float sharers =
+        problem.groups ? std::max(each, 1.f) : std::min<float>(std::ceil(each), kernel.resident);
     // Blocks start while the last kernel's still run, so some share an SM though others are free.
     if (kernel.resident > sharers && kernel.b_bits < kernel.a_bits)
-      sharers += .63f * std::pow(std::min(each, 1.f), 4.f);
+      sharers += .431f * std::pow(std::min(each, 1.f), 4.f);
     const float step = overlapped(sharers * tile.arithmetic, sharers * tile.loads, tile.latency) +
                        blocks / units * tile.traffic;
     return own_steps * step + sharers * tile.epilogue + tile.start;
   };
   if (problem.groups && grid.blocks > .9f * grid.slots)
-    return (grid.blocks / grid.slots + .44f) * wave(grid.slots);
+    return (grid.blocks / grid.slots + .155f) * wave(grid.slots);
   const float rest = grid.in_short_wave();
   return grid.whole_waves() * wave(grid.slots) + (rest > 0 ? wave(std::max(rest, 1.f)) : 0);
 }
@@ -159,14 +161,15 @@ float memory_bytes(const Traits& kernel, const Problem& problem, const Config& c
   const float idle = waves > 1 ? 1 - grid.blocks / (waves * grid.slots) : 0;
   const float alone = kernel.resident == 2 && each > 1 ? std::max(2 - each, 0.f) : 0;
   return problem.batch.count() * problem.mean_k() * (a + b) / 8 *
-         (1 + .131f * idle + .118f * alone + .03f * (config.split_k - 1));
+         (1 + .207f * idle + .204f * alone + .044f * (config.split_k - 1));
 }
 
-// What a launch spends once. With one block on an SM, it cannot start before the last kernel's has
-// ended.
-float launch_cycles(const Traits& kernel, const Config& config) {
-  return .052f * kernel.tile_m * kernel.tile_n + 550 * (config.multicast == Multicast::a) +
-         100 * (config.multicast == Multicast::b) + 1110 * (kernel.resident == 1);
+// What a launch spends once. A block cannot start on a full SM before the last kernel's has ended.
+float launch_cycles(const Traits& kernel, const Config& config, const Grid& grid, int units) {
+  const float full = std::clamp(grid.blocks / units - (kernel.resident - 1), 0.f, 1.f);
+  return .066f * kernel.tile_m * kernel.tile_n + 607 * (config.multicast == Multicast::a) +
+         100 * (config.multicast == Multicast::b) +
+         (kernel.resident == 1 ? 637 + 1110 * full : 1150 * full);
 }
 
 }  // namespace
@@ -198,12 +201,12 @@ float modelled_us(const Traits& tallest, const Problem& problem, const Config& c
   const float compute_us =
       compute_cycles(kernel, problem, config, steps, grid, units) / rates.cycles_per_us;
   const float memory_us =
-      memory_bytes(kernel, problem, config, grid, units) / (1.12f * rates.memory_bytes_per_us);
+      memory_bytes(kernel, problem, config, grid, units) / (1.19f * rates.memory_bytes_per_us);
   const float elements_of_a = float(problem.batch.count()) * problem.m * problem.k;
   const bool widens_a = width_of(problem.a.values.type) < kernel.a_bits;
-  return 1 + overlapped(compute_us, memory_us) +
-         launch_cycles(kernel, config) / rates.cycles_per_us +
-         widens_a * (1 + 4.5f * elements_of_a / rates.memory_bytes_per_us);
+  return .602f + overlapped(compute_us, memory_us) +
+         launch_cycles(kernel, config, grid, units) / rates.cycles_per_us +
+         widens_a * (1.16f + 3.31f * elements_of_a / rates.memory_bytes_per_us);
 }
 
 }  // namespace fp8::hopper
