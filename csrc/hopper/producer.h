@@ -9,11 +9,7 @@ template <class L>
 class Producer {
   using Params = typename L::Params;
   using Stage = typename L::Stage;
-  // Memory would idle between one kernel's last load and the next one's first. So the next is let
-  // in kLeadSteps before that load, and prefetches enough of its b to fill the gap. Any earlier,
-  // and the prefetch would only delay the kernel that runs. With groups it is let in during the
-  // first tile.
-  static constexpr int kLeadSteps = 3, kPrefetchSteps = (48 << 10) / sizeof(typename L::BoxesB);
+  static constexpr int kPrefetchSteps = (32 << 10) / sizeof(typename L::BoxesB);
 
  public:
   using SourceA = TmaSource<TileRows<L::kTileM>, typename L::BoxesA>;
@@ -93,8 +89,6 @@ class Producer {
                        bool first) {
     const auto a = source_of_a(tile, cursor, kMulticast == Multicast::a);
     const auto b = source_of_b(tile, cursor, kMulticast == Multicast::b);
-    const int trigger =
-        cursor.may_be_done() ? greater(steps.end - 1 - kLeadSteps, steps.first) : -1;
     if (first) {
       b.prefetch({steps.first, lesser(steps.end, steps.first + kPrefetchSteps)});
       wait_for_previous_kernel();
@@ -107,8 +101,10 @@ class Producer {
         b.load(stage.b, step * L::kTileK, full);
         a.load(stage.a, step * L::kTileK, full);
       }
-      if (step == trigger) launch_dependents();
     });
+    // Memory would idle between this load and the next kernel's first, so that kernel's prefetch
+    // belongs here. Any earlier, and it would only delay this one.
+    if (cursor.may_be_done()) launch_dependents();
   }
 
   FP8_DEVICE void load_gathered(const Tile& tile, StepRange steps, const auto& b, int lane) {
