@@ -136,7 +136,11 @@ def replacing_together(entry: Path, earlier: Sequence[str]) -> Iterator[Path]:
         earlier: glob patterns of the old set's files. Those that the new set lacks are removed.
     """
     folder = entry.parent
-    for old in (entry, *(file for pattern in earlier for file in folder.glob(pattern))):
+
+    def old_set() -> list[Path]:
+        return [entry, *(file for pattern in earlier for file in folder.glob(pattern))]
+
+    for old in old_set():
         if old.is_file() and not old.is_symlink():
             check_replaceable(old)
     with _locked(folder / "saving"):
@@ -151,9 +155,8 @@ def replacing_together(entry: Path, earlier: Sequence[str]) -> Iterator[Path]:
         except BaseException:
             shutil.rmtree(draft)
             raise
-        entry.unlink(missing_ok=True)
-        for stale in [file for pattern in earlier for file in folder.glob(pattern)]:
-            stale.unlink()
+        for old in old_set():
+            old.unlink(missing_ok=True)
         for new in sorted(draft.iterdir(), key=lambda file: file.name == entry.name):
             new.replace(folder / new.name)
         draft.rmdir()

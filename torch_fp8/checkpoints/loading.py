@@ -169,7 +169,7 @@ def load(
     described = schemes.described(config)
     schemes.read(config)  # A scheme that is not supported fails before the weights are fetched.
     weights = [str(inside / each) for each in ("*.safetensors", "adapter_model.bin")]
-    folder = hugging_face.fetch(name, weights, **hub) / inside
+    folder = _folder_of(hugging_face.fetch(name, weights, **hub) / inside)
 
     older = options.pop("torch_dtype", None)
     dtype = options.pop("dtype", None) or older or "auto"
@@ -180,7 +180,7 @@ def load(
         raise ValueError(f"dtype is {dtype}, but it must be float32, bfloat16, float16 or 'auto'.")
     config.update({field: options.pop(field) for field in list(options) if hasattr(config, field)})
 
-    model = _open(_folder_of(folder), config, options)
+    model = _open(folder, config, options)
     model.name_or_path = model.config.name_or_path = name
     usual = model.hf_quantizer.quantization_config
     integrations.detach(model)  # Unlike transformers' quantised models, this one takes `.half()`.
@@ -188,7 +188,6 @@ def load(
     integrations.attach(model, usual.scaling, usual.weight_only)
     if described["quant_method"] == "fbgemm_fp8" and described.get("activation_scale_ub"):
         extras.bound_inputs(model, described["activation_scale_ub"])
-    has_adapter = (_folder_of(folder) / hugging_face.ADAPTER_FILE).exists()
-    if has_adapter and not hasattr(model, "peft_config"):
-        model.load_adapter(str(_folder_of(folder)))
+    if (folder / hugging_face.ADAPTER_FILE).exists() and not hasattr(model, "peft_config"):
+        model.load_adapter(str(folder))
     return model
