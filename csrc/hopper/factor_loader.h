@@ -1,5 +1,5 @@
 // Loads a tile's factors with a few threads. TileFactors::Loader, which is for many, works out each
-// entry's address and type apart, and would fill half of the instruction cache here.
+// entry's address and type apart, which takes about 55 instructions for each.
 #pragma once
 
 #include "hip/tile/register_tile.h"

@@ -45,7 +45,7 @@ class TmaSource {
     }
   }
 
-  // Starts these steps on their way to L2, which fetches 256 bytes of a row at a time.
+  // Starts these steps on their way to L2. The tensor map asks for 256 bytes of a row at a time.
   FP8_DEVICE void prefetch(StepRange steps) const {
     constexpr int kStride = ceil_div(256, Boxes::kCount * Boxes::kRowBytes);
 #pragma unroll 1

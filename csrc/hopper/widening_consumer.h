@@ -83,12 +83,15 @@ class WideningConsumer : public StageReader<L> {
     using enum Decoding;
     if constexpr (kDecoding == unscaled) {
       return Absent<SliceScales>();
-    } else if constexpr (kDecoding == mx || kDecoding == mxfp4) {
-      return HeldScales<uint8_t>(group_scales_.of(turn / L::kSlices, turn % L::kSlices));
-    } else if constexpr (kDecoding == fp32_blocks || kDecoding == int4) {
-      return HeldScales<uint32_t>(group_scales_.of(turn / L::kSlices, turn % L::kSlices));
     } else {
-      return group_scales_.of(turn / L::kSlices, turn % L::kSlices);
+      const SliceScales staged = group_scales_.of(turn / L::kSlices, turn % L::kSlices);
+      if constexpr (kDecoding == mx || kDecoding == mxfp4) {
+        return HeldScales<uint8_t>(staged);
+      } else if constexpr (kDecoding == fp32_blocks || kDecoding == int4) {
+        return HeldScales<uint32_t>(staged);
+      } else {
+        return staged;
+      }
     }
   }
 
