@@ -274,3 +274,35 @@ def test_the_short_way_of_swiglu_gives_the_bits_of_the_long_one(hopper, covers):
     zeros = torch.zeros(768, device=hopper)
     for config in own_configs(call):
         assert torch.equal(forced(config)(call)(), forced(config)(call)(bias=zeros)), config
+
+
+@pytest.mark.parametrize("covers", [("row", "row"), ("1x128", "128x128"), ("1x128", "tensor")])
+@pytest.mark.parametrize("n", [512, 704])
+def test_the_short_way_to_1x128_blocks_gives_the_bits_of_the_long_one(hopper, covers, n):
+    a, b = normal((300, 384), E4M3, hopper), normal((2 * n, 384), E4M3, hopper)
+    scales = (
+        scale_for(a.shape, covers[0], hopper) / 3,
+        scale_for(b.shape, covers[1], hopper).t() / 7,
+    )
+    call = partial(gated_gemm, a, b.t(), *scales, out_scaling="1x128")
+    zeros = torch.zeros(2 * n, device=hopper)
+    for config in [c for c in observe(call)[0].candidates if c.split_k <= 2]:
+        run = forced(config)(call)
+        for short, long in zip(run(), run(bias=zeros), strict=True):
+            assert torch.equal(short.float(), long.float()), config
+
+
+@pytest.mark.parametrize(
+    "covers", [("tensor", "tensor"), ("row", "row"), ("1x128", "128x128"), ("1x128", "tensor")]
+)
+@pytest.mark.parametrize("alpha", [1.0, 0.3])
+def test_the_short_way_to_bf16_gives_the_bits_of_the_long_one(hopper, covers, alpha):
+    a, b = normal((300, 1152), E4M3, hopper), normal((520, 1152), E4M3, hopper)
+    scales = (
+        scale_for(a.shape, covers[0], hopper) / 3,
+        scale_for(b.shape, covers[1], hopper).t() / 7,
+    )
+    call = partial(gemm, a, b.t(), *scales, alpha=alpha)
+    for config in own_configs(call):
+        run = forced(config)(call)
+        assert torch.equal(run(out_dtype=BF16), run(out_dtype=FP32).to(BF16)), config

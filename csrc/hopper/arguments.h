@@ -9,10 +9,6 @@ namespace fp8::hopper {
 // Of a widened x. So much of K is a box of the 16-bit y.
 constexpr int kSliceShift = 6, kSliceK = 1 << kSliceShift;
 
-struct Maps {
-  TensorMap a, b, out;
-};
-
 // A tensor map has size 1 along a batch level that broadcasts, so that coordinate must be 0.
 struct BatchMask {
   int inner, outer;
@@ -29,6 +25,16 @@ struct BatchMask {
 // What the scales of b's groups do to it as it is widened. mx_or_fp32 is only a copy of the main
 // loop, which tests for either.
 enum class Decoding { unscaled, mx, fp32_blocks, mx_or_fp32, mxfp4, nvfp4, int4, int4_by_kpack };
+
+// The usual ways through the epilogue, which have code of their own with few branches. Those that
+// name their output leave out the scales if the main loop applies them.
+enum class Shortcut : uint8_t {
+  none,
+  rounds,        // Scales, a bias, and a staged 16-bit output.
+  bf16,          // The same with no bias.
+  swiglu,        // Scales and the usual gate.
+  swiglu_1x128,  // The same with a staged e4m3fn output, in whole blocks.
+};
 
 // Of a b that is widened by a type known only at run time.
 struct WideningArguments {
@@ -71,6 +77,12 @@ struct Absent {};
 template <bool kIsPresent, class T>
 using Optional = std::conditional_t<kIsPresent, T, Absent<T>>;
 
+template <class L>
+struct Maps {
+  TensorMap a, b;
+  [[no_unique_address]] Optional<!L::kSwapped, TensorMap> out;
+};
+
 // The scheduler's tiles are those of a multicast group: one block, or two that share an operand.
 template <class L>
 struct Arguments : TileArguments<typename L::Epilogue> {
@@ -81,11 +93,12 @@ struct Arguments : TileArguments<typename L::Epilogue> {
   int blocks_m, blocks_n;  // Of a multicast group.
   int rows_before;         // The offsets of groups count from so many rows before the first of a.
   BatchMask mask_a, mask_b, mask_out;
+  bool reads_b_once;
   bool copies_scales_x4;    // Four steps of scale_a can be copied at once.
   bool copies_scales_b_x4;  // Likewise.
   bool stages_out;          // It is made of aligned vectors, of a type that Staging takes.
   bool stages_addend;       // Likewise.
-  bool only_rounds;         // To 16 bits: no other pass follows the scales and the bias.
+  Shortcut shortcut;
   Optional<L::kTakesKGroups, Offsets> k_offsets;
   Optional<L::kWidensAny, WideningArguments> widening;
   Optional<L::kGathersA, GatherArguments> gather;

@@ -37,7 +37,7 @@ FP8_DEVICE void cluster_barrier() {
 }
 
 // For kThreads threads of a block. Number 0 is the whole block's.
-constexpr int kConsumerBarrier = 1, kLoaderBarrier = 2;
+constexpr int kConsumerBarrier = 1, kLoaderBarrier = 2, kTurnBarriers = 3;
 template <int kNumber, int kThreads>
 FP8_DEVICE void named_barrier() {
   asm volatile("bar.sync %0, %1;" ::"n"(kNumber), "n"(kThreads) : "memory");
@@ -57,9 +57,8 @@ class Mbarrier {
   FP8_DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
-  FP8_DEVICE void arrive_in_block(uint32_t rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address(), rank))
-                 : "memory");
+  static FP8_DEVICE void arrive_in_cluster(uint32_t address) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
   }
   FP8_DEVICE void arrive_expecting(uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
@@ -178,13 +177,13 @@ struct Receivers {
 };
 
 FP8_DEVICE void tma_load(uint32_t shared, const TensorMap& map, Coordinates at, Mbarrier& landed,
-                         Receivers receivers) {
+                         Receivers receivers, uint64_t policy = eviction_policy(false)) {
 #define FP8_TMA_LOAD(multicast, mask)                                                              \
   asm volatile(                                                                                    \
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast      \
-      " [%0], [%1, {%2, %3, %4, %5}], [%6]" mask ";" ::"r"(shared),                                \
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6]" mask ", %8;" ::"r"(shared),             \
       "l"(&map), "r"(at.column), "r"(at.row), "r"(at.inner), "r"(at.outer), "r"(landed.address()), \
-      "h"(receivers.ranks)                                                                         \
+      "h"(receivers.ranks), "l"(policy)                                                            \
       : "memory")
   if (receivers.is_multicast) {
     FP8_TMA_LOAD(".multicast::cluster", ", %7");

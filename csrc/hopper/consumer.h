@@ -1,12 +1,13 @@
 // The Hopper main loop for operands that wgmma reads from shared memory, as one of the warps that
 // multiply sees it.
 //
-// With promotion, two warpgroups take turns on the matrix unit. It stays busy only if all else that
-// one does fits in the other's turn, so barriers and scales are read ahead, while multiplies run.
+// With promotion, the warpgroups take turns on the matrix unit. It stays busy only if all else that
+// one does fits in the others' turns, so scales are read ahead, while multiplies run.
 #pragma once
 
 #include "hopper/lane_scales.h"
 #include "hopper/stage_reader.h"
+#include "hopper/turns.h"
 
 namespace fp8::hopper {
 
@@ -29,17 +30,18 @@ class Consumer : public StageReader<L> {
                                                                            : 128;
   static constexpr int kAccRegisters =
       L::kAcc + (kPromotes + (L::kWidth <= kWidestPaired)) * kPartAcc + kIsFine * kPartAcc / 2;
+  // Only a long multiply hides the barrier's latency.
+  static constexpr bool kTakesTurns = kPromotes && !kIsFine && L::kWarpgroups > 1 &&
+                                      L::kParts == 1 && L::kWidth > greater(kWidestPaired, 96);
 
   FP8_DEVICE Consumer(const typename L::Params& params, int warp, int lane, int rank, int)
-      : Base(params, warp, lane, rank) {}
+      : Base(params, warp, lane, rank), turns_(warp, kTakesTurns) {}
 
   FP8_DEVICE void accumulate(int steps, Accumulators& acc) {
 #pragma unroll
     for (int i = 0; i < L::kAcc; ++i) acc[i] = 0;
     if constexpr (kScales) {
-#pragma unroll 1
-      for (; steps > 0; steps -= L::kScaleSteps)
-        accumulate_buffer(lesser(steps, L::kScaleSteps), acc);
+      if (steps > 0) accumulate_scaled(steps, acc);
     } else if constexpr (kPromotes) {
       this->with_width([&](auto width) { accumulate_promoted<width>(steps, acc); });
     } else {
@@ -48,36 +50,48 @@ class Consumer : public StageReader<L> {
   }
 
  private:
-  template <int kWidth>
-  FP8_DEVICE void issue_part(typename L::Accumulator (&acc)[kWidth / 2], int part, bool add) const {
+  // The warpgroup's share of a stage.
+  struct Operands {
+    Descriptors x, y;
+  };
+
+  FP8_DEVICE Operands operands() const {
     const Stage& stage = shared_.stages[ring_.stage];
     const uint32_t a = shared_address(&stage.a), b = shared_address(&stage.b);
-    const int part_bytes = part * L::kPartN * 128, own_bytes = warp_ / 4 * 64 * 128;
+    const int own_bytes = warp_ / 4 * 64 * 128;
+    if constexpr (L::Math::kTransposesB)
+      return {Descriptors(a + own_bytes), Descriptors(b, L::kTileK * 128)};
+    return {Descriptors((L::kSwapped ? b : a) + own_bytes), Descriptors(L::kSwapped ? a : b)};
+  }
+
+  template <int kWidth>
+  static FP8_DEVICE void issue_part(typename L::Accumulator (&acc)[kWidth / 2], Operands operands,
+                                    int part, bool add) {
+    const auto [x, y] = operands;
+    const int part_bytes = part * L::kPartN * 128;
     pin(acc);
     if constexpr (L::Math::kTransposesB) {
       static_assert(L::kParts == 1);
-      issue_transposed(acc, a + own_bytes, b, add);
+      issue_transposed(acc, x, y, add);
     } else if constexpr (L::kSwapped) {
       static_assert(L::BoxesA::kCount == 1);
-      Base::template issue<kWidth>(acc, Descriptors(b + own_bytes).after(part_bytes),
-                                   Descriptors(a), add);
+      Base::template issue<kWidth>(acc, x.after(part_bytes), y, add);
     } else {
       static_assert(L::BoxesA::kCount == 1 || kWidth > kWidestPaired,
                     "Each box is a group to wait for.");
 #pragma unroll
       for (int box = 0; box < L::BoxesA::kCount; ++box) {
-        Base::template issue<kWidth>(
-            acc, Descriptors(a + own_bytes).after(box * sizeof(stage.a.box[0])),
-            Descriptors(b).after(part_bytes + box * sizeof(stage.b.box[0])), add || box);
+        Base::template issue<kWidth>(acc, x.after(box * sizeof(Stage::a.box[0])),
+                                     y.after(part_bytes + box * sizeof(Stage::b.box[0])),
+                                     add || box);
       }
     }
   }
 
   // A multiply takes 16 rows of each box of a transposed operand.
-  static FP8_DEVICE void issue_transposed(float (&acc)[kPartAcc], uint32_t a, uint32_t b,
+  static FP8_DEVICE void issue_transposed(float (&acc)[kPartAcc], Descriptors x, Descriptors y,
                                           bool add) {
     constexpr bool kBoth = L::Math::kTransposesA;
-    const Descriptors x(a), y(b, L::kTileK * 128);
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -95,7 +109,7 @@ class Consumer : public StageReader<L> {
       shared_.full[ring_.stage].wait(ring_.parity);
 #pragma unroll
       for (int part = 0; part < L::kParts; ++part)
-        issue_part<L::kWidth>(acc.part[part], part, true);
+        issue_part<L::kWidth>(acc.part[part], operands(), part, true);
       wgmma_wait<L::kParts>();
       if (previous >= 0) release(previous);
       previous = ring_.stage;
@@ -110,50 +124,73 @@ class Consumer : public StageReader<L> {
   FP8_DEVICE void accumulate_promoted(int steps, Accumulators& acc) {
     if constexpr (kWidth <= kWidestPaired) {
 #pragma unroll 1
-      for (; steps > 1; steps -= 2) accumulate_two_steps<kWidth>(acc);
+      for (; steps > 1; steps -= 2) accumulate_together<kWidth, 2>(acc);
+      if (steps > 0) accumulate_together<kWidth, 1>(acc);
+    } else if (steps > 0) {
+      accumulate_in_turn<kWidth, 1>(steps, acc, [](int, int) {}, [](int, int) { return 1.f; });
     }
-#pragma unroll 1
-    for (; steps > 0; --steps) accumulate_step<kWidth>(acc, [](int, int) { return 1.f; }, [] {});
   }
 
-  // `meanwhile` runs during the step's first multiplies.
-  template <int kWidth = L::kWidth, class Factor, class Meanwhile>
-  FP8_DEVICE void accumulate_step(Accumulators& acc, Factor factor, Meanwhile meanwhile) {
-    const int stage = ring_.stage;
-    if (!landed_) shared_.full[stage].wait(ring_.parity);
-#pragma unroll
-    for (int part = 0; part < L::kParts; ++part) {
-      float fresh[kWidth / 2];
-      issue_part<kWidth>(fresh, part, false);
-      if (part == 0) meanwhile();
-      if (part == L::kParts - 1) {
-        ring_.advance();
-        landed_ = shared_.full[ring_.stage].has_ended(ring_.parity);
-      }
+  // Each cycle between the end of one multiply and the start of the next can idle the matrix unit.
+  // So the loop turns and ends while one runs, and no branch is taken between two.
+  // `start_step(step, step % kUnroll)` runs during a step's first multiplies.
+  template <int kWidth, int kUnroll, class StartStep, class Factor>
+  FP8_DEVICE void accumulate_in_turn(int steps, Accumulators& acc, StartStep start_step,
+                                     Factor factor) {
+    float fresh[kWidth / 2];
+    int step = 0;
+    uint32_t empty;  // The barrier of the stage that is being multiplied.
+    const auto promote = [&](int part) {
       wgmma_wait<0>();
       pin(fresh);
-      if (part == L::kParts - 1) release(stage);
+      if (part == L::kParts - 1) this->release_at(empty);
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) acc.part[part][i] += fresh[i] * factor(part, i);
-    }
+    };
+    Operands from = operands();
+    const auto issue_first_part = [&](auto s) {
+      shared_.full[ring_.stage].wait(ring_.parity);
+      turns_.take();
+      issue_part<kWidth>(fresh, from, 0, false);
+      turns_.pass();
+      start_step(step, s);
+    };
+    // False at the last step, whose last part is left running.
+    const auto run_step = [&](auto s) {
+#pragma unroll
+      for (int part = 1; part < L::kParts; ++part)
+        promote(part - 1), issue_part<kWidth>(fresh, from, part, false);
+      // Or the compiler would work these out after the wait.
+      empty = opaque(this->empty_barrier(ring_.stage));
+      ring_.advance(), from = operands(), from.x.pin(), from.y.pin();
+      if (++step == steps) return false;
+      promote(L::kParts - 1), issue_first_part(std::integral_constant<int, (s + 1) % kUnroll>());
+      return true;
+    };
+    issue_first_part(std::integral_constant<int, 0>());
+    [&]<int... kSteps>(std::integer_sequence<int, kSteps...>) {
+#pragma unroll 1
+      while ((run_step(std::integral_constant<int, kSteps>()) && ...)) continue;
+    }(std::make_integer_sequence<int, kUnroll>());
+    promote(L::kParts - 1);
   }
 
   // The second step is multiplied while the first is promoted.
-  template <int kWidth>
-  FP8_DEVICE void accumulate_two_steps(Accumulators& acc) {
-    float fresh[2][kWidth / 2];
-    int stages[2];
+  template <int kWidth, int kCount>
+  FP8_DEVICE void accumulate_together(Accumulators& acc) {
+    float fresh[kCount][kWidth / 2];
+    int stages[kCount];
 #pragma unroll
-    for (int s = 0; s < 2; ++s) {
+    for (int s = 0; s < kCount; ++s) {
       stages[s] = ring_.stage;
       if (!landed_) shared_.full[ring_.stage].wait(ring_.parity);
-      issue_part<kWidth>(fresh[s], 0, false);
+      issue_part<kWidth>(fresh[s], operands(), 0, false);
       ring_.advance();
       landed_ = shared_.full[ring_.stage].has_ended(ring_.parity);
     }
 #pragma unroll
-    for (int s = 0; s < 2; ++s) {
-      s == 0 ? wgmma_wait<1>() : wgmma_wait<0>();
+    for (int s = 0; s < kCount; ++s) {
+      s + 1 < kCount ? wgmma_wait<1>() : wgmma_wait<0>();
       pin(fresh[s]);
       release(stages[s]);
 #pragma unroll
@@ -161,46 +198,38 @@ class Consumer : public StageReader<L> {
     }
   }
 
-  // The steps of one buffer of scales.
-  FP8_DEVICE void accumulate_buffer(int steps, Accumulators& acc) {
-    const auto* x4 = this->acquire_scales();
-    if constexpr (kIsFine) {
-      accumulate_fine(x4, steps, acc);
-    } else {
-      accumulate_blocks(x4, steps, acc);
-    }
+  FP8_DEVICE void accumulate_scaled(int steps, Accumulators& acc) {
+    using Scales = LaneScales<L>;
+    // Fine scales, and four warpgroups on an SM, leave no room for the scales of two steps.
+    constexpr bool kReadsAhead = !kIsFine && L::kWarpgroups * L::kResident < 4;
+    // With a scale for each accumulator, their products take as long as the promotion.
+    constexpr bool kMultipliesAhead = kIsFine && L::kParts == 1 && L::kWarpgroups < 3;
+    Scales held, own;
+    float products[kPartAcc];
+    const auto read = [&](int step) { held.read(this->scales(), step, warp_, lane_); };
+    const auto move_to = [&](int step) {
+      if (step % L::kScaleSteps == 0) this->release_scales(), this->acquire_scales();
+    };
+    this->acquire_scales();
+    if (kReadsAhead) read(0);
+    const auto start_step = [&](int step, auto s) {
+      if (!kReadsAhead) read(step);
+      own = held.from(s);
+      if constexpr (kMultipliesAhead) {
+#pragma unroll
+        for (int i = 0; i < kPartAcc; ++i) products[i] = opaque_float(own.of(0, i));
+      }
+      if (s < Scales::kSteps - 1 || step + 1 == steps) return;
+      move_to(step + 1);
+      if (kReadsAhead) read(step + 1);
+    };
+    accumulate_in_turn<L::kWidth, Scales::kSteps>(steps, acc, start_step, [&](int part, int i) {
+      return kMultipliesAhead ? products[i] : own.of(part, i);
+    });
     this->release_scales();
   }
 
-  // There is no room for the scales of two steps.
-  FP8_DEVICE void accumulate_fine(const typename L::ScalesX4* x4, int steps, Accumulators& acc) {
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      LaneScales<L> scales;
-      accumulate_step(
-          acc, [&](int part, int i) { return scales.of(0, part, i); },
-          [&] { scales.read(x4, step, warp_, lane_); });
-    }
-  }
-
-  FP8_DEVICE void accumulate_blocks(const typename L::ScalesX4* x4, int steps, Accumulators& acc) {
-    using Scales = LaneScales<L>;
-    Scales held;
-    held.read(x4, 0, warp_, lane_);
-#pragma unroll 1
-    for (int first = 0; first < steps; first += Scales::kSteps) {
-#pragma unroll
-      for (int s = 0; s < Scales::kSteps; ++s) {
-        if (s > 0 && first + s == steps) break;
-        const Scales scales = held;
-        const auto read_ahead = [&] {
-          if (s == Scales::kSteps - 1) held.read(x4, first + Scales::kSteps, warp_, lane_);
-        };
-        accumulate_step(acc, [&](int part, int i) { return scales.of(s, part, i); }, read_ahead);
-      }
-    }
-  }
-
+  const Turns<L::kWarpgroups> turns_;
   bool landed_ = false;  // The ring's next stage is already known to be full.
 };
 

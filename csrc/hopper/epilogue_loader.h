@@ -16,33 +16,36 @@ class EpilogueLoader {
   static constexpr int kThreads = 32 * kOwnWarps;
 
   // Full metadata also says that the staging buffers are free again, or hold the addend.
-  static FP8_DEVICE void run(const Params& params, const Maps& maps, int warp, int lane) {
+  static FP8_DEVICE void run(const Params& params, const Maps<L>& maps, int warp, int lane) {
     auto& metadata = L::shared().metadata;
     const int thread = warp * 32 + lane;
     typename L::Cursor cursor(params);
-    Tile tile;
-    bool found = cursor.next(tile);
-    if (!L::kSwapped && params.stages_out && is_elected()) prefetch_map(maps.out);
-    wait_for_previous_kernel();
+    if constexpr (!L::kSwapped) {
+      if (params.stages_out && is_elected()) prefetch_map(maps.out);
+    }
     // A tile's factors are on their way while the one before it is multiplied.
-    bool is_first = true;
-    for (uint32_t parity = 1; found; parity ^= 1, is_first = false) {
-      const FactorLoader<L, kThreads> loader(params, tile, thread);
-      const Tile current = tile;
-      found = cursor.next(tile);
-      const int next_steps = found ? cursor.steps(tile).count() : -1;
-      if (!is_first) {
-        metadata.empty.wait(parity);
-        if (!L::kSwapped) store_staged(params, maps, metadata.tile, warp);
+    FactorLoader<L, kThreads> loader(params, thread);
+    Tile tile = {.row = params.scheduler.m, .row_end = params.scheduler.m};
+#pragma unroll 1
+    for (uint32_t round = 0;; ++round) {
+      Tile next;
+      const bool found = cursor.next(next);
+      const int next_steps = found ? cursor.steps(next).count() : -1;
+      if (round > 0) metadata.empty.wait(~round & 1);
+      if constexpr (!L::kSwapped) {
+        if (round > 1) store_staged(params, maps, metadata.tile, warp);
       }
       const bool copies = L::kStrips == 1 && params.stages_addend;
-      if (copies) copy_addend(params, current, cursor.split(), warp, lane);
+      if (copies) copy_addend(params, tile, cursor.split(), warp, lane);
       loader.store(metadata.factors);
-      if (thread == 0) metadata.tile = current, metadata.next_steps = next_steps;
-      if (L::kIsFlexible && thread == 0) metadata.next_rows = tile.row_end - tile.row;
+      if (thread == 0) metadata.tile = tile, metadata.next_steps = next_steps;
+      if (L::kIsFlexible && thread == 0) metadata.next_rows = next.row_end - next.row;
       if (copies) wait_for_copies();
       metadata.full.arrive();
-      if (params.k_split.splits > 1) cluster_barrier();  // The one in which the splits meet.
+      if (params.k_split.splits > 1 && round > 0) cluster_barrier();  // Where the splits meet.
+      if (!found) return;
+      wait_for_previous_kernel();
+      loader.load(tile = next);
     }
   }
 
@@ -61,7 +64,7 @@ class EpilogueLoader {
     }
   }
 
-  static FP8_DEVICE void store_staged(const Params& params, const Maps& maps, const Tile& tile,
+  static FP8_DEVICE void store_staged(const Params& params, const Maps<L>& maps, const Tile& tile,
                                       int own_warp) {
     if (is_elected()) {
 #pragma unroll 1

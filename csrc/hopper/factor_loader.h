@@ -37,33 +37,35 @@ class FactorLine {
 
  private:
   static constexpr int kCount = ceil_div(kLength, kThreads);
-  float values_[kCount];
+  float values_[kCount] = {};
 };
 
 template <class L, int kThreads>
 class FactorLoader {
  public:
+  FP8_DEVICE FactorLoader(const typename L::Params& params, uint32_t thread)
+      : params_(params), thread_(thread) {}
+
   // A padding tile gets zeros, and the main loop applies a scale that changes along K.
-  FP8_DEVICE FactorLoader(const typename L::Params& params, const Tile& tile, uint32_t thread)
-      : params_(params), thread_(thread) {
-    const auto of_b = params.template rows_b<typename L::RowsB>(tile);
+  FP8_DEVICE void load(const Tile& tile) {
+    const auto of_b = params_.template rows_b<typename L::RowsB>(tile);
     const auto column_at = [&](uint32_t position) { return of_b.first + of_b.offset_at(position); };
     const auto load_scales = [&](auto& line, const Matrix& scale, auto row_at) {
       line.load(scale, !tile.is_padding && !scale.column_stride, tile.is_padding ? 0.f : 1.f,
-                thread,
+                thread_,
                 [&](uint32_t position) { return scale.index(tile.batch, row_at(position), 0); });
     };
-    load_scales(columns_, params.scale_b, column_at);
-    load_scales(rows_, params.scale_a, [&](uint32_t position) {
-      return params.addressing.row_of_a(lesser<int>(tile.row + position, params.scheduler.m - 1));
+    load_scales(columns_, params_.scale_b, column_at);
+    load_scales(rows_, params_.scale_a, [&](uint32_t position) {
+      return params_.addressing.row_of_a(lesser<int>(tile.row + position, params_.scheduler.m - 1));
     });
     if constexpr (L::Factors::kHasBias) {
-      const Matrix& bias = params.epilogue.bias;
-      biases_.load(bias, !tile.is_padding, 0, thread, [&](uint32_t position) {
+      const Matrix& bias = params_.epilogue.bias;
+      biases_.load(bias, !tile.is_padding, 0, thread_, [&](uint32_t position) {
         return bias.index(tile.batch, 0, column_at(position));
       });
     }
-    constant_ = params.epilogue.load_constant();
+    constant_ = params_.epilogue.load_constant();
   }
 
   FP8_DEVICE void store(typename L::Factors& factors) const {
@@ -78,7 +80,7 @@ class FactorLoader {
   uint32_t thread_;
   FactorLine<L::kTileN, kThreads> columns_, biases_;
   FactorLine<L::kTileM, kThreads> rows_;
-  float constant_;
+  float constant_ = 0;
 };
 
 }  // namespace fp8::hopper

@@ -24,7 +24,7 @@ struct Gemm : L {
 
   struct Arguments {
     Params params;
-    Maps maps;
+    Maps<L> maps;
   };
 
   // With one block on an SM, the loading warpgroup hands most of its registers to the others.
@@ -37,23 +37,21 @@ struct Gemm : L {
   static constexpr int kConsumerRegisters = L::kWarpgroups == 3 ? 152 : kLean ? 168 : 232;
   static constexpr int kThreads = kLean ? 512 : L::kBlockThreads;
 
-  // The epilogue touches global memory only after its metadata has come, which follows the previous
-  // kernel.
-  static FP8_DEVICE void consume(const Params& params, const Maps& maps, int warp, int lane) {
+  // These warps run no scheduler. Their first tile has no rows, and its metadata only announces the
+  // next. They touch global memory only for a later one, which follows the previous kernel.
+  static FP8_DEVICE void consume(const Params& params, const Maps<L>& maps, int warp, int lane) {
     auto& metadata = L::shared().metadata;
-    typename L::Cursor cursor(params);
-    Tile first;
-    const bool has_tiles = cursor.next(first);
-    const StepRange first_steps = has_tiles ? cursor.steps(first) : StepRange{0, -1};
-    MainLoop consumer(params, warp, lane, cursor.rank(), first_steps.first);
-    int steps = first_steps.count();
-    if constexpr (L::kIsFlexible)
-      consumer.set_next_tile_rows(has_tiles ? first.row_end - first.row : 0);
+    const typename L::Cursor cursor(params);
+    MainLoop consumer(params, warp, lane, cursor.rank(),
+                      params.k_split.range({}, cursor.split()).first);
     const ClusterReduction<L> reduction(params, cursor, warp, lane);
+    int steps = 0;
     for (uint32_t parity = 0; steps >= 0; parity ^= 1) {
       typename L::Accumulators acc;
       consumer.accumulate(steps, acc);
-      if (params.k_split.splits > 1) reduction.run(params.k_split.splits, acc, warp, lane);
+      // A block that splits K has one tile with rows.
+      if (params.k_split.splits > 1 && parity)
+        reduction.run(params.k_split.splits, acc, warp, lane);
       metadata.full.wait(parity);
       steps = uniform(metadata.next_steps);
       if constexpr (L::kIsFlexible) consumer.set_next_tile_rows(metadata.next_rows);
@@ -65,13 +63,15 @@ struct Gemm : L {
       if (lane == 0) metadata.empty.arrive();
     }
     // With no tile left to overlap, each warp stores its own boxes.
-    if (!L::kSwapped && has_tiles && reduction.is_owner() && is_elected()) {
-      Staging<L>::store_boxes(params, maps, metadata.tile, warp);
-      wait_for_tma_stores();
+    if constexpr (!L::kSwapped) {
+      if (reduction.is_owner() && is_elected()) {
+        Staging<L>::store_boxes(params, maps, metadata.tile, warp);
+        wait_for_tma_stores();
+      }
     }
   }
 
-  static FP8_DEVICE void produce(const Params& params, const Maps& maps, int warp, int lane) {
+  static FP8_DEVICE void produce(const Params& params, const Maps<L>& maps, int warp, int lane) {
     if (warp == 0) {
       Producer<L>::run(params, maps, lane);
     } else if (warp == 1) {
@@ -104,7 +104,7 @@ struct Gemm : L {
     Mbarrier::publish_inits();
   }
 
-  static FP8_DEVICE void run(const Params& params, const Maps& maps) {
+  static FP8_DEVICE void run(const Params& params, const Maps<L>& maps) {
     const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
     if (is_elected()) {
       if (warp == L::kWarps) prefetch_map(maps.b), prefetch_map(maps.a);

@@ -42,13 +42,21 @@ class LaneScales {
     }
   }
 
-  // For accumulator i of a part.
-  FP8_DEVICE float of(int step, int part, int i) const {
+  // The same, starting at a later one of its steps.
+  FP8_DEVICE LaneScales from(int step) const {
+    LaneScales later = *this;
+    for (Steps& steps : later.x_) steps.value[0] = steps.value[step];
+    for (Steps& steps : later.y_) steps.value[0] = steps.value[step];
+    return later;
+  }
+
+  // For accumulator i of a part, in the first step.
+  FP8_DEVICE float of(int part, int i) const {
     if constexpr (L::kSwapped) {
-      const float of_x = x_[kIsFine ? 2 * part + i / 2 % 2 : part].value[step];
-      return kScalesY ? of_x * y_[i / 4 * 2 + i % 2].value[step] : of_x;
+      const float of_x = x_[kIsFine ? 2 * part + i / 2 % 2 : part].value[0];
+      return kScalesY ? of_x * y_[i / 4 * 2 + i % 2].value[0] : of_x;
     }
-    return x_[i / 2 % 2].value[step] * y_[(part * L::kPartAcc + i) / kRun].value[step];
+    return x_[i / 2 % 2].value[0] * y_[(part * L::kPartAcc + i) / kRun].value[0];
   }
 
  private:

@@ -150,7 +150,34 @@ struct Launcher : Gemm<L> {
     return modelled_us(kTraits, problem, config, steps_of(problem), rates, units);
   }
 
-  static const char* prepare(Params& params, Maps& maps, const Problem& problem,
+  // Groups are uneven, so most have one tile only if the average one half fills it.
+  static bool reads_b_once(const Problem& problem, int rows_at_once) {
+    if (problem.groups) return problem.m / problem.groups <= rows_at_once / 2;
+    return problem.m <= rows_at_once && problem.batch.count() == 1;
+  }
+
+  static Shortcut shortcut_of(const Params& params) {
+    const Epilogue& epilogue = params.epilogue;
+    const bool only_scales = !L::kScales || L::Factors::are_ones(params);
+    if constexpr (Epilogue::kParts > 1) {
+      if (!epilogue.is_swiglu()) return Shortcut::none;
+      if constexpr (ReducesRows<Epilogue>) {
+        if (params.stages_out && only_scales && epilogue.gives_whole_1x128(params.scheduler.n))
+          return Shortcut::swiglu_1x128;
+      }
+      return Shortcut::swiglu;
+    } else if constexpr (fp8::supports<Epilogue>(Feature::addend)) {
+      if (!params.stages_out || !epilogue.only_rounds()) return Shortcut::none;
+      // A wide tile gains more by not reading a scale for each column.
+      const bool has_one_scale = !L::kScales && L::kAcc > 64 && !params.scale_b.row_stride;
+      return only_scales && !has_one_scale && !epilogue.bias.data && epilogue.out.type == Type::bf16
+                 ? Shortcut::bf16
+                 : Shortcut::rounds;
+    }
+    return Shortcut::none;
+  }
+
+  static const char* prepare(Params& params, Maps<L>& maps, const Problem& problem,
                              const Config& config, const Context& context) {
     const Matrix &a = problem.a.values, &b = problem.b.values, &out = problem.epilogue.out;
     const Matrix& addend = problem.epilogue.addend;
@@ -173,12 +200,13 @@ struct Launcher : Gemm<L> {
     }
     params.mask_a = BatchMask::of(a), params.mask_b = BatchMask::of(b);
     params.mask_out = BatchMask::of(out);
+    params.reads_b_once = reads_b_once(problem, height * cluster.blocks_m);
     params.copies_scales_x4 =
         problem.a.scale.rows_aligned(16) && !problem.a.scale.row_shift && steps % 4 == 0;
     params.copies_scales_b_x4 = problem.b.scale.rows_aligned(16) && steps % 4 == 0;
     params.stages_out = Staging<L>::takes(out.type) && has_whole_vecs(out);
     params.stages_addend = addend.data && is_half(addend.type) && has_whole_vecs(addend);
-    params.only_rounds = params.epilogue.only_rounds();
+    params.shortcut = shortcut_of(params);
     if constexpr (L::kTakesKGroups) params.k_offsets = problem.k_offsets;
     if constexpr (L::kWidensAny) params.widening = widening_of(problem);
     if constexpr (L::kGathersA) {
@@ -193,7 +221,7 @@ struct Launcher : Gemm<L> {
     return make_maps(params, maps, problem, context);
   }
 
-  static const char* make_maps(Params& params, Maps& maps, const Problem& problem,
+  static const char* make_maps(Params& params, Maps<L>& maps, const Problem& problem,
                                const Context& context) {
     const Matrix &a = problem.a.values, &b = problem.b.values, &out = problem.epilogue.out;
     const int rows_a = params.blocks_n > 1  ? Producer<L>::SourceA::box_rows(true, params.tile_m)
@@ -220,9 +248,13 @@ struct Launcher : Gemm<L> {
                          : make_map(maps.b, b, problem.n, problem.k, batch, rows_b,
                                     L::BoxesB::kRowBytes, problem.epilogue.interleaved ? 2 : 1))
       return error;
-    if (L::kSwapped || !params.stages_out) return nullptr;
-    return make_map(maps.out, out, problem.m, problem.out_columns(), batch, 16,
-                    Staging<L>::box_bytes(size_of(out.type)));
+    if constexpr (!L::kSwapped) {
+      if (params.stages_out) {
+        return make_map(maps.out, out, problem.m, problem.out_columns(), batch, 16,
+                        Staging<L>::box_bytes(size_of(out.type)));
+      }
+    }
+    return nullptr;
   }
 
   static const char* start(const Kernel&, const Problem& problem, const Config& config,
@@ -248,7 +280,7 @@ template <class L>
 struct ListItem : L::Params {
   static constexpr size_t kMaxArgumentBytes = 32764;
 
-  Maps maps;
+  Maps<L> maps;
 
   const char* prepare(const Problem& problem, const Context& context, int64_t& blocks) {
     const char* error = Launcher<L>::prepare(*this, maps, problem, {}, context);

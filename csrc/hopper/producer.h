@@ -18,7 +18,7 @@ class Producer {
   // At a stage's barrier. Each lane that gathers arrives too.
   static FP8_DEVICE int arrivals(const Params& params) { return params.gathers_a() ? 33 : 1; }
 
-  static FP8_DEVICE void run(const Params& params, const Maps& maps, int lane) {
+  static FP8_DEVICE void run(const Params& params, const Maps<L>& maps, int lane) {
     typename L::Cursor cursor(params);
     Producer producer(params, maps);
     bool first = true;
@@ -43,7 +43,7 @@ class Producer {
   }
 
  private:
-  FP8_DEVICE Producer(const Params& params, const Maps& maps)
+  FP8_DEVICE Producer(const Params& params, const Maps<L>& maps)
       : params_(params), maps_(maps), shared_(L::shared_once()) {}
 
   FP8_DEVICE auto source_of_a(const Tile& tile, const typename L::Cursor& cursor,
@@ -56,7 +56,7 @@ class Producer {
                                             is_multicast, cursor);
     } else {
       return SourceA(maps_.a, params_.mask_a, tile.batch, {tile.row, m}, m, is_multicast, cursor,
-                     params_.height());
+                     false, params_.height());
     }
   }
 
@@ -68,7 +68,7 @@ class Producer {
     } else {
       return SourceB(maps_.b, params_.mask_b, tile.batch,
                      params_.template rows_b<typename L::RowsB>(tile), params_.scheduler.n,
-                     is_multicast, cursor);
+                     is_multicast, cursor, params_.reads_b_once);
     }
   }
 
@@ -123,7 +123,7 @@ class Producer {
   }
 
   const Params& params_;
-  const Maps& maps_;
+  const Maps<L>& maps_;
   typename L::Shared& shared_;
   Ring<L::kStages> ring_;
 };

@@ -24,8 +24,11 @@ class TmaSource {
 
   template <class Cursor>
   FP8_DEVICE TmaSource(const TensorMap& map, BatchMask mask, BatchIndex batch, Rows rows, int count,
-                       bool is_multicast, const Cursor& cursor, int height = Rows::kCount)
-      : map_(map), receivers_(receivers_of(is_multicast, cursor)) {
+                       bool is_multicast, const Cursor& cursor, bool is_read_once,
+                       int height = Rows::kCount)
+      : map_(map),
+        receivers_(receivers_of(is_multicast, cursor)),
+        policy_(eviction_policy(is_read_once)) {
     const int half = is_multicast * cursor.multicast_rank();
     half_rows_ = kIsInHalves ? rows.part_stride : height / 2;
     offset_ = half * (height / 2) * Boxes::kRowBytes;
@@ -39,9 +42,9 @@ class TmaSource {
     for (int box = 0; box < Boxes::kCount; ++box) {
       const int own = k + box * Boxes::kDepth;
       const uint32_t shared = shared_address(boxes.box[box]);
-      tma_load(shared + offset_, map_, at(0, own), landed, receivers_);
+      tma_load(shared + offset_, map_, at(0, own), landed, receivers_, policy_);
       if (kIsInHalves && !receivers_.is_multicast)
-        tma_load(shared + kHalfBytes, map_, at(1, own), landed, {});
+        tma_load(shared + kHalfBytes, map_, at(1, own), landed, {}, policy_);
     }
   }
 
@@ -64,6 +67,7 @@ class TmaSource {
 
   const TensorMap& map_;
   Receivers receivers_;
+  uint64_t policy_;
   Coordinates at_;
   int half_rows_;
   uint32_t offset_;

@@ -41,12 +41,20 @@ class StageReader {
   }
 
   // Both blocks of a multicast group write to this stage, so both are told.
+  FP8_DEVICE uint32_t empty_barrier(int stage) const {
+    return in_block(shared_.empty[stage].address(), release_to_);
+  }
+  FP8_DEVICE void release_at(uint32_t barrier) const {
+    if (release_to_ >= 0) Mbarrier::arrive_in_cluster(barrier);
+  }
   FP8_DEVICE void release(int stage) const {
-    if (release_to_ >= 0) shared_.empty[stage].arrive_in_block(release_to_);
+    if (release_to_ >= 0) Mbarrier::arrive_in_cluster(empty_barrier(stage));
   }
 
-  FP8_DEVICE const typename L::ScalesX4* acquire_scales() const {
+  FP8_DEVICE void acquire_scales() const {
     shared_.scales.full[scale_ring_.stage].wait(scale_ring_.parity);
+  }
+  FP8_DEVICE const typename L::ScalesX4* scales() const {
     return shared_.scales.x4[scale_ring_.stage];
   }
 

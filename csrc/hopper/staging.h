@@ -91,7 +91,7 @@ struct Staging {
 
   // Hands the boxes that `warp` staged to TMA. Starting a store can block, so a warp that does not
   // multiply does it, while the next tile's main loop runs.
-  static FP8_DEVICE void store_boxes(const Params& params, const Maps& maps, const Tile& tile,
+  static FP8_DEVICE void store_boxes(const Params& params, const Maps<L>& maps, const Tile& tile,
                                      int warp) {
     const int row = tile.row + first_row(warp);
     if (row >= tile.row_end || !stores_by_tma(params, tile, warp)) return;

@@ -7,7 +7,7 @@
 namespace fp8::hopper {
 
 // Clusters take turns through the tiles. In a cluster, rank = split * multicast + multicast rank.
-// Every warp has its own cursor, so they need not pass tiles to each other.
+// Each warp that loads has its own cursor, so none waits for another.
 template <class L>
 class TileCursor {
  public:

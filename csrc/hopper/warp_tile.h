@@ -52,12 +52,20 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
       for (float& each : value) each = bit_cast<int>(each);
     }
     if constexpr (Base::Layout::kParts > 1 && !L::kSwapped) return finish_gated(factors);
+    // Where a store joins the other passes, the compiler moves every value to other registers. And
+    // a jump over a pass misses the instruction cache, which takes longer than most passes do.
+    constexpr bool kHasShortcuts = supports<typename L::Epilogue>(Feature::addend);
+    if constexpr (kHasShortcuts && L::kStrips == 1) {
+      if (__builtin_expect(params_.shortcut == Shortcut::bf16, true)) {
+        if constexpr (!L::kScales) factors.scale_floats(*this);
+        stage_half<Type::bf16>(0);
+        return release<2>(params_.epilogue.out, 0);
+      }
+    }
     scale(factors);
     factors.add_bias(params_.epilogue, *this);
-    // The usual case has its own copy of the store. Where it joins the other passes, the compiler
-    // moves every value to other registers, and puts the store far away in the code.
-    if constexpr (supports<typename L::Epilogue>(Feature::addend)) {
-      if (__builtin_expect(params_.only_rounds && params_.stages_out, true))
+    if constexpr (kHasShortcuts) {
+      if (__builtin_expect(params_.shortcut != Shortcut::none, true))
         return store_half(params_.epilogue.out);
     }
     params_.epilogue.finish(*this, factors.constant);
@@ -89,7 +97,15 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
   // With no branch between them, the scaling overlaps the activation, which waits for the SFU.
   FP8_DEVICE void finish_gated(const typename L::Factors& factors) {
     const auto& epilogue = params_.epilogue;
-    if (__builtin_expect(epilogue.is_swiglu(), true)) {
+    if constexpr (ReducesRows<typename L::Epilogue>) {
+      if (params_.shortcut == Shortcut::swiglu_1x128) {
+        if constexpr (!L::kScales) factors.scale_floats(*this);
+        epilogue.activate_and_multiply(Activation::silu, *this);
+        epilogue.template quantize<kScaleBlock>(*this);
+        return store_fp8<Type::e4m3fn>(epilogue.out);
+      }
+    }
+    if (__builtin_expect(params_.shortcut == Shortcut::swiglu, true)) {
       factors.scale_floats(*this);
       epilogue.activate_and_multiply(Activation::silu, *this);
     } else {

@@ -22,6 +22,8 @@ class Descriptors {
 
   FP8_DEVICE uint64_t operator[](int i) const { return first_ + 2 * i; }
 
+  FP8_DEVICE void pin() { asm volatile("" : "+l"(first_)); }
+
   FP8_DEVICE Descriptors after(int bytes) const {
     Descriptors later = *this;
     later.first_ += bytes >> 4;

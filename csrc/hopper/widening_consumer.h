@@ -130,7 +130,8 @@ class WideningConsumer : public StageReader<L> {
   template <class Scales>
   FP8_DEVICE void read_scales(Scales& scales, int step, bool has_next) {
     if constexpr (L::kScales) {
-      scales.read(this->acquire_scales(), step, warp_, lane_);
+      this->acquire_scales();
+      scales.read(this->scales(), step, warp_, lane_);
       if ((step + 1) % L::kScaleSteps == 0 || !has_next) this->release_scales();
     }
   }
@@ -152,7 +153,7 @@ class WideningConsumer : public StageReader<L> {
       if constexpr (L::kScales) {
         pin(fresh);
 #pragma unroll
-        for (int i = 0; i < L::kPartAcc; ++i) acc.part[part][i] += fresh[i] * scales.of(0, part, i);
+        for (int i = 0; i < L::kPartAcc; ++i) acc.part[part][i] += fresh[i] * scales.of(part, i);
       }
     };
     int step = 0, previous = -1;

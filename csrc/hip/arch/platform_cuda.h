@@ -36,11 +36,21 @@ FP8_DEVICE Vec128 load128(const void* address) {
   return {{words.x, words.y, words.z, words.w}};
 }
 
+// What is read once should be the first to leave L2. Otherwise a layer's weights push out the code
+// of every kernel in the model, and each starts by fetching it from memory.
+FP8_DEVICE uint64_t eviction_policy(bool is_read_once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(normal));
+  return is_read_once ? first : normal;
+}
+
 FP8_DEVICE Vec128 load128_nontemporal(const void* address) {
   Vec128 vec;
-  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(vec.word[0]), "=r"(vec.word[1]), "=r"(vec.word[2]), "=r"(vec.word[3])
-               : "l"(address));
+  asm volatile(
+      "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+      : "=r"(vec.word[0]), "=r"(vec.word[1]), "=r"(vec.word[2]), "=r"(vec.word[3])
+      : "l"(address), "l"(eviction_policy(true)));
   return vec;
 }
 

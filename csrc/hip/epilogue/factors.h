@@ -66,7 +66,7 @@ struct alignas(16) TileFactors {
   };
 
   // Whether the main loop has applied every scale, and there is no bias.
-  static FP8_DEVICE bool are_ones(const TileArguments<Epilogue>& arguments) {
+  static FP8_INLINE bool are_ones(const TileArguments<Epilogue>& arguments) {
     if constexpr (kHasBias) {
       if (arguments.epilogue.bias.data) return false;
     }

@@ -93,14 +93,9 @@ struct QuantizingEpilogue : GatedEpilogue {
     rows.store(out);
   }
 
- private:
-  // What lies past the last column must not count towards its block's scale.
-  template <class Tile>
-  static FP8_DEVICE void clear_past_edge(Tile& tile) {
-    if (tile.out_column(Tile::kOutputs - 1) < tile.out_columns) return;
-#pragma unroll
-    for (int i = 0; i < Tile::kOutputs; ++i)
-      tile.value[i] = tile.out_column(i) < tile.out_columns ? tile.value[i] : 0;
+  bool gives_whole_1x128(int n) const {
+    return out_scales.data && out_scales.column_shift == kScaleBlockShift &&
+           out.type == Type::e4m3fn && n % (kParts * kScaleBlock) == 0;
   }
 
   template <int kBlock, class Tile>
@@ -141,6 +136,16 @@ struct QuantizingEpilogue : GatedEpilogue {
       store_scale(static_cast<char*>(out_scales.data) + index * size_of(kType), kType,
                   scales[block]);
     }
+  }
+
+ private:
+  // What lies past the last column must not count towards its block's scale.
+  template <class Tile>
+  static FP8_DEVICE void clear_past_edge(Tile& tile) {
+    if (tile.out_column(Tile::kOutputs - 1) < tile.out_columns) return;
+#pragma unroll
+    for (int i = 0; i < Tile::kOutputs; ++i)
+      tile.value[i] = tile.out_column(i) < tile.out_columns ? tile.value[i] : 0;
   }
 
   // What depends on the scale alone is worked out once for each block.

@@ -4,32 +4,10 @@
 #pragma once
 
 #include "hopper/attention/softmax.h"
+#include "hopper/turns.h"
 #include "hopper/wgmma.h"
 
 namespace fp8::hopper {
-
-// Left alone, the warpgroups multiply at the same time, and then leave the matrix unit idle.
-class PingPong {
- public:
-  FP8_DEVICE PingPong(int warp, bool is_shared) : own_(warp / 4), is_shared_(is_shared) {
-    if (own_ == 1) pass();
-  }
-  FP8_DEVICE ~PingPong() {
-    if (own_ == 0) take();
-  }
-
-  FP8_DEVICE void take() const {
-    if (is_shared_) asm volatile("bar.sync %0, 256;" ::"r"(kFirstBarrier + own_) : "memory");
-  }
-  FP8_DEVICE void pass() const {
-    if (is_shared_) asm volatile("bar.arrive %0, 256;" ::"r"(kFirstBarrier + 1 - own_) : "memory");
-  }
-
- private:
-  static constexpr int kFirstBarrier = 3;
-  int own_;
-  bool is_shared_;
-};
 
 template <class L>
 class AttentionConsumer {
@@ -141,7 +119,7 @@ class AttentionConsumer {
 
   int warp_, lane_;
   bool is_copied_;
-  PingPong turns_;
+  Turns<2> turns_;
   uint32_t queries_parity_ = 0;
   Ring<L::kStages> keys_, values_;
   Ring<L::kStages + 1> factors_;
