@@ -271,3 +271,15 @@ def test_the_benchmark_times_a_layer_and_generate():
     assert len(rows) == 3
     for wide, ours, ratio in (map(float, row) for row in rows):
         assert ratio == pytest.approx(wide / ours, abs=0.02)
+
+
+@pytest.mark.parametrize("rows", [1, 33])
+@pytest.mark.parametrize(("n", "offset"), [(3, 0), (1700, 0), (1700, 1)])
+def test_a_weight_of_any_size_and_alignment_may_be_prefetched(real_device, rows, n, offset):
+    """A GPU fetches the start of a dense weight while it quantises a few rows."""
+    x = torch.randn(rows, 4096, device=real_device).bfloat16()
+    data, scale = quantize(torch.randn(n, 4096, device=real_device))
+    weight = data.new_empty(offset + data.numel())[offset:].view_as(data).copy_(data)
+    codes, scale_x = quantize(x)
+    expected = gemm(codes, data.t(), scale_x, scale.t())
+    assert torch.equal(linear(x, weight, scale), expected)

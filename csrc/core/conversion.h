@@ -65,11 +65,17 @@ struct Cast {
   }
 };
 
+struct Bytes {
+  const char* data = nullptr;
+  int64_t count = 0;
+};
+
 // A cast to FP8 that writes its scale instead of reading it.
 struct Quantize : Cast {
   Scaling scaling = Scaling::row;
   bool pow2 = false;
   float max_value = 0;
+  Bytes next_weight;  // Of the product that follows. A GPU may start to fetch it.
 
   FP8_INLINE float scale_for(uint32_t amax_bits) const {
     return fp8::scale_for(amax_bits, max_value, pow2);

@@ -109,8 +109,8 @@ Scaling parse_quantize_scaling(std::string_view name) {
 }
 
 void quantize_into(const Tensor& x, Scaling scaling, const Tensor& out, const Tensor& scale,
-                   Call& call) {
-  Quantize job;
+                   Call& call, Bytes next_weight) {
+  Quantize job = {.next_weight = next_weight};
   prepare(job, out, scale, scaling);
   run_quantize(job, x, out, scale, call);
 }

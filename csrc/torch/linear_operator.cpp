@@ -81,6 +81,12 @@ void check_arguments(const Tensor& x, const Weight& bound, const Tensor& bias, T
   }
 }
 
+// None if the weight has gaps.
+Bytes dense_bytes(const Tensor& weight) {
+  if (weight.stride(1) != 1 || weight.stride(2) != weight.size(1)) return {};
+  return {static_cast<const char*>(weight.data()), weight.numel()};
+}
+
 // Writes (a * scale_a) @ (weight * scale).T + bias to the rows of a contiguous `out`.
 void multiply(const Tensor& a, const Tensor& scale_a, const Weight& bound, const Tensor& bias,
               const Tensor& out, Call& call) {
@@ -144,7 +150,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& scale,
         {m * k, scale_bytes, has_maxima * Quantize::kTensorMaxima * int64_t(sizeof(float))});
     const BorrowedMatrix data(call.allocate(m * k), dtype, x.device(), {m, k});
     const BorrowedMatrix data_scale(call.allocate(scale_bytes), scale_dtype, x.device(), blocks);
-    quantize_into(*rows, scaling, data, data_scale, call);
+    quantize_into(*rows, scaling, data, data_scale, call, dense_bytes(weight));
     return finish(data, data_scale);
   }
   if (is_half(x.type())) return finish(*rows, {});

@@ -14,6 +14,8 @@ struct NarrowKernel : CastKernel<Arch> {
   static constexpr int kResident = kTo != kAnyType && !kStochastic && is_half(kFrom) ? 3 : 1;
 
   static FP8_DEVICE void run(const CastArguments& arguments) {
+    launch_dependents();  // Early, as a product takes longer to start than a few rows take here.
+    if (arguments.prefetch.run<Arch>()) return;
     const Quantize& job = arguments.job;
     const CastGrid& grid = arguments.grid;
     const CastTile tile = grid.locate(job, grid.groups.index());
@@ -22,7 +24,6 @@ struct NarrowKernel : CastKernel<Arch> {
     char* out = first_vector<1>(job.out, tile, slice);
     void* scale_at = NarrowKernel::scale_address(arguments, tile);
     wait_for_previous_kernel();
-    launch_dependents();
 
     ThreadVectors<WideX8<kFrom>> held;
     held.load(grid, in, slice.left);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "hip/cast/grid.h"
+#include "hip/cast/prefetch.h"
 
 namespace fp8 {
 
@@ -18,6 +19,7 @@ struct CastArguments {
   ScaleSource source;
   uint32_t* maxima;  // Each block of the first pass writes the largest magnitude that it saw.
   int maxima_count;
+  WeightPrefetch prefetch;  // Only NarrowKernel runs it.
 };
 
 // The vectors that a thread holds at once. Those past the end are zeros, which change no maximum.

@@ -11,15 +11,17 @@
 namespace fp8 {
 
 template <class Arch>
-const char* start_conversion(const CastArguments& arguments, const Context& context) {
+const char* start_conversion(CastArguments arguments, const Context& context) {
   const Cast& job = arguments.job;
   const auto start = [&]<class K>() {
-    return launch<K>(arguments, arguments.grid.blocks(), context, arguments.grid.groups.threads());
+    const uint32_t blocks = arguments.grid.blocks() + arguments.prefetch.blocks();
+    return launch<K>(arguments, blocks, context, arguments.grid.groups.threads());
   };
   if (!is_vectorizable(job, arguments.grid) || (is_fp8(job.in.type) && job.seed)) {
     return start.template operator()<ElementKernel<Arch>>();
   }
   if (is_fp8(job.in.type)) return start.template operator()<WidenKernel<Arch>>();
+  arguments.prefetch = WeightPrefetch(arguments.job.next_weight, arguments.grid.blocks());
   return with_wide_type(job.in.type, [&]<Type kFrom>() {
     const auto start_to = [&]<Type kTo>() {
       // Without the instruction, stochastic rounding is the same for every type.

@@ -150,8 +150,8 @@ struct NormKernel : NormKernelBase<Arch> {
     const char* residual_row =
         job.residual.data ? first_vector<kBytes>(job.residual, tile, {tile.row}) : nullptr;
     if (rank == 0) prefetch(arguments, tile, in_row);
+    launch_dependents();  // Early, as in NarrowKernel.
     wait_for_previous_kernel();
-    launch_dependents();
 
     read(job, in_row, residual_row, slice);
     normalize(arguments, slice);
