@@ -70,7 +70,9 @@ def measure(
     ranked = [c for c in sorted(modelled, key=modelled.__getitem__) if modelled[c] < 1.6 * least_us]
     rest = source.sample(ranked[RANKED:], min(DRAWN, len(ranked[RANKED:])))
     configs = list(dict.fromkeys([explanation.config, *ranked[:RANKED], *rest]))
-    count = timing.copies_to_leave_cache(operands.rotated_bytes, device)
+    count = timing.copies_to_leave_cache(
+        operands.rotated_bytes, device, operands.problem.operations
+    )
     count = min(count, max(math.ceil(3 * PASS_US / least_us), 2))
     copies = [operands, *(operands.with_own_weights() for _ in range(count - 1))]
     repeats = math.ceil(PASS_US / max(least_us, 5) / count)

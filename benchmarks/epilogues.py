@@ -72,7 +72,7 @@ def ratios(problem: Problem, gated: bool, device: torch.device) -> dict[str, flo
     for name, exact in with_epilogues(Operands.exact(problem, device), gated).items():
         check(name, exact)
     first = Operands.make(problem, device)
-    copies = timing.copies_to_leave_cache(first.b.nbytes, device)
+    copies = timing.copies_to_leave_cache(first.b.nbytes, device, problem.operations)
     weights = [first.b, *(first.with_own_weights().b for _ in range(copies - 1))]
     weights *= math.ceil(8 / copies)
     variants = with_epilogues(first, gated)

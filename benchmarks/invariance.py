@@ -61,12 +61,13 @@ def gemm_cases(n: int, k: int, scaling: str, weight_only: bool, b: str = "") -> 
     weights = [normal.b, *(normal.with_own_weights().b for _ in range(copies - 1))]
     for m, size in SIZES.items():
         exact, timed = first_rows(integers, m), first_rows(normal, m)
-        repeats = 1 if size == "prefill" else math.ceil(8 / copies)
+        count = timing.copies_to_leave_cache(normal.b.nbytes, GPU, 2 * m * n * k)
+        repeats = 1 if size == "prefill" else math.ceil(8 / count)
         yield Case(
             m,
             all(torch.equal(under(on, exact.run_poisoned), expected[:m]) for on in (True, False)),
             torch.equal(under(True, timed.run_poisoned), bits[:m]),
-            [replace(timed, b=each).run for each in weights * repeats],
+            [replace(timed, b=each).run for each in weights[:count] * repeats],
         )
 
 

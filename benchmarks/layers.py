@@ -100,10 +100,10 @@ def linear_layers() -> Iterator[Row]:
         ours = [torch_fp8.nn.Linear.from_float(layer) for layer in wide]
         for size, rows in TUNED_ROWS.items():
             for x in (random(m, k) for m in rows):
-                repeats = 4 if size == "decode" else 1
-                peer = [partial(F.linear, x, layer.weight) for layer in wide] * repeats
+                count = timing.copies_to_leave_cache(n * k, GPU, 2 * len(x) * n * k)
+                peer = [partial(F.linear, x, layer.weight) for layer in wide[:count]]
                 ratios[size].append(
-                    compare("", [partial(layer, x) for layer in ours] * repeats, peer)[3]
+                    compare("", [partial(layer, x) for layer in ours[:count]], peer)[3]
                 )
     for size, each in ratios.items():
         yield (

@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import optuna
 import pytest
 import torch
@@ -111,6 +113,24 @@ def test_the_order_of_the_search_and_its_pruning():
     assert all(config in space for config in sampled) and len(costs) <= 30
     assert min(costs, key=costs.get) == Config("kernel_0", 1, 16)
     assert (sampled.count(Config("kernel_0")), sampled.count(Config("kernel_5"))) == (3, 1)
+
+
+@pytest.mark.parametrize(
+    ("best_us", "usual_us", "winner"),
+    [(20, 20.5, "usual"), (20, 20.7, "other"), (200, 200.9, "usual"), (200, 201.1, "other")],
+)
+def test_the_usual_kernel_wins_a_near_tie(best_us, usual_us, winner):
+    times = {Config(f"other_{i}"): best_us + i / 100 for i in range(30)}
+    times[Config("usual_0")] = usual_us
+    candidates = Mock(
+        device=CPU,
+        explanation=steering.Explanation(Problem(1, 1, 1), Config("other_9"), "", False, times),
+        sample_us=times.get,
+        median_times_us=lambda configs: {config: times[config] for config in configs},
+        admit_vendor=lambda: False,
+    )
+    result = search.tune(candidates, optuna.create_study(), search.Budget(8), (), "usual_0")
+    assert result.config.kernel == f"{winner}_0" and result.time_us == times[result.config]
 
 
 def test_show_and_merge(tuning_folder, tmp_path, capsys):

@@ -224,7 +224,9 @@ def _times_us(
     """Of each configuration, and of each peer."""
     if device.type != "cpu":
         torch.cuda.empty_cache()  # Each earlier graph left a pool, which no capture can free.
-    count = settings.copies or timing.copies_to_leave_cache(operands.rotated_bytes, device)
+    count = settings.copies or timing.copies_to_leave_cache(
+        operands.rotated_bytes, device, operands.problem.operations
+    )
     copies = [operands, *(operands.with_own_weights() for _ in range(count - 1))]
     call_us = modelled_us or timing.rough_us(operands.run, device)
     repeats = math.ceil(_PASS_US / max(call_us, 5) / count)

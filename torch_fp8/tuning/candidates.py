@@ -35,7 +35,9 @@ class Candidates:
 
     def _one_pass(self, call_us: float) -> list[timing.Call]:
         first = self._first
-        copies = timing.copies_to_leave_cache(first.rotated_bytes, self.device)
+        copies = timing.copies_to_leave_cache(
+            first.rotated_bytes, self.device, first.problem.operations
+        )
         # A long call has the weight in a CPU's cache for most of its time.
         if self.device.type == "cpu":
             copies = min(copies, math.ceil(20 * _PASS_US / call_us))

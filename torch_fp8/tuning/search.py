@@ -23,6 +23,9 @@ _PLAUSIBLE = 3.0
 # A candidate whose first sample is this far behind the best gets no more.
 _HOPELESS = 1.08
 _FINALISTS = 4
+# On an H100, a kernel that only one of a layer's products uses takes about 2 us longer in a model
+# than alone, to fetch its code. So the usual kernel wins unless it is slower by the less of these.
+_USUAL_LEAD_US, _USUAL_LEAD_SHARE = 1.0, 0.03
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
@@ -139,9 +142,14 @@ def minimize(
 
 
 def tune(
-    candidates: Candidates, study: optuna.Study, budget: Budget, neighbours: Sequence[Config] = ()
+    candidates: Candidates,
+    study: optuna.Study,
+    budget: Budget,
+    neighbours: Sequence[Config] = (),
+    usual_kernel: str | None = None,
 ) -> Result:
-    """`neighbours` are the winners of similar problems."""
+    """`neighbours` are the winners of similar problems. `usual_kernel` is the one that the products
+    before and after this one are likely to use."""
     explanation = candidates.explanation
     incumbent = explanation.config
 
@@ -149,14 +157,21 @@ def tune(
         candidates.keep_only([config])
         return candidates.sample_us(config) if candidates.admit(config) else math.inf
 
-    costs = minimize(study, Space.of(candidates), sample, budget, [incumbent, *neighbours])
+    def usual(configs: Iterable[Config]) -> list[Config]:
+        return [config for config in configs if config.kernel == usual_kernel]
+
+    space = Space.of(candidates)
+    first = [incumbent, *usual(space.ranked)[:2], *neighbours]
+    costs = minimize(study, space, sample, budget, first)
 
     # One lucky sample must not pick the winner, so the best few are timed again, taking turns.
     ranked = sorted((c for c in costs if costs[c] < math.inf), key=costs.__getitem__)
-    finalists = list(filter(candidates.admit, dict.fromkeys([incumbent, *ranked[:_FINALISTS]])))
+    best_few = dict.fromkeys([incumbent, *ranked[:_FINALISTS], *usual(ranked)[:1]])
+    finalists = list(filter(candidates.admit, best_few))
     if not finalists:
         raise RuntimeError(f"no configuration runs it: {candidates.rejected[incumbent]}")
     times = candidates.median_times_us(finalists + [VENDOR] * candidates.admit_vendor())
-    best = min(finalists, key=times.__getitem__)
+    lead_us = min(_USUAL_LEAD_US, _USUAL_LEAD_SHARE * min(times[c] for c in finalists))
+    best = min(finalists, key=lambda c: times[c] - lead_us * (c.kernel == usual_kernel))
     before = times.get(VENDOR if explanation.vendor else incumbent)
     return Result(best, times[best], before, times.get(VENDOR), candidates.rejected)

@@ -12,9 +12,13 @@ Call = Callable[[], object]
 
 _MOST_COPIES = 64
 _CPU_CACHE_BYTES = 32 << 20
+# With little work for each byte, a GPU's kernels load weights non-temporally. Those loads mostly
+# evict each other, so a few MB stay cached however many there are, and must be a small share.
+_MOST_STREAMING_INTENSITY = 1024
+_STREAMED_BYTES = 1 << 30
 
 
-def copies_to_leave_cache(nbytes: int, device: torch.device) -> int:
+def copies_to_leave_cache(nbytes: int, device: torch.device, operations: int = 0) -> int:
     """How many copies of a weight to take turns with, so that each comes from memory."""
     if device.type == "cpu":
         cache = _CPU_CACHE_BYTES
@@ -23,7 +27,9 @@ def copies_to_leave_cache(nbytes: int, device: torch.device) -> int:
         cache = 256 << 20
     else:
         cache = torch.cuda.get_device_properties(device).L2_cache_size
-    return min(math.ceil(3 * cache / max(nbytes, 1)), _MOST_COPIES)
+    is_streamed = device.type != "cpu" and operations <= _MOST_STREAMING_INTENSITY * nbytes
+    total = max(3 * cache, is_streamed * _STREAMED_BYTES)
+    return min(math.ceil(total / max(nbytes, 1)), _MOST_COPIES)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import ctypes
 import math
 import multiprocessing
 import signal
+import statistics
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -134,8 +135,10 @@ class _Worker:
             kind = AttentionCandidates if problem.heads else self.job.candidates
             candidates = kind(problem, self.device, watch)
             candidates.rejected.update(self.job.faults.get(problem, {}))
-            neighbours = self._neighbours(candidates.explanation.problem)
-            result = search.tune(candidates, study, self.job.budget, neighbours)
+            key = candidates.explanation.problem
+            result = search.tune(
+                candidates, study, self.job.budget, self._neighbours(key), self._usual_kernel(key)
+            )
         except (RuntimeError, MemoryError) as error:
             return Outcome(problem, failure=str(error).partition("\n")[0] or "out of memory")
         finally:
@@ -158,6 +161,15 @@ class _Worker:
             (other for other in self.entries if other[3:] == problem[3:]), key=distance
         )
         return [self.entries[other].config for other in similar[:_NEIGHBOURS]]
+
+    def _usual_kernel(self, problem: Problem) -> str | None:
+        """A model runs its weights' products with the same rows, types and scaling."""
+        kernels = [
+            entry.config.kernel
+            for other, entry in self.entries.items()
+            if other != problem and other.m == problem.m and other[3:] == problem[3:]
+        ]
+        return statistics.mode(kernels) if kernels and self.device.type != "cpu" else None
 
 
 def _end_with_supervisor() -> None:
