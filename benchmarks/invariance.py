@@ -57,7 +57,7 @@ def gemm_cases(n: int, k: int, scaling: str, weight_only: bool, b: str = "") -> 
     problem = Problem(MOST_ROWS, n, k, "bf16" if weight_only else fp8, b or fp8, scaling=scaling)
     integers, normal = Operands.exact(problem, GPU), Operands.make(problem, GPU)
     expected, bits = integers.expected(), under(True, normal.run_poisoned).clone()
-    copies = timing.copies_to_leave_cache(normal.b.nbytes, GPU)
+    copies = timing.copies_to_leave_cache(normal.b.nbytes, GPU, 2 * n * k)
     weights = [normal.b, *(normal.with_own_weights().b for _ in range(copies - 1))]
     for m, size in SIZES.items():
         exact, timed = first_rows(integers, m), first_rows(normal, m)

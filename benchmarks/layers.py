@@ -95,7 +95,7 @@ def linear_layers() -> Iterator[Row]:
     for n, k in TUNED_WEIGHTS:
         wide = [
             torch.nn.Linear(k, n, False, GPU, torch.bfloat16)
-            for _ in range(timing.copies_to_leave_cache(n * k, GPU))
+            for _ in range(timing.copies_to_leave_cache(n * k, GPU, 2 * n * k))
         ]
         ours = [torch_fp8.nn.Linear.from_float(layer) for layer in wide]
         for size, rows in TUNED_ROWS.items():

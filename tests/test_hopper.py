@@ -76,6 +76,17 @@ def test_more_groups_than_a_warp_has_lanes(hopper):
         assert torch.equal(forced(config)(call)(), expected), config
 
 
+def test_a_flexible_kernel_changes_its_loop_from_tile_to_tile(hopper):
+    """Short and tall groups alternate, and each block gets several of them."""
+    offsets = torch.tensor([20, 112, 30, 176] * 24, device=hopper).cumsum(0)
+    a = integers((int(offsets[-1]), 640), E4M3, hopper)
+    b = integers((len(offsets), 1536, 640), E4M3, hopper).mT
+    call = partial(grouped_gemm, a, b, offsets, out_dtype=FP32)
+    expected = reference.grouped_gemm(a, b, offsets, out_dtype=FP32)
+    for config in own_configs(call):
+        assert torch.equal(forced(config)(call)(), expected), config
+
+
 def test_falling_offsets_make_no_more_tiles_than_a_split_has_blocks(hopper):
     a, b = integers((64, 512), E4M3, hopper), integers((8, 40, 512), E4M3, hopper).mT
     call = partial(grouped_gemm, a, b, torch.tensor([64, 0] * 4, device=hopper), out_dtype=FP32)

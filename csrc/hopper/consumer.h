@@ -127,6 +127,7 @@ class Consumer : public StageReader<L> {
       for (; steps > 1; steps -= 2) accumulate_together<kWidth, 2>(acc);
       if (steps > 0) accumulate_together<kWidth, 1>(acc);
     } else if (steps > 0) {
+      landed_ = false;  // A flexible kernel's next tile may be narrow again.
       accumulate_in_turn<kWidth, 1>(steps, acc, [](int, int) {}, [](int, int) { return 1.f; });
     }
   }

@@ -28,7 +28,7 @@ class EpilogueLoader {
     Tile tile = {.row = params.scheduler.m, .row_end = params.scheduler.m};
 #pragma unroll 1
     for (uint32_t round = 0;; ++round) {
-      Tile next;
+      Tile next = {};
       const bool found = cursor.next(next);
       const int next_steps = found ? cursor.steps(next).count() : -1;
       if (round > 0) metadata.empty.wait(~round & 1);

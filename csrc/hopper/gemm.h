@@ -49,9 +49,9 @@ struct Gemm : L {
     for (uint32_t parity = 0; steps >= 0; parity ^= 1) {
       typename L::Accumulators acc;
       consumer.accumulate(steps, acc);
-      // A block that splits K has one tile with rows.
-      if (params.k_split.splits > 1 && parity)
-        reduction.run(params.k_split.splits, acc, warp, lane);
+      // A block that splits K has no tile after its second.
+      const bool meets_splits = params.k_split.splits > 1 && parity == 1;
+      if (meets_splits) reduction.run(params.k_split.splits, acc, warp, lane);
       metadata.full.wait(parity);
       steps = uniform(metadata.next_steps);
       if constexpr (L::kIsFlexible) consumer.set_next_tile_rows(metadata.next_rows);

@@ -56,7 +56,7 @@ class Producer {
                                             is_multicast, cursor);
     } else {
       return SourceA(maps_.a, params_.mask_a, tile.batch, {tile.row, m}, m, is_multicast, cursor,
-                     false, params_.height());
+                     /*is_read_once=*/false, params_.height());
     }
   }
 

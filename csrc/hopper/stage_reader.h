@@ -40,7 +40,8 @@ class StageReader {
     wgmma_commit();
   }
 
-  // Both blocks of a multicast group write to this stage, so both are told.
+  // Both blocks of a multicast group write to this stage, so both are told. The other lanes get an
+  // address that they never use.
   FP8_DEVICE uint32_t empty_barrier(int stage) const {
     return in_block(shared_.empty[stage].address(), release_to_);
   }

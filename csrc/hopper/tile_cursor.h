@@ -7,7 +7,7 @@
 namespace fp8::hopper {
 
 // Clusters take turns through the tiles. In a cluster, rank = split * multicast + multicast rank.
-// Each warp that loads has its own cursor, so none waits for another.
+// Each warp that loads walks its own cursor, so none waits for another.
 template <class L>
 class TileCursor {
  public:

@@ -65,6 +65,7 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
     scale(factors);
     factors.add_bias(params_.epilogue, *this);
     if constexpr (kHasShortcuts) {
+      // A tile of several strips takes this way for bf16 too.
       if (__builtin_expect(params_.shortcut != Shortcut::none, true))
         return store_half(params_.epilogue.out);
     }

@@ -161,7 +161,7 @@ def tune(
         return [config for config in configs if config.kernel == usual_kernel]
 
     space = Space.of(candidates)
-    first = [incumbent, *usual(space.ranked)[:2], *neighbours]
+    first = [incumbent, *neighbours, *usual(space.ranked)[:2]]
     costs = minimize(study, space, sample, budget, first)
 
     # One lucky sample must not pick the winner, so the best few are timed again, taking turns.
@@ -171,7 +171,9 @@ def tune(
     if not finalists:
         raise RuntimeError(f"no configuration runs it: {candidates.rejected[incumbent]}")
     times = candidates.median_times_us(finalists + [VENDOR] * candidates.admit_vendor())
-    lead_us = min(_USUAL_LEAD_US, _USUAL_LEAD_SHARE * min(times[c] for c in finalists))
-    best = min(finalists, key=lambda c: times[c] - lead_us * (c.kernel == usual_kernel))
+    best = min(finalists, key=times.__getitem__)
+    limit_us = times[best] + min(_USUAL_LEAD_US, _USUAL_LEAD_SHARE * times[best])
+    near = [c for c in usual(finalists) if times[c] < min(limit_us, times.get(VENDOR, math.inf))]
+    best = min(near, key=times.__getitem__, default=best)
     before = times.get(VENDOR if explanation.vendor else incumbent)
     return Result(best, times[best], before, times.get(VENDOR), candidates.rejected)

@@ -19,7 +19,8 @@ _STREAMED_BYTES = 1 << 30
 
 
 def copies_to_leave_cache(nbytes: int, device: torch.device, operations: int = 0) -> int:
-    """How many copies of a weight to take turns with, so that each comes from memory."""
+    """How many copies of a weight to take turns with, so that each comes from memory. A call of
+    few `operations` needs the most."""
     if device.type == "cpu":
         cache = _CPU_CACHE_BYTES
     elif torch.version.hip:
@@ -27,8 +28,10 @@ def copies_to_leave_cache(nbytes: int, device: torch.device, operations: int = 0
         cache = 256 << 20
     else:
         cache = torch.cuda.get_device_properties(device).L2_cache_size
-    is_streamed = device.type != "cpu" and operations <= _MOST_STREAMING_INTENSITY * nbytes
-    total = max(3 * cache, is_streamed * _STREAMED_BYTES)
+    total = 3 * cache
+    if device.type != "cpu" and operations <= _MOST_STREAMING_INTENSITY * nbytes:
+        free, _ = torch.cuda.mem_get_info(device)  # The card may be serving others.
+        total = max(total, min(_STREAMED_BYTES, free // 2))
     return min(math.ceil(total / max(nbytes, 1)), _MOST_COPIES)
 
 

@@ -163,13 +163,16 @@ class _Worker:
         return [self.entries[other].config for other in similar[:_NEIGHBOURS]]
 
     def _usual_kernel(self, problem: Problem) -> str | None:
-        """A model runs its weights' products with the same rows, types and scaling."""
+        """A model runs its weights' products with the same rows, types and scaling. Only on
+        sm_90 was a kernel measured to gain by being shared among them."""
+        if problem.heads or self.target.name != "sm_90":
+            return None
         kernels = [
             entry.config.kernel
             for other, entry in self.entries.items()
             if other != problem and other.m == problem.m and other[3:] == problem[3:]
         ]
-        return statistics.mode(kernels) if kernels and self.device.type != "cpu" else None
+        return statistics.mode(kernels) if kernels else None
 
 
 def _end_with_supervisor() -> None:

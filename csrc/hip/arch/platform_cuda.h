@@ -39,10 +39,10 @@ FP8_DEVICE Vec128 load128(const void* address) {
 // What is read once should be the first to leave L2. Otherwise a layer's weights push out the code
 // of every kernel in the model, and each starts by fetching it from memory.
 FP8_DEVICE uint64_t eviction_policy(bool is_read_once) {
-  uint64_t first, normal;
+  uint64_t first, unchanged;  // A plain load's policy is the second, and not evict_normal.
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(normal));
-  return is_read_once ? first : normal;
+  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(unchanged));
+  return is_read_once ? first : unchanged;
 }
 
 FP8_DEVICE Vec128 load128_nontemporal(const void* address) {

@@ -15,7 +15,7 @@ struct NarrowKernel : CastKernel<Arch> {
 
   static FP8_DEVICE void run(const CastArguments& arguments) {
     launch_dependents();  // Early, as a product takes longer to start than a few rows take here.
-    if (arguments.prefetch.run<Arch>()) return;
+    if (arguments.prefetch.run<Arch>(arguments.grid.groups.threads())) return;
     const Quantize& job = arguments.job;
     const CastGrid& grid = arguments.grid;
     const CastTile tile = grid.locate(job, grid.groups.index());

@@ -26,15 +26,15 @@ class WeightPrefetch {
 
   // False in a block that casts.
   template <class Arch>
-  FP8_DEVICE bool run() const {
+  FP8_DEVICE bool run(uint32_t threads) const {
     if (!kOverlapsLaunches) return false;
     const uint32_t block = gridDim.x - 1 - blockIdx.x;
     if (block >= blocks()) return false;
     // A wave's lanes issue these one after another, so all waves help.
     const uint32_t turn =
-        threadIdx.x % Arch::kWave * (blockDim.x / Arch::kWave) + threadIdx.x / Arch::kWave;
+        threadIdx.x % Arch::kWave * (threads / Arch::kWave) + threadIdx.x / Arch::kWave;
 #pragma unroll 1
-    for (uint32_t chunk = turn * kBlocks + block; chunk < chunks_; chunk += blockDim.x * kBlocks)
+    for (uint32_t chunk = turn * kBlocks + block; chunk < chunks_; chunk += threads * kBlocks)
       prefetch_to_cache(data_ + chunk * kChunkBytes, kChunkBytes);
     return true;
   }
