@@ -9,6 +9,16 @@ namespace fp8::hopper {
 // Of a widened x. So much of K is a box of the 16-bit y.
 constexpr int kSliceShift = 6, kSliceK = 1 << kSliceShift;
 
+struct OperandMaps {
+  TensorMap a, b;
+};
+struct OperandAndOutputMaps : OperandMaps {
+  TensorMap out;
+};
+// A swapped tile is not stored by TMA.
+template <class L>
+using Maps = std::conditional_t<L::kSwapped, OperandMaps, OperandAndOutputMaps>;
+
 // A tensor map has size 1 along a batch level that broadcasts, so that coordinate must be 0.
 struct BatchMask {
   int inner, outer;
@@ -76,12 +86,6 @@ template <class>
 struct Absent {};
 template <bool kIsPresent, class T>
 using Optional = std::conditional_t<kIsPresent, T, Absent<T>>;
-
-template <class L>
-struct Maps {
-  TensorMap a, b;
-  [[no_unique_address]] Optional<!L::kSwapped, TensorMap> out;
-};
 
 // The scheduler's tiles are those of a multicast group: one block, or two that share an operand.
 template <class L>

@@ -17,6 +17,8 @@ class Consumer : public StageReader<L> {
   using Base::shared_, Base::warp_, Base::lane_, Base::ring_, Base::release;
   static constexpr bool kPromotes = L::kPromotion != Promotion::none;
   static constexpr bool kScales = L::kScales, kIsFine = L::kPromotion == Promotion::fine;
+  // Fine scales, and four warpgroups on an SM, leave no room for the scales of two steps.
+  static constexpr bool kReadsAhead = !kIsFine && L::kWarpgroups * L::kResident < 4;
   static constexpr int kPartAcc = L::kPartAcc;
   using Accumulators = typename L::Accumulators;
   using Stage = typename L::Stage;
@@ -154,10 +156,12 @@ class Consumer : public StageReader<L> {
       turns_.take();
       issue_part<kWidth>(fresh, from, 0, false);
       turns_.pass();
-      start_step(step, s);
+      // Before the loop turns, ptxas can put the reads between the multiplies.
+      if (!kReadsAhead) start_step(step, s);
     };
     // False at the last step, whose last part is left running.
     const auto run_step = [&](auto s) {
+      if (kReadsAhead) start_step(step, s);
 #pragma unroll
       for (int part = 1; part < L::kParts; ++part)
         promote(part - 1), issue_part<kWidth>(fresh, from, part, false);
@@ -201,31 +205,22 @@ class Consumer : public StageReader<L> {
 
   FP8_DEVICE void accumulate_scaled(int steps, Accumulators& acc) {
     using Scales = LaneScales<L>;
-    // Fine scales, and four warpgroups on an SM, leave no room for the scales of two steps.
-    constexpr bool kReadsAhead = !kIsFine && L::kWarpgroups * L::kResident < 4;
-    // With a scale for each accumulator, their products take as long as the promotion.
-    constexpr bool kMultipliesAhead = kIsFine && L::kParts == 1 && L::kWarpgroups < 3;
-    Scales held, own;
-    float products[kPartAcc];
+    constexpr bool kHasRoomForProducts = !kIsFine || (L::kParts == 1 && L::kWarpgroups < 3);
+    Scales held;
+    typename Scales::Products products;
     const auto read = [&](int step) { held.read(this->scales(), step, warp_, lane_); };
-    const auto move_to = [&](int step) {
-      if (step % L::kScaleSteps == 0) this->release_scales(), this->acquire_scales();
-    };
     this->acquire_scales();
     if (kReadsAhead) read(0);
     const auto start_step = [&](int step, auto s) {
       if (!kReadsAhead) read(step);
-      own = held.from(s);
-      if constexpr (kMultipliesAhead) {
-#pragma unroll
-        for (int i = 0; i < kPartAcc; ++i) products[i] = opaque_float(own.of(0, i));
-      }
-      if (s < Scales::kSteps - 1 || step + 1 == steps) return;
-      move_to(step + 1);
+      if constexpr (kHasRoomForProducts) products = held.multiply(s);
+      if (s < Scales::kSteps - 1) return;
+      if (((step + 1) % L::kScaleSteps == 0) & (step + 1 < steps))
+        this->release_scales(), this->acquire_scales();
       if (kReadsAhead) read(step + 1);
     };
     accumulate_in_turn<L::kWidth, Scales::kSteps>(steps, acc, start_step, [&](int part, int i) {
-      return kMultipliesAhead ? products[i] : own.of(part, i);
+      return kHasRoomForProducts ? products.of(part, i) : held.of(0, part, i);
     });
     this->release_scales();
   }

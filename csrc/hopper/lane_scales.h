@@ -42,24 +42,35 @@ class LaneScales {
     }
   }
 
-  // The same, starting at a later one of its steps.
-  FP8_DEVICE LaneScales from(int step) const {
-    LaneScales later = *this;
-    for (Steps& steps : later.x_) steps.value[0] = steps.value[step];
-    for (Steps& steps : later.y_) steps.value[0] = steps.value[step];
-    return later;
-  }
+  // For accumulator i of a part.
+  FP8_DEVICE float of(int step, int part, int i) const { return product(step, index_of(part, i)); }
 
-  // For accumulator i of a part, in the first step.
-  FP8_DEVICE float of(int part, int i) const {
-    if constexpr (L::kSwapped) {
-      const float of_x = x_[kIsFine ? 2 * part + i / 2 % 2 : part].value[0];
-      return kScalesY ? of_x * y_[i / 4 * 2 + i % 2].value[0] : of_x;
-    }
-    return x_[i / 2 % 2].value[0] * y_[(part * L::kPartAcc + i) / kRun].value[0];
+  // One step's, multiplied out.
+  struct Products {
+    float value[kCountX * kCountY];
+
+    FP8_DEVICE float of(int part, int i) const { return value[index_of(part, i)]; }
+  };
+
+  // The compiler cannot put this off until the promotion.
+  FP8_DEVICE Products multiply(int step) const {
+    Products products;
+#pragma unroll
+    for (int i = 0; i < kCountX * kCountY; ++i) products.value[i] = opaque_float(product(step, i));
+    return products;
   }
 
  private:
+  static FP8_DEVICE int index_of(int part, int i) {
+    const int x = !L::kSwapped ? i / 2 % 2 : kIsFine ? 2 * part + i / 2 % 2 : part;
+    return x * kCountY + (L::kSwapped ? i / 4 * 2 + i % 2 : (part * L::kPartAcc + i) / kRun);
+  }
+
+  FP8_DEVICE float product(int step, int index) const {
+    const float of_x = x_[index / kCountY].value[step];
+    return kScalesY ? of_x * y_[index % kCountY].value[step] : of_x;
+  }
+
   struct Steps {
     float value[kSteps];
   };

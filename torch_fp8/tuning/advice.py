@@ -13,6 +13,7 @@ from torch_fp8.tuning.problem import Config, Problem
 
 # The cost model cannot be trusted with a smaller difference.
 _LEAST_SLOWDOWN = 1.15
+_QUANTIZE_US = 2.0  # A 16-bit a would need one more launch in every call.
 
 _COPY_REMEDIES = {
     "ragged_k": "K is not a multiple of 16. Pad both operands with zeros.",
@@ -76,7 +77,8 @@ def on_kernel(problem: Problem, device: torch.device) -> Iterator[str]:
     def modelled_us(*undone: str) -> float:
         fields = {k: v for text in changes if text not in undone for k, v in changes[text].items()}
         candidates = _C.device_candidates(index_of(device), problem._replace(**fields))
-        return min((us for _, us in candidates), default=float("inf"))
+        quantizes = "a" in fields and DTYPES[problem.a] in HALF_DTYPES
+        return min((us for _, us in candidates), default=float("inf")) + quantizes * _QUANTIZE_US
 
     noticeable_us = _LEAST_SLOWDOWN * modelled_us()
     needless: list[str] = []
