@@ -220,7 +220,7 @@ class Consumer : public StageReader<L> {
       if (kReadsAhead) read(step + 1);
     };
     accumulate_in_turn<L::kWidth, Scales::kSteps>(steps, acc, start_step, [&](int part, int i) {
-      return kHasRoomForProducts ? products.of(part, i) : held.of(0, part, i);
+      return kHasRoomForProducts ? products.of(part, i) : held.of(part, i);
     });
     this->release_scales();
   }

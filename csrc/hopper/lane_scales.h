@@ -42,8 +42,8 @@ class LaneScales {
     }
   }
 
-  // For accumulator i of a part.
-  FP8_DEVICE float of(int step, int part, int i) const { return product(step, index_of(part, i)); }
+  // For accumulator i of a part, in the first step.
+  FP8_DEVICE float of(int part, int i) const { return product(0, index_of(part, i)); }
 
   // One step's, multiplied out.
   struct Products {

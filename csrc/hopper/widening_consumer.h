@@ -153,7 +153,7 @@ class WideningConsumer : public StageReader<L> {
       if constexpr (L::kScales) {
         pin(fresh);
 #pragma unroll
-        for (int i = 0; i < L::kPartAcc; ++i) acc.part[part][i] += fresh[i] * scales.of(0, part, i);
+        for (int i = 0; i < L::kPartAcc; ++i) acc.part[part][i] += fresh[i] * scales.of(part, i);
       }
     };
     int step = 0, previous = -1;
