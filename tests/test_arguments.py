@@ -2,11 +2,11 @@
 
 import random
 import re
-import time
 
 import oracle
 import pytest
 import torch
+from growth import grows_in_step
 from oracle import BF16, E4M3, FP32
 from samples import integers
 from test_library_contract import examples
@@ -128,18 +128,13 @@ def test_exactly_the_views_that_share_a_byte_are_refused():
 def test_the_check_of_a_list_takes_linear_time(interleaved):
     """Column slices are the hard case, because each spans all the others."""
 
-    def seconds(count):
+    def make_call(count):
         buffer = torch.ones(2, 4 * count, dtype=BF16)
         slices = buffer.view(2, 2, -1).unbind(2) if interleaved else buffer.split(2, 1)
-        b, times = [torch.ones(2, 2, dtype=BF16)] * count, []
-        for _ in range(3):
-            began = time.process_time()
-            gemm_list(slices[::2], b, out=slices[1::2])
-            times.append(time.process_time() - began)
-        return min(times)
+        b = [torch.ones(2, 2, dtype=BF16)] * count
+        return lambda: gemm_list(slices[::2], b, out=slices[1::2])
 
-    # Some containers count a process's time in ticks of 10 ms.
-    assert seconds(10_000) < 30 * max(seconds(1_000), 0.01)
+    assert grows_in_step(make_call, 1_000)
 
 
 def test_a_gpus_lack_of_memory_has_torchs_class():

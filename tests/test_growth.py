@@ -1,9 +1,8 @@
 """Ten times the groups or experts take about ten times as long, and too many are refused."""
 
-import time
-
 import pytest
 import torch
+from growth import grows_in_step
 from oracle import BF16, E4M3
 
 from torch_fp8 import attention, conv, grouped_gemm, max_pool, moe, paged_attention
@@ -29,14 +28,11 @@ def experts(count):
 
 @pytest.mark.parametrize("make", [groups_of_rows, groups_along_k, experts])
 def test_time_grows_in_step(make):
-    def seconds(call):
-        began = time.process_time()
-        call()
-        return time.process_time() - began
+    assert grows_in_step(make, 256)
 
-    small, large = (min(map(seconds, [make(count)] * 3)) for count in (256, 2560))
-    # Some containers count a process's time in ticks of 10 ms.
-    assert large < 30 * small + 0.1
+
+def test_quadratic_time_is_noticed():
+    assert not grows_in_step(lambda count: lambda: sum(range(count * count)), 400)
 
 
 @pytest.mark.parametrize("shape", [(MAX_GROUPS + 1, 16, 16), (16, 16)], ids=["rows", "along K"])

@@ -1,10 +1,10 @@
 """A list is read whole, or the line that is not is named."""
 
 import re
-import time
 from collections import Counter
 
 import pytest
+from growth import grows_in_step
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -250,9 +250,8 @@ def test_any_text_is_read_to_its_end_or_refused_by_line(text):
 
 @pytest.mark.parametrize("piece", ["1", "1 ", "1,", " ", "1x", "-", "k ", "m=1 ", "1x2x3\n"])
 def test_time_grows_in_step_with_the_text(piece):
-    def seconds(count):
-        began = time.process_time()
-        assert read(f"{piece * count}?\n{CALL}")[-1] == BOTH[0]
-        return time.process_time() - began
+    def make_call(count):
+        return lambda: read(f"{piece * count}?\n{CALL}")
 
-    assert seconds(20_000) < 30 * seconds(2_000) + 0.1
+    assert make_call(20_000)()[-1] == BOTH[0]
+    assert grows_in_step(make_call, 2_000)
