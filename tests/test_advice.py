@@ -91,6 +91,15 @@ def test_only_the_changes_that_matter_are_advised(card):
     assert target_of(card).native_type in explain(**operands(card, b=E5M2, a=E5M2)).advice[0]
 
 
+def test_quantising_a_is_advised_only_where_it_repays_its_own_time(card):
+    assert openings(operands(card, m=16384, n=128, a=BF16)) == []
+
+
+def test_a_change_that_loses_time_hides_no_other(hopper):
+    few_rows = operands(hopper, m=1, n=2048, k=2048, a=BF16, scaling="mx")
+    assert openings(few_rows) == ["Scales this fine"]
+
+
 def test_a_gate_that_ends_within_a_block_is_named(card):
     assert explain(**operands(card, scaling="block"), gated=True).advice == ()
     (text,) = explain(**operands(card, scaling="block", n=2 * 1984), gated=True).advice

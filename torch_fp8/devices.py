@@ -1,5 +1,6 @@
 """What the kernel libraries know about a device."""
 
+import math
 import re
 from dataclasses import dataclass
 from importlib import metadata
@@ -37,11 +38,18 @@ class Target:
     compute_units: int
     native_type: str
     kernels: tuple[Kernel, ...]
+    memory_bytes_per_us: float = math.inf  # As the cost model takes it.
 
     @classmethod
     def from_description(cls, fields: dict[str, Any]) -> "Target":
         kernels = tuple(map(Kernel.from_description, fields["kernels"]))
-        return cls(fields["target"], fields["compute_units"], fields["native_type"], kernels)
+        return cls(
+            fields["target"],
+            fields["compute_units"],
+            fields["native_type"],
+            kernels,
+            fields["memory_bytes_per_us"],
+        )
 
     @property
     def is_gpu(self) -> bool:

@@ -121,7 +121,8 @@ py::dict describe(const Device& device, int compute_units) {
                             "required"_a = names_of(kernel.capabilities.required)));
   }
   return py::dict("target"_a = Text(device.target), "compute_units"_a = compute_units,
-                  "native_type"_a = name_of(device.native_type), "kernels"_a = kernels);
+                  "native_type"_a = name_of(device.native_type), "kernels"_a = kernels,
+                  "memory_bytes_per_us"_a = device.rates.memory_bytes_per_us);
 }
 
 void set_entries(const std::vector<EntryTuple>& tuples) {

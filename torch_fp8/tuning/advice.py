@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from torch_fp8 import _C
-from torch_fp8.devices import index_of, target_of
+from torch_fp8.devices import Target, index_of, target_of
 from torch_fp8.formats import DTYPES, FOUR_BIT_DTYPES, HALF_DTYPES, ceil_div
 from torch_fp8.tuning.problem import Config, Problem
 
 # The cost model cannot be trusted with a smaller difference.
 _LEAST_SLOWDOWN = 1.15
-_QUANTIZE_US = 2.0  # A 16-bit a would need one more launch in every call.
+_QUANTIZE_LAUNCH_US = 2.0
 
 _COPY_REMEDIES = {
     "ragged_k": "K is not a multiple of 16. Pad both operands with zeros.",
@@ -69,17 +69,30 @@ def _changes(problem: Problem, native: str) -> dict[str, dict[str, Any]]:
     return changes
 
 
+def _quantize_us(problem: Problem, target: Target) -> float:
+    """What every call would pay to read a 16-bit a and write it in 8 bits."""
+    if DTYPES[problem.a] not in HALF_DTYPES:
+        return 0
+    elements = problem.batch * problem.m * problem.k
+    return _QUANTIZE_LAUNCH_US + 3 * elements / target.memory_bytes_per_us
+
+
 def on_kernel(problem: Problem, device: torch.device) -> Iterator[str]:
     """One change may gain nothing until another is made. So all are made, and each is then undone
     in turn to see whether it mattered. It stays undone if not, since either of two may do."""
-    changes = _changes(problem, target_of(device).native_type)
+    target = target_of(device)
+    changes = _changes(problem, target.native_type)
 
     def modelled_us(*undone: str) -> float:
         fields = {k: v for text in changes if text not in undone for k, v in changes[text].items()}
         candidates = _C.device_candidates(index_of(device), problem._replace(**fields))
-        quantizes = "a" in fields and DTYPES[problem.a] in HALF_DTYPES
-        return min((us for _, us in candidates), default=float("inf")) + quantizes * _QUANTIZE_US
+        extra_us = _quantize_us(problem, target) if "a" in fields else 0
+        return min((us for _, us in candidates), default=float("inf")) + extra_us
 
+    # A change that loses time would hide what the others gain.
+    for text in list(changes):
+        if modelled_us(text) < modelled_us():
+            del changes[text]
     noticeable_us = _LEAST_SLOWDOWN * modelled_us()
     needless: list[str] = []
     for text in changes if modelled_us(*changes) > noticeable_us else ():
