@@ -116,18 +116,24 @@ def test_the_order_of_the_search_and_its_pruning():
 
 
 @pytest.mark.parametrize(
-    ("best_us", "usual_us", "winner"),
-    [(20, 20.5, "usual"), (20, 20.7, "other"), (200, 200.9, "usual"), (200, 201.1, "other")],
+    ("best_us", "usual_us", "vendor_us", "winner"),
+    [
+        (20, 20.5, 30, "usual"),
+        (20, 20.5, 20.2, "other"),
+        (20, 20.7, 30, "other"),
+        (200, 200.9, 300, "usual"),
+        (200, 201.1, 300, "other"),
+    ],
 )
-def test_the_usual_kernel_wins_a_near_tie(best_us, usual_us, winner):
+def test_the_usual_kernel_wins_a_near_tie(best_us, usual_us, vendor_us, winner):
     times = {Config(f"other_{i}"): best_us + i / 100 for i in range(30)}
     times[Config("usual_0")] = usual_us
     candidates = Mock(
         device=CPU,
         explanation=steering.Explanation(Problem(1, 1, 1), Config("other_9"), "", False, times),
         sample_us=times.get,
-        median_times_us=lambda configs: {config: times[config] for config in configs},
-        admit_vendor=lambda: False,
+        median_times_us=lambda configs: {each: times.get(each, vendor_us) for each in configs},
+        admit_vendor=lambda: True,
     )
     result = search.tune(candidates, optuna.create_study(), search.Budget(8), (), "usual_0")
     assert result.config.kernel == f"{winner}_0" and result.time_us == times[result.config]

@@ -18,7 +18,7 @@ _MOST_STREAMING_INTENSITY = 1024
 _STREAMED_BYTES = 1 << 30
 
 
-def copies_to_leave_cache(nbytes: int, device: torch.device, operations: int = 0) -> int:
+def copies_to_leave_cache(nbytes: int, device: torch.device, operations: int) -> int:
     """How many copies of a weight to take turns with, so that each comes from memory. A call of
     few `operations` needs the most."""
     if device.type == "cpu":
