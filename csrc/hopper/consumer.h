@@ -205,6 +205,7 @@ class Consumer : public StageReader<L> {
 
   FP8_DEVICE void accumulate_scaled(int steps, Accumulators& acc) {
     using Scales = LaneScales<L>;
+    // The scales are multiplied under the wgmma, where registers allow, and not in the promotion.
     constexpr bool kHasRoomForProducts = !kIsFine || (L::kParts == 1 && L::kWarpgroups < 3);
     Scales held;
     typename Scales::Products products;
@@ -215,12 +216,17 @@ class Consumer : public StageReader<L> {
       if (!kReadsAhead) read(step);
       if constexpr (kHasRoomForProducts) products = held.multiply(s);
       if (s < Scales::kSteps - 1) return;
+      // && would take two branches.
       if (((step + 1) % L::kScaleSteps == 0) & (step + 1 < steps))
         this->release_scales(), this->acquire_scales();
       if (kReadsAhead) read(step + 1);
     };
     accumulate_in_turn<L::kWidth, Scales::kSteps>(steps, acc, start_step, [&](int part, int i) {
-      return kHasRoomForProducts ? products.of(part, i) : held.of(part, i);
+      if constexpr (kHasRoomForProducts) {
+        return products.of(part, i);
+      } else {
+        return held.of(part, i);
+      }
     });
     this->release_scales();
   }

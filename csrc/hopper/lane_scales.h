@@ -19,7 +19,9 @@ class LaneScales {
 
  public:
   // Reads of shared memory queue behind wgmma's. Where registers allow, one serves four steps.
-  static constexpr int kSteps = kCountY <= 4 && L::kResident == 1 && !kIsFine ? 4 : 1;
+  // A loop that widens takes one step at a time.
+  static constexpr int kSteps =
+      kCountY <= 4 && L::kResident == 1 && !kIsFine && !L::Math::kWidens ? 4 : 1;
 
   // A step past the end of the buffer reads its start.
   FP8_DEVICE void read(const typename L::ScalesX4* x4, unsigned step, int warp, int lane) {
@@ -42,8 +44,11 @@ class LaneScales {
     }
   }
 
-  // For accumulator i of a part, in the first step.
-  FP8_DEVICE float of(int part, int i) const { return product(0, index_of(part, i)); }
+  // For accumulator i of a part.
+  FP8_DEVICE float of(int part, int i) const {
+    static_assert(kSteps == 1);
+    return product(0, index_of(part, i));
+  }
 
   // One step's, multiplied out.
   struct Products {
