@@ -116,3 +116,4 @@ def test_a_cpu_has_one_path():
     arguments = operands("cpu", k=4100, a=E5M2, b=E5M2, scaling="mx")
     assert explain(**arguments, out_dtype=FP32).advice == ()
     assert explain(**arguments, out=torch.empty(4096, 4096).t()).advice == ()
+    assert explain(**operands("cpu", a=BF16)).advice == ()

@@ -81,6 +81,8 @@ def on_kernel(problem: Problem, device: torch.device) -> Iterator[str]:
     """One change may gain nothing until another is made. So all are made, and each is then undone
     in turn to see whether it mattered. It stays undone if not, since either of two may do."""
     target = target_of(device)
+    if not target.is_gpu:  # A CPU's kernels widen every type alike.
+        return
     changes = _changes(problem, target.native_type)
 
     def modelled_us(*undone: str) -> float:
