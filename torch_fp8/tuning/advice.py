@@ -92,10 +92,12 @@ def on_kernel(problem: Problem, device: torch.device) -> Iterator[str]:
         return min((us for _, us in candidates), default=float("inf")) + extra_us
 
     # A change that loses time would hide what the others gain.
+    best_us = modelled_us()
     for text in list(changes):
-        if modelled_us(text) < modelled_us():
+        if (undone_us := modelled_us(text)) < best_us:
             del changes[text]
-    noticeable_us = _LEAST_SLOWDOWN * modelled_us()
+            best_us = undone_us
+    noticeable_us = _LEAST_SLOWDOWN * best_us
     needless: list[str] = []
     for text in changes if modelled_us(*changes) > noticeable_us else ():
         if modelled_us(*needless, text) > noticeable_us:
