@@ -251,7 +251,9 @@ def test_any_text_is_read_to_its_end_or_refused_by_line(text):
 @pytest.mark.parametrize("piece", ["1", "1 ", "1,", " ", "1x", "-", "k ", "m=1 ", "1x2x3\n"])
 def test_time_grows_in_step_with_the_text(piece):
     def make_call(count):
-        return lambda: read(f"{piece * count}?\n{CALL}")
+        def call():
+            assert read(f"{piece * count}?\n{CALL}")[-1] == BOTH[0]
 
-    assert make_call(20_000)()[-1] == BOTH[0]
+        return call
+
     assert grows_in_step(make_call, 2_000)
