@@ -4,12 +4,12 @@ import json
 import shutil
 import statistics
 import threading
-import time
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 import torch
+from growth import seconds
 from oracle import assert_equal
 
 from torch_fp8 import explain
@@ -163,32 +163,22 @@ def test_concurrent_writers_lose_nothing(tuning_folder):
 
 
 def test_a_large_database_loads_quickly_and_costs_nothing_in_a_call(tuning_folder):
-    def seconds(action):
-        began = time.process_time()
-        action()
-        return time.process_time() - began
-
-    def share(action, floor):
-        """A busy neighbour can halve a core's speed for a while, so a floor is timed beside."""
-        return seconds(action) / seconds(floor)
-
     def call_cost():
-        def repeated(call, count):
-            return lambda: [call() for _ in range(count)]
-
-        calls, floor = repeated(operands.run, 3000), repeated(operands.out.zero_, 30000)
-        return statistics.median(share(calls, floor) for _ in range(5))
+        """A busy neighbour can halve a core's speed for a while, so a floor is timed beside."""
+        return seconds(operands.run, 20_000) / seconds(operands.out.zero_, 500_000)
 
     operands = Operands.make(Problem(1, 8, 16), torch.device("cpu"))
-    before = call_cost()
+    before = statistics.median(call_cost() for _ in range(3))
     units = cpu().compute_units
     entries = [entry(units=units, m=m, n=n) for m in range(1, 1001) for n in range(1, 101)]
     path = database.update(tuning_folder, cpu().name, entries)
     # Parsing the JSON is the floor, and takes about half a second.
     assert any(
-        share(database.activate, lambda: json.loads(path.read_bytes())) < 3 for _ in range(5)
+        seconds(database.activate) < 3 * seconds(lambda: json.loads(path.read_bytes()))
+        for _ in range(5)
     )
-    assert choice() == ("measured", FIRST) and call_cost() < 2 * before
+    assert choice() == ("measured", FIRST)
+    assert any(call_cost() < 2 * before for _ in range(3))
 
 
 def test_version_1_still_opens():

@@ -72,7 +72,7 @@ def test_running_out_of_memory_says_so_and_leaves_calls_working(real_device):
 @pytest.mark.slow
 def test_a_million_calls_leak_nothing(real_device):
     script = f"""
-import contextlib, resource, torch, torch_fp8
+import contextlib, pathlib, resource, torch, torch_fp8
 x = torch.ones(2, 16, device="{real_device}")
 a, scale = torch_fp8.quantize(x)
 b, ends, ops = a.t(), torch.tensor([2], device=x.device), torch.ops.fp8
@@ -86,7 +86,9 @@ def resident(rounds):
     for _ in range(rounds // 10):
         with contextlib.suppress(RuntimeError):
             ops.gemm.default(a, a, scale, None, None, torch.float32, "relu")
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 + torch.cuda.memory_allocated()
+    # ru_maxrss would start at the parent's peak, which may be the larger.
+    pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
+    return pages * resource.getpagesize() + torch.cuda.memory_allocated()
 with torch.inference_mode():
     before = resident(5_000)
     print(resident(200_000) - before)"""

@@ -119,7 +119,7 @@ def test_the_tuner_spends_no_time_on_a_slow_cpu_fallback(monkeypatch):
 
     def slow_call(operands):
         sizes.add(operands.problem[:3])
-        return lambda: time.sleep(0.05)
+        return lambda: time.sleep(0.5)
 
     monkeypatch.setattr(vendor, "fp8_call", slow_call)
     candidates = Candidates(Problem(32, 256, 512, scaling="tensor"), torch.device("cpu"))
