@@ -10,6 +10,8 @@ from torch_fp8 import explain
 from torch_fp8.devices import target_of
 from torch_fp8.formats import DTYPES
 from torch_fp8.recipes import RECIPES
+from torch_fp8.tuning import advice
+from torch_fp8.tuning.problem import Problem
 
 
 @pytest.fixture(params=[pytest.param("gfx942", marks=pytest.mark.simulated), GPU])
@@ -98,6 +100,17 @@ def test_quantising_a_is_advised_only_where_it_repays_its_own_time(card):
 def test_a_change_that_loses_time_hides_no_other(hopper):
     few_rows = operands(hopper, m=1, n=2048, k=2048, a=BF16, scaling="mx")
     assert openings(few_rows) == ["Scales this fine"]
+
+
+def test_a_change_that_loses_time_hides_no_other_on_any_card(card, monkeypatch):
+    def candidates(_, problem):
+        """Coarser scales save 1 us, and quantising a saves nothing and costs its own launch."""
+        return [(None, 3.0 if problem.scaling == "mx" else 2.0)]
+
+    monkeypatch.setattr(advice._C, "device_candidates", candidates)
+    problem = Problem(1, 2048, 2048, "bf16", target_of(card).native_type, scaling="mx")
+    (text,) = advice.on_kernel(problem, card)
+    assert text.startswith("Scales this fine")
 
 
 def test_a_gate_that_ends_within_a_block_is_named(card):
