@@ -13,21 +13,26 @@ namespace conformance {
 
 struct AttentionCase {
   Type type;
-  int size, tokens, pages = 5;
-  bool has_options =
-      false;  // An e5m2 cache with a scale for each token, a window, a cap and sinks.
+  int size, tokens, pages = 5;  // Of each sequence.
+  // An e5m2 cache with a scale for each token, a window, a cap and sinks.
+  bool has_options = false;
   int split = 0;
+  int sequences = 1;
+  // Then the queries are packed and causal, and the pages lie in reverse order.
+  bool is_paged = true;
 };
 
-// One causal sequence with two heads of queries, whose keys lie in pages in reverse order.
+// Each sequence has two heads of queries, and fewer keys than the one before.
 inline void check_attention(const Device& device, const AttentionCase& test, Tally& tally) {
   constexpr int kHeads = 2, kPageSize = 16;
-  const int size = test.size, tokens = test.tokens, pages = test.pages;
+  const int size = test.size, tokens = test.tokens, sequences = test.sequences;
   const Type cached = test.has_options ? Type::e5m2 : device.native_type;
-  const int slots = pages * kPageSize, keys = slots - 3;
-  Attention job = {.sequences = 1,
+  const int most_keys = test.pages * kPageSize, pages = sequences * test.pages,
+            slots = pages * kPageSize;
+  const auto keys_of = [=](int sequence) { return most_keys - 3 - 19 * sequence; };
+  Attention job = {.sequences = sequences,
                    .tokens = tokens,
-                   .keys = slots,
+                   .keys = most_keys,
                    .kv_heads = 1,
                    .group = FastDivisor(kHeads),
                    .size = size,
@@ -36,46 +41,56 @@ inline void check_attention(const Device& device, const AttentionCase& test, Tal
                    .v = {{.type = cached}},
                    .key_lengths = {.type = Type::int32},
                    .block_table = {.type = Type::int32},
-                   .page_size = FastDivisor(kPageSize),
-                   .pages = pages,
                    .softmax_scale = 1.f / 16,
-                   .causal = true,
+                   .causal = test.is_paged,
                    .split = test.split};
   Matrix ends = {.type = Type::int32}, scratch;
-  Buffer q(job.q.values, tokens, kHeads * size), out(job.out, tokens, kHeads * size);
+  Buffer q(job.q.values, sequences * tokens, kHeads * size),
+      out(job.out, sequences * tokens, kHeads * size);
   Buffer k(job.k.values, slots, size), v(job.v.values, slots, size);
-  Buffer table(job.block_table, 1, pages), lengths(job.key_lengths, 1, 1), offsets(ends, 1, 1);
+  Buffer lengths(job.key_lengths, 1, sequences);
   job.q.values.inner_stride = job.out.inner_stride = size;
-  job.k.values.outer_stride = job.v.values.outer_stride = kPageSize * size;
-  job.query_offsets = {ends.data, 1, tokens};
+  const int outer_rows = test.is_paged ? kPageSize : most_keys;
+  job.k.values.outer_stride = job.v.values.outer_stride = outer_rows * size;
+  std::optional<Buffer> table, offsets;
+  if (test.is_paged) {
+    table.emplace(job.block_table, sequences, test.pages).fill([page = pages]() mutable {
+      return --page;
+    });
+    offsets.emplace(ends, 1, sequences).fill([=, end = 0]() mutable { return end += tokens; });
+    job.tokens *= sequences, job.query_offsets = {ends.data, 1, job.tokens};
+    job.page_size = FastDivisor(kPageSize), job.pages = pages;
+  } else {
+    job.q.values.outer_stride = job.out.outer_stride = tokens * kHeads * size;
+  }
   std::optional<Buffer> scale_k, scale_v, sinks;
   if (test.has_options) {
-    job.soft_cap = 4, job.window = keys / 2;
+    job.soft_cap = 4, job.window = keys_of(0) / 2;
     const auto next = [] { return 1 << rand() % 2; };
     scale_k.emplace(job.k.scale, slots, 1).fill(next),
         scale_v.emplace(job.v.scale, slots, 1).fill(next);
-    job.k.scale.outer_stride = job.v.scale.outer_stride = kPageSize;
+    job.k.scale.outer_stride = job.v.scale.outer_stride = outer_rows;
     sinks.emplace(job.sinks, 1, kHeads).fill([sink = 2]() mutable { return ++sink; });
   }
   Buffer workspace(scratch, 1,
                    device.plan_attention(job, device.compute_units).workspace_bytes / 4 + 1);
   for (Buffer* each : {&q, &k, &v}) each->fill([] { return rand() % 7 - 3; });
   for (Buffer* each : {&out, &workspace}) each->fill([] { return NAN; });
-  table.fill([page = pages]() mutable { return --page; });
-  lengths.fill([=] { return keys; }), offsets.fill([=] { return tokens; });
+  lengths.fill([&, sequence = 0]() mutable { return keys_of(sequence++); });
 
   const char* error =
       device.attend(job, {.compute_units = device.compute_units, .workspace = scratch.data});
   out.download();
-  const auto slot = [=](int key) {
-    return (pages - 1 - key / kPageSize) * kPageSize + key % kPageSize;
-  };
   int64_t wrong = 0;
-  for (int row = 0; row < tokens * kHeads; ++row) {
-    const int token = row / kHeads, first = row % kHeads * size;
+  for (int row = 0; row < sequences * tokens * kHeads; ++row) {
+    const int token = row / kHeads, sequence = token / tokens, first = row % kHeads * size;
+    const auto slot = [&](int key) {
+      const int place = sequence * most_keys + key;
+      return test.is_paged ? (pages - 1 - place / kPageSize) * kPageSize + key % kPageSize : place;
+    };
     std::vector<double> sums(size), magnitudes(size);
     double total = sinks ? std::exp(sinks->value(0, row % kHeads)) : 0;
-    const int end = keys - tokens + token + 1;
+    const int end = keys_of(sequence) - (job.causal ? tokens - 1 - token % tokens : 0);
     for (int key = job.window ? std::max(end - job.window, 0) : 0; key < end; ++key) {
       double score = 0;
       for (int i = 0; i < size; ++i) score += q.value(token, first + i) * k.value(slot(key), i);
@@ -94,7 +109,8 @@ inline void check_attention(const Device& device, const AttentionCase& test, Tal
                  (0x1p-8 + 0x1p-14) * magnitudes[i]);
   }
   tally.report("attention " + std::string(name_of(test.type)) + " size=" + std::to_string(size) +
-                   " tokens=" + std::to_string(tokens) + " keys=" + std::to_string(keys) +
+                   " tokens=" + std::to_string(tokens) + " keys=" + std::to_string(keys_of(0)) +
+                   " sequences=" + std::to_string(sequences) + (test.is_paged ? " paged" : "") +
                    (test.has_options ? " with options" : ""),
                error, wrong);
 }
@@ -152,6 +168,13 @@ inline void check_all_attention(const Device& device, Tally& tally) {
     }
   }
   for (int tokens : {9, 2}) check_attention(device, {bf16, 128, tokens, 5, true}, tally);
+  for (bool is_paged : {true, false}) {
+    for (int tokens : {9, 2})
+      check_attention(
+          device,
+          {.type = bf16, .size = 64, .tokens = tokens, .sequences = 3, .is_paged = is_paged},
+          tally);
+  }
   // These split the keys. The last has too many parts for one thread to join.
   for (int tokens : {9, 1}) check_attention(device, {bf16, 48, tokens, 33}, tally);
   check_attention(device, {.type = fp16, .size = 64, .tokens = 1, .pages = 37, .split = 9}, tally);

@@ -72,6 +72,18 @@ class Buffer {
     upload();
   }
 
+  // Gives each group of int4 codes a zero point in its fp32 scale, and moves its codes by as much.
+  // Their values must be from -2 to 2, and stay as they were.
+  void add_zero_points(Buffer& scales) {
+    uint32_t* groups = reinterpret_cast<uint32_t*>(scales.bytes_.data());
+    for (int i = 0; i < scales.count_; ++i) groups[i] |= 2 + rand() % 12;
+    for (int i = 0; i < count_; ++i) {
+      const uint32_t group = groups[scales.matrix_.index({}, 2 * i / columns_, 2 * i % columns_)];
+      bytes_[i] += 0x11 * (int(group & 15) - 8);
+    }
+    upload(), scales.upload();
+  }
+
   void download() {
     require(hipMemcpy(bytes_.data(), matrix_.data, bytes_.size(), hipMemcpyDeviceToHost));
   }

@@ -26,6 +26,7 @@ struct Case {
   bool interleaved = false;
   // For a 4-bit b, the type of its groups' scales. It is int4 if that is wide, and otherwise e2m1.
   Type group_scales = Type::e8m0;
+  bool zero_points = false;
 };
 
 // clang-format off
@@ -44,6 +45,7 @@ inline constexpr Case kCases[] = {
     {.name = "int32 output", .is_large = true, .out = Type::int32},
     {.name = "NVFP4", .is_large = true, .group_scales = Type::e4m3fn},
     {.name = "int4", .is_large = true, .group_scales = Type::fp32},
+    {.name = "int4 with zero points", .is_large = true, .group_scales = Type::fp32, .zero_points = true},
     {.name = "batch", .out = Type::fp16, .batch = 2},
     {.name = "groups", .groups = 2},
     {.name = "groups along K", .batch = 2, .k_groups = true},

@@ -73,8 +73,8 @@ class Product {
     fill(a_, 1), fill(b_, reads_row_major_b(kernel) ? weights_ * problem_.n : 1);
     // The sums stay exact with every code of 4 bits, and with every int8 where nothing is scaled.
     const auto takes_any_code = [&](const Operand& operand) {
-      return test.out == Type::int32 ||
-             (is_four_bit(operand.values.type) && is_signed_ && test.is_large && !test.is_fused);
+      return test.out == Type::int32 || (is_four_bit(operand.values.type) && is_signed_ &&
+                                         test.is_large && !test.is_fused && !test.zero_points);
     };
     if (takes_any_code(problem_.a)) a_.fill_with_any_codes();
     if (takes_any_code(problem_.b)) b_.fill_with_any_codes();
@@ -100,6 +100,8 @@ class Product {
     if (epilogue.out_scaling != Scaling::tensor)
       out_scales_.emplace(epilogue.out_scales, rows_, problem_.out_columns(), true);
     expected_ = results();
+    if (test.zero_points)
+      b_.add_zero_points(*group_scales_), problem_.group_scales.type = Type::int32;
   }
 
   bool supports(const Config& config) const { return kernel_.supports(kernel_, problem_, config); }
@@ -111,7 +113,7 @@ class Product {
     for (Buffer* written : {&out_, &workspace}) written->fill([] { return NAN; });
     if (out_scales_) out_scales_->fill([] { return NAN; });
     const char* error = kernel_.launch ? kernel_.launch(kernel_, problem_, config, context)
-                                       : kernel_.launch_list(kernel_, &problem_, 1, context);
+                                       : launch_as_list(context);
     tally.report(name, error, count_wrong());
   }
 
@@ -122,6 +124,20 @@ class Product {
     float value;  // Before any quantisation.
     float error;  // That an activation other than relu may add.
   };
+
+  // The first rows make one product, and the others a second.
+  const char* launch_as_list(const Context& context) const {
+    Problem list[] = {problem_, problem_};
+    auto& [first, second] = list;
+    first.m = kGroupRows, second.m -= first.m;
+    for (Matrix* each :
+         {&second.a.values, &second.a.scale, &second.epilogue.out, &second.epilogue.addend}) {
+      if (each->data)
+        each->data =
+            static_cast<char*>(each->data) + each->index({}, first.m, 0) * size_of(each->type);
+    }
+    return kernel_.launch_list(kernel_, list, 2, context);
+  }
 
   Problem sized(Problem problem, const Case& test) const {
     const Features features = kernel_.capabilities.accepted();
