@@ -13,106 +13,161 @@ namespace conformance {
 
 struct AttentionCase {
   Type type;
-  int size, tokens, pages = 5;  // Of each sequence.
+  int size, tokens, pages = 5;  // Of the first sequence.
   // An e5m2 cache with a scale for each token, a window, a cap and sinks.
   bool has_options = false;
   int split = 0;
-  int sequences = 1;
-  // Then the queries are packed and causal, and the pages lie in reverse order.
-  bool is_paged = true;
+  int sequences = 1, kv_heads = 1;
+  bool is_paged = true;  // If so, the queries are packed and the pages lie in reverse order.
+  bool is_causal = true;
 };
 
-// Each sequence has two heads of queries, and fewer keys than the one before.
-inline void check_attention(const Device& device, const AttentionCase& test, Tally& tally) {
-  constexpr int kHeads = 2, kPageSize = 16;
-  const int size = test.size, tokens = test.tokens, sequences = test.sequences;
-  const Type cached = test.has_options ? Type::e5m2 : device.native_type;
-  const int most_keys = test.pages * kPageSize, pages = sequences * test.pages,
-            slots = pages * kPageSize;
-  const auto keys_of = [=](int sequence) { return most_keys - 3 - 19 * sequence; };
-  Attention job = {.sequences = sequences,
-                   .tokens = tokens,
-                   .keys = most_keys,
-                   .kv_heads = 1,
-                   .group = FastDivisor(kHeads),
-                   .size = size,
-                   .q = {{.type = test.type}},
-                   .k = {{.type = cached}},
-                   .v = {{.type = cached}},
-                   .key_lengths = {.type = Type::int32},
-                   .block_table = {.type = Type::int32},
-                   .softmax_scale = 1.f / 16,
-                   .causal = test.is_paged,
-                   .split = test.split};
-  Matrix ends = {.type = Type::int32}, scratch;
-  Buffer q(job.q.values, sequences * tokens, kHeads * size),
-      out(job.out, sequences * tokens, kHeads * size);
-  Buffer k(job.k.values, slots, size), v(job.v.values, slots, size);
-  Buffer lengths(job.key_lengths, 1, sequences);
-  job.q.values.inner_stride = job.out.inner_stride = size;
-  const int outer_rows = test.is_paged ? kPageSize : most_keys;
-  job.k.values.outer_stride = job.v.values.outer_stride = outer_rows * size;
-  std::optional<Buffer> table, offsets;
-  if (test.is_paged) {
-    table.emplace(job.block_table, sequences, test.pages).fill([page = pages]() mutable {
-      return --page;
-    });
-    offsets.emplace(ends, 1, sequences).fill([=, end = 0]() mutable { return end += tokens; });
-    job.tokens *= sequences, job.query_offsets = {ends.data, 1, job.tokens};
-    job.page_size = FastDivisor(kPageSize), job.pages = pages;
-  } else {
-    job.q.values.outer_stride = job.out.outer_stride = tokens * kHeads * size;
-  }
-  std::optional<Buffer> scale_k, scale_v, sinks;
-  if (test.has_options) {
-    job.soft_cap = 4, job.window = keys_of(0) / 2;
-    const auto next = [] { return 1 << rand() % 2; };
-    scale_k.emplace(job.k.scale, slots, 1).fill(next),
-        scale_v.emplace(job.v.scale, slots, 1).fill(next);
-    job.k.scale.outer_stride = job.v.scale.outer_stride = outer_rows;
-    sinks.emplace(job.sinks, 1, kHeads).fill([sink = 2]() mutable { return ++sink; });
-  }
-  Buffer workspace(scratch, 1,
-                   device.plan_attention(job, device.compute_units).workspace_bytes / 4 + 1);
-  for (Buffer* each : {&q, &k, &v}) each->fill([] { return rand() % 7 - 3; });
-  for (Buffer* each : {&out, &workspace}) each->fill([] { return NAN; });
-  lengths.fill([&, sequence = 0]() mutable { return keys_of(sequence++); });
-
-  const char* error =
-      device.attend(job, {.compute_units = device.compute_units, .workspace = scratch.data});
-  out.download();
-  int64_t wrong = 0;
-  for (int row = 0; row < sequences * tokens * kHeads; ++row) {
-    const int token = row / kHeads, sequence = token / tokens, first = row % kHeads * size;
-    const auto slot = [&](int key) {
-      const int place = sequence * most_keys + key;
-      return test.is_paged ? (pages - 1 - place / kPageSize) * kPageSize + key % kPageSize : place;
+// One job with its tensors. Each sequence has fewer keys than the one before, and fewer queries if
+// they are packed.
+class AttentionCheck {
+ public:
+  AttentionCheck(const Device& device, const AttentionCase& test)
+      : device_(device),
+        test_(test),
+        job_(outline()),
+        q_(job_.q.values, first_token_of(test.sequences), job_.heads() * test.size),
+        out_(job_.out, first_token_of(test.sequences), job_.heads() * test.size),
+        k_(job_.k.values, slots(), test.kv_heads * test.size),
+        v_(job_.v.values, slots(), test.kv_heads * test.size) {
+    for (Buffer* each : {&q_, &k_, &v_}) each->fill([] { return rand() % 7 - 3; });
+    const auto for_each_sequence = [&](std::optional<Buffer>& buffer, Matrix& matrix, auto value) {
+      matrix.type = Type::int32;
+      buffer.emplace(matrix, 1, test.sequences).fill([&, i = 0]() mutable { return value(i++); });
     };
+    for_each_sequence(lengths_, job_.key_lengths, [&](int i) { return keys_of(i).end; });
+    if (test.sequences > 1)
+      for_each_sequence(starts_, job_.key_starts, [&](int i) { return keys_of(i).first; });
+    if (test.is_paged) {
+      job_.page_size = FastDivisor(kPageSize), job_.pages = test.sequences * test.pages;
+      job_.block_table.type = Type::int32;
+      table_.emplace(job_.block_table, test.sequences, test.pages)
+          .fill([page = job_.pages]() mutable { return --page; });
+      Matrix ends;
+      for_each_sequence(offsets_, ends, [&](int i) { return first_token_of(i + 1); });
+      job_.tokens = first_token_of(test.sequences);
+      job_.query_offsets = {ends.data, 1, job_.tokens};
+    }
+    if (test.has_options) {
+      job_.soft_cap = 4, job_.window = keys_of(0).end / 2;
+      const auto next = [] { return 1 << rand() % 2; };
+      scale_k_.emplace(job_.k.scale, slots(), test.kv_heads).fill(next);
+      scale_v_.emplace(job_.v.scale, slots(), test.kv_heads).fill(next);
+      sinks_.emplace(job_.sinks, 1, job_.heads()).fill([sink = 2]() mutable { return ++sink; });
+    }
+    for (Matrix* each : {&job_.q.values, &job_.out}) divide(*each, test.tokens, test.size);
+    const int rows = test.is_paged ? kPageSize : job_.keys;
+    for (Operand* each : {&job_.k, &job_.v}) {
+      divide(each->values, rows, test.size);
+      if (test.has_options) divide(each->scale, rows, 1);
+    }
+  }
+
+  void check(Tally& tally) {
+    const AttentionPlan plan = device_.plan_attention(job_, device_.compute_units);
+    Matrix scratch;
+    Buffer workspace(scratch, 1, plan.workspace_bytes / 4 + 1);
+    for (Buffer* each : {&out_, &workspace}) each->fill([] { return NAN; });
+    const char* error =
+        device_.attend(job_, {.compute_units = device_.compute_units, .workspace = scratch.data});
+    out_.download();
+    int64_t wrong = 0;
+    for (int sequence = 0; sequence < test_.sequences; ++sequence) {
+      for (int token = first_token_of(sequence); token < first_token_of(sequence + 1); ++token) {
+        for (int head = 0; head < job_.heads(); ++head) wrong += wrong_in(sequence, token, head);
+      }
+    }
+    using std::to_string;
+    tally.report(
+        "attention " + std::string(name_of(test_.type)) + " size=" + to_string(test_.size) +
+            " tokens=" + to_string(test_.tokens) + " keys=" + to_string(keys_of(0).end) +
+            " sequences=" + to_string(test_.sequences) + " split=" + to_string(plan.split) +
+            (test_.is_paged ? " paged" : "") + (test_.has_options ? " with options" : ""),
+        error, wrong);
+  }
+
+ private:
+  static constexpr int kGroup = 2, kPageSize = 16;
+
+  // Gives a matrix a head for every `columns` columns, and a sequence or page for every `rows`
+  // rows.
+  static void divide(Matrix& matrix, int rows, int columns) {
+    matrix.outer_stride = rows * matrix.row_stride, matrix.inner_stride = columns;
+  }
+
+  Attention outline() const {
+    const Type cached = test_.has_options ? Type::e5m2 : device_.native_type;
+    return {.sequences = test_.sequences,
+            .tokens = test_.tokens,
+            .keys = test_.pages * kPageSize,
+            .kv_heads = test_.kv_heads,
+            .group = FastDivisor(kGroup),
+            .size = test_.size,
+            .q = {{.type = test_.type}},
+            .k = {{.type = cached}},
+            .v = {{.type = cached}},
+            .softmax_scale = 1.f / 16,
+            .causal = test_.is_causal,
+            .split = test_.split};
+  }
+
+  int slots() const { return test_.sequences * job_.keys; }
+  KeyRange keys_of(int sequence) const { return {7 * sequence, job_.keys - 3 - 19 * sequence}; }
+
+  int first_token_of(int sequence) const {
+    int token = 0;
+    for (int i = 0; i < sequence; ++i) token += test_.tokens / (test_.is_paged ? i + 1 : 1);
+    return token;
+  }
+
+  int slot_of(int sequence, int key) const {
+    const int place = sequence * job_.keys + key;
+    return test_.is_paged ? (job_.pages - 1 - place / kPageSize) * kPageSize + key % kPageSize
+                          : place;
+  }
+
+  int wrong_in(int sequence, int token, int head) const {
+    const int size = test_.size, kv_head = head / kGroup;
+    auto [first, end] = keys_of(sequence);
+    if (job_.causal) end -= first_token_of(sequence + 1) - 1 - token;
+    if (job_.window) first = std::max(first, end - job_.window);
     std::vector<double> sums(size), magnitudes(size);
-    double total = sinks ? std::exp(sinks->value(0, row % kHeads)) : 0;
-    const int end = keys_of(sequence) - (job.causal ? tokens - 1 - token % tokens : 0);
-    for (int key = job.window ? std::max(end - job.window, 0) : 0; key < end; ++key) {
+    double total = sinks_ ? std::exp(sinks_->value(0, head)) : 0;
+    for (int key = first; key < end; ++key) {
+      const int slot = slot_of(sequence, key);
       double score = 0;
-      for (int i = 0; i < size; ++i) score += q.value(token, first + i) * k.value(slot(key), i);
-      score *= job.softmax_scale * (scale_k ? scale_k->value(slot(key), 0) : 1);
+      for (int i = 0; i < size; ++i)
+        score += q_.value(token, head * size + i) * k_.value(slot, kv_head * size + i);
+      score *= job_.softmax_scale * (scale_k_ ? scale_k_->value(slot, kv_head) : 1);
       const double weight =
-          std::exp(job.soft_cap ? job.soft_cap * std::tanh(score / job.soft_cap) : score);
+          std::exp(job_.soft_cap ? job_.soft_cap * std::tanh(score / job_.soft_cap) : score);
       total += weight;
+      const double factor = weight * (scale_v_ ? scale_v_->value(slot, kv_head) : 1);
       for (int i = 0; i < size; ++i) {
-        const double term =
-            weight * v.value(slot(key), i) * (scale_v ? scale_v->value(slot(key), 0) : 1);
+        const double term = factor * v_.value(slot, kv_head * size + i);
         sums[i] += term, magnitudes[i] += std::abs(term);
       }
     }
+    int wrong = 0;
     for (int i = 0; i < size; ++i)
-      wrong += !(std::abs(out.value(token, first + i) * total - sums[i]) <=
+      wrong += !(std::abs(out_.value(token, head * size + i) * total - sums[i]) <=
                  (0x1p-8 + 0x1p-14) * magnitudes[i]);
+    return wrong;
   }
-  tally.report("attention " + std::string(name_of(test.type)) + " size=" + std::to_string(size) +
-                   " tokens=" + std::to_string(tokens) + " keys=" + std::to_string(keys_of(0)) +
-                   " sequences=" + std::to_string(sequences) + (test.is_paged ? " paged" : "") +
-                   (test.has_options ? " with options" : ""),
-               error, wrong);
+
+  const Device& device_;
+  const AttentionCase test_;
+  Attention job_;
+  Buffer q_, out_, k_, v_;
+  std::optional<Buffer> lengths_, starts_, table_, offsets_, scale_k_, scale_v_, sinks_;
+};
+
+inline void check_attention(const Device& device, const AttentionCase& test, Tally& tally) {
+  AttentionCheck(device, test).check(tally);
 }
 
 // The keys get a scale for each token, and the values have a static one. The last token has no
@@ -168,12 +223,15 @@ inline void check_all_attention(const Device& device, Tally& tally) {
     }
   }
   for (int tokens : {9, 2}) check_attention(device, {bf16, 128, tokens, 5, true}, tally);
+  AttentionCase several = {.type = bf16, .size = 64, .pages = 9, .sequences = 3, .kv_heads = 2};
   for (bool is_paged : {true, false}) {
-    for (int tokens : {9, 2})
-      check_attention(
-          device,
-          {.type = bf16, .size = 64, .tokens = tokens, .sequences = 3, .is_paged = is_paged},
-          tally);
+    for (int tokens : {70, 4}) {
+      for (int split : {1, 2}) {
+        several.is_paged = is_paged, several.tokens = tokens, several.split = split;
+        several.has_options = split == 1, several.is_causal = is_paged || several.has_options;
+        check_attention(device, several, tally);
+      }
+    }
   }
   // These split the keys. The last has too many parts for one thread to join.
   for (int tokens : {9, 1}) check_attention(device, {bf16, 48, tokens, 33}, tally);

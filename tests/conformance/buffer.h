@@ -63,25 +63,26 @@ class Buffer {
         store_value(bytes_.data(), i, matrix_.type, value, true);
       }
     }
-    upload();
+    upload(bytes_);
   }
 
   // For the types in which every code is a number.
   void fill_with_any_codes() {
     for (char& byte : bytes_) byte = rand();
-    upload();
+    upload(bytes_);
   }
 
-  // Gives each group of int4 codes a zero point in its fp32 scale, and moves its codes by as much.
-  // Their values must be from -2 to 2, and stay as they were.
-  void add_zero_points(Buffer& scales) {
-    uint32_t* groups = reinterpret_cast<uint32_t*>(scales.bytes_.data());
-    for (int i = 0; i < scales.count_; ++i) groups[i] |= 2 + rand() % 12;
+  // Encodes the GPU's copy of int4 values from -2 to 2 again, with a zero point in each group's
+  // fp32 scale. The host's copies stay as they were.
+  void add_zero_points(const Buffer& scales, Matrix& group_scales) const {
+    std::vector<char> codes = bytes_, groups = scales.bytes_;
+    for (int i = 0; i < scales.count_; ++i) groups[i * sizeof(float)] |= 2 + rand() % 12;
     for (int i = 0; i < count_; ++i) {
-      const uint32_t group = groups[scales.matrix_.index({}, 2 * i / columns_, 2 * i % columns_)];
-      bytes_[i] += 0x11 * (int(group & 15) - 8);
+      const int64_t group = group_scales.index({}, 2 * i / columns_, 2 * i % columns_);
+      codes[i] += 0x11 * ((groups[group * sizeof(float)] & 15) - 8);
     }
-    upload(), scales.upload();
+    upload(codes), scales.upload(groups);
+    group_scales.type = Type::int32;
   }
 
   void download() {
@@ -110,8 +111,8 @@ class Buffer {
   }
 
  private:
-  void upload() {
-    require(hipMemcpy(matrix_.data, bytes_.data(), bytes_.size(), hipMemcpyHostToDevice));
+  void upload(const std::vector<char>& bytes) const {
+    require(hipMemcpy(matrix_.data, bytes.data(), bytes.size(), hipMemcpyHostToDevice));
   }
 
   // For a whole number from -2 to 2.

@@ -81,21 +81,25 @@ inline void check_pack(const Device& device, Type type, int rows, Tally& tally) 
   tally.report("pack of " + std::to_string(rows) + " rows of " + name_of(type), error, wrong);
 }
 
+// int32 scales have zero points.
 inline void check_dequantize(const Device& device, Type type, Type of_scales, Type wide,
                              Tally& tally) {
   constexpr int kRows = 70, kDepth = 96, kFirst = 16;
+  const bool has_zero_points = of_scales == Type::int32;
   Dequantize job = {.rows = kRows,
                     .first = kFirst,
                     .columns = kDepth - kFirst,
                     .codes = {.type = type, .column_shift = 1},
                     .group_scales = {.row_stride = 1,
                                      .column_stride = 1,
-                                     .type = of_scales,
+                                     .type = has_zero_points ? Type::fp32 : of_scales,
                                      .column_shift = of_scales == Type::e4m3fn ? 4 : kMxBlockShift},
                     .out = {.type = wide}};
   Buffer codes(job.codes, kRows, kDepth), scales(job.group_scales, kRows, kDepth, true);
   Buffer out(job.out, kRows, job.columns);
   codes.fill_with_any_codes(), scales.fill([] { return 1 + rand() % 4; });
+  if (has_zero_points)
+    codes.fill([] { return rand() % 5 - 2; }), codes.add_zero_points(scales, job.group_scales);
   out.fill([] { return NAN; });
   const char* error = device.dequantize(job, {});
   out.download();
@@ -252,6 +256,7 @@ inline void check_all_conversions(const Device& device, Tally& tally) {
   check_dequantize(device, e2m1, e4m3fn, bf16, tally);
   check_dequantize(device, e2m1, e8m0, fp16, tally);
   check_dequantize(device, int4, fp16, fp32, tally);
+  check_dequantize(device, int4, int32, bf16, tally);
 }
 
 }  // namespace conformance

@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 #include <optional>
+#include <ranges>
 #include <string_view>
 
 #include "conformance/buffer.h"
@@ -32,8 +33,8 @@ inline double activated(Activation activation, double x) {
   }
 }
 
-// One problem for one kernel, with its tensors. The matrices of a batch, or the groups' weights,
-// are stacked along their rows.
+// One problem for one kernel, with its tensors. The matrices of a batch or a list, and the groups'
+// weights, are stacked along their rows.
 class Product {
  public:
   Product(const Device& device, const Kernel& kernel, const Problem& outline, const Case& test)
@@ -43,23 +44,24 @@ class Product {
         is_signed_(!std::string_view(device.target).starts_with("gfx11")),
         problem_(sized(outline, test)),
         rows_(test.batch * problem_.m),
-        weights_(std::max(test.batch, test.groups)),
+        weights_(is_list() ? kListLength : std::max(test.batch, test.groups)),
+        weight_rows_(is_list() ? round_up(problem_.n, kScaleBlock) : problem_.n),
         a_(problem_.a.values, test.batch * rows_of_a(),
            problem_.im2col ? problem_.im2col.channels.value : problem_.k),
-        b_(problem_.b.values, weights_ * problem_.n, problem_.k),
+        b_(problem_.b.values, weights_ * weight_rows_, problem_.k),
         scale_a_(problem_.a.scale, rows_, problem_.k),
-        scale_b_(problem_.b.scale, weights_ * problem_.n, problem_.k),
+        scale_b_(problem_.b.scale, weights_ * weight_rows_, problem_.k),
         out_(problem_.epilogue.out, rows_, problem_.out_columns()) {
     Epilogue& epilogue = problem_.epilogue;
     if (is_four_bit(problem_.b.values.type)) {
-      group_scales_.emplace(problem_.group_scales, weights_ * problem_.n, problem_.k).fill([] {
+      group_scales_.emplace(problem_.group_scales, weights_ * weight_rows_, problem_.k).fill([] {
         return 1 << rand() % 2;
       });
-      if (weights_ > 1) group_scales_->stack(problem_.group_scales, problem_.n);
+      if (weights_ > 1) group_scales_->stack(problem_.group_scales, weight_rows_);
     }
     if (reads_row_major_b(kernel)) b_.transpose(problem_.b.values);
     if (weights_ > 1)
-      b_.stack(problem_.b.values, problem_.n), scale_b_.stack(problem_.b.scale, problem_.n);
+      b_.stack(problem_.b.values, weight_rows_), scale_b_.stack(problem_.b.scale, weight_rows_);
     if (test.batch > 1) {
       a_.stack(problem_.a.values, rows_of_a()), scale_a_.stack(problem_.a.scale, problem_.m);
       out_.stack(epilogue.out, problem_.m);
@@ -70,7 +72,7 @@ class Product {
         return is_signed_ ? rand() % 5 - 2 : (1 + rand() % 2) * (i++ / run % 2 ? -1 : 1);
       });
     };
-    fill(a_, 1), fill(b_, reads_row_major_b(kernel) ? weights_ * problem_.n : 1);
+    fill(a_, 1), fill(b_, reads_row_major_b(kernel) ? weights_ * weight_rows_ : 1);
     // The sums stay exact with every code of 4 bits, and with every int8 where nothing is scaled.
     const auto takes_any_code = [&](const Operand& operand) {
       return test.out == Type::int32 || (is_four_bit(operand.values.type) && is_signed_ &&
@@ -78,6 +80,7 @@ class Product {
     };
     if (takes_any_code(problem_.a)) a_.fill_with_any_codes();
     if (takes_any_code(problem_.b)) b_.fill_with_any_codes();
+    if (test.zero_points) b_.add_zero_points(*group_scales_, problem_.group_scales);
     for (Buffer* scale : {&scale_a_, &scale_b_})
       scale->fill([&] { return test.out == Type::int32 ? 1 : 1 << rand() % 2; });
     const auto small = [] { return rand() % 9 - 4; };
@@ -100,8 +103,6 @@ class Product {
     if (epilogue.out_scaling != Scaling::tensor)
       out_scales_.emplace(epilogue.out_scales, rows_, problem_.out_columns(), true);
     expected_ = results();
-    if (test.zero_points)
-      b_.add_zero_points(*group_scales_), problem_.group_scales.type = Type::int32;
   }
 
   bool supports(const Config& config) const { return kernel_.supports(kernel_, problem_, config); }
@@ -112,31 +113,46 @@ class Product {
     const Context context = {.compute_units = device_.compute_units, .workspace = scratch.data};
     for (Buffer* written : {&out_, &workspace}) written->fill([] { return NAN; });
     if (out_scales_) out_scales_->fill([] { return NAN; });
-    const char* error = kernel_.launch ? kernel_.launch(kernel_, problem_, config, context)
-                                       : launch_as_list(context);
+    const char* error =
+        is_list() ? launch_list(context) : kernel_.launch(kernel_, problem_, config, context);
     tally.report(name, error, count_wrong());
   }
 
  private:
   static constexpr int kGroupRows = 2, kFewRows = 5;  // So with two groups, a row is in none.
+  // A list starts with the case's product. The others have few rows, and one block of K.
+  static constexpr int kListLength = 3;
 
   struct Expected {
     float value;  // Before any quantisation.
     float error;  // That an activation other than relu may add.
   };
 
-  // The first rows make one product, and the others a second.
-  const char* launch_as_list(const Context& context) const {
-    Problem list[] = {problem_, problem_};
-    auto& [first, second] = list;
-    first.m = kGroupRows, second.m -= first.m;
-    for (Matrix* each :
-         {&second.a.values, &second.a.scale, &second.epilogue.out, &second.epilogue.addend}) {
-      if (each->data)
-        each->data =
-            static_cast<char*>(each->data) + each->index({}, first.m, 0) * size_of(each->type);
+  bool is_list() const { return kernel_.capabilities.required.has(Feature::list); }
+  int first_row_of(int item) const { return item ? rows_ - (kListLength - item) * kFewRows : 0; }
+
+  const char* launch_list(const Context& context) const {
+    std::vector<Problem> list(kListLength, problem_);
+    for (int item = 0; item < kListLength; ++item) {
+      Problem& each = list[item];
+      each.m = first_row_of(item + 1) - first_row_of(item), each.k = depth_of(item).size();
+      advance({&each.a.values, &each.a.scale, &each.epilogue.out}, {}, first_row_of(item));
+      advance({&each.b.values, &each.b.scale, &each.group_scales}, {.inner = item});
     }
-    return kernel_.launch_list(kernel_, list, 2, context);
+    return kernel_.launch_list(kernel_, list.data(), kListLength, context);
+  }
+
+  int weight_of(int row) const {
+    if (is_list()) return std::max(kListLength - 1 - (rows_ - 1 - row) / kFewRows, 0);
+    return row / (problem_.groups ? kGroupRows : problem_.m);
+  }
+
+  // The part of K that a weight's product sums.
+  std::ranges::iota_view<int, int> depth_of(int weight) const {
+    if (!problem_.k_offsets.data)
+      return std::views::iota(0, is_list() && weight ? kScaleBlock : problem_.k);
+    const int first = weight * (kScaleBlock + kGroupGap);
+    return std::views::iota(first, first + kScaleBlock);
   }
 
   Problem sized(Problem problem, const Case& test) const {
@@ -145,6 +161,7 @@ class Product {
     epilogue.gated = features.has(Feature::gated);
     const bool is_plain = test.is_large && !test.is_fused;
     problem.m = test.is_large ? kernel_.tile_m + 3 : test.whole_tile ? kernel_.tile_m : kFewRows;
+    if (is_list()) problem.m += (kListLength - 1) * kFewRows;
     problem.n = kernel_.tile_n - (!is_plain ? 0 : reads_row_major_b(kernel_) ? 4 : 3);
     const int tail = !features.has(Feature::ragged_k)                      ? kScaleBlock
                      : kernel_.capabilities.required.has(Feature::mxfp4_b) ? 3 * kMxBlock
@@ -212,13 +229,12 @@ class Product {
                              y = b_.scaled_by(scale_b_, group_scales_ ? &*group_scales_ : nullptr);
     const int k = problem_.k, columns = problem_.out_columns();
     const auto linear = [&](int row, int column) -> float {
-      const int weight = row / (problem_.groups ? kGroupRows : problem_.m);
+      const int weight = weight_of(row);
       if (weight == weights_) return 0;
       const int source = row_map_ ? rows_ - 1 - row : row;
-      const int first = problem_.k_offsets.data ? weight * (kScaleBlock + kGroupGap) : 0;
       float sum = 0;
-      for (int at = first; at < (problem_.k_offsets.data ? first + kScaleBlock : k); ++at)
-        sum += x[source * k + at] * y[(weight * problem_.n + column) * k + at];
+      for (int at : depth_of(weight))
+        sum += x[source * k + at] * y[(weight * weight_rows_ + column) * k + at];
       return epilogue.alpha * sum + (bias_ ? bias_->value(0, column) : 0) +
              (addend_ ? epilogue.beta * addend_->value(row, column) : 0);
     };
@@ -267,7 +283,7 @@ class Product {
   const Kernel& kernel_;
   bool is_signed_;
   Problem problem_;
-  int rows_, weights_;
+  int rows_, weights_, weight_rows_;
   Buffer a_, b_, scale_a_, scale_b_, out_;
   std::optional<Buffer> bias_, addend_, scale_out_, offsets_, row_map_, out_scales_, group_scales_;
   std::vector<Expected> expected_;
