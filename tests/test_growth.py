@@ -34,7 +34,7 @@ def test_time_grows_in_step(make):
 @pytest.mark.parametrize("power", [1, 2])
 def test_quadratic_time_is_told_from_linear(monkeypatch, power):
     monkeypatch.setattr("growth.seconds", lambda call, repeats=1: repeats * call())
-    assert grows_in_step(lambda count: lambda: 1e-6 * count**power, 400) == (power == 1)
+    assert grows_in_step(lambda count: lambda: 1e-3 * count**power, 400) == (power == 1)
 
 
 @pytest.mark.parametrize("shape", [(MAX_GROUPS + 1, 16, 16), (16, 16)], ids=["rows", "along K"])
