@@ -4,12 +4,12 @@ import json
 import shutil
 import statistics
 import threading
+import time
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 import torch
-from growth import seconds
 from oracle import assert_equal
 
 from torch_fp8 import explain
@@ -163,6 +163,13 @@ def test_concurrent_writers_lose_nothing(tuning_folder):
 
 
 def test_a_large_database_loads_quickly_and_costs_nothing_in_a_call(tuning_folder):
+    def seconds(call, repeats=1):
+        """With system time, as loading and parsing both pay for fresh pages."""
+        began = time.process_time()
+        for _ in range(repeats):
+            call()
+        return time.process_time() - began
+
     def call_cost():
         """A busy neighbour can halve a core's speed for a while, so a floor is timed beside."""
         return seconds(operands.run, 20_000) / seconds(operands.out.zero_, 500_000)
