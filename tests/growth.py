@@ -3,12 +3,16 @@
 import resource
 
 
-def seconds(call, repeats=1):
+def user_time():
     """User time alone, as only a large call takes fresh pages, whose clearing can cost the most."""
-    began = resource.getrusage(resource.RUSAGE_SELF).ru_utime
+    return resource.getrusage(resource.RUSAGE_SELF).ru_utime
+
+
+def seconds(call, repeats=1, clock=user_time):
+    began = clock()
     for _ in range(repeats):
         call()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_utime - began
+    return clock() - began
 
 
 def grows_in_step(make_call, size):

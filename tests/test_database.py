@@ -1,5 +1,6 @@
 """The tuning files, and how dispatch reads them."""
 
+import functools
 import json
 import shutil
 import statistics
@@ -8,6 +9,7 @@ import time
 from importlib import metadata
 from pathlib import Path
 
+import growth
 import pytest
 import torch
 from oracle import assert_equal
@@ -163,12 +165,8 @@ def test_concurrent_writers_lose_nothing(tuning_folder):
 
 
 def test_a_large_database_loads_quickly_and_costs_nothing_in_a_call(tuning_folder):
-    def seconds(call, repeats=1):
-        """With system time, as loading and parsing both pay for fresh pages."""
-        began = time.process_time()
-        for _ in range(repeats):
-            call()
-        return time.process_time() - began
+    # With system time, as loading and parsing both pay for fresh pages.
+    seconds = functools.partial(growth.seconds, clock=time.process_time)
 
     def call_cost():
         """A busy neighbour can halve a core's speed for a while, so a floor is timed beside."""
