@@ -6,6 +6,7 @@ from functools import partial
 import oracle
 import pytest
 import torch
+from forcing import forced
 from oracle import BF16, E4M3, FP32
 from processes import output_of
 from samples import normal, scale_for
@@ -13,7 +14,7 @@ from test_moe import layer, native
 
 from torch_fp8 import _C, batch_invariant, explain, gated_gemm, gemm, gemm_list, moe
 from torch_fp8.devices import target_of
-from torch_fp8.tuning.steering import forced, observe
+from torch_fp8.tuning.steering import observe
 
 COVERS = [("row", "row"), ("1x128", "128x128"), ("mx", "mx"), (None, "row"), (None, "1x128")]
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from drawing import PAIRS, drawn
+from forcing import forced
 from oracle import BF16, E4M3, E5M2, FP8, FP16, FP32, INT8, WIDE
 from samples import integers, normal
 from test_kernel_table import TYPES
@@ -16,7 +17,7 @@ from torch_fp8.bench import measure
 from torch_fp8.devices import target_of
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import Problem
-from torch_fp8.tuning.steering import forced, observe
+from torch_fp8.tuning.steering import observe
 
 
 def convolved(x, weight, scale_x=None, scale_weight=None, **options):

@@ -8,6 +8,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
+from forcing import forced
 from oracle import BF16, E2M1, E4M3, E4M3Z, E5M2, E8M0, FP16, FP32, INT4
 from samples import FOUR_BIT, four_bit, integers, normal, poisoned, scale_for
 
@@ -16,7 +17,7 @@ from torch_fp8 import four_bit as codec
 from torch_fp8 import gated_gemm, gemm, gemm_list, grouped_gemm, moe, quantize, reference
 from torch_fp8.cli import bench, tune
 from torch_fp8.tuning import database
-from torch_fp8.tuning.steering import forced, observe
+from torch_fp8.tuning.steering import observe
 
 SCALINGS = ["mxfp4", "nvfp4", "int4"]
 

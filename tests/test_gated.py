@@ -5,6 +5,7 @@ import oracle
 import pytest
 import samples
 import torch
+from forcing import forced
 from oracle import BF16, E4M3, E4M3Z, E5M2, E8M0, FP8, FP16, FP32, WIDE, assert_equal, name, tensor
 from samples import embedded, integers, normal, scale_for
 from test_gemm import ones, operands
@@ -12,7 +13,6 @@ from test_quantize import expected_quantize
 
 from torch_fp8 import explain, gated_gemm, native_dtype, quantize, reference
 from torch_fp8.devices import target_of
-from torch_fp8.tuning.steering import forced
 
 OUT_SCALINGS = ["1x128", "mx"]
 

@@ -4,6 +4,7 @@ import oracle
 import pytest
 import samples
 import torch
+from forcing import forced
 from oracle import (
     BF16,
     E4M3,
@@ -23,7 +24,6 @@ from samples import embedded, integers, normal, poisoned, scale_for, transposed
 
 import torch_fp8
 from torch_fp8 import explain, gemm, reference
-from torch_fp8.tuning.steering import forced
 
 MIXED = [(half, other) for half in (FP16, BF16) for other in (*FP8, torch.int8)]
 PAIRS = [

@@ -6,6 +6,7 @@ from functools import partial
 import oracle
 import pytest
 import torch
+from forcing import forced
 from oracle import BF16, E4M3, E4M3Z, E5M2, FP16, FP32
 from samples import four_bit, integers, normal, poisoned, scale_for
 from test_conv import WINDOWS, convolved
@@ -16,7 +17,7 @@ from torch_fp8.devices import target_of
 from torch_fp8.tuning import database
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import Problem
-from torch_fp8.tuning.steering import forced, observe
+from torch_fp8.tuning.steering import observe
 
 
 def own_configs(call):
@@ -24,6 +25,15 @@ def own_configs(call):
     own = [c for c in configs if c.kernel.startswith(("hopper", "swapped")) and c.split_k <= 2]
     assert own
     return own
+
+
+def test_a_forced_call_that_writes_nothing_leaves_nan(hopper):
+    a, results = integers((64, 128), E4M3, hopper), []
+    call = partial(gemm, a, a.t())
+    config = own_configs(call)[0]
+    assert forced(config)(call)().isfinite().all()
+    forced(config)(observe)(lambda: results.append(call()))
+    assert results[0].isnan().all()
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
@@ -234,9 +244,10 @@ def test_a_choice_is_not_remembered_for_other_groups(hopper):
 def test_every_kernel_of_convolutions(hopper, of_x, of_weight, options):
     x, weight = (integers(shape, E4M3, hopper, 2) for shape in (of_x, of_weight))
     call = partial(conv, x, weight, out_dtype=FP32, **options)
-    expected = convolved(x, weight, **options)[0]
+    expected, addend = convolved(x, weight, **options)[0], call().bfloat16().flip(1)
     for config in own_configs(call):
         oracle.assert_equal(forced(config)(call)(), expected)
+        oracle.assert_equal(forced(config)(call)(addend=addend), expected + oracle.exact(addend))
 
 
 @pytest.mark.parametrize(
@@ -261,6 +272,29 @@ def test_a_large_a_is_widened_in_slabs(hopper, problem):
         forced(config)(operands.run)()
         allowed = (64 << 20) + 2 * operands.out.nbytes * problem.gated
         assert torch.cuda.max_memory_allocated() - before <= allowed
+
+
+ADDENDS = {
+    "whole": lambda x: x.contiguous(),
+    "padded rows": lambda x: x,
+    "fp16": lambda x: x.half(),
+    "one matrix": lambda x: x[0],
+    "one row": lambda x: x[0, 0],
+    "a row for each matrix": lambda x: x[:, :1],
+}
+
+
+@pytest.mark.parametrize("form", ADDENDS)
+@pytest.mark.parametrize("dtype", [E4M3, BF16], ids=oracle.name)
+def test_every_tile_of_a_block_has_its_own_addend(hopper, dtype, form):
+    """There are more tiles than SMs, so a staging buffer is used again."""
+    a, b = integers((3, 700, 256), dtype, hopper), integers((3, 2064, 256), E4M3, hopper)
+    addend = ADDENDS[form](integers((3, 700, 2080), BF16, hopper, 100)[..., 8:-8])
+    for out_dtype in (BF16, E4M3, FP32):
+        options = {"addend": addend, "beta": -0.5, "out_dtype": out_dtype}
+        call, expected = partial(gemm, a, b.mT, **options), reference.gemm(a, b.mT, **options)
+        for config in own_configs(call):
+            assert torch.equal(forced(config)(call)().float(), expected.float()), config
 
 
 def test_slabs_keep_a_broadcast_a_and_their_own_addend(hopper):

@@ -5,6 +5,7 @@ from functools import partial
 import oracle
 import pytest
 import torch
+from forcing import forced
 from oracle import BF16, E4M3, E4M3Z, E5M2, E5M2Z, E8M0, FP16, FP32, INT8
 from samples import integers, normal, scale_for, transposed
 from test_hopper import own_configs
@@ -13,7 +14,7 @@ from torch_fp8 import gated_gemm, gemm
 from torch_fp8.devices import target_of
 from torch_fp8.tuning.operands import Operands
 from torch_fp8.tuning.problem import Problem
-from torch_fp8.tuning.steering import forced, observe
+from torch_fp8.tuning.steering import observe
 
 BYTES = [E4M3, E5M2, E4M3Z, E5M2Z, INT8]
 

@@ -6,11 +6,12 @@ import numpy as np
 import oracle
 import pytest
 import torch
+from forcing import forced
 from oracle import BF16, FP16, FP32, INT8
 from samples import SHAPES, integers, scale_for, transposed
 
 from torch_fp8 import cast, gated_gemm, gemm, gemm_list, grouped_gemm, quantize, reference
-from torch_fp8.tuning.steering import forced, observe
+from torch_fp8.tuning.steering import observe
 
 INT32 = torch.int32
 

@@ -11,6 +11,7 @@ from functools import partial
 import oracle
 import pytest
 import torch
+from forcing import forced
 from oracle import BF16, E4M3, E4M3Z, E5M2, E5M2Z, FP16, FP32, INT8
 from samples import integers, poisoned, scale_for, transposed
 from test_grouped import expected_groups
@@ -19,7 +20,7 @@ from torch_fp8 import gated_gemm, gemm, gemm_list, grouped_gemm, quantize
 from torch_fp8.devices import target_of
 from torch_fp8.formats import DTYPES
 from torch_fp8.tuning.problem import Config
-from torch_fp8.tuning.steering import forced, observe
+from torch_fp8.tuning.steering import observe
 
 TYPES = [
     *[(E4M3, E4M3), (E5M2, E4M3), (E4M3, E5M2), (E5M2, E5M2)],

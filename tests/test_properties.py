@@ -6,6 +6,7 @@ import pytest
 import test_norm
 import torch
 from drawing import drawn, seeded, widened
+from forcing import forced
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import BF16, E2M1, FP8, FP16, FP32, INT4, WIDE
@@ -15,7 +16,7 @@ from test_grouped import expected_groups
 from test_quantize import SCALINGS, check, expected_quantize
 
 from torch_fp8 import cast, gated_gemm, gemm, gemm_list, grouped_gemm, norm_quantize, quantize
-from torch_fp8.tuning.steering import forced, observe
+from torch_fp8.tuning.steering import observe
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

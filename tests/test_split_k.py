@@ -4,13 +4,13 @@ import oracle
 import pytest
 import torch
 from conftest import GPU, SIMULATED
+from forcing import forced
 from oracle import FP32, assert_same_bits
 from samples import normal
 
 from torch_fp8 import explain, gemm
 from torch_fp8.devices import target_of
 from torch_fp8.formats import DTYPES
-from torch_fp8.tuning.steering import forced
 
 M, N = 8, 24
 
@@ -41,19 +41,13 @@ def added(partials, order):
     return total
 
 
-def assert_in_order(result, partials, in_cluster, config):
-    """A second kernel adds the splits in rising order. In a cluster, the split that owns a row or
-    column of the tile starts from its own accumulators, and adds the others in rising order."""
+def assert_in_order(result, partials, config):
     rising = list(range(len(partials)))
-    orders = [[owner, *rising[:owner], *rising[owner + 1 :]] for owner in rising]
-    orders = orders if in_cluster else [rising]
-
-    def follows(candidate):
-        matches = torch.stack([candidate == added(partials, order) for order in orders])
-        return any(matches.all(dim).any(0).all() for dim in (1, 2))
-
-    assert not follows(added(partials, rising[::-1])), "the data does not show the order"
-    assert follows(result.cpu()), f"{config} does not add its splits in the fixed order"
+    expected = added(partials, rising)
+    assert not torch.equal(added(partials, rising[::-1]), expected), "the data hides the order"
+    assert torch.equal(result.cpu(), expected), (
+        f"{config} does not add its splits in the fixed order"
+    )
 
 
 def check_split_k_order(device):
@@ -66,7 +60,7 @@ def check_split_k_order(device):
         for config in explain(*arguments).candidates:
             if (config.kernel, config.split_k) == (kernel.name, splits):
                 with forced(config):
-                    assert_in_order(gemm(*arguments), partials, target.name == "sm_90", config)
+                    assert_in_order(gemm(*arguments), partials, config)
                 checked += 1
     assert checked, f"no kernel of {target.name} split K"
 

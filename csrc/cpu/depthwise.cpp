@@ -10,13 +10,13 @@
 namespace fp8::cpu {
 namespace {
 
-// This many outputs share each widening of a tap's weights, and their sums stay in L1.
+// This many outputs share each widening of a tap's weights, and their accumulators stay in L1.
 constexpr int kOutputs = 16;
 
-// Adds the window of each output to its row of `sums`, for a few channels.
+// Adds the window of each output to its row of `acc`, for a few channels.
 template <Type kType>
 void sum_taps(const Depthwise& job, int first_row, int rows, int column, int count,
-              float (*sums)[kSegment]) {
+              float (*acc)[kSegment]) {
   const auto& [window, product] = job;
   const int whole_runs = count / kRun * kRun;
   Place corners[kOutputs];
@@ -26,7 +26,7 @@ void sum_taps(const Depthwise& job, int first_row, int rows, int column, int cou
     read_row(product.b.values, {}, tap, column, count, weights);
     const Place offset = window.offset(tap);
     for (int i = 0; i < rows; ++i) {
-      const auto add = [&, sum = sums[i]](int j, Floats low, Floats high) {
+      const auto add = [&, sum = acc[i]](int j, Floats low, Floats high) {
         store(sum + j, load<Floats>(sum + j) + low * load<Floats>(weights + j));
         j += kLanes;
         store(sum + j, load<Floats>(sum + j) + high * load<Floats>(weights + j));
@@ -54,7 +54,7 @@ void sum_taps(const Depthwise& job, int first_row, int rows, int column, int cou
 void convolve(const Depthwise& job, int first_row, int end_row, int column, int count) {
   const Problem& product = job.product;
   const Epilogue& epilogue = product.epilogue;
-  alignas(Floats) float sums[kOutputs][kSegment];
+  alignas(Floats) float acc[kOutputs][kSegment];
   float scales[kSegment], biases[kSegment];
   for (int j = 0; j < count; ++j) {
     scales[j] = epilogue.alpha * epilogue_scale(product.b.scale, {}, column + j);
@@ -62,12 +62,12 @@ void convolve(const Depthwise& job, int first_row, int end_row, int column, int 
   }
   for (int first = first_row, rows; first < end_row; first += rows) {
     rows = lesser(kOutputs, end_row - first);
-    for (int i = 0; i < rows; ++i) std::fill_n(sums[i], round_up(count, kRun), 0.f);
+    for (int i = 0; i < rows; ++i) std::fill_n(acc[i], round_up(count, kRun), 0.f);
     with_type(product.a.values.type,
-              [&]<Type kType>() { sum_taps<kType>(job, first, rows, column, count, sums); });
+              [&]<Type kType>() { sum_taps<kType>(job, first, rows, column, count, acc); });
     for (int i = 0; i < rows; ++i) {
       const float scale_a = epilogue_scale(product.a.scale, {}, first + i);
-      float* sum = sums[i];
+      float* sum = acc[i];
       for (int j = 0; j < count; ++j) sum[j] = apply_scales(sum[j], scale_a, scales[j]) + biases[j];
       finish_row(epilogue, {{}, first + i, column, count, sum}, nullptr);
     }

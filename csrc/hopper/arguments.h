@@ -15,15 +15,19 @@ struct OperandMaps {
 struct OperandAndOutputMaps : OperandMaps {
   TensorMap out;
 };
-// A swapped tile is not stored by TMA.
+struct AllMaps : OperandAndOutputMaps {
+  TensorMap addend;
+};
+// TMA moves neither the results nor the addend of a swapped tile.
 template <class L>
-using Maps = std::conditional_t<L::kSwapped, OperandMaps, OperandAndOutputMaps>;
+using Maps = std::conditional_t<L::kSwapped, OperandMaps,
+                                std::conditional_t<L::kTakesAddend, AllMaps, OperandAndOutputMaps>>;
 
 // A tensor map has size 1 along a batch level that broadcasts, so that coordinate must be 0.
 struct BatchMask {
   int inner, outer;
 
-  static BatchMask of(const Matrix& matrix) {
+  static FP8_INLINE BatchMask of(const Matrix& matrix) {
     return {matrix.inner_stride ? ~0 : 0, matrix.outer_stride ? ~0 : 0};
   }
 

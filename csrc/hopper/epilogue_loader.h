@@ -22,6 +22,9 @@ class EpilogueLoader {
     typename L::Cursor cursor(params);
     if constexpr (!L::kSwapped) {
       if (params.stages_out && is_elected()) prefetch_map(maps.out);
+      if constexpr (L::kTakesAddend) {
+        if (params.stages_addend && is_elected()) prefetch_map(maps.addend);
+      }
     }
     // A tile's factors are on their way while the one before it is multiplied.
     FactorLoader<L, kThreads> loader(params, thread);
@@ -35,12 +38,11 @@ class EpilogueLoader {
       if constexpr (!L::kSwapped) {
         if (round > 1) store_staged(params, maps, metadata.tile, warp);
       }
-      const bool copies = L::kStrips == 1 && params.stages_addend;
-      if (copies) copy_addend(params, tile, cursor.split(), warp, lane);
+      if (params.stages_addend) load_addend(params, maps, tile, cursor.split(), warp, lane);
       loader.store(metadata.factors);
       if (thread == 0) metadata.tile = tile, metadata.next_steps = next_steps;
       if (L::kIsFlexible && thread == 0) metadata.next_rows = next.row_end - next.row;
-      if (copies) wait_for_copies();
+      if (L::kSwapped && params.stages_addend) wait_for_copies();
       metadata.full.arrive();
       if (params.k_split.splits > 1 && round > 0) cluster_barrier();  // Where the splits meet.
       if (!found) return;
@@ -50,17 +52,28 @@ class EpilogueLoader {
   }
 
  private:
-  static FP8_DEVICE void copy_addend(const Params& params, const Tile& tile, int split,
-                                     int own_warp, int lane) {
-    if constexpr (supports<typename L::Epilogue>(Feature::addend)) {
+  // Each instruction here waits behind the multiplying warps', so TMA does the work where it can.
+  static FP8_DEVICE void load_addend(const Params& params, const Maps<L>& maps, const Tile& tile,
+                                     int split, int own_warp, int lane) {
+    const auto for_each_owner = [&](auto body) {
       const int splits = params.k_split.splits;
 #pragma unroll 1
       for (int warp = own_warp; warp < L::kWarps; warp += kOwnWarps) {
-        if (splits > 1 && warp % L::owners(splits) != split) continue;
-        Staging<L>::template for_each_vec<2, 1>(
-            params.epilogue.addend, tile, params.scheduler.n, warp, lane,
-            [](char* staged, const char* address) { copy128(staged, address); });
+        if (splits == 1 || warp % L::owners(splits) == split) body(warp);
       }
+    };
+    if constexpr (L::kTakesAddend && L::kSwapped) {
+      for_each_owner([&](int warp) {
+        // Or the compiler would hold the lane's offsets from tile to tile, and spill.
+        const int own_lane = opaque(lane) % 32;
+        Staging<L>::copy_addend(params.epilogue.addend, tile, params.scheduler.n, warp, own_lane);
+      });
+    } else if constexpr (L::kTakesAddend) {
+      if (!is_elected()) return;
+      fence_async_proxy();
+      for_each_owner([&](int warp) {
+        Staging<L>::load_boxes(params, maps, tile, warp, L::shared().metadata.full);
+      });
     }
   }
 

@@ -166,7 +166,7 @@ struct Launcher : Gemm<L> {
           return Shortcut::swiglu_1x128;
       }
       return Shortcut::swiglu;
-    } else if constexpr (fp8::supports<Epilogue>(Feature::addend)) {
+    } else if constexpr (L::kTakesAddend) {
       if (!params.stages_out || !epilogue.only_rounds()) return Shortcut::none;
       // A wide tile gains more by not reading a scale for each column.
       const bool has_one_scale = !L::kScales && L::kAcc > 64 && !params.scale_b.row_stride;
@@ -223,7 +223,7 @@ struct Launcher : Gemm<L> {
 
   static const char* make_maps(Params& params, Maps<L>& maps, const Problem& problem,
                                const Context& context) {
-    const Matrix &a = problem.a.values, &b = problem.b.values, &out = problem.epilogue.out;
+    const Matrix &a = problem.a.values, &b = problem.b.values;
     const int rows_a = params.blocks_n > 1  ? Producer<L>::SourceA::box_rows(true, params.tile_m)
                        : Math::kTransposesA ? L::kTileM
                                             : lesser(problem.m, params.tile_m);
@@ -249,10 +249,16 @@ struct Launcher : Gemm<L> {
                                     L::BoxesB::kRowBytes, problem.epilogue.interleaved ? 2 : 1))
       return error;
     if constexpr (!L::kSwapped) {
-      if (params.stages_out) {
-        return make_map(maps.out, out, problem.m, problem.out_columns(), batch, 16,
-                        Staging<L>::box_bytes(size_of(out.type)));
+      const auto staged = [&](TensorMap& map, const Matrix& matrix) {
+        return make_map(map, matrix, problem.m, problem.out_columns(), batch, L::kWarpRows,
+                        Staging<L>::box_bytes(size_of(matrix.type)));
+      };
+      if constexpr (L::kTakesAddend) {
+        if (auto error =
+                params.stages_addend ? staged(maps.addend, problem.epilogue.addend) : nullptr)
+          return error;
       }
+      if (params.stages_out) return staged(maps.out, problem.epilogue.out);
     }
     return nullptr;
   }

@@ -76,8 +76,9 @@ struct Layout : Shape {
   static constexpr int kWarps = 4 * kWarpgroups;  // That multiply. One more warpgroup loads.
   static constexpr int kBlockThreads = 32 * (kWarps + 4);
   static constexpr bool kIm2col = kIsConvolution, kGathersA = Epilogue::kParts > 1;
-  static constexpr bool kTakesKGroups = supports<Epilogue>(Feature::addend) && !kIm2col &&
-                                        !Math::kWidens && Math::kTransposesA == Math::kTransposesB;
+  static constexpr bool kTakesAddend = supports<Epilogue>(Feature::addend);
+  static constexpr bool kTakesKGroups =
+      kTakesAddend && !kIm2col && !Math::kWidens && Math::kTransposesA == Math::kTransposesB;
   static constexpr bool kWidensAny = requires { requires Math::kFrom == kAnyType; };
   static constexpr bool kIsSkinny = Math::kIsSkinny;
   // So many warps take turns with the slices of their rows of b.
@@ -159,6 +160,9 @@ struct Layout : Shape {
       kGathersInStages ? 16
       : kGathersRows   ? sizeof(GatheredRows) / kWarps
                        : greater(round_up(kWarpRows * kWarpColumns * 2, 512), 2048);
+  // It holds so many rows of an addend.
+  static constexpr int kAddendRows = kStrips > 1 ? kStagingBytes / (kWarpColumns * 2) : kWarpRows;
+  static_assert(kAddendRows % 16 == 0, "ldmatrix reads whole fragments.");
 
   // An SM has 228 KiB, of which each block loses 1 KiB to the system.
   static constexpr int kBudget = 228 / kResident * 1024 - 1024;

@@ -20,7 +20,7 @@ class SkinnyConsumer : public StageReader<L> {
   using Accumulators = typename L::Accumulators;
   using Slice = Fragments<typename L::BoxesB, L::kTypeX, true>;
   static constexpr int kRuns = L::kRowRuns, kOwnSlices = L::kSlices / L::kSharers;
-  using Sums = float[kRuns][L::kPartAcc];
+  using Partials = float[kRuns][L::kPartAcc];
   static_assert(L::kPromotion == Promotion::none);
 
  public:
@@ -36,19 +36,19 @@ class SkinnyConsumer : public StageReader<L> {
 #pragma unroll
     for (int i = 0; i < L::kAcc; ++i) acc[i] = 0;
     if (steps == 0) return;
-    Sums sums = {};
+    Partials partials = {};
     group_scales_.start_tile(warp_, lane_);
     if (params_.widening.type == Type::int4) {
-      run<Int4Decoder<L::kTypeX>>(steps, sums);
+      run<Int4Decoder<L::kTypeX>>(steps, partials);
     } else if (params_.widening.decoding == Decoding::mxfp4) {
-      run<Mxfp4Decoder<L::kTypeX>>(steps, sums);
+      run<Mxfp4Decoder<L::kTypeX>>(steps, partials);
     } else {
-      run<Nvfp4Decoder<L::kTypeX>>(steps, sums);
+      run<Nvfp4Decoder<L::kTypeX>>(steps, partials);
     }
     group_scales_.end_tile(lane_);
-    if constexpr (L::kSharers > 1) exchange(sums);
+    if constexpr (L::kSharers > 1) exchange(partials);
 #pragma unroll
-    for (int i = 0; i < L::kAcc; ++i) acc[i] = sums[i / L::kPartAcc][i % L::kPartAcc];
+    for (int i = 0; i < L::kAcc; ++i) acc[i] = partials[i / L::kPartAcc][i % L::kPartAcc];
   }
 
  private:
@@ -61,21 +61,21 @@ class SkinnyConsumer : public StageReader<L> {
   }
 
   template <class Decoder>
-  FP8_DEVICE void run(int steps, Sums& sums) {
+  FP8_DEVICE void run(int steps, Partials& partials) {
     if (params_.scheduler.m <= L::kWidth - 8) {
-      run<Decoder, L::kWidth - 8>(steps, sums);
+      run<Decoder, L::kWidth - 8>(steps, partials);
     } else {
-      run<Decoder, L::kWidth>(steps, sums);
+      run<Decoder, L::kWidth>(steps, partials);
     }
-    for (auto& of_run : sums) {
+    for (auto& of_run : partials) {
 #pragma unroll
-      for (float& sum : of_run) sum *= Decoder::kCorrection;
+      for (float& value : of_run) value *= Decoder::kCorrection;
     }
   }
 
   // One vote covers a step's scales, so that the usual step is straight-line code.
   template <class Decoder, int kRows>
-  FP8_DEVICE void run(int steps, Sums& sums) {
+  FP8_DEVICE void run(int steps, Partials& partials) {
     const Type type = params_.widening.group_scales.type;
 #pragma unroll 1
     for (; steps > 0; --steps, ring_.advance()) {
@@ -88,11 +88,12 @@ class SkinnyConsumer : public StageReader<L> {
       if (__builtin_expect(Decoder::kSuitsAllScales || __all_sync(~0u, !unusual), true)) {
 #pragma unroll
         for (int turn = 0; turn < kOwnSlices; ++turn)
-          multiply<kRows>(sums, turn, [&](Slice& x, int run) { x.decode(decoders[turn][run]); });
+          multiply<kRows>(partials, turn,
+                          [&](Slice& x, int run) { x.decode(decoders[turn][run]); });
       } else if constexpr (!Decoder::kSuitsAllScales) {
 #pragma unroll 1
         for (int turn = 0; turn < kOwnSlices; ++turn) {
-          multiply<kRows>(sums, turn, [&](Slice& x, int run) {
+          multiply<kRows>(partials, turn, [&](Slice& x, int run) {
             Decoder::general(x, scales_of(run, turn), type);
           });
         }
@@ -105,7 +106,7 @@ class SkinnyConsumer : public StageReader<L> {
 
   // A pair of x has elements j and j + 4 of a vector of a.
   template <int kRows, class Dequantize>
-  FP8_DEVICE void multiply(Sums& sums, int turn, Dequantize dequantize) const {
+  FP8_DEVICE void multiply(Partials& partials, int turn, Dequantize dequantize) const {
     const auto& stage = shared_.stages[ring_.stage];
     const uint32_t lane = lane_, slice = slice_at(turn);
     Slice x[kRuns];
@@ -126,14 +127,14 @@ class SkinnyConsumer : public StageReader<L> {
                                permute_bytes<0x7632>(y.word[i], y.word[i + 2])};
 #pragma unroll
           for (int run = 0; run < kRuns; ++run)
-            mma_sync<L::kTypeX>(sums[run] + row / 2, x[run][2 * vec + i], pairs);
+            mma_sync<L::kTypeX>(partials[run] + row / 2, x[run][2 * vec + i], pairs);
         }
       }
     }
   }
 
   // Through the second half of each warp's staging buffer, as the first may hold an addend.
-  FP8_DEVICE void exchange(Sums& sums) const {
+  FP8_DEVICE void exchange(Partials& partials) const {
     constexpr int kHalf = L::kStagingBytes / 2, kAtOnce = kHalf / 32 / sizeof(float);
     static_assert(L::kWarpRows * L::kWarpColumns * 2 <= kHalf && L::kPartAcc % kAtOnce == 0);
     const auto slots = [&](int warp) {
@@ -142,10 +143,10 @@ class SkinnyConsumer : public StageReader<L> {
 #pragma unroll
     for (int first = 0; first < L::kPartAcc; first += kAtOnce) {
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) slots(warp_)[32 * i] = sums[1][first + i];
+      for (int i = 0; i < kAtOnce; ++i) slots(warp_)[32 * i] = partials[1][first + i];
       named_barrier<kConsumerBarrier, 32 * L::kWarps>();
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) sums[0][first + i] += slots(warp_ ^ 1)[32 * i];
+      for (int i = 0; i < kAtOnce; ++i) partials[0][first + i] += slots(warp_ ^ 1)[32 * i];
       named_barrier<kConsumerBarrier, 32 * L::kWarps>();
     }
   }

@@ -45,19 +45,19 @@ class ClusterReduction {
     const auto at = [&](int other, int i) {
       return shared_memory + slot_ + other * L::kSlotBytes + i * kVecStride;
     };
-    const auto add = [&](typename L::Accumulator* sums, int other, int i) {
+    const auto add = [&](typename L::Accumulator* total, int other, int i) {
       const auto more = bit_cast<Vector>(load128(at(other, i)));
 #pragma unroll
-      for (int j = 0; j < 4; ++j) sums[j] += more.value[j];
+      for (int j = 0; j < 4; ++j) total[j] += more.value[j];
     };
     landed.wait(0);
     // The splits before this one are first summed into the last of their slots.
 #pragma unroll 2
     for (int i = 0; i < (split_ > 1 ? kVecs : 0); ++i) {
-      auto sums = bit_cast<Vector>(load128(at(0, i)));
+      auto total = bit_cast<Vector>(load128(at(0, i)));
 #pragma unroll 1
-      for (int other = 1; other < split_; ++other) add(sums.value, other, i);
-      store128(at(split_ - 1, i), bit_cast<Vec128>(sums));
+      for (int other = 1; other < split_; ++other) add(total.value, other, i);
+      store128(at(split_ - 1, i), bit_cast<Vec128>(total));
     }
 #pragma unroll 1
     for (int other = greater(split_ - 1, 0); other < splits - 1; ++other) {

@@ -45,7 +45,7 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
   }
 
   FP8_DEVICE void finish(const typename L::Factors& factors) {
-    if (tile.row + Buffer::first_row(warp_) >= tile.row_end) return;
+    if (!Buffer::has_rows(tile, warp_)) return;
     if constexpr (L::Epilogue::kSumsIntegers) {
       if (params_.epilogue.stores_int32) return store_general(params_.epilogue.out);
 #pragma unroll
@@ -54,7 +54,7 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
     if constexpr (Base::Layout::kParts > 1 && !L::kSwapped) return finish_gated(factors);
     // Where a store joins the other passes, the compiler moves every value to other registers. And
     // a jump over a pass misses the instruction cache, which takes longer than most passes do.
-    constexpr bool kHasShortcuts = supports<typename L::Epilogue>(Feature::addend);
+    constexpr bool kHasShortcuts = L::kTakesAddend;
     if constexpr (kHasShortcuts && L::kStrips == 1) {
       if (__builtin_expect(params_.shortcut == Shortcut::bf16, true)) {
         if constexpr (!L::kScales) factors.scale_floats(*this);
@@ -141,11 +141,11 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
     for (int i = 0; i < L::kAcc; ++i) value[i] *= of_x[i / (L::kAcc / kParts)][i / 2 % 2];
   }
 
-  // The lane's row of a fragment, for ldmatrix and stmatrix.
+  // The lane's row of one of the buffer's fragments, for ldmatrix and stmatrix.
   FP8_DEVICE uint32_t fragment_address(int fragment) const {
     const uint32_t lane = lane_;
     return shared_address(Buffer::of(warp_)) +
-           (L::kSwapped ? (fragment % kStaged * 32 + lane) * uint32_t(sizeof(Vec128))
+           (L::kSwapped ? (fragment * 32 + lane) * uint32_t(sizeof(Vec128))
                         : Buffer::template offset<2>(lane % 16, fragment * 2 + lane / 16));
   }
 
@@ -156,21 +156,20 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
     return strip;
   }
 
-  // An addend of one strip was staged during the main loop.
+  // The first rows were staged during the main loop.
   template <Type kType>
   FP8_DEVICE void add_staged(const Matrix& addend, float beta) {
+    constexpr int kHeld = L::kSwapped ? L::kAddendRows / 16 : kFragments;
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
-      if (L::kStrips > 1 && fragment % kStaged == 0) {
+      if (L::kStrips > 1 && fragment > 0 && fragment % kHeld == 0) {
         wave_barrier();
-        Buffer::template for_each_vec<2, kStaged>(
-            addend, strip_at(fragment), out_columns, warp_, lane_,
-            [](char* staged, const char* address) { copy128(staged, address); });
+        Buffer::copy_addend(addend, strip_at(fragment), out_columns, warp_, lane_);
         wait_for_copies();
         wave_barrier();
       }
-      const auto packed =
-          bit_cast<Packed<kType, 8>>(load_matrices<L::kSwapped>(fragment_address(fragment)));
+      const auto packed = bit_cast<Packed<kType, 8>>(
+          load_matrices<L::kSwapped>(fragment_address(fragment % kHeld)));
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         // Or the compiler would share these between the types, and hold the whole addend at once.
@@ -205,7 +204,7 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
 #pragma unroll
     for (int fragment = first; fragment < first + kStaged; ++fragment) {
       const auto packed = Packed<kType, 8>::template round<Nvidia>(value + fragment * 8);
-      store_matrices<L::kSwapped>(fragment_address(fragment), bit_cast<Vec128>(packed));
+      store_matrices<L::kSwapped>(fragment_address(fragment - first), bit_cast<Vec128>(packed));
     }
   }
 
@@ -247,15 +246,8 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
     if (__builtin_expect(Buffer::stores_by_tma(params_, tile, warp_), true))
       return fence_async_proxy();
     wave_barrier();
-    if constexpr (L::kSwapped) {
-      Buffer::template store_strip<kElementBytes>(out, strip_at(fragment), out_columns, warp_,
-                                                  lane_);
-      if (L::kStrips > 1) wave_barrier();
-    } else {
-      Buffer::template for_each_vec<kElementBytes, 2>(
-          out, tile, out_columns, warp_, lane_,
-          [](const char* staged, char* address) { store128(address, load128(staged)); });
-    }
+    Buffer::template store_strip<kElementBytes>(out, strip_at(fragment), out_columns, warp_, lane_);
+    if (L::kStrips > 1) wave_barrier();
   }
 
   // Transposes a fragment at a time, so that each lane has four columns of a row.

@@ -189,11 +189,11 @@ class WideningConsumer : public StageReader<L> {
           read(x[1 - kOwn], (kTurn + 1) % kTurns);
           of_groups = group_scales_of<kDecoding>((kTurn + 1) % kTurns);
         }
-        auto& sums = L::kScales ? fresh : acc.part[kPart];
+        auto& into = L::kScales ? fresh : acc.part[kPart];
         const Descriptors y(shared_address(shared_.stages[stage].a.box[kSlice]));
-        pin(sums);
+        pin(into);
         this->with_width([&](auto width) {
-          Base::template issue<width>(sums, x[kOwn], y, !L::kScales || kSlice > 0);
+          Base::template issue<width>(into, x[kOwn], y, !L::kScales || kSlice > 0);
         });
         if (kTurn == 0) read_scales(scales, step, has_next);
       });

@@ -10,7 +10,7 @@ namespace fp8 {
 class WeightPrefetch {
   // A block cannot end before it has issued its share, and each block delays the product's launch.
   // On an H100 these take as long as the rows do.
-  static constexpr uint32_t kBlocks = 16, kChunkBytes = 4 << 10, kMostChunks = 96 * kBlocks;
+  static constexpr uint32_t kBlocks = 16, kRequestBytes = 4 << 10, kMostRequests = 96 * kBlocks;
   static constexpr uint32_t kMostCastBlocks = 64;
 
  public:
@@ -18,11 +18,11 @@ class WeightPrefetch {
   WeightPrefetch(Bytes weight, uint32_t cast_blocks) : data_(weight.data) {
     const bool is_aligned = reinterpret_cast<uintptr_t>(data_) % sizeof(Vec128) == 0;
     if (kOverlapsLaunches && is_aligned && cast_blocks <= kMostCastBlocks)
-      chunks_ = lesser<int64_t>(weight.count / kChunkBytes, kMostChunks);
+      requests_ = lesser<int64_t>(weight.count / kRequestBytes, kMostRequests);
   }
 
   // They are the last of the grid.
-  FP8_INLINE uint32_t blocks() const { return chunks_ ? kBlocks : 0; }
+  FP8_INLINE uint32_t blocks() const { return requests_ ? kBlocks : 0; }
 
   // False in a block that casts.
   template <class Arch>
@@ -34,14 +34,15 @@ class WeightPrefetch {
     const uint32_t turn =
         threadIdx.x % Arch::kWave * (threads / Arch::kWave) + threadIdx.x / Arch::kWave;
 #pragma unroll 1
-    for (uint32_t chunk = turn * kBlocks + block; chunk < chunks_; chunk += threads * kBlocks)
-      prefetch_to_cache(data_ + chunk * kChunkBytes, kChunkBytes);
+    for (uint32_t request = turn * kBlocks + block; request < requests_;
+         request += threads * kBlocks)
+      prefetch_to_cache(data_ + request * kRequestBytes, kRequestBytes);
     return true;
   }
 
  private:
   const char* data_ = nullptr;
-  uint32_t chunks_ = 0;
+  uint32_t requests_ = 0;
 };
 
 }  // namespace fp8

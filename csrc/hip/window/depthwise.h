@@ -46,18 +46,18 @@ struct DepthwiseKernel {
     launch_dependents();
     Tile tile;
     if (!arguments.scheduler.find(blockIdx.x, tile)) return;
-    VectorTile<Layout> sums = {{tile, arguments.scheduler.n, Layout::first_row(threadIdx.x),
-                                Layout::first_column(threadIdx.x)}};
+    VectorTile<Layout> acc = {{tile, arguments.scheduler.n, Layout::first_row(threadIdx.x),
+                               Layout::first_column(threadIdx.x)}};
     typename Factors::template Loader<kThreads> loader;
     loader.load(arguments, tile, threadIdx.x);
 
     // Threads past an edge repeat the last row or column, and padding loads the first pixel.
     const Window& window = arguments.window;
-    const int column = lesser(sums.out_column(0), arguments.scheduler.n - kWidth);
+    const int column = lesser(acc.out_column(0), arguments.scheduler.n - kWidth);
     Place corners[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
-      corners[i] = window.corner(lesser(sums.out_row(i * kWidth), tile.row_end - 1));
+      corners[i] = window.corner(lesser(acc.out_row(i * kWidth), tile.row_end - 1));
 #pragma unroll 1
     for (int tap = 0; tap < window.taps(); ++tap) {
       const Vec64 filter = load(arguments.taps, tap, column);
@@ -75,16 +75,15 @@ struct DepthwiseKernel {
         const FloatX8 x = widen(exists[i] ? codes[i] : Vec64(), arguments.pixels.type);
 #pragma unroll
         for (int j = 0; j < kWidth; ++j)
-          sums.value[i * kWidth + j] =
-              fmaf(x.value[j], weights.value[j], sums.value[i * kWidth + j]);
+          acc.value[i * kWidth + j] = fmaf(x.value[j], weights.value[j], acc.value[i * kWidth + j]);
       }
     }
 
     Factors& factors = *reinterpret_cast<Factors*>(shared_memory);
     loader.store(factors, arguments.epilogue, threadIdx.x);
     barrier();
-    factors.scale(arguments.epilogue, sums);
-    factors.finish(arguments.epilogue, sums);
+    factors.scale(arguments.epilogue, acc);
+    factors.finish(arguments.epilogue, acc);
   }
 
   static const char* start(const Depthwise& job, const Context& context) {
