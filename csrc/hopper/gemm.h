@@ -59,11 +59,11 @@ struct Gemm : L {
       const int own_lane = opaque(lane) % 32;
       if (reduction.is_owner())
         WarpTile<L>(params, metadata.tile, acc, warp, own_lane).finish(metadata.factors);
-      wave_barrier();
-      if (lane == 0) metadata.empty.arrive();
+      metadata.empty.arrive();
     }
     // With no tile left to overlap, each warp stores its own boxes.
     if constexpr (!L::kSwapped) {
+      wave_barrier();
       if (reduction.is_owner() && is_elected()) {
         Staging<L>::store_boxes(params, maps, metadata.tile, warp);
         wait_for_tma_stores();
@@ -84,6 +84,8 @@ struct Gemm : L {
   // A warp initialises its barriers one after another, whatever its lanes do, so all warps help.
   static FP8_DEVICE void init_barriers(const Params& params, int warp) {
     constexpr int kAllWarps = L::kBlockThreads / 32;
+    // Each lane arrives for its own reads, as racecheck does not let one stand for its warp.
+    constexpr int kReaders = 32 * L::kWarps;
     auto& shared = L::shared();
 #pragma unroll
     for (int i = 0; i < L::kStages; i += kAllWarps) {
@@ -95,11 +97,11 @@ struct Gemm : L {
     if (warp < L::kWarps) shared.partials_landed[warp].init(1);
     if (warp == kAllWarps - 1) {
       shared.metadata.full.init(EpilogueLoader<L>::kThreads);
-      shared.metadata.empty.init(L::kWarps);
+      shared.metadata.empty.init(kReaders);
     }
     if constexpr (kLoadsScales) {
       if (const unsigned i = warp - (kAllWarps - 3); i < 2)
-        shared.scales.full[i].init(Scales::kArrivals), shared.scales.empty[i].init(L::kWarps);
+        shared.scales.full[i].init(Scales::kArrivals), shared.scales.empty[i].init(kReaders);
     }
     Mbarrier::publish_inits();
   }

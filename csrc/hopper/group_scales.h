@@ -137,10 +137,10 @@ class StagedGroupScales {
   // A buffer holds the scales of whole steps.
   FP8_DEVICE void next_step(int warp, int lane) {
     k_ += L::kTileK;
-    if (k_ >> scales_.column_shift >= end_) release(lane), acquire(warp, lane);
+    if (k_ >> scales_.column_shift >= end_) release(), acquire(warp, lane);
   }
 
-  FP8_DEVICE void end_tile(int lane) { release(lane); }
+  FP8_DEVICE void end_tile() { release(); }
 
   FP8_DEVICE SliceScales of(int run, int slice) const {
     return {reinterpret_cast<const char*>(&buffers_),
@@ -163,9 +163,8 @@ class StagedGroupScales {
     end_ += size == 1 ? Buffers::kRowBytes : Buffers::kRowBytes / 4;
   }
 
-  FP8_DEVICE void release(int lane) {
-    wave_barrier();
-    if (lane == 0) buffers_.empty[ring_.stage].arrive();
+  FP8_DEVICE void release() {
+    buffers_.empty[ring_.stage].arrive();
     ring_.advance();
   }
 

@@ -45,7 +45,7 @@ class SkinnyConsumer : public StageReader<L> {
     } else {
       run<Nvfp4Decoder<L::kTypeX>>(steps, partials);
     }
-    group_scales_.end_tile(lane_);
+    group_scales_.end_tile();
     if constexpr (L::kSharers > 1) exchange(partials);
 #pragma unroll
     for (int i = 0; i < L::kAcc; ++i) acc[i] = partials[i / L::kPartAcc][i % L::kPartAcc];

@@ -60,8 +60,7 @@ class StageReader {
   }
 
   FP8_DEVICE void release_scales() {
-    wave_barrier();
-    if (lane_ == 0) shared_.scales.empty[scale_ring_.stage].arrive();
+    shared_.scales.empty[scale_ring_.stage].arrive();
     scale_ring_.advance();
   }
 

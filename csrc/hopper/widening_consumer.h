@@ -206,7 +206,7 @@ class WideningConsumer : public StageReader<L> {
         if (!run_step.template operator()<true>()) break;
       }
     }
-    if constexpr (kIsScaled) group_scales_.end_tile(lane_);
+    if constexpr (kIsScaled) group_scales_.end_tile();
     wgmma_wait<0>();
     this->release(previous);
     promote(L::kParts - 1);
