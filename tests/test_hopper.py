@@ -27,15 +27,6 @@ def own_configs(call):
     return own
 
 
-def test_a_forced_call_that_writes_nothing_leaves_nan(hopper):
-    a, results = integers((64, 128), E4M3, hopper), []
-    call = partial(gemm, a, a.t())
-    config = own_configs(call)[0]
-    assert forced(config)(call)().isfinite().all()
-    forced(config)(observe)(lambda: results.append(call()))
-    assert results[0].isnan().all()
-
-
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize(
     ("weights", "dtype", "input_scaling"),

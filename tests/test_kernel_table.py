@@ -406,3 +406,12 @@ def test_forcing_a_kernel_that_takes_no_list_launches_the_items_apart(device):
             oracle.assert_equal(result, oracle.product(*problem)[0])
     with pytest.raises(RuntimeError, match="absent cannot run this problem"):
         forced(Config("absent"))(call)()
+
+
+def test_a_forced_call_that_writes_nothing_leaves_nan(device):
+    a, results = integers((64, 128), E4M3, device), []
+    call = partial(gemm, a, a.t())
+    config = observe(call)[0].config
+    assert forced(config)(call)().isfinite().all()
+    forced(config)(observe)(lambda: results.append(call()))
+    assert results[0].isnan().all()
