@@ -34,20 +34,11 @@ def one_product_per_split(splits, k, dtype, device):
     return a.to(device), weight.to(device).t(), left[:, :, None] * right[:, None, :]
 
 
-def added(partials, order):
-    total = partials[order[0]]
-    for split in order[1:]:
-        total = total + partials[split]
-    return total
-
-
 def assert_in_order(result, partials, config):
-    rising = list(range(len(partials)))
-    expected = added(partials, rising)
-    assert not torch.equal(added(partials, rising[::-1]), expected), "the data hides the order"
-    assert torch.equal(result.cpu(), expected), (
-        f"{config} does not add its splits in the fixed order"
-    )
+    """Unlike torch's sum, Python's adds from first to last."""
+    rising, falling = sum(partials), sum(partials.flip(0))
+    assert not torch.equal(falling, rising), "the data hides the order"
+    assert torch.equal(result.cpu(), rising), f"{config} does not add its splits in the fixed order"
 
 
 def check_split_k_order(device):

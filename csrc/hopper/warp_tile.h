@@ -162,7 +162,7 @@ class WarpTile : public RegisterTile<WgmmaLayout<L>> {
     constexpr int kHeld = L::kSwapped ? L::kAddendRows / 16 : kFragments;
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
-      if (L::kStrips > 1 && fragment > 0 && fragment % kHeld == 0) {
+      if (fragment > 0 && fragment % kHeld == 0) {
         wave_barrier();
         Buffer::copy_addend(addend, strip_at(fragment), out_columns, warp_, lane_);
         wait_for_copies();

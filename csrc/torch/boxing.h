@@ -57,8 +57,7 @@ struct Unbox<std::optional<T>> {
 template <>
 struct Unbox<OptionalTensor> {
   static OptionalTensor from(Value value) {
-    const std::unique_ptr<Value> box(reinterpret_cast<Value*>(value));
-    return box ? OptionalTensor{Unbox<Tensor>::from(*box)} : OptionalTensor();
+    return {Unbox<std::optional<Tensor>>::from(value).value_or(Tensor())};
   }
 };
 
